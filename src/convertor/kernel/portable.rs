@@ -1,0 +1,211 @@
+//! Copy loops in plain Rust, with block sizes that the compiler knows. Other instruction sets
+//! compile the same loops again with wider registers. The contract is in the parent module.
+
+use std::mem::MaybeUninit;
+use std::ptr::copy_nonoverlapping;
+
+use super::{Axis, Kernels};
+
+pub(super) static KERNELS: Kernels = Kernels {
+    grid,
+    transpose,
+    listed: [listed::<false>, listed::<true>],
+    runs: [runs::<false>, runs::<true>],
+    shuffle: |_, _, _, _, _| 0,
+};
+
+/// From here up the C library's `memcpy` has paid for its call and its own choice of method.
+const LIBRARY_COPY: usize = 64 << 10;
+
+/// Copies `len` bytes as one move of `N`, or with `TWICE` as two that overlap. `N` is 0 for a loop.
+#[inline(always)]
+unsafe fn block<const N: usize, const TWICE: bool>(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: `by_size!` picks an `N` that is at most `len`, and 0 only above 128.
+    unsafe {
+        if N > 0 {
+            copy_nonoverlapping(from, to, N);
+            if TWICE {
+                copy_nonoverlapping(from.add(len - N), to.add(len - N), N);
+            }
+        } else if len >= LIBRARY_COPY {
+            copy_nonoverlapping(from, to, len);
+        } else {
+            // A store that straddles two cache lines costs double, so the loop's are aligned.
+            copy_nonoverlapping(from, to, 32);
+            let mut at = 32 - to.addr() % 32;
+            while at + 64 < len {
+                copy_nonoverlapping(from.add(at), to.add(at), 32);
+                copy_nonoverlapping(from.add(at + 32), to.add(at + 32), 32);
+                at += 64;
+            }
+            copy_nonoverlapping(from.add(len - 64), to.add(len - 64), 64);
+        }
+    }
+}
+
+/// Calls a function that is generic over the arguments of [`block`] with those that suit `len`.
+macro_rules! by_size {
+    ($len:expr, $function:ident $(::<$extra:ident>)? ($($argument:expr),*)) => {
+        match $len {
+            1 => $function::<1, false $(, $extra)?>($($argument),*),
+            2 => $function::<2, false $(, $extra)?>($($argument),*),
+            3 => $function::<2, true $(, $extra)?>($($argument),*),
+            4 => $function::<4, false $(, $extra)?>($($argument),*),
+            5..=7 => $function::<4, true $(, $extra)?>($($argument),*),
+            8 => $function::<8, false $(, $extra)?>($($argument),*),
+            9..=15 => $function::<8, true $(, $extra)?>($($argument),*),
+            16 => $function::<16, false $(, $extra)?>($($argument),*),
+            17..=31 => $function::<16, true $(, $extra)?>($($argument),*),
+            32 => $function::<32, false $(, $extra)?>($($argument),*),
+            33..=64 => $function::<32, true $(, $extra)?>($($argument),*),
+            65..=128 => $function::<64, true $(, $extra)?>($($argument),*),
+            0 => {}
+            _ => $function::<0, false $(, $extra)?>($($argument),*),
+        }
+    };
+}
+
+#[inline(always)]
+pub(super) unsafe fn grid(to: *mut u8, from: *const u8, len: usize, inner: Axis, outer: Axis) {
+    #[inline(always)]
+    unsafe fn sized<const N: usize, const TWICE: bool>(
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        inner: Axis,
+        outer: Axis,
+    ) {
+        for row in 0..outer.count as isize {
+            let (mut to, mut from) = (to.wrapping_offset(row * outer.to), from.wrapping_offset(row * outer.from));
+            for _ in 0..inner.count {
+                // SAFETY: this is one of the blocks named.
+                unsafe { block::<N, TWICE>(to, from, len) };
+                (to, from) = (to.wrapping_offset(inner.to), from.wrapping_offset(inner.from));
+            }
+        }
+    }
+    // SAFETY: the contract is passed on.
+    unsafe { by_size!(len, sized(to, from, len, inner, outer)) }
+}
+
+/// Goes through square tiles a cache line wide. Each line is loaded once and stored once, so rows
+/// a power of two apart, which share a cache set, do not evict each other half used.
+#[inline(always)]
+pub(super) unsafe fn transpose(to: *mut u8, from: *const u8, len: usize, inner: Axis, outer: Axis) {
+    #[inline(always)]
+    unsafe fn tiles<T: Copy, const SIDE: usize>(to: *mut u8, from: *const u8, inner: Axis, outer: Axis) -> usize {
+        let tile = |i: usize, j: usize| {
+            let (i, j) = (i as isize, j as isize);
+            let (to, from) = (
+                to.wrapping_offset(i * inner.to + j * outer.to),
+                from.wrapping_offset(i * inner.from + j * outer.from),
+            );
+            let mut rows = [MaybeUninit::<[T; SIDE]>::uninit(); SIDE];
+            // SAFETY: a row of a whole tile is `SIDE` adjacent blocks, and all are loaded first.
+            unsafe {
+                for (k, row) in rows.iter_mut().enumerate() {
+                    row.write(from.offset(k as isize * inner.from).cast::<[T; SIDE]>().read_unaligned());
+                }
+                for column in 0..SIDE {
+                    let to = to.offset(column as isize * outer.to).cast::<T>();
+                    for (k, row) in rows.iter().enumerate() {
+                        to.add(k).write_unaligned(row.assume_init_ref()[column]);
+                    }
+                }
+            }
+        };
+        // The longer axis goes outside, so that the shorter one's lines are finished together.
+        let (across, down) = (inner.count / SIDE, outer.count / SIDE);
+        for a in 0..across.max(down) {
+            for b in 0..across.min(down) {
+                let (i, j) = if across >= down { (a, b) } else { (b, a) };
+                tile(i * SIDE, j * SIDE);
+            }
+        }
+        SIDE
+    }
+    // SAFETY: the tiles, the strip beside them and the strip below them are the blocks named.
+    unsafe {
+        let side = match len {
+            1 => tiles::<u8, 16>(to, from, inner, outer),
+            2 => tiles::<u16, 16>(to, from, inner, outer),
+            4 => tiles::<u32, 16>(to, from, inner, outer),
+            8 => tiles::<u64, 8>(to, from, inner, outer),
+            16 => tiles::<[u8; 16], 4>(to, from, inner, outer),
+            _ => usize::MAX,
+        };
+        let (across, down) = (inner.count / side * side, outer.count / side * side);
+        let strips = [(across, inner.count - across, 0, down), (0, inner.count, down, outer.count - down)];
+        for (i, width, j, height) in strips {
+            let (i, j) = (i as isize, j as isize);
+            let (to, from) = (
+                to.wrapping_offset(i * inner.to + j * outer.to),
+                from.wrapping_offset(i * inner.from + j * outer.from),
+            );
+            let (a, b) = (Axis { count: width, ..inner }, Axis { count: height, ..outer });
+            let (short, long) = if width <= height { (a, b) } else { (b, a) };
+            if short.count > 0 {
+                // A loop of one or two is all overhead.
+                let (inner, outer) = if short.count <= 2 { (long, short) } else { (short, long) };
+                (KERNELS.grid)(to, from, len, inner, outer);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn listed<const PACK: bool>(
+    memory: *mut u8,
+    offsets: &[isize],
+    packed: *mut u8,
+    step: usize,
+    len: usize,
+) {
+    #[inline(always)]
+    unsafe fn sized<const N: usize, const TWICE: bool, const PACK: bool>(
+        memory: *mut u8,
+        offsets: &[isize],
+        mut packed: *mut u8,
+        step: usize,
+        len: usize,
+    ) {
+        for &offset in offsets {
+            let (to, from) =
+                if PACK { (packed, memory.wrapping_offset(offset)) } else { (memory.wrapping_offset(offset), packed) };
+            // SAFETY: this is one of the blocks named.
+            unsafe { block::<N, TWICE>(to, from, len) };
+            packed = packed.wrapping_add(step);
+        }
+    }
+    // SAFETY: the contract is passed on.
+    unsafe { by_size!(len, sized::<PACK>(memory, offsets, packed, step, len)) }
+}
+
+#[inline(always)]
+pub(super) unsafe fn runs<const PACK: bool>(
+    memory: *mut u8,
+    offsets: &[isize],
+    mut packed: *mut u8,
+    mut start: usize,
+    ends: &[usize],
+) {
+    for (&offset, &end) in offsets.iter().zip(ends) {
+        let (to, from) =
+            if PACK { (packed, memory.wrapping_offset(offset)) } else { (memory.wrapping_offset(offset), packed) };
+        let len = end - start;
+        // SAFETY: this is one of the runs named, and no run is empty.
+        unsafe {
+            match len {
+                129.. => block::<0, false>(to, from, len),
+                65.. => block::<64, true>(to, from, len),
+                32.. => block::<32, true>(to, from, len),
+                16.. => block::<16, true>(to, from, len),
+                8.. => block::<8, true>(to, from, len),
+                4.. => block::<4, true>(to, from, len),
+                2.. => block::<2, true>(to, from, len),
+                _ => block::<1, false>(to, from, len),
+            }
+        }
+        (packed, start) = (packed.wrapping_add(len), end);
+    }
+}

@@ -1,0 +1,105 @@
+//! The kernels of every instruction set, against a copy made run by run, between guard pages.
+
+use memmap2::MmapMut;
+
+use super::*;
+use crate::isa::Isa;
+
+/// Bytes that end, or else start, at a page which faults.
+struct Guarded {
+    map: MmapMut,
+    range: std::ops::Range<usize>,
+}
+
+impl Guarded {
+    fn new(len: usize, at_end: bool, rng: &mut fastrand::Rng) -> Self {
+        let page = crate::memory::page_size();
+        let inner = len.next_multiple_of(page);
+        let mut map = MmapMut::map_anon(inner + 2 * page).unwrap();
+        rng.fill(&mut map);
+        for guard in [0, page + inner] {
+            // SAFETY: the page is in the mapping, and `bytes` never covers it.
+            assert_eq!(unsafe { libc::mprotect(map.as_mut_ptr().add(guard).cast(), page, libc::PROT_NONE) }, 0);
+        }
+        let start = if at_end { page + inner - len } else { page };
+        Self { map, range: start..start + len }
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        &mut self.map[self.range.clone()]
+    }
+}
+
+fn shapes() -> Vec<String> {
+    let mut all = Vec::new();
+    for len in (1..=70).chain([96, 127, 128, 129, 130, 191, 200, 1000, 70_000]) {
+        let count = 300.min(300_000 / len);
+        all.extend([1, 2, len, 13].map(|gap| format!("vector({count},{len},{},byte)", len + gap)));
+        all.push(format!("vector(9,{len},-{},byte)", len + 3));
+        all.push(format!("indexed_block(1,[7,0,2,11,5,20,17],contiguous({len},byte))"));
+        all.push(format!("hindexed([{len},1,{},300],[0,80000,160000,-400],byte)", len + 1));
+    }
+    for element in ["u8", "u16", "f32", "f64", "c64", "contiguous(3,f32)", "contiguous(4,f64)"] {
+        let width = element.parse::<Datatype>().unwrap().size();
+        for (rows, columns) in [(64, 64), (37, 150), (150, 19), (3, 200), (200, 2)] {
+            all.push(format!("contiguous({columns},resized(0,{width},vector({rows},1,{columns},{element})))"));
+        }
+        all.push(format!("hvector(9,1,{width},vector(5,1,10,vector(20,1,9,{element})))"));
+        all.push(format!("subarray([9,7,600],[4,5,300],[1,2,3],c,resized(0,{},{element}))", 2 * width));
+    }
+    let records = [
+        "struct([1,1,1],[0,8,16],[i32,f64,u8])",
+        "struct([1,1],[6,0],[u8,u16])",
+        "f64_i32",
+        "i16_i32",
+        "vector(3,1,2,u8)",
+    ];
+    for record in records.into_iter().chain(["resized(0,64,struct([3,1,1],[0,48,56],[f64,i32,i32]))"]) {
+        all.push(format!("contiguous(500,{record})"));
+        all.push(format!("indexed_block(1,[9,1,4,30,22,12,6,40,45],{record})"));
+        all.push(format!("struct([200,1],[64,0],[{record},vector(12,1,2,u16)])"));
+    }
+    all
+}
+
+#[test]
+fn every_kernel_copies_its_runs_and_touches_nothing_else() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for text in shapes() {
+        let datatype: Datatype = text.parse().unwrap();
+        let (span, origin, size) = (datatype.true_extent() as usize, -datatype.true_lb() as usize, datatype.size());
+        let runs: Vec<_> = datatype.compiled().cursor().collect();
+        let places: Vec<_> =
+            runs.iter().flat_map(|run| (origin.wrapping_add_signed(run.offset)..).take(run.len)).collect();
+        for (isa, at_end, whole) in
+            Isa::available().into_iter().flat_map(|isa| [(isa, true, true), (isa, false, true), (isa, true, false)])
+        {
+            let start = if whole { 0 } else { rng.usize(..size) };
+            let len = if whole { size } else { rng.usize(1..=size - start) };
+            let (mut typed, mut stream) = (Guarded::new(span, at_end, &mut rng), Guarded::new(len, at_end, &mut rng));
+            let places = &places[start..start + len];
+            let walk = |typed: &mut Guarded, stream: &mut Guarded, pack: bool| {
+                let origin = typed.bytes().as_mut_ptr().expose_provenance().wrapping_add(origin);
+                // SAFETY: the layout spans `typed` exactly, and `stream` has `len` bytes.
+                unsafe {
+                    let (region, packed) =
+                        (Region::new(origin, datatype.compiled().clone(), true), stream.bytes().as_mut_ptr());
+                    if pack {
+                        region.walk::<true>(isa, start, packed, len)
+                    } else {
+                        region.walk::<false>(isa, start, packed, len)
+                    }
+                }
+            };
+
+            let mut expected = typed.bytes().to_vec();
+            walk(&mut typed, &mut stream, true);
+            assert!(places.iter().map(|&at| &expected[at]).eq(stream.bytes().iter()), "packing {text} with {isa:?}");
+
+            rng.fill(stream.bytes());
+            places.iter().zip(stream.bytes()).for_each(|(&at, byte)| expected[at] = *byte);
+            walk(&mut typed, &mut stream, false);
+            assert!(typed.bytes() == expected, "unpacking {text} with {isa:?}");
+        }
+    }
+}

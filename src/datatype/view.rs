@@ -1,0 +1,233 @@
+//! A datatype bound to a buffer. Bounds and overlap are checked here, once.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use super::signature::Signature;
+use super::{Datatype, Element, Makeup, Region};
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+
+/// A region and the primitives in it.
+#[derive(Clone)]
+pub(crate) struct Message {
+    pub region: Region,
+    pub signature: Signature,
+    pub makeup: Makeup,
+}
+
+impl Default for Message {
+    fn default() -> Self {
+        Self { region: Region::default(), signature: Signature::EMPTY, makeup: Makeup::Nothing }
+    }
+}
+
+impl Message {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.region.len()
+    }
+
+    /// The elements of a slice.
+    ///
+    /// # Safety
+    /// The caller keeps the slice borrowed for as long as the message is used.
+    #[inline]
+    unsafe fn of_slice<T: Element>(slice: *const [T]) -> Self {
+        let (datatype, each) = T::describe();
+        let count = if size_of::<T>() == 0 { 0 } else { slice.len() * each };
+        let layout = if datatype.is_dense() {
+            Layout::run(0, count * datatype.size())
+        } else {
+            datatype.layout(count).expect("a slice's size fits in an isize")
+        };
+        // SAFETY: an element's datatype lies within it. Its gaps are padding, so they stay unread.
+        datatype.message(unsafe { Region::new(slice.expose_provenance(), layout, false) }, count)
+    }
+}
+
+/// A buffer and the place of a layout in it, as addresses.
+#[derive(Clone, Copy)]
+pub(crate) struct Binding {
+    pub address: usize,
+    pub len: usize,
+    pub origin: usize,
+}
+
+impl Binding {
+    #[inline]
+    pub fn new<T>(buffer: *const [T], origin: usize) -> Self {
+        Self { address: buffer.expose_provenance(), len: buffer.len() * size_of::<T>(), origin }
+    }
+
+    /// The region of `layout`, if it lies within the buffer.
+    ///
+    /// # Safety
+    /// The caller keeps the buffer borrowed for as long as the region is used.
+    #[inline]
+    pub unsafe fn region(self, layout: Layout, readable_gaps: bool) -> Result<Region> {
+        let span = layout.span();
+        let (low, high) = (self.origin as i128 + span.start as i128, self.origin as i128 + span.end as i128);
+        if layout.size > 0 && (low < 0 || high > self.len as i128) {
+            return Err(Error::OutOfBounds { low, high, len: self.len });
+        }
+        // SAFETY: the whole span lies within the borrowed buffer.
+        Ok(unsafe { Region::new(self.address.wrapping_add(self.origin), layout, readable_gaps) })
+    }
+}
+
+/// Data to send: a borrowed buffer and its layout.
+///
+/// A reference to an [`Element`], or to a slice, `Vec` or [`Buffer`](crate::Buffer) of them,
+/// converts into the contiguous view. [`Datatype::view`] makes any other.
+#[derive(Clone)]
+pub struct View<'a> {
+    pub(crate) message: Message,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// Room to receive into: an exclusively borrowed buffer, and a layout that names no byte twice.
+pub struct ViewMut<'a> {
+    pub(crate) message: Message,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl Datatype {
+    /// One instance, with offset 0 at the start of `buffer`.
+    ///
+    /// ```
+    /// let column = zcoll::Datatype::of::<f64>().vector(3, 1, 3)?;
+    /// assert_eq!(column.view(&[0.0; 9])?.len(), 24);
+    /// assert!(column.view(&[0.0; 6]).is_err());
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    #[inline]
+    pub fn view<'a, T: Pod>(&self, buffer: &'a [T]) -> Result<View<'a>> {
+        self.view_at(buffer, 0, 1)
+    }
+
+    /// `count` instances, with offset 0 at byte `origin` of `buffer`.
+    #[inline]
+    pub fn view_at<'a, T: Pod>(&self, buffer: &'a [T], origin: usize, count: usize) -> Result<View<'a>> {
+        // SAFETY: the view holds the borrow, and `Pod` has no uninitialised bytes.
+        let region = unsafe { Binding::new(buffer, origin).region(self.layout(count)?, true)? };
+        Ok(View { message: self.message(region, count), borrow: PhantomData })
+    }
+
+    /// [`view`](Self::view), to receive into.
+    #[inline]
+    pub fn view_mut<'a, T: Pod>(&self, buffer: &'a mut [T]) -> Result<ViewMut<'a>> {
+        self.view_mut_at(buffer, 0, 1)
+    }
+
+    /// [`view_at`](Self::view_at), to receive into.
+    #[inline]
+    pub fn view_mut_at<'a, T: Pod>(&self, buffer: &'a mut [T], origin: usize, count: usize) -> Result<ViewMut<'a>> {
+        // SAFETY: the view holds the exclusive borrow, and any bits are valid in `Pod`.
+        let region = unsafe { Binding::new(&raw mut *buffer, origin).region(self.layout(count)?, true)? };
+        if region.layout().overlaps()? {
+            return Err(Error::Overlap);
+        }
+        Ok(ViewMut { message: self.message(region, count), borrow: PhantomData })
+    }
+
+    #[inline]
+    pub(super) fn message(&self, region: Region, count: usize) -> Message {
+        Message { region, signature: self.facts().signature.repeat(count), makeup: self.facts().makeup }
+    }
+}
+
+macro_rules! common {
+    ($($view:ident),*) => {$(
+        impl $view<'_> {
+            /// The bytes in the packed stream.
+            pub fn len(&self) -> usize {
+                self.message.len()
+            }
+
+            /// Whether the stream has no bytes.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// The compiled layout.
+            pub fn layout(&self) -> &Layout {
+                self.message.region.layout()
+            }
+        }
+
+        impl std::fmt::Debug for $view<'_> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_tuple(stringify!($view)).field(self.layout()).finish()
+            }
+        }
+    )*};
+}
+
+common!(View, ViewMut);
+
+impl<'a, T: Element> From<&'a [T]> for View<'a> {
+    #[inline]
+    fn from(slice: &'a [T]) -> Self {
+        // SAFETY: the view holds the borrow.
+        Self { message: unsafe { Message::of_slice(slice) }, borrow: PhantomData }
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
+    #[inline]
+    fn from(slice: &'a mut [T]) -> Self {
+        // SAFETY: the view holds the exclusive borrow.
+        Self { message: unsafe { Message::of_slice(&raw mut *slice) }, borrow: PhantomData }
+    }
+}
+
+impl<'a, T: Element> From<&'a T> for View<'a> {
+    fn from(element: &'a T) -> Self {
+        std::slice::from_ref(element).into()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut T> for ViewMut<'a> {
+    fn from(element: &'a mut T) -> Self {
+        std::slice::from_mut(element).into()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for View<'a> {
+    fn from(slice: &'a mut [T]) -> Self {
+        Self::from(&*slice)
+    }
+}
+
+impl<'a, T: Element> From<&'a Vec<T>> for View<'a> {
+    fn from(vector: &'a Vec<T>) -> Self {
+        vector.as_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Vec<T>> for ViewMut<'a> {
+    fn from(vector: &'a mut Vec<T>) -> Self {
+        vector.as_mut_slice().into()
+    }
+}
+
+/// A view that is lent to a call can be used again.
+impl<'a> From<&'a View<'_>> for View<'a> {
+    fn from(view: &'a View<'_>) -> Self {
+        view.clone()
+    }
+}
+
+impl<'a> From<&'a ViewMut<'_>> for View<'a> {
+    fn from(view: &'a ViewMut<'_>) -> Self {
+        Self { message: view.message.clone(), borrow: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut ViewMut<'_>> for ViewMut<'a> {
+    fn from(view: &'a mut ViewMut<'_>) -> Self {
+        Self { message: view.message.clone(), borrow: PhantomData }
+    }
+}

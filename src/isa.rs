@@ -1,0 +1,42 @@
+//! The instruction sets for which kernels are compiled.
+
+use std::sync::LazyLock;
+
+/// An instruction set. Holding a value proves that this CPU has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Isa {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Detected),
+}
+
+/// Made only by [`Isa::available`].
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Detected(());
+
+impl Isa {
+    /// Those that this CPU has, the best last.
+    pub fn available() -> Vec<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            return vec![Self::Portable, Self::Avx2(Detected(()))];
+        }
+        vec![Self::Portable]
+    }
+
+    #[inline]
+    pub fn best() -> Self {
+        static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::available().pop().unwrap_or(Isa::Portable));
+        *BEST
+    }
+}
+
+/// The instruction set of the copy and reduction kernels in use: `avx2` or `portable`.
+pub fn kernels() -> &'static str {
+    match Isa::best() {
+        Isa::Portable => "portable",
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2(_) => "avx2",
+    }
+}

@@ -1,0 +1,20 @@
+//! x
+mod convertor;
+mod counters;
+mod datatype;
+mod error;
+mod isa;
+mod layout;
+mod memory;
+mod op;
+mod settings;
+mod sge;
+pub use convertor::*;
+pub use counters::*;
+pub use datatype::*;
+pub use error::{Error, Result};
+pub use layout::*;
+pub use memory::*;
+pub use op::*;
+pub use settings::*;
+pub use sge::*;

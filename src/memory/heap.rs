@@ -1,0 +1,155 @@
+//! The process's shared heap: one sparse file, of which each `Buffer` maps a stretch.
+//!
+//! Buffers are found by address. That cannot go stale, as a cache of registrations can, since the
+//! heap itself makes and removes every mapping in its table.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+use nix::fcntl::{FallocateFlags, fallocate};
+use parking_lot::{Mutex, RwLock};
+
+use super::segment::anonymous_file;
+use super::{Access, Registrar, Registration, Segment, page_size};
+use crate::error::{Context, Result, refuse};
+
+struct Heap {
+    file: Option<File>,
+    len: usize,
+    /// The lengths of the unused stretches of the file, by offset.
+    free: BTreeMap<usize, usize>,
+    /// The live allocations, by address.
+    live: BTreeMap<usize, Entry>,
+}
+
+struct Entry {
+    len: usize,
+    offset: usize,
+    registrations: Mutex<Vec<Kept>>,
+}
+
+struct Kept {
+    by: Weak<dyn Registrar>,
+    registration: Arc<dyn Registration>,
+}
+
+static HEAP: RwLock<Heap> = RwLock::new(Heap { file: None, len: 0, free: BTreeMap::new(), live: BTreeMap::new() });
+
+impl Heap {
+    fn file(&mut self) -> Result<&File> {
+        match &mut self.file {
+            Some(file) => Ok(file),
+            empty => Ok(empty.insert(anonymous_file(0)?)),
+        }
+    }
+
+    /// Takes the first unused stretch that is long enough, and grows the file if none is.
+    fn reserve(&mut self, len: usize) -> Result<usize> {
+        loop {
+            if let Some((&offset, &found)) = self.free.iter().find(|stretch| *stretch.1 >= len) {
+                self.free.remove(&offset);
+                self.free.extend((found > len).then_some((offset + len, found - len)));
+                return Ok(offset);
+            }
+            // Peers map the file again when it has grown, so it grows by doubling.
+            let (old, new) = (self.len, (self.len + len).next_power_of_two());
+            self.file()?.set_len(new as u64).cannot(format_args!("grow the shared heap to {new} bytes"))?;
+            self.len = new;
+            self.release(old, new - old);
+        }
+    }
+
+    fn release(&mut self, mut offset: usize, mut len: usize) {
+        len += self.free.remove(&(offset + len)).unwrap_or(0);
+        if let Some((&before, &more)) =
+            self.free.range(..offset).next_back().filter(|(start, len)| *start + *len == offset)
+        {
+            (offset, len) = (before, len + more);
+        }
+        self.free.insert(offset, len);
+    }
+
+    fn find(&self, addresses: &Range<usize>) -> Option<(usize, &Entry)> {
+        let (&start, entry) = self.live.range(..=addresses.start).next_back()?;
+        (addresses.end <= start + entry.len).then_some((start, entry))
+    }
+}
+
+/// Zeroed whole pages of the heap.
+pub(super) struct Allocation {
+    pub segment: Segment,
+    /// A forked child has a copy of this value, but the pages are its parent's.
+    process: u32,
+}
+
+impl Allocation {
+    pub fn new(bytes: usize) -> Result<Self> {
+        // Pages are taken only when touched, so a size that can never be met has to be caught here.
+        let machine = nix::sys::sysinfo::sysinfo().cannot("read the size of memory")?;
+        let most = machine.ram_total() + machine.swap_total();
+        if bytes as u64 > most {
+            refuse!(Argument, "cannot allocate a buffer of {bytes} bytes on a machine with {most}");
+        }
+        let len = bytes.max(1).next_multiple_of(page_size());
+        let mut heap = HEAP.write();
+        let offset = heap.reserve(len)?;
+        let segment = Segment::map(heap.file()?, offset, len).inspect_err(|_| heap.release(offset, len))?;
+        heap.live.insert(segment.as_ptr().addr(), Entry { len, offset, registrations: Mutex::default() });
+        Ok(Self { segment, process: std::process::id() })
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            return;
+        }
+        let mut heap = HEAP.write();
+        let Some(Entry { len, offset, registrations }) = heap.live.remove(&self.segment.as_ptr().addr()) else {
+            return;
+        };
+        drop(registrations);
+        let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        // A stretch is used again only if it is known to be zero.
+        if heap.file().is_ok_and(|file| fallocate(file, hole, offset as i64, len as i64).is_ok()) {
+            heap.release(offset, len);
+        }
+    }
+}
+
+/// The descriptor by which another rank of the node maps this heap.
+pub(crate) fn descriptor() -> Result<OwnedFd> {
+    Ok(HEAP.write().file()?.try_clone().cannot("share the heap")?.into())
+}
+
+/// Where the first of these addresses lies in the heap's file, if all lie in one buffer.
+pub(crate) fn offset_of(addresses: &Range<usize>) -> Option<usize> {
+    HEAP.read().find(addresses).map(|(start, entry)| entry.offset + (addresses.start - start))
+}
+
+/// The registration of the buffer that holds these addresses, if one does, and whether it was
+/// made by this call.
+pub(crate) fn registration(
+    addresses: &Range<usize>,
+    registrar: &Arc<dyn Registrar>,
+) -> Option<Result<(Arc<dyn Registration>, bool)>> {
+    let heap = HEAP.read();
+    let (start, entry) = heap.find(addresses)?;
+    let (mut kept, by) = (entry.registrations.lock(), Arc::downgrade(registrar));
+    if let Some(known) = kept.iter().find(|known| known.by.ptr_eq(&by)) {
+        return Some(Ok((known.registration.clone(), false)));
+    }
+    Some(registrar.clone().register(start..start + entry.len, Access::Write).map(|registration| {
+        kept.push(Kept { by, registration: registration.clone() });
+        (registration, true)
+    }))
+}
+
+/// Drops the registrations that buffers keep with a device that is closing.
+pub(crate) fn forget(registrar: &Arc<dyn Registrar>) {
+    let by = Arc::downgrade(registrar);
+    HEAP.read().live.values().for_each(|entry| entry.registrations.lock().retain(|kept| !kept.by.ptr_eq(&by)));
+}

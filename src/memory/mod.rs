@@ -1,0 +1,40 @@
+//! Memory that others can reach: the device through a registration, and the node's ranks through a mapping.
+
+mod buffer;
+pub(crate) mod heap;
+mod segment;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use self::buffer::Buffer;
+pub(crate) use self::segment::Segment;
+use crate::error::Result;
+
+/// What a device may do to registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// Read it, for this rank or for a peer.
+    Read,
+    /// Read and write it, for this rank or for a peer.
+    Write,
+    /// Read and write it for this rank alone.
+    Local,
+}
+
+/// Memory that a device knows. Dropping it revokes the keys.
+pub(crate) trait Registration: Send + Sync {
+    fn local_key(&self) -> u32;
+    fn remote_key(&self) -> u32;
+}
+
+/// The means by which a transport registers memory.
+pub(crate) trait Registrar: Send + Sync {
+    /// The memory has to stay mapped for as long as work requests name it.
+    fn register(self: Arc<Self>, addresses: Range<usize>, access: Access) -> Result<Arc<dyn Registration>>;
+}
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: `sysconf` takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}

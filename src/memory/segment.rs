@@ -1,0 +1,78 @@
+//! A mapping shared between the processes of a node. It has no name, so nothing is left behind.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::datatype::Region;
+use crate::error::{Context, Result};
+
+pub(crate) struct Segment {
+    map: MmapRaw,
+}
+
+/// A file in memory, which is not charged to `/dev/shm`.
+pub(super) fn anonymous_file(len: usize) -> Result<File> {
+    let file = File::from(memfd_create("zcoll", MFdFlags::MFD_CLOEXEC).cannot("create shared memory")?);
+    file.set_len(len as u64).cannot(format_args!("create {len} bytes of shared memory"))?;
+    Ok(file)
+}
+
+impl Segment {
+    /// Zeroed memory, and the descriptor by which other processes map it.
+    pub fn create(len: usize) -> Result<(Self, OwnedFd)> {
+        let file = anonymous_file(len)?;
+        Ok((Self::map(&file, 0, len)?, file.into()))
+    }
+
+    /// Maps the whole of another process's file.
+    pub fn open(descriptor: &OwnedFd) -> Result<Self> {
+        let len = nix::sys::stat::fstat(descriptor).cannot("examine shared memory")?.st_size;
+        Self::map(descriptor, 0, len as usize)
+    }
+
+    pub(super) fn map(file: &impl std::os::fd::AsRawFd, offset: usize, len: usize) -> Result<Self> {
+        let map = MmapOptions::new().offset(offset as u64).len(len).map_raw(file);
+        let map = map.cannot(format_args!("map {len} bytes of shared memory"))?;
+        // A forked child that shared the mapping could change its parent's data.
+        map.advise(Advice::DontFork).cannot("keep shared memory from child processes")?;
+        Ok(Self { map })
+    }
+
+    pub fn len(&self) -> usize {
+        self.map.len()
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.map.as_mut_ptr()
+    }
+
+    /// The `N` words at a byte offset.
+    #[inline]
+    pub fn words<const N: usize>(&self, offset: usize) -> &[AtomicU64; N] {
+        assert!(offset.is_multiple_of(8) && offset + 8 * N <= self.len());
+        // SAFETY: they are aligned and in the mapping, and any bits are valid in an atomic.
+        unsafe { &*self.as_ptr().add(offset).cast() }
+    }
+
+    /// The word at a byte offset, in the size that a futex takes.
+    #[inline]
+    pub fn half_word(&self, offset: usize) -> &AtomicU32 {
+        assert!(offset.is_multiple_of(4) && offset + 4 <= self.len());
+        // SAFETY: as for `words`.
+        unsafe { &*self.as_ptr().add(offset).cast() }
+    }
+
+    /// The whole segment as a region.
+    ///
+    /// # Safety
+    /// The region is not used after the segment is dropped, and a protocol keeps any process from
+    /// writing bytes while another reads or writes them.
+    pub unsafe fn region(&self) -> Region {
+        // SAFETY: the caller's promise.
+        unsafe { Region::contiguous(self.as_ptr(), self.len()) }
+    }
+}

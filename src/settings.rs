@@ -1,0 +1,264 @@
+//! The `ZCOLL_*` variables. One table gives each its name, default and help.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use crate::error::{Error, Result, warn};
+
+/// How ranks reach each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transport {
+    Auto,
+    Shm,
+    Verbs,
+    Tcp,
+}
+
+/// A family of algorithms between nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    Auto,
+    Latency,
+    Bandwidth,
+    Ring,
+}
+
+/// One setting and its value, for display.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The environment variable.
+    pub name: &'static str,
+    /// The value in force.
+    pub value: String,
+    /// The value when the variable is unset or empty.
+    pub default: &'static str,
+    /// What it does.
+    pub help: &'static str,
+}
+
+type Parsed<T> = Result<T, String>;
+
+macro_rules! settings {
+    ($($field:ident: $type:ty = $name:literal, $default:literal, $parse:expr, $help:literal;)*) => {
+        /// The settings of one rank.
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $(pub(crate) $field: $type,)*
+            given: BTreeMap<&'static str, String>,
+        }
+
+        const TABLE: &[(&str, &str, &str)] = &[$(($name, $default, $help),)*];
+
+        impl Settings {
+            fn parse(given: BTreeMap<&'static str, String>) -> Result<Self> {
+                Ok(Self {
+                    $($field: {
+                        let text = given.get($name).map_or($default, String::as_str);
+                        $parse(text).map_err(|allowed| {
+                            Error::Setting(format!("{} is `{text}`, but must be {allowed}", $name))
+                        })?
+                    },)*
+                    given,
+                })
+            }
+        }
+    };
+}
+
+settings! {
+    transport: Transport = "ZCOLL_TRANSPORT", "auto",
+        one_of(&[("auto", Transport::Auto), ("shm", Transport::Shm), ("verbs", Transport::Verbs), ("tcp", Transport::Tcp)]),
+        "`auto`, `shm`, `verbs` or `tcp`. The last two treat each rank as a node";
+    ranks_per_node: Option<usize> = "ZCOLL_RANKS_PER_NODE", "auto", or_auto(number(1..=1 << 20)),
+        "Splits each host into pretend nodes of this many ranks";
+    device: Option<String> = "ZCOLL_DEVICE", "auto", or_auto(text),
+        "The RDMA device, such as `mlx5_0`. `auto` takes the nearest one with an active port";
+    port: Option<usize> = "ZCOLL_PORT", "auto", or_auto(number(1..=255)),
+        "The device's port. `auto` takes the first active one";
+    gid_index: Option<usize> = "ZCOLL_GID_INDEX", "auto", or_auto(number(0..=255)),
+        "The entry of the GID table. `auto` prefers a routable RoCE v2 address";
+    pkey: Option<usize> = "ZCOLL_PKEY", "auto", or_auto(number(1..=0xffff)),
+        "The InfiniBand partition, such as `0x8001`. `auto` takes the port's first";
+    service_level: usize = "ZCOLL_SERVICE_LEVEL", "0", number(0..=15), "The service level of queue pairs";
+    traffic_class: usize = "ZCOLL_TRAFFIC_CLASS", "0", number(0..=255), "The traffic class of routed packets";
+    qp_timeout: usize = "ZCOLL_QP_TIMEOUT", "18", number(1..=31),
+        "A queue pair resends after 4.096 µs times 2 to this power";
+    qp_retries: usize = "ZCOLL_QP_RETRIES", "6", number(0..=7),
+        "Resends before a queue pair gives up. Soft-RoCE takes 7 to mean for ever";
+    receive_queue: usize = "ZCOLL_RECEIVE_QUEUE", "128", number(1..=1 << 16), "Packets in the shared receive queue";
+    tcp_interface: Option<String> = "ZCOLL_TCP_INTERFACE", "auto", or_auto(text),
+        "The network interface for TCP and for the control channel between hosts";
+    tcp_ports: Option<RangeInclusive<u16>> = "ZCOLL_TCP_PORTS", "auto", or_auto(ports),
+        "The ports to listen on, such as `40000-40999`";
+    job_key: Option<String> = "ZCOLL_JOB_KEY", "auto", or_auto(text),
+        "A secret shared by the ranks, for launchers that cannot pass one";
+    startup_timeout: usize = "ZCOLL_STARTUP_TIMEOUT", "300", number(1..=1 << 20),
+        "Seconds to wait for the other ranks to connect";
+    eager_limit: usize = "ZCOLL_EAGER_LIMIT", "8KiB", bytes(0..=64 << 10),
+        "The longest message sent before its receiver is ready, up to the link's packet size";
+    local_run: usize = "ZCOLL_LOCAL_RUN", "2KiB", bytes(1..=1 << 40),
+        "The shortest mean run that goes into a scatter-gather list";
+    remote_run: usize = "ZCOLL_REMOTE_RUN", "16KiB", bytes(1..=1 << 40),
+        "The shortest mean run that a peer may read or write directly";
+    register_min: usize = "ZCOLL_REGISTER_MIN", "64KiB", bytes(0..=1 << 40),
+        "The shortest message for which a plain slice is registered";
+    algorithm: Family = "ZCOLL_ALGORITHM", "auto",
+        one_of(&[("auto", Family::Auto), ("latency", Family::Latency), ("bandwidth", Family::Bandwidth), ("ring", Family::Ring)]),
+        "`auto`, `latency`, `bandwidth` or `ring`: the algorithms used between nodes";
+    segment: usize = "ZCOLL_SEGMENT", "1MiB", bytes(1..=1 << 30),
+        "The piece in which long messages are pipelined, and the size of an algorithm's temporary";
+    reproducible: bool = "ZCOLL_REPRODUCIBLE", "0", switch,
+        "`1` makes floating-point reductions independent of the element count";
+    log: tracing::Level = "ZCOLL_LOG", "warn",
+        |text: &str| text.parse().map_err(|_| "error, warn, info, debug or trace"),
+        "How much the `zcoll` command logs. Programs use their own `tracing` subscriber";
+}
+
+impl Settings {
+    /// Reads the environment. An unknown `ZCOLL_*` variable gets a warning with the nearest name.
+    pub fn from_env() -> Result<Self> {
+        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Self::from_vars(std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))))
+    }
+
+    /// Reads the given variables in place of the environment.
+    ///
+    /// ```
+    /// assert!(zcoll::Settings::from_vars([("ZCOLL_EAGER_LIMIT", "4k")]).is_ok());
+    /// assert!(zcoll::Settings::from_vars([("ZCOLL_TRANSPORT", "pigeon")]).is_err());
+    /// ```
+    pub fn from_vars(vars: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Result<Self> {
+        let mut given = BTreeMap::new();
+        for (name, value) in vars {
+            let (name, value) = (name.as_ref().to_ascii_uppercase(), value.as_ref().trim());
+            if !name.starts_with("ZCOLL_") || value.is_empty() {
+                continue;
+            }
+            let nearest = TABLE.iter().map(|row| row.0).min_by_key(|known| strsim::damerau_levenshtein(known, &name));
+            match nearest.expect("the table has rows") {
+                known if known == name => drop(given.insert(known, value.to_owned())),
+                known => warn(format_args!("{name} is not a setting, and is ignored; the nearest is {known}")),
+            }
+        }
+        Self::parse(given)
+    }
+
+    /// Every setting with its value. The job's key is hidden.
+    pub fn list(&self) -> Vec<Setting> {
+        let shown = |name, default: &str| match self.given.get(name) {
+            Some(_) if name == "ZCOLL_JOB_KEY" => "(hidden)".to_owned(),
+            Some(value) => value.clone(),
+            None => default.to_owned(),
+        };
+        TABLE
+            .iter()
+            .map(|&(name, default, help)| Setting { name, value: shown(name, default), default, help })
+            .collect()
+    }
+
+    /// The level that `ZCOLL_LOG` asks for.
+    pub fn log_level(&self) -> tracing::Level {
+        self.log
+    }
+
+    /// The settings that decide algorithms, which must therefore be the same on every rank.
+    pub(crate) fn shared(&self) -> [(&'static str, u64); 5] {
+        [
+            ("ZCOLL_TRANSPORT", self.transport as u64),
+            ("ZCOLL_RANKS_PER_NODE", self.ranks_per_node.unwrap_or(0) as u64),
+            ("ZCOLL_ALGORITHM", self.algorithm as u64),
+            ("ZCOLL_SEGMENT", self.segment as u64),
+            ("ZCOLL_REPRODUCIBLE", self.reproducible as u64),
+        ]
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::parse(BTreeMap::new()).expect("the defaults parse")
+    }
+}
+
+fn text(value: &str) -> Parsed<String> {
+    Ok(value.to_owned())
+}
+
+fn or_auto<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Option<T>> {
+    move |value| {
+        let given = (!value.eq_ignore_ascii_case("auto")).then(|| parse(value));
+        given.transpose().map_err(|allowed| format!("auto or {allowed}"))
+    }
+}
+
+fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
+    move |value| {
+        let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
+        let names = || choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", ");
+        found.map(|choice| choice.1).ok_or_else(|| format!("one of {}", names()))
+    }
+}
+
+fn switch(value: &str) -> Parsed<bool> {
+    let (on, off) = (true, false);
+    one_of(&[("1", on), ("0", off), ("on", on), ("off", off), ("true", on), ("false", off), ("yes", on), ("no", off)])(
+        value,
+    )
+}
+
+fn number(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
+    move |value| {
+        let value = value.to_ascii_lowercase().replace('_', "");
+        let parsed = value.strip_prefix("0x").map_or_else(|| value.parse(), |digits| usize::from_str_radix(digits, 16));
+        parsed.ok().filter(|n| range.contains(n)).ok_or(format!("a number from {} to {}", range.start(), range.end()))
+    }
+}
+
+fn bytes(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
+    move |value| {
+        let size = parse_size::Config::new().with_binary().parse_size(value).ok().map(|size| size as usize);
+        let allowed = || format!("a size such as 64KiB, from {} to {} bytes", range.start(), range.end());
+        size.filter(|size| range.contains(size)).ok_or_else(allowed)
+    }
+}
+
+fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
+    let (low, high) = value.split_once(['-', ':']).unwrap_or((value, value));
+    match (low.trim().parse(), high.trim().parse()) {
+        (Ok(low), Ok(high)) if 0 < low && low <= high => Ok(low..=high),
+        _ => Err("a port, or a range such as 40000-40999".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn case_and_units_do_not_matter() {
+        for size in ["64k", "64KiB", "64 KB", "65536", " 65_536 "] {
+            let settings = Settings::from_vars([("ZCOLL_SEGMENT", size), ("ZCOLL_TRANSPORT", "Verbs")]).unwrap();
+            assert_eq!((settings.segment, settings.transport), (65536, Transport::Verbs));
+        }
+    }
+
+    #[test]
+    fn a_bad_value_gets_the_values_allowed() {
+        let error = Settings::from_vars([("ZCOLL_TRANSPORT", "ib")]).unwrap_err().to_string();
+        assert_eq!(error, "ZCOLL_TRANSPORT is `ib`, but must be one of auto, shm, verbs, tcp");
+    }
+
+    #[test]
+    fn the_key_is_never_shown() {
+        let list = Settings::from_vars([("ZCOLL_JOB_KEY", "sesame")]).unwrap().list();
+        assert!(list.iter().all(|setting| setting.value != "sesame"));
+    }
+
+    #[test]
+    fn the_manual_has_every_row() {
+        for (name, default, help) in TABLE {
+            let row = format!("| `{name}` | `{default}` | {help} |");
+            assert!(include_str!("../docs/settings.md").contains(&row), "docs/settings.md lacks\n{row}");
+        }
+    }
+}
