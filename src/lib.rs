@@ -1,20 +1,75 @@
-//! x
+//! Zero-copy collectives on strided, indexed and struct-shaped buffers, over RDMA and shared memory.
+//!
+//! A message is its packed byte stream, and each rank may describe that stream with its own layout.
+//! Long runs go from user memory to user memory through scatter-gather lists. Short ones are packed
+//! into a bounded staging area by kernels chosen for their shape.
+//!
+//! ```
+//! use zcoll::{Comm, Datatype, Op, Order};
+//!
+//! let mut world = Comm::world()?; // from the launcher; started alone, a job of one
+//! let mut residual = [0.25f64];
+//! world.allreduce(&mut residual, Op::Sum)?; // a slice is the contiguous layout
+//!
+//! let n = 16;
+//! let mut grid = vec![1.0f64; n * n * n];
+//! let face = Datatype::of::<f64>().subarray(&[n, n, n], &[n, n, 1], &[0, 0, 0], Order::C)?;
+//! world.allreduce(face.view_mut(&mut grid)?, Op::Max)?; // bounds are checked here, once
+//! world.bcast(face.view_mut(&mut grid)?, 0)?;
+//! # Ok::<(), zcoll::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | run collectives and send messages | [`Comm`] |
+//! | overlap them with computation | [`scope`], [`Request`] |
+//! | describe a buffer | [`Datatype`], [`Parts`], [`Neighbours`], [`element!`] |
+//! | allocate memory that is always zero-copy | [`Buffer`] |
+//! | pack and unpack | [`SendConvertor`], [`RecvConvertor`] |
+//! | post on your own queue pair | [`Flattener`] |
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("zcoll runs on 64-bit Linux");
+
+mod bootstrap;
+mod collective;
+mod comm;
 mod convertor;
 mod counters;
 mod datatype;
+mod engine;
 mod error;
 mod isa;
 mod layout;
 mod memory;
 mod op;
+mod p2p;
 mod settings;
 mod sge;
-pub use convertor::*;
-pub use counters::*;
-pub use datatype::*;
-pub use error::{Error, Result};
-pub use layout::*;
-pub use memory::*;
-pub use op::*;
-pub use settings::*;
-pub use sge::*;
+mod transport;
+
+pub use bytemuck::Pod;
+pub use half::{bf16, f16};
+pub use num_complex::Complex;
+
+pub use crate::bootstrap::launched;
+pub use crate::comm::{Call, Comm, Neighbours, Request, Scope, Started, Status, Storage, scope};
+pub use crate::convertor::{RecvConvertor, SendConvertor};
+pub use crate::counters::Counters;
+pub use crate::datatype::{
+    Bool, Contents, Datatype, Distribution, Element, Located, Order, PairValue, Parts, PartsView, PartsViewMut,
+    Primitive, View, ViewMut, field_of,
+};
+pub use crate::engine::Fabric;
+pub use crate::error::{Error, Result};
+pub use crate::isa::kernels;
+pub use crate::layout::{Cursor, Layout, Run};
+pub use crate::memory::Buffer;
+pub use crate::op::{Op, UserOp};
+pub use crate::settings::{Setting, Settings};
+pub use crate::sge::{Flattener, Path, Sge};
+pub use crate::transport::verbs::{Device, Gid, Port, devices};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

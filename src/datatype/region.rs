@@ -37,6 +37,30 @@ impl Region {
         unsafe { Self::new(at.expose_provenance(), Layout::run(0, len), false) }
     }
 
+    /// Lends out `bytes` as a region, to be read.
+    #[inline]
+    pub fn lend<R>(bytes: &[u8], work: impl FnOnce(&Self) -> R) -> R {
+        // SAFETY: the bytes stay borrowed while the work is done.
+        work(&unsafe { Self::contiguous(bytes.as_ptr(), bytes.len()) })
+    }
+
+    /// Lends out `bytes` as a region, to be written.
+    #[inline]
+    pub fn lend_mut<R>(bytes: &mut [u8], work: impl FnOnce(&Self) -> R) -> R {
+        // SAFETY: the bytes stay exclusively borrowed while the work is done.
+        work(&unsafe { Self::contiguous(bytes.as_mut_ptr(), bytes.len()) })
+    }
+
+    /// Another layout at the same origin.
+    ///
+    /// # Safety
+    /// Its runs are among those of this region.
+    #[inline]
+    pub(super) unsafe fn within(&self, layout: Layout) -> Self {
+        // SAFETY: the promise made for the whole covers the part.
+        unsafe { Self::new(self.origin, layout, self.readable_gaps) }
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.len
@@ -56,6 +80,10 @@ impl Region {
     #[inline]
     pub fn readable_gaps(&self) -> bool {
         self.readable_gaps
+    }
+
+    pub fn keep_out_of_gaps(&mut self) {
+        self.readable_gaps = false;
     }
 
     /// The address of the layout's first packed byte.

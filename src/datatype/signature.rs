@@ -6,6 +6,9 @@ use super::Primitive;
 const PRIME: u64 = (1 << 61) - 1;
 const BASE: u64 = 0x0b3c_5f71_d29e_4a87;
 
+/// Set in the digest of one repeated primitive, whose code is then the low byte.
+const UNIFORM: u64 = 1 << 63;
+
 /// The fingerprint of plain bytes, which match any stream of their size.
 pub(crate) const ANY: u64 = 0;
 
@@ -13,6 +16,12 @@ pub(crate) const ANY: u64 = 0;
 #[inline]
 pub(crate) fn compatible(a: u64, b: u64) -> bool {
     a == b || a == ANY || b == ANY
+}
+
+/// Whether a shorter stream may be the start of a longer one. Only streams of one primitive each
+/// can be told apart.
+pub(crate) fn begins(shorter: u64, longer: u64) -> bool {
+    shorter & longer & UNIFORM == 0 || shorter as u8 == longer as u8
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,11 +71,16 @@ impl Signature {
         }
     }
 
+    /// Whether the sequence could be this many equal ones. Of a mixed one it is not known.
+    pub fn divides_into(self, pieces: usize) -> bool {
+        !matches!(self, Self::Uniform { count, .. } if !count.is_multiple_of(pieces))
+    }
+
     /// Equal whenever the sequences are.
     #[inline]
     pub fn digest(self) -> u64 {
         match self {
-            Self::Uniform { primitive, count } => ((count as u64) << 8 | primitive as u64) | 1 << 63,
+            Self::Uniform { primitive, count } => ((count as u64) << 8 | primitive as u64) | UNIFORM,
             Self::Mixed { hash, .. } => hash + 1,
         }
     }
@@ -81,7 +95,7 @@ impl Signature {
     pub fn describe(fingerprint: u64, bytes: usize) -> String {
         match Primitive::ALL.get(fingerprint as u8 as usize) {
             _ if fingerprint == ANY => format!("{bytes} bytes"),
-            Some(primitive) if fingerprint >> 63 == 1 => format!("{} {primitive}", bytes / primitive.size()),
+            Some(primitive) if fingerprint & UNIFORM != 0 => format!("{} {primitive}", bytes / primitive.size()),
             _ => format!("{bytes} bytes of mixed primitives (signature {fingerprint:x})"),
         }
     }

@@ -5,7 +5,7 @@
 
 use std::ops::{ControlFlow, Range};
 
-use super::{Layout, Shape};
+use super::{Layout, Run, Shape};
 use crate::error::{Error, Result};
 
 /// The most runs that are listed and sorted (16 bytes each), unless the description is as long.
@@ -19,13 +19,33 @@ impl Layout {
     /// This fails for a layout of millions of runs that interleave with no common stride.
     pub fn overlaps(&self) -> Result<bool> {
         let mut budget = COMPARISONS;
-        self.verdict(&mut budget).ok_or_else(|| {
-            Error::Datatype(format!(
-                "cannot tell whether the layout overlaps itself: its {} runs interleave too intricately; \
-                 split the message into several",
-                self.runs()
-            ))
-        })
+        self.verdict(&mut budget).ok_or_else(|| too_intricate(self.runs()))
+    }
+
+    /// Whether some byte is named by both layouts.
+    pub(crate) fn meets(&self, other: &Self) -> Result<bool> {
+        if self.size == 0 || other.size == 0 {
+            return Ok(false);
+        }
+        let runs = self.runs().saturating_add(other.runs());
+        if let Some(met) =
+            meet(Piece::one(self, self.first), Piece::one(other, other.first), &mut runs.min(COMPARISONS))
+        {
+            return Ok(met);
+        }
+        if runs > SORTED_RUNS.max(4 * (self.listed() + other.listed())) {
+            return Err(too_intricate(runs));
+        }
+        let (ours, theirs) = (self.sorted_runs(), other.sorted_runs());
+        let (mut ours, mut theirs) = (ours.as_slice(), theirs.as_slice());
+        while let ([a, after_a @ ..], [b, after_b @ ..]) = (ours, theirs) {
+            match (a.offset + a.len as isize <= b.offset, b.offset + b.len as isize <= a.offset) {
+                (true, _) => ours = after_a,
+                (_, true) => theirs = after_b,
+                _ => return Ok(true),
+            }
+        }
+        Ok(false)
     }
 
     fn verdict(&self, budget: &mut usize) -> Option<bool> {
@@ -59,14 +79,18 @@ impl Layout {
         }
     }
 
-    fn by_sorting(&self) -> bool {
+    fn sorted_runs(&self) -> Vec<Run> {
         let mut runs = Vec::with_capacity(self.runs());
         self.cursor().each(|run| {
             runs.push(run);
             ControlFlow::Continue(())
         });
         runs.sort_unstable_by_key(|run| run.offset);
-        runs.windows(2).any(|pair| pair[0].offset + pair[0].len as isize > pair[1].offset)
+        runs
+    }
+
+    fn by_sorting(&self) -> bool {
+        self.sorted_runs().windows(2).any(|pair| pair[0].offset + pair[0].len as isize > pair[1].offset)
     }
 
     fn by_structure(&self, shape: &Shape, budget: &mut usize) -> Option<bool> {
@@ -105,6 +129,12 @@ impl Layout {
         let grow = |span, &(stride, count): &(usize, usize)| (stride >= span).then(|| span + stride * (count - 1));
         axes.iter().try_fold(leaf.span().len(), grow).is_some() && leaf.verdict(budget) == Some(false)
     }
+}
+
+fn too_intricate(runs: usize) -> Error {
+    Error::Datatype(format!(
+        "cannot tell whether the layout overlaps: its {runs} runs interleave too intricately; split the message into several"
+    ))
 }
 
 /// `count` copies of `child`, the first with its first byte at `at`.

@@ -44,6 +44,36 @@ pub struct pmix_coord {
 }
 pub type pmix_coord_t = pmix_coord;
 pub type pmix_link_state_t = u8;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct pmix_cpuset_t {
+    pub source: *mut ::core::ffi::c_char,
+    pub bitmap: *mut ::core::ffi::c_void,
+}
+impl Default for pmix_cpuset_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct pmix_topology_t {
+    pub source: *mut ::core::ffi::c_char,
+    pub topology: *mut ::core::ffi::c_void,
+}
+impl Default for pmix_topology_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub type pmix_locality_t = u16;
 #[repr(C)]
 #[repr(align(8))]

@@ -1,0 +1,138 @@
+//! `zcoll bench`. `docs/performance.md` has the method.
+
+mod layouts;
+mod pairs;
+mod plain;
+mod report;
+mod timing;
+mod transpose;
+mod typed;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use zcoll::Comm;
+
+use self::layouts::Named;
+use self::report::Report;
+use self::timing::{Bench, Row};
+use crate::job::Ranks;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to time [default: allreduce_typed and bcast_typed]
+    #[arg(value_name = "SUITE", value_parser = suite)]
+    suites: Vec<Suite>,
+    #[command(flatten)]
+    ranks: Ranks,
+    /// A file with a name, an element type and a layout on each line, separated by tabs
+    #[arg(long, value_name = "FILE", conflicts_with = "layout")]
+    layouts: Option<PathBuf>,
+    /// One layout, or @FILE
+    #[arg(long = "type", value_name = "LAYOUT")]
+    layout: Option<String>,
+    /// Put the data in Buffers, and not in private memory
+    #[arg(long)]
+    heap: bool,
+    /// Print CSV
+    #[arg(long)]
+    csv: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum Suite {
+    Pack,
+    Unpack,
+    Allreduce,
+    Bcast,
+    AllreduceTyped,
+    BcastTyped,
+    Allgather,
+    Alltoall,
+    Transpose,
+    Pairs,
+}
+
+impl Suite {
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+}
+
+fn suite(text: &str) -> Result<Suite, String> {
+    let names = || Suite::value_variants().iter().map(|suite| suite.name()).collect::<Vec<_>>().join(", ");
+    Suite::from_str(&text.replace('-', "_"), true).map_err(|_| format!("the suites are {}", names()))
+}
+
+/// One line of the report.
+enum Case<'a> {
+    Plain(usize),
+    Typed(&'a Named),
+    Transpose { side: usize, axis: usize },
+}
+
+impl Case<'_> {
+    fn name(&self) -> String {
+        match self {
+            Self::Plain(bytes) => bytes.to_string(),
+            Self::Typed(named) => named.name.clone(),
+            Self::Transpose { side, axis } => format!("{}-{side}", ["x", "y", "z"][*axis]),
+        }
+    }
+
+    fn measure(&self, suite: Suite, bench: &mut Bench) -> Result<Row> {
+        match *self {
+            Self::Plain(bytes) => plain::measure(bench, suite, bytes),
+            Self::Typed(named) => typed::measure(bench, suite, &named.datatype),
+            Self::Transpose { side, axis } => transpose::measure(bench, side, axis),
+        }
+    }
+}
+
+fn cases(suite: Suite, layouts: &[Named]) -> Vec<Case<'_>> {
+    match suite {
+        Suite::Pack | Suite::Unpack | Suite::BcastTyped => layouts.iter().map(Case::Typed).collect(),
+        Suite::AllreduceTyped => layouts.iter().filter(|named| named.is_summed).map(Case::Typed).collect(),
+        Suite::Transpose => {
+            [16, 32, 64, 128].into_iter().flat_map(|side| [1, 2].map(|axis| Case::Transpose { side, axis })).collect()
+        }
+        Suite::Allreduce | Suite::Bcast | Suite::Allgather | Suite::Alltoall => plain::SIZES.map(Case::Plain).into(),
+        Suite::Pairs => Vec::new(),
+    }
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let layouts = match (&args.layouts, &args.layout) {
+        (Some(file), _) => layouts::read(file)?,
+        (_, Some(text)) => vec![layouts::single(text)?],
+        _ => layouts::tour()?,
+    };
+    let suites =
+        if args.suites.is_empty() { vec![Suite::AllreduceTyped, Suite::BcastTyped] } else { args.suites.clone() };
+    ensure!(suites.len() == 1 || !suites.contains(&Suite::Pairs), "pairs has a table of its own; run it alone");
+    let work: Vec<_> =
+        suites.iter().flat_map(|&suite| cases(suite, &layouts).into_iter().map(move |case| (suite, case))).collect();
+    ensure!(
+        !work.is_empty() || suites == [Suite::Pairs],
+        "allreduce_typed sums layouts of f32 or f64, and none was given"
+    );
+    let is_local = suites.iter().all(|suite| matches!(suite, Suite::Pack | Suite::Unpack));
+
+    args.ranks.run(if is_local { 1 } else { 2 }, |mut world: Comm| {
+        if suites == [Suite::Pairs] {
+            return pairs::main(&mut world, args.csv).map(|()| ExitCode::SUCCESS);
+        }
+        let report = Report::start(&world, args.csv, args.heap, work.len())?;
+        let mut bench = Bench { world, heap: args.heap };
+        for (suite, case) in &work {
+            let (name, suite_name) = (case.name(), suite.name());
+            report.begin(&suite_name, &name);
+            let row = case.measure(*suite, &mut bench).with_context(|| format!("{suite_name} {name}"))?;
+            report.print(&suite_name, &name, &row)?;
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}

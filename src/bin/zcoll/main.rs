@@ -1,0 +1,67 @@
+//! The `zcoll` command.
+
+mod args;
+mod bench;
+mod check;
+mod explain;
+mod info;
+mod job;
+mod pack;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Zero-copy collectives on strided, indexed and struct-shaped buffers
+#[derive(Parser)]
+#[command(name = "zcoll", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start ranks of a program on this host
+    Run(run::Args),
+    /// Show a layout's bounds, runs and compiled form, and the path that it would take
+    Explain(explain::Args),
+    /// Gather a layout's bytes from a raw file into a new one
+    Pack(pack::Args),
+    /// Scatter packed bytes into an existing raw file
+    Unpack(pack::Args),
+    /// Time packing and collectives beside memcpy
+    Bench(bench::Args),
+    /// Check every operation on random layouts against a naive model
+    Check(check::Args),
+    /// Show devices, ports, limits, CPU features and the settings in force
+    Info,
+}
+
+fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Run(args) => run::main(&args),
+        Command::Bench(args) => bench::main(&args),
+        Command::Check(args) => check::main(&args),
+        Command::Explain(args) => explain::main(&args).map(|()| ExitCode::SUCCESS),
+        Command::Pack(args) => pack::pack(&args).map(|()| ExitCode::SUCCESS),
+        Command::Unpack(args) => pack::unpack(&args).map(|()| ExitCode::SUCCESS),
+        Command::Info => info::main().map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    // The other settings are read, and any fault in them reported, where they are used.
+    let log = zcoll::Settings::from_vars(std::env::var("ZCOLL_LOG").map(|level| ("ZCOLL_LOG", level)));
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(log.unwrap_or_default().log_level()).init();
+    dispatch(command).unwrap_or_else(|error| {
+        // A reader such as `head` may close the pipe early, which is no fault.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|cause| cause.kind() == std::io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        job::say(format_args!("zcoll: {error:#}"));
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,151 @@
+//! Admitting only peers that hold the job's key.
+//!
+//! A caller opens with a knock: who it is, what for, and a nonce, under a keyed hash. The key
+//! itself does not travel, a knock is good once, and nothing waits for the listener to answer.
+
+use std::collections::{HashSet, VecDeque};
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use bytemuck::{Pod, Zeroable};
+use siphasher::sip128::SipHasher24;
+use socket2::Socket;
+
+use super::net;
+
+/// A job's secret.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Key(pub [u8; 16]);
+
+/// What a connection is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Startup,
+    Control,
+    Data,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Knock {
+    from: [u8; 4],
+    purpose: [u8; 4],
+    nonce: [u8; 8],
+    proof: [u8; 16],
+}
+
+const KNOCK: usize = size_of::<Knock>();
+/// The most callers kept waiting for their knock. A rank knocks at once, so the oldest is dropped.
+const MOST_WAITING: usize = 256;
+
+impl Key {
+    /// A key that follows from some text.
+    pub fn derive(text: &str) -> Self {
+        Self(SipHasher24::new().hash(text.as_bytes()).as_bytes())
+    }
+
+    fn proof(&self, knock: &Knock, to: usize) -> [u8; 16] {
+        let signed = [&knock.from[..], &knock.purpose, &knock.nonce, &(to as u32).to_le_bytes()].concat();
+        SipHasher24::new_with_key(&self.0).hash(&signed).as_bytes()
+    }
+
+    /// The first bytes to send on a connection from one rank to another.
+    pub fn knock(&self, from: usize, to: usize, purpose: Purpose) -> [u8; KNOCK] {
+        let (from, purpose) = ((from as u32).to_le_bytes(), (purpose as u32).to_le_bytes());
+        let knock = Knock { from, purpose, nonce: fastrand::Rng::new().u64(..).to_le_bytes(), proof: [0; 16] };
+        bytemuck::cast(Knock { proof: self.proof(&knock, to), ..knock })
+    }
+}
+
+/// A caller that has proved itself. Its socket does not block.
+pub(crate) struct Admitted {
+    pub socket: Socket,
+    pub rank: usize,
+    pub purpose: Purpose,
+}
+
+/// Listeners, and the callers that have yet to knock.
+pub(crate) struct Gate {
+    key: Key,
+    rank: usize,
+    listeners: Vec<Socket>,
+    /// Sent to each caller first, so that it can tell whose listener this is.
+    banner: Vec<u8>,
+    waiting: VecDeque<(Socket, Vec<u8>)>,
+    used: HashSet<[u8; 16]>,
+}
+
+impl Gate {
+    pub fn new(key: Key, rank: usize, listeners: Vec<Socket>, banner: &[u8]) -> Self {
+        Self { key, rank, listeners, banner: banner.into(), waiting: VecDeque::new(), used: HashSet::new() }
+    }
+
+    /// When any of these is readable, `admit` has work.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.listeners.iter().chain(self.waiting.iter().map(|caller| &caller.0)).map(AsFd::as_fd)
+    }
+
+    /// Takes in new callers and returns those who have knocked rightly. It never blocks.
+    pub fn admit(&mut self) -> Vec<Admitted> {
+        let mut admitted = Vec::new();
+        for (socket, heard) in std::mem::take(&mut self.waiting) {
+            self.listen_to(socket, heard, &mut admitted);
+        }
+        for index in 0..self.listeners.len() {
+            for _ in 0..MOST_WAITING {
+                let Ok((socket, _)) = self.listeners[index].accept() else { break };
+                let greeted =
+                    self.banner.is_empty() || socket.send_with_flags(&self.banner, libc::MSG_NOSIGNAL).is_ok();
+                if greeted && socket.set_nonblocking(true).is_ok() {
+                    self.listen_to(socket, Vec::new(), &mut admitted);
+                }
+            }
+        }
+        admitted
+    }
+
+    fn listen_to(&mut self, socket: Socket, mut heard: Vec<u8>, admitted: &mut Vec<Admitted>) {
+        let outcome = (&socket).take((KNOCK - heard.len()) as u64).read_to_end(&mut heard);
+        if let Ok(knock) = bytemuck::try_pod_read_unaligned::<Knock>(&heard) {
+            let genuine = u128::from_ne_bytes(knock.proof) == u128::from_ne_bytes(self.key.proof(&knock, self.rank));
+            let purpose =
+                [Purpose::Startup, Purpose::Control, Purpose::Data].get(u32::from_le_bytes(knock.purpose) as usize);
+            match purpose {
+                Some(&purpose) if genuine && self.used.insert(knock.proof) => {
+                    admitted.push(Admitted { socket, rank: u32::from_le_bytes(knock.from) as usize, purpose });
+                }
+                _ => tracing::info!("dropped a caller that does not hold the job's key"),
+            }
+        } else if outcome.is_err_and(|cause| net::is_transient(&cause)) {
+            if self.waiting.len() == MOST_WAITING {
+                self.waiting.pop_front();
+            }
+            self.waiting.push_back((socket, heard));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_fresh_knock_with_the_key_is_admitted() {
+        let (key, (listener, name)) = (Key([1; 16]), net::listen_locally().unwrap());
+        let mut gate = Gate::new(key, 5, vec![listener], &[]);
+        let good = key.knock(3, 5, Purpose::Data);
+        let (stranger, misdirected) = (Key([2; 16]).knock(3, 5, Purpose::Data), key.knock(3, 4, Purpose::Data));
+        let callers = [&b""[..], &[9; 100], &stranger, &misdirected, &good[..10], &good, &good].map(|opening| {
+            let caller = net::dial(&net::local_address(name)).unwrap();
+            caller.send(opening).unwrap();
+            caller
+        });
+        let summary = |gate: &mut Gate| gate.admit().iter().map(|each| (each.rank, each.purpose)).collect::<Vec<_>>();
+        assert_eq!(summary(&mut gate), [(3, Purpose::Data)]);
+
+        // A caller that was slow to knock is still heard.
+        callers[0].send(&key.knock(2, 5, Purpose::Control)).unwrap();
+        assert_eq!(summary(&mut gate), [(2, Purpose::Control)]);
+    }
+}

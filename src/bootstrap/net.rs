@@ -1,0 +1,120 @@
+//! Addresses, and listening on no more of them than is needed.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
+
+use nix::net::if_::InterfaceFlags;
+use socket2::{SockAddr, Socket, Type};
+
+use crate::error::{Context, Result, refuse};
+use crate::settings::Settings;
+
+const BACKLOG: i32 = 4096;
+
+pub(crate) fn random<T: bytemuck::Pod>() -> Result<T> {
+    let mut value = T::zeroed();
+    getrandom::fill(bytemuck::bytes_of_mut(&mut value))
+        .map_err(|cause| std::io::Error::other(cause.to_string()))
+        .cannot("get random bytes")?;
+    Ok(value)
+}
+
+/// Equal for processes that can reach each other's abstract Unix sockets: those of one running
+/// kernel and one network namespace.
+pub(crate) fn host_id() -> Result<u64> {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").cannot("read the kernel's boot id from /proc")?;
+    let namespace =
+        std::fs::metadata("/proc/thread-self/ns/net").cannot("read the network namespace from /proc")?.ino();
+    Ok(siphasher::sip::SipHasher13::new_with_keys(namespace, 0).hash(&boot))
+}
+
+/// The abstract Unix address with this name. It is in no file system, so it leaves nothing behind.
+pub(crate) fn local_address(name: u64) -> SockAddr {
+    SockAddr::unix(format!("\0zcoll-{name:016x}")).expect("the name is short")
+}
+
+fn listen(address: &SockAddr) -> std::io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}
+
+/// Listens on this host alone, under a fresh name.
+pub(crate) fn listen_locally() -> Result<(Socket, u64)> {
+    let name = random()?;
+    Ok((listen(&local_address(name)).cannot("listen on a Unix socket")?, name))
+}
+
+/// Listens on the first free one of `ports`, or on any port.
+pub(crate) fn listen_on(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<(Socket, SocketAddr)> {
+    let ports = ports.unwrap_or(0..=0);
+    for port in ports.clone() {
+        match listen(&SocketAddr::new(ip, port).into()) {
+            Err(cause) if cause.kind() == ErrorKind::AddrInUse => {}
+            outcome => {
+                let socket = outcome.cannot(format_args!("listen on {ip} port {port}"))?;
+                let bound = socket.local_addr().cannot("read a listener's address")?;
+                return Ok((socket, bound.as_socket().expect("it was bound to an IP address")));
+            }
+        }
+    }
+    refuse!(
+        System,
+        "ports {} to {} of {ip} are all in use; give a wider range in ZCOLL_TCP_PORTS",
+        ports.start(),
+        ports.end()
+    )
+}
+
+/// The address at which other hosts reach this one: that of the interface named in the settings,
+/// or else of the default route, or else of the first interface that is up.
+pub(crate) fn own_address(settings: &Settings) -> Result<IpAddr> {
+    let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
+    let default_route =
+        routes.lines().find_map(|line| line.split_once("\t00000000\t").filter(|row| !row.0.contains('\t')));
+    let mut found = Vec::new();
+    for interface in nix::ifaddrs::getifaddrs().cannot("list the network interfaces")? {
+        let Some(address) = interface.address.filter(|_| interface.flags.contains(InterfaceFlags::IFF_UP)) else {
+            continue;
+        };
+        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+        let v6 = address.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
+        found.extend(v4.or(v6.map(IpAddr::from)).map(|ip| (interface.interface_name, ip)));
+    }
+    found.sort_by_key(|(name, ip)| (default_route.is_none_or(|route| route.0 != name), ip.is_ipv6()));
+    let wanted = settings.tcp_interface.as_deref();
+    match found.iter().find(|(name, ip)| wanted.map_or(!ip.is_loopback(), |wanted| wanted == name)) {
+        Some(&(_, ip)) => Ok(ip),
+        None => {
+            let have: Vec<_> = found.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
+            let lack = wanted
+                .map_or("no interface reaches other hosts".into(), |name| format!("{name} is not up with an address"));
+            refuse!(Setting, "{lack}; set ZCOLL_TCP_INTERFACE to one of: {}", have.join(", "))
+        }
+    }
+}
+
+/// Starts to connect. A TCP connection may still be under way; writing to it then would block.
+pub(crate) fn dial(address: &SockAddr) -> std::io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    if !address.is_unix() {
+        socket.set_tcp_nodelay(true)?;
+        socket.set_nonblocking(true)?;
+    }
+    loop {
+        match socket.connect(address) {
+            Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => return Err(cause),
+            _ => return socket.set_nonblocking(true).map(|()| socket),
+        }
+    }
+}
+
+/// Whether an error on a non-blocking socket only means "not now".
+pub(crate) fn is_transient(cause: &std::io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}

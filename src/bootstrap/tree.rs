@@ -1,0 +1,236 @@
+//! An allgather over a tree of sockets, so that each rank makes only a few launcher calls.
+
+use std::io::{self, ErrorKind, Read};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use socket2::{SockAddr, Socket, Type};
+
+use super::gate::{Gate, Key, Purpose};
+use super::{Store, net};
+use crate::error::{Context, Error, Result, refuse};
+use crate::settings::Settings;
+
+const FAN_OUT: usize = 8;
+
+pub(super) struct Tree {
+    pub rank: usize,
+    pub size: usize,
+    pub parent: Option<Edge>,
+    pub children: Vec<Edge>,
+}
+
+/// A blocking connection to another rank.
+pub(super) struct Edge {
+    rank: usize,
+    socket: Socket,
+}
+
+pub(super) fn patience(settings: &Settings) -> Duration {
+    Duration::from_secs(settings.startup_timeout as u64)
+}
+
+impl Edge {
+    fn new(rank: usize, socket: Socket, settings: &Settings) -> Result<Self> {
+        let patience = Some(patience(settings));
+        let set = socket
+            .set_nonblocking(false)
+            .and(socket.set_read_timeout(patience))
+            .and(socket.set_write_timeout(patience));
+        set.cannot("set up a socket")?;
+        Ok(Self { rank, socket })
+    }
+
+    /// Knocks on a connection from `from` to `to`.
+    pub fn open(socket: Socket, key: Key, from: usize, to: usize, settings: &Settings) -> Result<Self> {
+        let edge = Self::new(to, socket, settings)?;
+        edge.write(&key.knock(from, to, Purpose::Startup)).map(|()| edge)
+    }
+
+    fn write(&self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            match self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
+                Ok(sent) => bytes = &bytes[sent..],
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) => return Err(self.lost(&cause)),
+            }
+        }
+        Ok(())
+    }
+
+    fn send(&self, bytes: &[u8]) -> Result<()> {
+        self.write(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())
+    }
+
+    fn receive(&self) -> Result<Vec<u8>> {
+        let mut len = [0; 4];
+        (&self.socket).read_exact(&mut len).map_err(|cause| self.lost(&cause))?;
+        let mut bytes = vec![0; u32::from_le_bytes(len) as usize];
+        (&self.socket).read_exact(&mut bytes).map_err(|cause| self.lost(&cause))?;
+        Ok(bytes)
+    }
+
+    fn lost(&self, cause: &io::Error) -> Error {
+        Error::Startup(match cause.kind() {
+            ErrorKind::WouldBlock => format!("rank {} did not answer in time; see ZCOLL_STARTUP_TIMEOUT", self.rank),
+            _ => format!("rank {} left during start-up, or holds another ZCOLL_JOB_KEY; see its output", self.rank),
+        })
+    }
+}
+
+/// Waits for each of `ranks` to come through the gate.
+pub(super) fn accept(mut gate: Gate, ranks: std::ops::Range<usize>, settings: &Settings) -> Result<Vec<Edge>> {
+    let deadline = Instant::now() + patience(settings);
+    let mut edges = std::collections::BTreeMap::new();
+    while edges.len() < ranks.len() {
+        if Instant::now() > deadline {
+            let missing: Vec<_> = ranks.filter(|rank| !edges.contains_key(rank)).take(8).collect();
+            refuse!(
+                Startup,
+                "ranks {missing:?} did not connect in {} s; check that they started, and ZCOLL_TCP_INTERFACE and ZCOLL_JOB_KEY",
+                settings.startup_timeout
+            );
+        }
+        let _ = poll(&mut gate.descriptors().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(), 100u8);
+        for caller in gate.admit() {
+            if !ranks.contains(&caller.rank) || edges.contains_key(&caller.rank) {
+                refuse!(Startup, "a second process claims to be rank {}; give each its own rank", caller.rank);
+            }
+            edges.insert(caller.rank, Edge::new(caller.rank, caller.socket, settings)?);
+        }
+    }
+    Ok(edges.into_values().collect())
+}
+
+impl Tree {
+    pub fn alone() -> Self {
+        Self { rank: 0, size: 1, parent: None, children: Vec::new() }
+    }
+
+    /// Meets the neighbours through a launcher's store, which also carries the tree's key.
+    pub fn over_store(store: &mut dyn Store, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
+        let children = (rank * FAN_OUT + 1).min(size)..(rank * FAN_OUT + 1 + FAN_OUT).min(size);
+        let host = format!("{:x}", net::host_id()?);
+        store.put("host", &host)?;
+        store.fence()?;
+
+        // A TCP port is opened only for a child on another host.
+        let (key, (local, name)) = (Key(net::random()?), net::listen_locally()?);
+        let (mut listeners, mut remote) = (vec![local], "-".to_owned());
+        for child in children.clone() {
+            if store.get(child, "host")? != host && listeners.len() == 1 {
+                let (listener, address) = net::listen_on(net::own_address(settings)?, settings.tcp_ports.clone())?;
+                listeners.push(listener);
+                remote = address.to_string();
+            }
+        }
+        store.put("door", &hex::encode(format!("{host} {} {name} {remote}", hex::encode(key.0))))?;
+        store.fence()?;
+
+        let parent = rank.checked_sub(1).map(|before| before / FAN_OUT).map(|parent| {
+            let Some((key, address)) = read_door(&store.get(parent, "door")?, &host) else {
+                refuse!(Startup, "the launcher returned a damaged address for rank {parent}");
+            };
+            let socket = Socket::new(address.domain(), Type::STREAM, None).cannot("open a socket")?;
+            if let Err(cause) = socket.connect_timeout(&address, patience(settings)) {
+                let at = address.as_socket().map_or("this host".into(), |address| address.to_string());
+                refuse!(
+                    Startup,
+                    "cannot reach rank {parent} at {at}: {cause}; check ZCOLL_TCP_INTERFACE and ZCOLL_TCP_PORTS"
+                );
+            }
+            Edge::open(socket, key, rank, parent, settings)
+        });
+        let parent = parent.transpose()?;
+        Ok(Self { rank, size, parent, children: accept(Gate::new(key, rank, listeners, &[]), children, settings)? })
+    }
+
+    pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
+        // Upwards go records of a rank and its bytes, in any order.
+        let mut records = [&(self.rank as u32).to_le_bytes(), mine].concat();
+        for child in &self.children {
+            records.extend(child.receive()?);
+        }
+        let all = match &self.parent {
+            Some(parent) => parent.send(&records).and_then(|()| parent.receive())?,
+            None if records.len() != self.size * (4 + mine.len()) => Vec::new(),
+            None => {
+                let mut sorted: Vec<_> = records.chunks(4 + mine.len()).filter_map(<[u8]>::split_first_chunk).collect();
+                sorted.sort_by_key(|record| u32::from_le_bytes(*record.0));
+                sorted.iter().flat_map(|record| record.1).copied().collect()
+            }
+        };
+        self.children.iter().try_for_each(|child| child.send(&all))?;
+        if all.len() != self.size * mine.len() {
+            refuse!(Startup, "the ranks differ in zcoll's protocol version; run the same build everywhere");
+        }
+        Ok(all)
+    }
+}
+
+/// A parent's key, and the address at which a rank on `host` reaches it.
+fn read_door(door: &str, host: &str) -> Option<(Key, SockAddr)> {
+    let door = String::from_utf8(hex::decode(door).ok()?).ok()?;
+    let [its_host, key, name, remote] = door.split(' ').collect::<Vec<_>>()[..] else { return None };
+    let address = if its_host == host {
+        net::local_address(name.parse().ok()?)
+    } else {
+        remote.parse::<SocketAddr>().ok()?.into()
+    };
+    Some((Key(hex::decode(key).ok()?.try_into().ok()?), address))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+    use std::sync::{Barrier, Mutex};
+
+    use super::*;
+
+    struct Counting<'a> {
+        rank: usize,
+        calls: usize,
+        shared: &'a (Mutex<HashMap<(usize, String), String>>, Barrier),
+    }
+
+    impl Store for Counting<'_> {
+        fn put(&mut self, key: &str, value: &str) -> Result<()> {
+            self.calls += 1;
+            self.shared.0.lock().unwrap().insert((self.rank, key.into()), value.into());
+            Ok(())
+        }
+
+        fn fence(&mut self) -> Result<()> {
+            self.calls += 1;
+            self.shared.1.wait();
+            Ok(())
+        }
+
+        fn get(&mut self, rank: usize, key: &str) -> Result<String> {
+            self.calls += 1;
+            Ok(self.shared.0.lock().unwrap()[&(rank, key.into())].clone())
+        }
+
+        fn finish(&mut self) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn launcher_calls_grow_with_the_ranks_and_not_with_their_square() {
+        const SIZE: usize = 200;
+        let shared = &(Mutex::default(), Barrier::new(SIZE));
+        let join = move |rank: usize| {
+            let mut store = Counting { rank, calls: 0, shared };
+            let mut tree = Tree::over_store(&mut store, rank, SIZE, &Settings::default()).unwrap();
+            assert!(tree.allgather(&[rank as u8]).unwrap().into_iter().eq(0..SIZE as u8));
+            store.calls
+        };
+        let calls: usize = std::thread::scope(|scope| {
+            let ranks: Vec<_> = (0..SIZE).map(|rank| scope.spawn(move || join(rank))).collect();
+            ranks.into_iter().map(|rank| rank.join().unwrap()).sum()
+        });
+        assert!(calls <= 6 * SIZE, "{calls} calls");
+    }
+}

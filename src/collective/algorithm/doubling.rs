@@ -1,0 +1,26 @@
+//! Allreduce by recursive doubling. It wins on short messages, and keeps rank order.
+//!
+//! Cost: ⌊log p⌋ (α + nβ + nγ), and two more rounds if p is no power of two.
+
+use super::folded::Folded;
+use super::powers_below;
+use crate::collective::schedule::{Data, Runner, Step};
+use crate::error::Result;
+
+/// The data is at most one segment.
+pub async fn allreduce(runner: &mut impl Runner, input: Data, output: Data) -> Result<()> {
+    let team = Folded::new(runner, 0);
+    if let Some(mut own) = team.enter(runner, input, input.spare()).await? {
+        let place = team.place(runner.rank());
+        for distance in powers_below(team.size) {
+            // What is being sent cannot be reduced into, so the result moves between two temporaries.
+            let into = if 2 * distance == team.size && own != output { output } else { own.spare() };
+            let peer = team.rank(place ^ distance);
+            let fold = Step::Fold { from: peer, own, into, incoming_first: place & distance != 0 };
+            runner.round([Step::Send { to: peer, data: own }, fold]).await?;
+            own = into;
+        }
+        runner.post(Step::Copy { to: output, from: own });
+    }
+    team.leave(runner, output).await
+}

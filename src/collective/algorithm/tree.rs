@@ -1,0 +1,24 @@
+//! Reduce up a binomial tree. It wins on short messages, and keeps rank order for any root.
+//!
+//! Cost: ⌈log p⌉ (α + nβ + nγ).
+
+use super::folded::Folded;
+use super::powers_below;
+use crate::collective::schedule::{Data, Runner, Step};
+use crate::error::Result;
+
+/// The data is at most one segment. Only the root's `output` is touched.
+pub async fn reduce(runner: &mut impl Runner, input: Data, output: Data, root: usize) -> Result<()> {
+    let (team, into) = (Folded::new(runner, root), if runner.rank() == root { output } else { input.spare() });
+    let Some(mut own) = team.enter(runner, input, into).await? else { return Ok(()) };
+    let place = team.place(runner.rank());
+    for distance in powers_below(team.size) {
+        let peer = team.rank(place ^ distance);
+        if (place ^ team.place(root)) & distance != 0 {
+            return runner.round([Step::Send { to: peer, data: own }]).await;
+        }
+        runner.round([Step::Fold { from: peer, own, into, incoming_first: place & distance != 0 }]).await?;
+        own = into;
+    }
+    Ok(())
+}

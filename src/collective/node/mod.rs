@@ -1,0 +1,256 @@
+//! Collectives among the ranks of one node, straight on their board.
+//!
+//! A message goes in chunks, so that packing, reducing and unpacking overlap and stay in cache.
+//! A rank whose chunk is one run in a `Buffer` lends it where it lies, and others read it there.
+
+mod allgather;
+mod alltoall;
+mod bcast;
+mod reduce;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::schedule::Pieces;
+use crate::convertor::{Place, copy};
+use crate::counters::Tally;
+use crate::datatype::Region;
+use crate::datatype::signature::compatible;
+use crate::engine::{Group, Wait};
+use crate::error::{Context, Error, Result};
+use crate::memory::{Segment, heap};
+use crate::transport::shm::{Board, Post, Stamp};
+
+/// A lender has to wait for its readers, which a shorter message does not repay.
+const SHORTEST_LOAN: usize = 16 << 10;
+/// Looks at a cell before the wait loop takes over. A post that is on its way arrives within them.
+const QUICK_LOOKS: u32 = 64;
+
+/// The call that the node is working for.
+#[derive(Clone, Copy)]
+pub(super) struct Turn<'a> {
+    pub group: &'a Group,
+    pub stamp: Stamp,
+}
+
+pub(super) struct Node {
+    board: Board,
+    ranks: Vec<Neighbour>,
+    /// Where a reduction of more than two operands keeps its running result.
+    partial: Vec<u8>,
+    has_lent: bool,
+    quick_looks: u32,
+    tally: Arc<Tally>,
+}
+
+struct Neighbour {
+    job_rank: usize,
+    /// Its latest post that this rank has fetched.
+    post: Post,
+    /// Its heap, once it has lent from it.
+    heap: Option<(Region, Segment)>,
+}
+
+/// How a call's stream is cut, and which rounds the pieces take.
+#[derive(Clone, Copy)]
+struct Chunks {
+    pieces: Pieces,
+    first: u64,
+    /// The rounds of one post.
+    width: u64,
+}
+
+impl Chunks {
+    /// The round of the call's `nth` post.
+    #[inline]
+    fn round(&self, nth: usize) -> u64 {
+        self.first + nth as u64 * self.width
+    }
+}
+
+/// A region in the heap: the address of its span, and where that lies in the heap's file.
+#[derive(Clone, Copy)]
+struct Loan {
+    address: usize,
+    offset: usize,
+}
+
+impl Loan {
+    fn post(self, address: *mut u8, len: usize) -> Post {
+        Post::Lent { offset: self.offset + (address.addr() - self.address), len }
+    }
+}
+
+impl Node {
+    pub const LONGEST_POST: usize = 4 * Board::SLOT;
+
+    /// The first of `neighbours` makes the board, and the others wait for it.
+    pub async fn open(group: &Group, neighbours: &[usize]) -> Result<Self> {
+        let (me, bell) = (neighbours.partition_point(|&rank| rank < group.rank), group.engine.bell.clone());
+        let board = if me == 0 {
+            let (board, descriptor) = Board::create(neighbours.len(), bell)?;
+            for &rank in &neighbours[1..] {
+                group.send_board(rank, descriptor.try_clone().cannot("share the board")?);
+            }
+            board
+        } else {
+            let maker = group.job_rank(neighbours[0]);
+            Board::open(
+                &group.until(true, || group.take_board().map_or(Wait::For(maker), Wait::Ready)).await??,
+                me,
+                bell,
+            )?
+        };
+        let ranks =
+            neighbours.iter().map(|&rank| Neighbour { job_rank: group.job_rank(rank), post: Post::Copied, heap: None });
+        let quick_looks = if group.engine.crowded { 0 } else { QUICK_LOOKS };
+        Ok(Self {
+            board,
+            ranks: ranks.collect(),
+            partial: Vec::new(),
+            has_lent: false,
+            quick_looks,
+            tally: group.engine.ledger.open(),
+        })
+    }
+
+    /// The other ranks' places, starting after this one's so that not all read the same line at once.
+    #[inline]
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.board.me + 1..self.board.size).chain(0..self.board.me)
+    }
+
+    /// A short message is cut finer, so that its reader can start early. A long one is cut
+    /// coarser, so that a chunk holds whole tiles of a transpose.
+    #[inline]
+    fn chunks(&self, len: usize, unit: usize) -> Chunks {
+        let (chunk, width) = match len >> 10 {
+            ..32 => (Board::SLOT / 4, 1),
+            32..128 => (Board::SLOT / 2, 1),
+            128..512 => (Board::SLOT, 1),
+            _ => (Self::LONGEST_POST, 4),
+        };
+        Chunks { pieces: Pieces::new(len, chunk, unit), first: self.board.first_round(width), width }
+    }
+
+    /// Whether a region's runs can be lent. If so, the other ranks have been sent the heap.
+    #[inline]
+    fn loan(&mut self, turn: Turn, region: &Region) -> Result<Option<Loan>> {
+        if region.len() < SHORTEST_LOAN || region.mean_run() < SHORTEST_LOAN {
+            return Ok(None);
+        }
+        let span = region.span();
+        let Some(offset) = heap::offset_of(&span) else { return Ok(None) };
+        if !std::mem::replace(&mut self.has_lent, true) {
+            self.others().try_for_each(|rank| turn.group.engine.health.lend_heap(self.ranks[rank].job_rank))?;
+        }
+        Ok(Some(Loan { address: span.start, offset }))
+    }
+
+    /// Waits until every other rank is done with the rounds before `round`.
+    #[inline]
+    async fn all_done(&mut self, turn: Turn<'_>, round: u64) -> Result<()> {
+        if self.board.laggard(round).is_none() {
+            return Ok(());
+        }
+        turn.group
+            .until(true, || {
+                self.board.laggard(round).map_or(Wait::Ready(()), |rank| Wait::For(self.ranks[rank].job_rank))
+            })
+            .await
+    }
+
+    /// Waits until this rank's place for a post is free.
+    #[inline]
+    async fn room(&mut self, turn: Turn<'_>, round: u64, width: u64) -> Result<()> {
+        self.all_done(turn, Board::room_for(round + width)).await
+    }
+
+    /// Posts part of a region into a place that is free, and returns whether it was copied there.
+    #[inline]
+    fn post(&mut self, turn: Turn, round: u64, region: &Region, range: Range<usize>, loan: Option<Loan>) -> bool {
+        let len = range.len();
+        let post = match loan.and_then(|loan| Some(loan.post(region.as_run(range.clone())?, len))) {
+            Some(lent) => {
+                self.tally.zero_copy_bytes.add(len);
+                lent
+            }
+            None => {
+                copy(self.board.place(self.board.me, round, len), (region, range.start), len);
+                self.tally.staged_bytes.add(len);
+                Post::Copied
+            }
+        };
+        self.board.publish(round, turn.stamp, post);
+        matches!(post, Post::Copied)
+    }
+
+    /// Waits for a rank's post, and checks that it is of this call.
+    #[inline]
+    async fn fetch(&mut self, turn: Turn<'_>, rank: usize, round: u64) -> Result<()> {
+        let (board, job_rank) = (&self.board, self.ranks[rank].job_rank);
+        let quick = (0..=self.quick_looks).find_map(|_| board.peek(rank, round).ok_or_else(std::hint::spin_loop).ok());
+        let (stamp, post) = match quick {
+            Some(found) => found,
+            None => turn.group.until(true, || board.peek(rank, round).map_or(Wait::For(job_rank), Wait::Ready)).await?,
+        };
+        if stamp.digest != turn.stamp.digest || !compatible(stamp.signature, turn.stamp.signature) {
+            let plain = Error::Mismatch(format!("rank {job_rank} of the job is in another call"));
+            return Err(Box::pin(turn.group.disagree(job_rank, plain)).await);
+        }
+        let neighbour = &mut self.ranks[rank];
+        neighbour.post = post;
+        if let Post::Lent { offset, len } = post
+            && neighbour.heap.as_ref().is_none_or(|heap| heap.0.len() < offset + len)
+        {
+            let health = &turn.group.engine.health;
+            let descriptor =
+                turn.group.until(true, || health.heap_of(job_rank).map_or(Wait::For(job_rank), Wait::Ready)).await??;
+            let segment = Segment::open(&descriptor)?;
+            // SAFETY: the two are kept together, and only what is on loan is read.
+            neighbour.heap = Some((unsafe { segment.region() }, segment));
+        }
+        Ok(())
+    }
+
+    /// The place of the post of `len` bytes that was last fetched from a rank.
+    #[inline]
+    fn fetched(&self, rank: usize, round: u64, len: usize) -> Place<'_> {
+        match &self.ranks[rank] {
+            Neighbour { post: Post::Lent { offset, .. }, heap: Some((heap, _)), .. } => (heap, *offset),
+            _ => self.board.place(rank, round, len),
+        }
+    }
+
+    /// Accounts for `len` bytes that have been read from a rank's post. If they were lent, the
+    /// lender must not have left its call meanwhile.
+    #[inline]
+    fn consumed(&self, turn: Turn, rank: usize, len: usize) -> Result<()> {
+        match self.ranks[rank].post {
+            Post::Copied => self.tally.staged_bytes.add(len),
+            Post::Lent { .. } if self.board.loan_held(rank) => {}
+            Post::Lent { .. } => {
+                turn.group.check()?;
+                return Err(Error::RankLost {
+                    rank: self.ranks[rank].job_rank,
+                    how: "left the call with an error".into(),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies the post that was last fetched from a rank to `range` of a region.
+    #[inline]
+    fn take(&self, turn: Turn, rank: usize, round: u64, to: &Region, range: Range<usize>) -> Result<()> {
+        copy((to, range.start), self.fetched(rank, round, range.len()), range.len());
+        self.consumed(turn, rank, range.len())
+    }
+
+    /// Ends a call whose rounds stop before `round`, once what this rank lent has been read.
+    #[inline]
+    async fn end(&mut self, turn: Turn<'_>, round: u64) -> Result<()> {
+        self.board.done_until(round);
+        self.all_done(turn, self.board.lent_until()).await
+    }
+}

@@ -1,0 +1,108 @@
+//! A call's input or output, whole or as a part for each rank, with its registrations.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::datatype::{Message, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
+use crate::engine::Group;
+use crate::memory::{Access, Registration};
+use crate::p2p::Payload;
+
+/// The keys of a part, or with no part of the whole. No keys means that it is staged.
+type Registered = (Option<usize>, Option<Arc<dyn Registration>>);
+
+#[derive(Default)]
+pub(crate) struct Operand {
+    pub message: Message,
+    /// Without these, the parts are equal stretches of the stream.
+    pub parts: Option<Parts>,
+    /// Each is tried once, so a persistent call registers once.
+    registered: Mutex<Vec<Registered>>,
+}
+
+impl Operand {
+    #[inline]
+    pub fn new(message: Message, parts: Option<Parts>) -> Self {
+        Self { message, parts, registered: Mutex::default() }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.message.len()
+    }
+
+    #[inline]
+    pub fn region(&self) -> &Region {
+        &self.message.region
+    }
+
+    /// Where part `index` of `count` lies in the stream.
+    #[inline]
+    pub fn range(&self, index: usize, count: usize) -> Range<usize> {
+        match &self.parts {
+            Some(parts) => parts.range(index),
+            None => index * (self.len() / count)..(index + 1) * (self.len() / count),
+        }
+    }
+
+    /// Part `index` of `count`, with its own layout if it has one.
+    #[inline]
+    pub fn part(&self, index: usize, count: usize) -> Region {
+        match &self.parts {
+            Some(parts) => parts.region(&self.message, index),
+            None => self.region().slice(self.range(index, count)),
+        }
+    }
+
+    /// `region`, which is this operand's `part` or a stretch of the whole, as it goes to or from a
+    /// rank. With no rank, it may come from any.
+    #[inline]
+    pub fn payload(
+        &self,
+        group: &Group,
+        rank: Option<usize>,
+        part: Option<usize>,
+        region: Region,
+        access: Access,
+    ) -> Payload {
+        let engine = &group.engine;
+        let over_verbs = rank.is_none_or(|rank| engine.is_over_verbs(group.job_rank(rank)));
+        if !over_verbs || region.len() <= engine.settings.eager_limit {
+            return Payload { region, keys: None };
+        }
+        let (mut registered, part) = (self.registered.lock(), part.filter(|_| self.parts.is_some()));
+        let index = registered.iter().position(|known| known.0 == part).unwrap_or_else(|| {
+            registered.push((part, engine.register(&region, access)));
+            registered.len() - 1
+        });
+        Payload { region, keys: registered[index].1.clone() }
+    }
+}
+
+impl From<View<'_>> for Operand {
+    #[inline]
+    fn from(view: View) -> Self {
+        Self::new(view.message, None)
+    }
+}
+
+impl From<ViewMut<'_>> for Operand {
+    #[inline]
+    fn from(view: ViewMut) -> Self {
+        Self::new(view.message, None)
+    }
+}
+
+impl From<PartsView<'_>> for Operand {
+    fn from(PartsView(view, parts): PartsView) -> Self {
+        Self::new(view.message, Some(parts))
+    }
+}
+
+impl From<PartsViewMut<'_>> for Operand {
+    fn from(PartsViewMut(view, parts): PartsViewMut) -> Self {
+        Self::new(view.message, Some(parts))
+    }
+}

@@ -1,0 +1,156 @@
+//! A collective call, checked against its communicator before any byte moves.
+
+use super::Operand;
+use crate::datatype::signature::{ANY, Signature, compatible};
+use crate::engine::{Group, Kind, Summary};
+use crate::error::{Result, refuse};
+use crate::op::{Op, Reducer};
+
+pub(crate) struct Plan {
+    pub(super) kind: Kind,
+    /// `None` when the output is the input too.
+    pub(super) input: Option<Operand>,
+    pub(super) output: Operand,
+    pub(super) reducer: Option<Reducer>,
+    pub(super) root: usize,
+    pub(super) summary: Summary,
+    /// The fingerprint that messages carry, other than those of parts with their own.
+    pub(super) signature: u64,
+}
+
+impl Plan {
+    #[inline]
+    pub fn new(kind: Kind, input: Option<Operand>, output: Operand, op: Option<Op>, root: usize) -> Result<Self> {
+        let reducer = op.map(|op| op.bind(&input.as_ref().unwrap_or(&output).message)).transpose()?;
+        Ok(Self { kind, input, output, reducer, root, summary: Summary::default(), signature: ANY })
+    }
+
+    #[inline]
+    pub(super) fn input(&self) -> &Operand {
+        self.input.as_ref().unwrap_or(&self.output)
+    }
+
+    /// Checks the arguments, and works out what the other ranks have to agree with.
+    #[inline]
+    pub fn check(&mut self, group: &Group) -> Result<()> {
+        use Kind::*;
+        let (kind, input, output) = (self.kind, self.input(), &self.output);
+        let rooted = matches!(kind, Bcast | Reduce | Gather | Gatherv | Scatter | Scatterv);
+        if rooted && self.root >= group.size() {
+            refuse!(Argument, "the root is {}, but the ranks are 0 to {}", self.root, group.size() - 1);
+        }
+        let is_root = group.rank == self.root;
+        // The side whose size and primitives every rank shares, and the side that has this rank's own.
+        let (shared, own) = match kind {
+            Barrier | Bcast | Allreduce | Scan | Exscan | Reduce => {
+                if self.input.is_some() && (kind != Reduce || is_root) {
+                    self.alike(Stream::whole(input), Stream::whole(output))?;
+                }
+                (Some(input), input)
+            }
+            Gather | Gatherv | Scatter | Scatterv => {
+                let (one, all) = if matches!(kind, Gather | Gatherv) { (input, output) } else { (output, input) };
+                if is_root {
+                    self.one_of_all(group, one, all)?;
+                }
+                (matches!(kind, Gather | Scatter).then_some(one), one)
+            }
+            Allgather | Allgatherv | Split => {
+                self.one_of_all(group, input, output)?;
+                (Some(output), output)
+            }
+            ReduceScatter | ReduceScatterv => {
+                self.one_of_all(group, output, input)?;
+                let unit = self.reducer.as_ref().map_or(1, |reducer| reducer.unit);
+                if (0..group.size()).any(|rank| !input.range(rank, group.size()).len().is_multiple_of(unit)) {
+                    refuse!(Argument, "each rank's share must be whole elements of {unit} bytes");
+                }
+                (Some(input), input)
+            }
+            Alltoall => {
+                self.divisible(group, input)?;
+                self.alike(Stream::whole(input), Stream::whole(output))?;
+                (Some(input), input)
+            }
+            Alltoallv => {
+                self.divisible(group, input).and(self.divisible(group, output))?;
+                self.alike(Stream::part(input, group), Stream::part(output, group))?;
+                (None, input)
+            }
+        };
+        let signature = own.message.signature.fingerprint();
+        let (bytes, agreed) = shared.map_or((0, ANY), |side| (side.len(), signature));
+        let counts = shared.and_then(|side| side.parts.as_ref()).map_or(0, |parts| parts.sizes_digest());
+        let op = self.reducer.as_ref().filter(|_| kind != Barrier).map(|reducer| (reducer.code, reducer.unit));
+        self.summary = Summary::new(kind, rooted.then_some(self.root), op, bytes, agreed, counts);
+        self.signature = signature;
+        Ok(())
+    }
+
+    #[inline]
+    fn alike(&self, a: Stream, b: Stream) -> Result<()> {
+        if a.len != b.len || !compatible(a.fingerprint, b.fingerprint) {
+            refuse!(Argument, "{} has {a} on one side and {b} on the other; they must be the same", self.kind.name());
+        }
+        Ok(())
+    }
+
+    /// Checks that `all` has a part for each rank.
+    fn divisible(&self, group: &Group, all: &Operand) -> Result<()> {
+        let (name, size) = (self.kind.name(), group.size());
+        match &all.parts {
+            Some(parts) if parts.len() != size => {
+                refuse!(Argument, "{name} needs a part for each of {size} ranks, not {}", parts.len())
+            }
+            None if matches!(self.kind, Kind::Gatherv | Kind::Scatterv) => {
+                refuse!(Argument, "the root of {name} must give its parts")
+            }
+            None if !all.message.signature.divides_into(size) || !all.len().is_multiple_of(size) => {
+                refuse!(Argument, "{name} cannot share {} equally among {size} ranks", Stream::whole(all))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks that `one` is this rank's part of `all`, unless it is `all`, as in a call in place.
+    fn one_of_all(&self, group: &Group, one: &Operand, all: &Operand) -> Result<()> {
+        self.divisible(group, all)?;
+        match all.parts {
+            _ if std::ptr::eq(one, all) => Ok(()),
+            Some(_) => self.alike(Stream::whole(one), Stream::part(all, group)),
+            None if one.len() == all.len() / group.size() => {
+                let fingerprint = one.message.signature.repeat(group.size()).fingerprint();
+                self.alike(Stream { len: all.len(), fingerprint }, Stream::whole(all))
+            }
+            None => {
+                let (name, one, all, size) = (self.kind.name(), Stream::whole(one), Stream::whole(all), group.size());
+                refuse!(Argument, "{name} has {one} for each of {size} ranks, but {all} for them all")
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Stream {
+    len: usize,
+    fingerprint: u64,
+}
+
+impl Stream {
+    #[inline]
+    fn whole(operand: &Operand) -> Self {
+        Self { len: operand.len(), fingerprint: operand.message.signature.fingerprint() }
+    }
+
+    /// This rank's part.
+    fn part(operand: &Operand, group: &Group) -> Self {
+        let fingerprint = operand.parts.as_ref().map_or(ANY, |parts| parts.fingerprint(group.rank));
+        Self { len: operand.range(group.rank, group.size()).len(), fingerprint }
+    }
+}
+
+impl std::fmt::Display for Stream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&Signature::describe(self.fingerprint, self.len))
+    }
+}

@@ -1,0 +1,113 @@
+//! Tagged sends and receives, and the neighbour exchange.
+
+use super::Neighbours;
+use crate::collective::Operand;
+use crate::engine::{Group, Pending, Transfers, Wait};
+use crate::error::{Result, refuse};
+use crate::memory::Access;
+use crate::p2p::{Receipt, Tag};
+
+/// What a receive got. For any other call it is all zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The sender's rank.
+    pub source: usize,
+    /// The message's tag.
+    pub tag: u32,
+    /// The bytes received, which may be fewer than there was room for.
+    pub bytes: usize,
+}
+
+impl From<Receipt> for Status {
+    fn from(receipt: Receipt) -> Self {
+        Self { source: receipt.peer, tag: receipt.tag as u32, bytes: receipt.len }
+    }
+}
+
+pub(super) enum Messages {
+    Tagged {
+        /// The data, its destination and its tag.
+        send: Option<(Operand, usize, u32)>,
+        /// The room, and the source and tag unless any will do.
+        receive: Option<(Operand, Option<usize>, Option<u32>)>,
+    },
+    Neighbours {
+        edges: Neighbours,
+        sends: Operand,
+        receives: Operand,
+    },
+}
+
+impl Messages {
+    pub fn check(&self, group: &Group) -> Result<()> {
+        let highest = match self {
+            Self::Tagged { send, receive } => {
+                send.as_ref().map(|send| send.1).max(receive.as_ref().and_then(|receive| receive.1))
+            }
+            Self::Neighbours { edges, .. } => edges.sends().iter().chain(edges.receives()).map(|edge| edge.0).max(),
+        };
+        match highest {
+            Some(rank) if rank >= group.size() => {
+                refuse!(Argument, "there is no rank {rank}; the ranks are 0 to {}", group.size() - 1)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A lone receive that is `unwanted` before it has been matched ends with nothing.
+    pub async fn run(&self, group: &Group, pending: &mut Pending, unwanted: impl Fn() -> bool) -> Result<Receipt> {
+        group.check()?;
+        let (mut transfers, mut receipt) = (self.post(group, pending), None);
+        let may_withdraw = matches!(self, Self::Tagged { send: None, .. });
+        let look = || {
+            if may_withdraw && unwanted() && transfers.withdraw() {
+                Wait::Ready(Ok(()))
+            } else {
+                transfers.look(&mut receipt)
+            }
+        };
+        group.until(false, look).await?.map_err(|(error, _)| group.fail(error))?;
+        let receipt = receipt.filter(|_| matches!(self, Self::Tagged { .. }));
+        Ok(receipt.map(|receipt| Receipt { peer: group.rank_of(receipt.peer), ..receipt }).unwrap_or_default())
+    }
+
+    fn post<'a>(&self, group: &'a Group, pending: &'a mut Pending) -> Transfers<'a> {
+        match self {
+            Self::Tagged { send, receive } => {
+                let mut transfers = Transfers::new(group, pending, group.tagged_context());
+                let whole = |operand: &Operand, rank, access| {
+                    (
+                        operand.message.signature.fingerprint(),
+                        operand.payload(group, rank, None, operand.region().clone(), access),
+                    )
+                };
+                if let Some((room, from, tag)) = receive {
+                    let (signature, payload) = whole(room, *from, Access::Write);
+                    transfers.receive(*from, tag.map_or(Tag::Any, |tag| Tag::Is(tag.into())), signature, payload, None);
+                }
+                if let Some((data, to, tag)) = send {
+                    let (signature, payload) = whole(data, Some(*to), Access::Read);
+                    transfers.send(*to, Tag::Is((*tag).into()), signature, payload);
+                }
+                transfers
+            }
+            Self::Neighbours { edges, sends, receives } => {
+                let mut transfers = Transfers::new(group, pending, group.neighbour_context());
+                let part = |operand: &Operand, index, rank, access| {
+                    let signature = operand.parts.as_ref().map_or(0, |parts| parts.fingerprint(index));
+                    (signature, operand.payload(group, Some(rank), Some(index), operand.part(index, 0), access))
+                };
+                for (index, &(from, tag)) in edges.receives().iter().enumerate() {
+                    let (signature, payload) = part(receives, index, from, Access::Write);
+                    transfers.receive(Some(from), Tag::Exact(tag.into()), signature, payload, None);
+                }
+                for (index, &(to, tag)) in edges.sends().iter().enumerate() {
+                    let (signature, payload) = part(sends, index, to, Access::Read);
+                    transfers.send(to, Tag::Exact(tag.into()), signature, payload);
+                }
+                transfers
+            }
+        }
+    }
+}

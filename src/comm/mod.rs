@@ -1,0 +1,156 @@
+//! The public face: communicators, and the calls on them.
+
+mod call;
+mod messages;
+mod neighbours;
+mod queue;
+mod request;
+mod scope;
+#[cfg(test)]
+mod tests;
+mod world;
+
+use std::sync::Arc;
+
+pub use self::call::Call;
+use self::call::Work;
+pub use self::messages::Status;
+pub use self::neighbours::Neighbours;
+use self::queue::Queue;
+pub use self::request::{Request, Storage};
+pub use self::scope::{Scope, Started, scope};
+use crate::collective::{Lane, Operand, Plan};
+use crate::counters::Counters;
+use crate::datatype::{View, ViewMut};
+use crate::engine::{Fabric, Group, Kind, Pending};
+use crate::error::Result;
+
+/// A group of ranks that call collectives together and send each other messages.
+///
+/// Every rank makes the same collective calls in the same order. Each gives its own layout, and
+/// all layouts must have the same sequence of primitives. To communicate from several threads at
+/// once, give each a [`dup`](Self::dup).
+///
+/// An [`Error::Argument`](crate::Error::Argument) or a bad view sends nothing, and leaves the
+/// communicator usable. Any other error fails it on every rank. Once a call has returned, with an
+/// error too, nothing touches its buffers.
+pub struct Comm {
+    group: Arc<Group>,
+    /// `None` while requests have it, and after a failure.
+    lane: Option<Box<Lane>>,
+    queue: Arc<Queue>,
+    pending: Pending,
+    /// How many communicators have been made from this one.
+    children: u64,
+}
+
+impl Comm {
+    fn new(group: Group) -> Self {
+        Self {
+            lane: Some(Lane::new(&group)),
+            group: Arc::new(group),
+            queue: Arc::default(),
+            pending: Pending::default(),
+            children: 0,
+        }
+    }
+
+    /// This process's rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.group.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.group.size()
+    }
+
+    /// The node that this rank is on. Ranks share memory exactly when their nodes are equal.
+    ///
+    /// ```
+    /// let mut world = zcoll::Comm::world()?;
+    /// let local = world.split(world.node() as u64, 0)?;
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    pub fn node(&self) -> usize {
+        self.group.engine.nodes[self.group.engine.rank] as usize
+    }
+
+    /// How this rank reaches other nodes.
+    pub fn fabric(&self) -> &Fabric {
+        &self.group.engine.fabric
+    }
+
+    /// What this rank has done so far, over all its communicators.
+    pub fn counters(&self) -> Counters {
+        self.group.engine.ledger.total()
+    }
+
+    /// Makes a call and waits for it. The methods named after the calls are short for this.
+    #[inline]
+    pub fn run(&mut self, mut call: Call<'_>) -> Result<Status> {
+        match &mut call.work {
+            Ok(Work::Collective(plan)) => self.run_collective(plan).map(|()| Status::default()),
+            Ok(Work::Messages(messages)) => {
+                messages.check(&self.group)?;
+                self.group.engine.block_on(messages.run(&self.group, &mut self.pending, || false)).map(Status::from)
+            }
+            Err(error) => Err(error.clone()),
+        }
+    }
+
+    fn run_collective(&mut self, plan: &mut Plan) -> Result<()> {
+        let group = &*self.group;
+        plan.check(group)?;
+        let mut lane = match self.lane.take() {
+            Some(lane) => lane,
+            None => group.engine.block_on(self.queue.take(group, self.queue.ticket(None)))?,
+        };
+        group.engine.block_on(lane.run(group, plan)).map_err(|error| group.fail(error))?;
+        self.lane = Some(lane);
+        Ok(())
+    }
+
+    /// Collectively makes a communicator of the ranks that give the same `colour`, ordered by `key`
+    /// and then by their ranks here.
+    ///
+    /// ```
+    /// let mut world = zcoll::Comm::world()?;
+    /// let row = world.split(world.rank() as u64 / 4, 0)?;
+    /// assert_eq!(row.rank(), world.rank() % 4);
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    pub fn split(&mut self, colour: u64, key: i64) -> Result<Self> {
+        let mut all = vec![[0; 2]; self.size()];
+        let standing =
+            self.reserve(colour, View::from(&[colour as i64, key]).into(), ViewMut::from(&mut all).into())?;
+        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][0] == colour as i64).collect();
+        ranks.sort_by_key(|&rank| all[rank][1]);
+        let members = ranks.into_iter().map(|rank| self.group.members[rank]).collect();
+        Ok(Self::new(Group::new(self.group.engine.clone(), standing, members)))
+    }
+
+    /// Collectively makes a communicator of the same ranks, whose calls and messages are its own.
+    pub fn dup(&mut self) -> Result<Self> {
+        let standing = self.reserve(0, Operand::default(), Operand::default())?;
+        Ok(Self::new(Group::new(self.group.engine.clone(), standing, self.group.members.clone())))
+    }
+
+    /// Opens a new context, and then gathers. No rank uses the context before all have opened it.
+    fn reserve(&mut self, colour: u64, own: Operand, all: Operand) -> Result<Arc<crate::engine::Standing>> {
+        self.children += 1;
+        let standing = self.group.reserve(self.children, colour);
+        let gathered = self.run_collective(&mut Plan::new(Kind::Split, Some(own), all, None, 0)?);
+        gathered.inspect_err(|_| self.group.engine.health.close(&standing)).map(|()| standing)
+    }
+}
+
+impl std::fmt::Debug for Comm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Comm")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("fabric", self.fabric())
+            .finish()
+    }
+}

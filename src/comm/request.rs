@@ -1,0 +1,204 @@
+//! Non-blocking and persistent calls that own their buffers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+use super::call::Work;
+use super::queue::Queue;
+use super::{Call, Comm, Status};
+use crate::engine::{Group, Pending, Signal, Task};
+use crate::error::{Result, refuse};
+use crate::memory::Buffer;
+use crate::p2p::Receipt;
+
+/// A checked call that can be started again and again. Its buffers have to outlive it.
+pub(super) struct Operation {
+    pub task: Task,
+    /// For a collective, which has to take its turn.
+    queue: Option<Arc<Queue>>,
+    group: Arc<Group>,
+}
+
+impl Operation {
+    pub fn new(comm: &Comm, call: Call) -> Result<Self> {
+        let mut work = call.work?;
+        match &mut work {
+            Work::Collective(plan) => plan.check(&comm.group)?,
+            Work::Messages(messages) => messages.check(&comm.group)?,
+        }
+        let queue = matches!(work, Work::Collective(_)).then(|| comm.queue.clone());
+        let task = Task::new(&comm.group.engine, |signal| serve(work, comm.group.clone(), comm.queue.clone(), signal));
+        Ok(Self { task, queue, group: comm.group.clone() })
+    }
+
+    pub fn start(&mut self, comm: &mut Comm) -> Result<()> {
+        if !Arc::ptr_eq(&self.group, &comm.group) {
+            refuse!(Argument, "the request was prepared on another communicator; start it on that one");
+        }
+        if self.task.is_running() {
+            refuse!(Argument, "the request has been started already; wait for it before starting it again");
+        }
+        self.task.start(self.queue.as_ref().map_or(0, |queue| queue.ticket(comm.lane.take())));
+        Ok(())
+    }
+
+    pub fn wait(&mut self, limit: Option<Duration>) -> Result<Option<Status>> {
+        if !self.task.wait(limit) {
+            return Ok(None);
+        }
+        Ok(Some(self.task.join().transpose()?.unwrap_or_default().into()))
+    }
+}
+
+/// A task that is dropped during a panic leaves the others with no partner.
+impl Drop for Operation {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.task.is_running() {
+            self.group.fail(crate::Error::RankLost { rank: self.group.engine.rank, how: "panicked".into() });
+        }
+    }
+}
+
+async fn serve(work: Work, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Signal>) {
+    let mut pending = Pending::default();
+    loop {
+        let ticket = signal.started().await;
+        let outcome = async {
+            match &work {
+                Work::Collective(plan) => {
+                    let mut lane = queue.take(&group, ticket).await?;
+                    lane.run(&group, plan).await.map_err(|error| group.fail(error))?;
+                    queue.give(lane);
+                    Ok(Receipt::default())
+                }
+                Work::Messages(messages) => messages.run(&group, &mut pending, || signal.is_unwanted()).await,
+            }
+        };
+        signal.finish(outcome.await);
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// Memory that stays where it is when its owner moves: a `Vec` or a [`Buffer`].
+pub trait Storage: std::ops::DerefMut<Target = [Self::Item]> + sealed::Sealed + 'static {
+    /// The type of the elements.
+    type Item;
+}
+
+impl<T> sealed::Sealed for Vec<T> {}
+impl<T: 'static> Storage for Vec<T> {
+    type Item = T;
+}
+
+impl<T: Pod> sealed::Sealed for Buffer<T> {}
+impl<T: Pod> Storage for Buffer<T> {
+    type Item = T;
+}
+
+/// A call that owns its buffers, and goes on whenever this process waits in zcoll or tests a request.
+///
+/// It can be started any number of times. It is checked and its memory registered once, and
+/// starting it again allocates nothing. Dropping it waits for it, except that a receive which has
+/// not been matched is taken back. If it is forgotten, its buffers leak and nothing else goes wrong.
+///
+/// ```
+/// use zcoll::{Call, Comm, Op};
+///
+/// let mut world = Comm::world()?;
+/// let mut sum = world.prepare([vec![0.0f32; 1000]], |[gradient]| Ok(Call::allreduce(gradient, Op::Sum)));
+/// for step in 0..3 {
+///     let [gradient] = sum.buffers()?;
+///     gradient.fill(step as f32);
+///     sum.start(&mut world)?;
+///     // Compute here.
+///     sum.wait()?;
+/// }
+/// let [gradient] = sum.into_buffers();
+/// assert_eq!(gradient[0], 2.0 * world.size() as f32);
+/// # Ok::<(), zcoll::Error>(())
+/// ```
+#[must_use = "dropping a request waits for it"]
+pub struct Request<B: Storage, const N: usize> {
+    /// First, so that it has finished before the buffers are dropped.
+    operation: Result<Operation>,
+    buffers: [B; N],
+}
+
+impl Comm {
+    /// Makes a request without starting it. `describe` gets the buffers as slices, once.
+    ///
+    /// If the call is refused, the request holds the error and still gives the buffers back.
+    pub fn prepare<B: Storage, const N: usize>(
+        &self,
+        mut buffers: [B; N],
+        describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
+    ) -> Request<B, N> {
+        let operation =
+            describe(buffers.each_mut().map(|buffer| &mut **buffer)).and_then(|call| Operation::new(self, call));
+        Request { operation, buffers }
+    }
+
+    /// Makes a request as [`prepare`](Self::prepare) does, and starts it. Any error comes when it is waited for.
+    pub fn start<B: Storage, const N: usize>(
+        &mut self,
+        buffers: [B; N],
+        describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
+    ) -> Request<B, N> {
+        let Request { operation, buffers } = self.prepare(buffers, describe);
+        Request { operation: operation.and_then(|mut operation| operation.start(self).map(|()| operation)), buffers }
+    }
+}
+
+impl<B: Storage, const N: usize> Request<B, N> {
+    fn operation(&mut self) -> Result<&mut Operation> {
+        self.operation.as_mut().map_err(|error| error.clone())
+    }
+
+    /// Starts the call, on the communicator that prepared it. Collectives run in the order in which they are started.
+    pub fn start(&mut self, comm: &mut Comm) -> Result<()> {
+        self.operation()?.start(comm)
+    }
+
+    /// Waits for the call. It returns at once if the call is not running.
+    pub fn wait(&mut self) -> Result<Status> {
+        self.operation()?.wait(None).map(Option::unwrap_or_default)
+    }
+
+    /// Waits for at most `limit`. With `None` the call is still running, and can be waited for again.
+    pub fn wait_timeout(&mut self, limit: Duration) -> Result<Option<Status>> {
+        self.operation()?.wait(Some(limit))
+    }
+
+    /// Makes what progress it can without waiting. With `None` the call is still running.
+    pub fn test(&mut self) -> Result<Option<Status>> {
+        self.wait_timeout(Duration::ZERO)
+    }
+
+    /// The buffers, between one run and the next.
+    pub fn buffers(&mut self) -> Result<[&mut [B::Item]; N]> {
+        if self.operation.as_ref().is_ok_and(|operation| operation.task.is_running()) {
+            refuse!(Argument, "the request is running; wait for it before using its buffers");
+        }
+        Ok(self.buffers.each_mut().map(|buffer| &mut **buffer))
+    }
+
+    /// Ends the request as dropping it does, and gives back the buffers. Call [`wait`](Self::wait)
+    /// first, to learn whether they hold a result.
+    pub fn into_buffers(self) -> [B; N] {
+        drop(self.operation);
+        self.buffers
+    }
+}
+
+impl<B: Storage, const N: usize> std::fmt::Debug for Request<B, N> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Request")
+            .field("running", &self.operation.as_ref().map(|operation| operation.task.is_running()))
+            .finish()
+    }
+}

@@ -1,0 +1,76 @@
+//! Getting the first communicator.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::Comm;
+use crate::bootstrap::Job;
+use crate::engine::{Devices, Engine};
+use crate::error::{Error, Result, refuse};
+use crate::settings::Settings;
+use crate::transport::verbs;
+
+/// The launcher's job, from which each call of `Comm::world` makes a duplicate. A launcher can be
+/// joined only once, so a failure to join is kept too.
+static ORIGIN: Mutex<Option<Result<Comm>>> = Mutex::new(None);
+/// That job's engine, and the process that started it.
+static TO_CLOSE: OnceLock<(Arc<Engine>, u32)> = OnceLock::new();
+
+/// Without this, `std::process::exit` would look like a crash to ranks that are still finishing.
+extern "C" fn close_at_exit() {
+    if let Some((engine, _)) = TO_CLOSE.get().filter(|(_, process)| *process == std::process::id()) {
+        engine.close();
+    }
+}
+
+fn join() -> Result<Comm> {
+    let settings = Settings::from_env()?;
+    let origin = Comm::start_rank(Job::find(&settings)?, settings, &verbs::open_all)?;
+    TO_CLOSE.get_or_init(|| (origin.group.engine.clone(), std::process::id()));
+    // SAFETY: the handler takes nothing, and does not unwind.
+    unsafe { libc::atexit(close_at_exit) };
+    Ok(origin)
+}
+
+impl Comm {
+    /// All the ranks of the job that started this process, or a job of one if no launcher did.
+    ///
+    /// It finds `zcoll run`, MPICH's `mpiexec`, Open MPI's `mpirun`, `srun` with `--mpi=pmi2` or
+    /// `--mpi=pmix`, and the variables that torchrun sets. The call is collective. A later call
+    /// gives another communicator of the same ranks.
+    pub fn world() -> Result<Self> {
+        ORIGIN.lock().get_or_insert_with(join).as_mut().map_err(|error| error.clone())?.dup()
+    }
+
+    /// Makes a job of its own out of ranks that can already talk, for embedding in another runtime.
+    ///
+    /// `allgather` gets the same number of bytes on every rank, and returns all of them in rank
+    /// order. It is called twice, and not after this returns. The job's key passes through it.
+    ///
+    /// ```
+    /// use zcoll::{Comm, Settings};
+    ///
+    /// let comm = Comm::from_allgather(0, 1, Settings::from_env()?, |mine| std::io::Result::Ok(mine.to_vec()))?;
+    /// assert_eq!(comm.size(), 1);
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    pub fn from_allgather<E: std::fmt::Display>(
+        rank: usize,
+        size: usize,
+        settings: Settings,
+        mut allgather: impl FnMut(&[u8]) -> Result<Vec<u8>, E>,
+    ) -> Result<Self> {
+        if rank >= size || size > u32::MAX as usize {
+            refuse!(Argument, "rank {rank} of {size} is no place in a job; ranks count from 0");
+        }
+        let allgather = Box::new(|mine: &[u8]| {
+            allgather(mine).map_err(|cause| Error::Startup(format!("the allgather failed: {cause}")))
+        });
+        Self::start_rank(Job { rank, size, allgather }, settings, &verbs::open_all)
+    }
+
+    pub(super) fn start_rank(job: Job, settings: Settings, devices: Devices) -> Result<Self> {
+        Engine::start(job, settings, devices).map(Self::new)
+    }
+}

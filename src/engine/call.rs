@@ -1,0 +1,153 @@
+//! A collective call in the few words that every rank must agree on.
+
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::datatype::signature::{Signature, compatible};
+use crate::op::Op;
+
+macro_rules! kinds {
+    ($($kind:ident $name:literal,)*) => {
+        /// The collectives.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Kind { $($kind,)* }
+
+        const KINDS: &[(Kind, &str)] = &[$((Kind::$kind, $name),)*];
+    };
+}
+
+kinds! {
+    Barrier "barrier",
+    Bcast "bcast",
+    Allreduce "allreduce",
+    Reduce "reduce",
+    ReduceScatter "reduce_scatter",
+    ReduceScatterv "reduce_scatterv",
+    Scan "scan",
+    Exscan "exscan",
+    Gather "gather",
+    Gatherv "gatherv",
+    Scatter "scatter",
+    Scatterv "scatterv",
+    Allgather "allgather",
+    Allgatherv "allgatherv",
+    Alltoall "alltoall",
+    Alltoallv "alltoallv",
+    Split "split or dup",
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        KINDS[self as usize].1
+    }
+}
+
+const NO_ROOT: u32 = u32::MAX;
+const NO_OP: u8 = u8::MAX;
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Summary {
+    kind: u8,
+    op: u8,
+    /// Streams are cut at multiples of it, so it has to agree even where the signature is not checked.
+    unit: u16,
+    root: u32,
+    /// The packed size, or 0 where ranks need not agree on one.
+    bytes: u64,
+    pub signature: u64,
+    /// Of this call and all before it on the communicator. Until it is recorded, of the counts of a `v` form.
+    pub digest: u64,
+}
+
+impl Summary {
+    /// `op` is a code and a unit.
+    #[inline]
+    pub fn new(
+        kind: Kind,
+        root: Option<usize>,
+        op: Option<(u8, usize)>,
+        bytes: usize,
+        signature: u64,
+        counts: u64,
+    ) -> Self {
+        let (op, unit) = op.unwrap_or((NO_OP, 0));
+        let (unit, root) = (if bytes == 0 { 0 } else { unit as u16 }, root.map_or(NO_ROOT, |root| root as u32));
+        Self { kind: kind as u8, op, unit, root, bytes: bytes as u64, signature, digest: counts }
+    }
+
+    #[inline]
+    fn words(&self) -> [u64; 4] {
+        bytemuck::cast(*self)
+    }
+
+    /// Whether the two are the same call. Their digests may still show that earlier ones were not.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.words()[..2] == other.words()[..2] && compatible(self.signature, other.signature)
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(KINDS.get(usize::from(self.kind)).map_or("an unknown call", |kind| kind.1))?;
+        if self.bytes > 0 {
+            write!(f, " of {}", Signature::describe(self.signature, self.bytes as usize))?;
+        } else if self.op != NO_OP || self.kind == Kind::Bcast as u8 {
+            f.write_str(" of nothing")?;
+        }
+        if self.op != NO_OP {
+            write!(f, " with {}", Op::name_of(self.op))?;
+        }
+        if self.root != NO_ROOT {
+            write!(f, " at root {}", self.root)?;
+        }
+        Ok(())
+    }
+}
+
+/// More calls than a rank can get ahead of one that it sends to on a board.
+const REMEMBERED: u64 = 128;
+
+/// The last calls on a communicator. One call at a time writes it, and the control thread reads it.
+pub(super) struct History {
+    started: AtomicU64,
+    calls: [[AtomicU64; 4]; REMEMBERED as usize],
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self { started: AtomicU64::new(0), calls: std::array::from_fn(|_| Default::default()) }
+    }
+}
+
+impl History {
+    /// Records the start of a call, and returns its digest.
+    #[inline]
+    pub fn record(&self, call: &Summary) -> u64 {
+        let number = self.started.load(Relaxed);
+        let before = self.calls[(number.wrapping_sub(1) % REMEMBERED) as usize][3].load(Relaxed);
+        let [what, bytes, signature, counts] = call.words();
+        let mix = |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+        let digest = mix(mix(before.wrapping_add(1), what), bytes.wrapping_add(counts));
+        let entry = &self.calls[(number % REMEMBERED) as usize];
+        entry.iter().zip([what, bytes, signature, digest]).for_each(|(word, value)| word.store(value, Release));
+        self.started.store(number + 1, Release);
+        digest
+    }
+
+    /// The number of calls started.
+    pub fn len(&self) -> u64 {
+        self.started.load(Acquire)
+    }
+
+    /// A call that has started and is still remembered.
+    pub fn get(&self, number: u64) -> Option<Summary> {
+        let started = self.len();
+        let words = self.calls[(number % REMEMBERED) as usize].each_ref().map(|word| word.load(Acquire));
+        // The entry is whole if the call that will overwrite it has not begun to.
+        (number < started && self.len() - number < REMEMBERED).then(|| bytemuck::cast(words))
+    }
+}

@@ -1,0 +1,267 @@
+//! Who is alive and which communicators have failed. The control thread keeps it up to date.
+//!
+//! A death shows as a control connection that ends with no goodbye, and is flooded to all. Other
+//! faults show as a stall, so a rank that has waited a while asks the one that it waits for. That
+//! rank's control thread answers whether it has closed the communicator or made another call.
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::{Pod, Zeroable};
+use crossbeam::queue::SegQueue;
+use parking_lot::Mutex;
+
+use super::call::{History, Summary};
+use crate::error::{Error, Result};
+use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost};
+use crate::transport::shm::Bell;
+
+/// The part of a communicator that the control thread sees. It exists from before the call that
+/// makes the communicator, so a context that is not known is one that has closed.
+#[derive(Default)]
+pub(crate) struct Standing {
+    pub(super) context: u64,
+    /// The job's rank of each of the communicator's.
+    pub(super) members: OnceLock<Arc<[u32]>>,
+    pub(super) error: OnceLock<Error>,
+    pub(super) history: History,
+    pub(super) board: Mutex<Option<Result<OwnedFd>>>,
+    /// The ranks that have closed it, and how many packets each had sent here by then.
+    pub(super) closed: Mutex<HashMap<usize, u64>>,
+}
+
+#[derive(Default)]
+struct State {
+    open: HashMap<u64, Arc<Standing>>,
+    gone: HashSet<usize>,
+    dead: HashSet<usize>,
+    /// The contexts whose failure has been passed on.
+    failed: HashSet<u64>,
+    /// The ranks that have been asked and have not answered.
+    asked: HashSet<usize>,
+    heaps: HashMap<usize, Result<Arc<OwnedFd>>>,
+    /// The ranks that have been given this rank's heap.
+    lent_to: HashSet<usize>,
+}
+
+pub(crate) struct Health {
+    control: Arc<Control>,
+    bell: Arc<Bell>,
+    inbox: Arc<SegQueue<Event>>,
+    packets_out: Arc<[AtomicU64]>,
+    state: Mutex<State>,
+}
+
+/// The number of a call, or `NO_CALL`, and what it is.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Question(u64, Summary);
+
+const NO_CALL: u64 = u64::MAX;
+
+/// An error as it travels.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Verdict {
+    /// 0 for a mismatch, 1 for a lost rank, and 2 for any other.
+    kind: u32,
+    rank: u32,
+    text: [u8; 488],
+}
+
+/// As much of `text` as fits, padded with zeros.
+pub(super) fn fixed<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|i| text.as_bytes().get(i).copied().unwrap_or(0))
+}
+
+pub(super) fn unfixed(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned()
+}
+
+impl Verdict {
+    fn new(error: &Error, here: usize) -> Self {
+        let (kind, rank, text) = match error {
+            Error::Mismatch(text) => (0, here, text.clone()),
+            Error::RankLost { rank, how } => (1, *rank, how.clone()),
+            Error::Failed(text) => (2, here, text.clone()),
+            other => (2, here, other.to_string()),
+        };
+        Self { kind, rank: rank as u32, text: fixed(&text) }
+    }
+
+    fn error(&self) -> Error {
+        let (rank, text) = (self.rank as usize, unfixed(&self.text));
+        match self.kind {
+            0 => Error::Mismatch(text),
+            1 => Error::RankLost { rank, how: text },
+            _ if text.starts_with("on rank ") => Error::Failed(text),
+            _ => Error::Failed(format!("on rank {rank} of the job, {text}")),
+        }
+    }
+}
+
+fn died(rank: usize) -> Error {
+    Error::RankLost { rank, how: "was killed, crashed or was cut off".into() }
+}
+
+impl Health {
+    pub fn new(
+        control: Arc<Control>,
+        bell: Arc<Bell>,
+        inbox: Arc<SegQueue<Event>>,
+        packets_out: Arc<[AtomicU64]>,
+    ) -> Self {
+        Self { control, bell, inbox, packets_out, state: Mutex::default() }
+    }
+
+    pub fn open(&self, context: u64) -> Arc<Standing> {
+        let standing = Arc::new(Standing { context, ..Standing::default() });
+        self.state.lock().open.insert(context, standing.clone());
+        standing
+    }
+
+    pub(super) fn set_members(&self, standing: &Standing, members: Arc<[u32]>) {
+        let state = self.state.lock();
+        if let Some(&rank) = state.dead.iter().find(|&&rank| members.contains(&(rank as u32))) {
+            let _ = standing.error.set(died(rank));
+        }
+        let _ = standing.members.set(members);
+    }
+
+    pub fn close(&self, standing: &Standing) {
+        self.state.lock().open.remove(&standing.context);
+    }
+
+    pub(super) fn is_open(&self, context: u64) -> bool {
+        self.state.lock().open.contains_key(&context)
+    }
+
+    pub(super) fn is_gone(&self, rank: usize) -> bool {
+        self.state.lock().gone.contains(&rank)
+    }
+
+    pub(super) fn has_seen_failure(&self) -> bool {
+        let state = self.state.lock();
+        !(state.failed.is_empty() && state.dead.is_empty())
+    }
+
+    /// Fails a communicator on every rank, unless it has failed already. Returns the first error.
+    pub(super) fn fail(&self, standing: &Standing, error: Error) -> Error {
+        let first = standing.error.get_or_init(|| error);
+        self.pass_on(Notice::new(Subject::Failed, standing.context, Verdict::new(first, self.control.rank)));
+        first.clone()
+    }
+
+    /// For an error of the device or the process.
+    pub(super) fn fail_all(&self, error: &Error) {
+        let all: Vec<_> = self.state.lock().open.values().cloned().collect();
+        all.iter().for_each(|standing| drop(self.fail(standing, error.clone())));
+    }
+
+    fn pass_on(&self, failure: Notice) {
+        if self.state.lock().failed.insert(failure.context) {
+            self.control.flood(failure);
+        }
+    }
+
+    /// Tells a rank that this one is waiting for it, in its latest collective if `in_collective`.
+    pub(super) fn ask(&self, standing: &Standing, rank: usize, in_collective: bool) {
+        if rank != self.control.rank && self.state.lock().asked.insert(rank) {
+            let number = standing.history.len().wrapping_sub(1);
+            let call = standing.history.get(number).filter(|_| in_collective);
+            let question = call.map_or(Question(NO_CALL, Summary::default()), |call| Question(number, call));
+            self.control.send(rank, Notice::new(Subject::Waiting, standing.context, question));
+        }
+    }
+
+    /// Gives this process's heap to a rank of the node, once.
+    pub fn lend_heap(&self, rank: usize) -> Result<()> {
+        if self.state.lock().lent_to.insert(rank) {
+            self.control.pass(rank, Notice::new(Subject::Heap, 0, ()), crate::memory::heap::descriptor()?);
+        }
+        Ok(())
+    }
+
+    /// The heap of a rank of the node, once it has come.
+    pub fn heap_of(&self, rank: usize) -> Option<Result<Arc<OwnedFd>>> {
+        self.state.lock().heaps.get(&rank).cloned()
+    }
+
+    /// Runs on the control thread.
+    pub(super) fn hear(&self, event: Event) {
+        match event {
+            Event::Gone { rank, abruptly: true } => self.bury(rank),
+            Event::Gone { rank, abruptly: false } => drop(self.state.lock().gone.insert(rank)),
+            Event::Notice { from, notice, descriptor } => self.read(from, notice, descriptor),
+            Event::Stream { .. } => self.inbox.push(event),
+        }
+        self.bell.ring();
+    }
+
+    fn read(&self, from: usize, notice: Notice, descriptor: Option<OwnedFd>) {
+        let standing = self.state.lock().open.get(&notice.context).cloned();
+        match (notice.subject(), standing) {
+            (Some(Subject::Ring | Subject::QueuePair | Subject::Ready), _) => {
+                self.inbox.push(Event::Notice { from, notice, descriptor })
+            }
+            (Some(Subject::Board), Some(standing)) => {
+                *standing.board.lock() = Some(descriptor.ok_or_else(descriptor_lost))
+            }
+            (Some(Subject::Heap), _) => {
+                drop(self.state.lock().heaps.insert(from, descriptor.map(Arc::new).ok_or_else(descriptor_lost)))
+            }
+            // With no bell, sleeps end by their time limit alone.
+            (Some(Subject::Bell), _) => drop(descriptor.map(|descriptor| self.bell.hang(&descriptor))),
+            (Some(Subject::Waiting), standing) => self.answer(from, &notice, standing.as_deref()),
+            (Some(Subject::Alive), _) => drop(self.state.lock().asked.remove(&from)),
+            (Some(Subject::Closed), Some(standing)) => drop(standing.closed.lock().insert(from, notice.value())),
+            (Some(Subject::Failed), standing) => {
+                standing.inspect(|standing| drop(standing.error.set(notice.value::<Verdict>().error())));
+                self.pass_on(notice);
+            }
+            (Some(Subject::Died), _) => self.bury(notice.value::<u64>() as usize),
+            _ => {}
+        }
+    }
+
+    fn answer(&self, from: usize, notice: &Notice, standing: Option<&Standing>) {
+        let (here, context) = (self.control.rank, notice.context);
+        if let Some(standing) = standing {
+            let Question(number, theirs) = notice.value();
+            let ours =
+                standing.history.get(number).filter(|ours| !ours.is_like(&theirs) || ours.digest != theirs.digest);
+            if let Some(ours) = ours {
+                let place = |rank: usize| {
+                    standing.members.get().and_then(|all| all.iter().position(|&each| each as usize == rank))
+                };
+                let (a, b, number) = (place(from).unwrap_or(from), place(here).unwrap_or(here), number + 1);
+                let text = match ours.is_like(&theirs) {
+                    false => format!("in collective {number}, rank {a} called {theirs} and rank {b} called {ours}"),
+                    true => format!(
+                        "ranks {a} and {b} differ in the counts of collective {number}, {ours}, or in an earlier call"
+                    ),
+                };
+                self.fail(standing, Error::Mismatch(text));
+            }
+            if let Some(error) = standing.error.get() {
+                self.control.send(from, Notice::new(Subject::Failed, context, Verdict::new(error, here)));
+            }
+        } else {
+            self.control.send(from, Notice::new(Subject::Closed, context, self.packets_out[from].load(Relaxed)));
+        }
+        self.control.send(from, Notice::new(Subject::Alive, 0, ()));
+    }
+
+    fn bury(&self, rank: usize) {
+        let mut state = self.state.lock();
+        if state.dead.insert(rank) {
+            state.gone.insert(rank);
+            let has_it =
+                |standing: &&Arc<Standing>| standing.members.get().is_some_and(|all| all.contains(&(rank as u32)));
+            state.open.values().filter(has_it).for_each(|standing| drop(standing.error.set(died(rank))));
+            self.control.flood(Notice::new(Subject::Died, 0, rank as u64));
+        }
+    }
+}

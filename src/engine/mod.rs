@@ -1,0 +1,92 @@
+//! What the communicators of a rank share: the links, progress, waiting and liveness.
+
+mod call;
+mod group;
+mod health;
+mod startup;
+mod task;
+mod transfers;
+mod wait;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub(crate) use self::call::{Kind, Summary};
+pub(crate) use self::group::Group;
+use self::health::Health;
+pub(crate) use self::health::Standing;
+pub(crate) use self::startup::Devices;
+pub use self::startup::Fabric;
+pub(crate) use self::task::{Signal, Task};
+pub(crate) use self::transfers::{Pending, Transfers};
+pub(crate) use self::wait::Wait;
+use crate::counters::{Ledger, Tally};
+use crate::datatype::Region;
+use crate::memory::{Access, Registrar, Registration, heap};
+use crate::p2p::Endpoint;
+use crate::settings::Settings;
+use crate::sge::Policy;
+use crate::transport::control::{self, Control};
+use crate::transport::shm::Bell;
+
+pub(crate) struct Engine {
+    pub rank: usize,
+    pub settings: Settings,
+    /// The node of each rank of the job.
+    pub nodes: Arc<[u32]>,
+    pub fabric: Fabric,
+    pub ledger: Ledger,
+    pub control: Arc<Control>,
+    pub bell: Arc<Bell>,
+    pub health: Arc<Health>,
+    /// Whether this host has more ranks than CPUs for them, so that spinning would only be in the way.
+    pub crowded: bool,
+    /// The device, and the tally of registrations with it.
+    registrar: Option<(Arc<dyn Registrar>, Mutex<Arc<Tally>>)>,
+    tasks: task::Tasks,
+    pub endpoint: Mutex<Endpoint>,
+    thread: Mutex<Option<control::Thread>>,
+}
+
+impl Engine {
+    /// Whether a rank of the job is reached through the RDMA device.
+    #[inline]
+    pub fn is_over_verbs(&self, rank: usize) -> bool {
+        self.registrar.is_some() && self.nodes[rank] != self.nodes[self.rank]
+    }
+
+    /// Keys for a region's whole layout, if it is to go zero-copy. A `Buffer` keeps its own. A plain
+    /// slice is registered for as long as the keys are held, and staged if that fails.
+    pub fn register(&self, region: &Region, access: Access) -> Option<Arc<dyn Registration>> {
+        let (registrar, tally) = self.registrar.as_ref()?;
+        let goes_zero_copy = |registered| Policy::new(&self.settings).path(region.layout(), registered).is_zero_copy();
+        if !goes_zero_copy(true) {
+            return None;
+        }
+        let outcome = heap::registration(&region.span(), registrar).or_else(|| {
+            goes_zero_copy(false).then(|| Ok((registrar.clone().register(region.span(), access)?, true)))
+        })?;
+        let (keys, is_new) = outcome.inspect_err(|error| tracing::info!("staging a buffer: {error}")).ok()?;
+        tally.lock().registrations.add(usize::from(is_new));
+        Some(keys)
+    }
+
+    /// Sees that what was sent has arrived, and says goodbye.
+    pub fn close(&self) {
+        let Some(thread) = self.thread.lock().take() else { return };
+        let gone = |rank| self.health.is_gone(rank);
+        // After a failure, a peer may never read what is left.
+        let patience = self.health.has_seen_failure().then_some(wait::PATIENCE);
+        // The lock may be held by the very call that the process is exiting from.
+        let endpoint = || self.endpoint.try_lock_for(wait::PATIENCE);
+        self.drive(false, patience, || endpoint().is_none_or(|mut links| links.is_delivered(&gone)).then_some(()));
+        drop(thread);
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

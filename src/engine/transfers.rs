@@ -1,0 +1,111 @@
+//! The transfers that an operation has in flight. None outlives this guard.
+
+use super::wait::PATIENCE;
+use super::{Group, Wait};
+use crate::error::{Error, Result};
+use crate::p2p::{Envelope, Fold, Handle, Payload, Receipt, Tag};
+
+/// Room for the handles, which an operation keeps so that it does not allocate when warm.
+#[derive(Default)]
+pub(crate) struct Pending(Vec<(Handle, Option<usize>, bool)>);
+
+pub(crate) struct Transfers<'a> {
+    group: &'a Group,
+    /// Each handle, its peer, and whether it is a receive.
+    pending: &'a mut Vec<(Handle, Option<usize>, bool)>,
+    context: u64,
+}
+
+impl<'a> Transfers<'a> {
+    #[inline]
+    pub fn new(group: &'a Group, pending: &'a mut Pending, context: u64) -> Self {
+        Self { group, pending: &mut pending.0, context }
+    }
+
+    /// Starts a send to a rank of the communicator.
+    #[inline]
+    pub fn send(&mut self, to: usize, tag: Tag, signature: u64, payload: Payload) {
+        let peer = self.group.job_rank(to);
+        let envelope = Envelope { peer: Some(peer), context: self.context, tag, signature };
+        let handle = self.group.engine.endpoint.lock().send(peer, envelope, payload);
+        self.pending.extend(handle.map(|handle| (handle, Some(peer), false)));
+    }
+
+    /// Starts a receive from a rank of the communicator, or from any.
+    #[inline]
+    pub fn receive(&mut self, from: Option<usize>, tag: Tag, signature: u64, payload: Payload, fold: Option<Fold>) {
+        let peer = from.map(|rank| self.group.job_rank(rank));
+        let envelope = Envelope { peer, context: self.context, tag, signature };
+        self.pending.push((self.group.engine.endpoint.lock().receive(envelope, payload, fold), peer, true));
+    }
+
+    /// Takes back the only transfer, if it is a receive that has not been matched.
+    pub fn withdraw(&mut self) -> bool {
+        let withdrawn =
+            matches!(self.pending[..], [(handle, _, true)] if self.group.engine.endpoint.lock().withdraw(handle));
+        withdrawn && self.pending.pop().is_some()
+    }
+
+    /// Takes in what has finished. It is ready with an error and its peer, or when nothing is left.
+    pub fn look(&mut self, receipt: &mut Option<Receipt>) -> Wait<Result<(), (Error, Option<usize>)>> {
+        let (mut awaited, mut fault) = (Wait::Ready(Ok(())), None);
+        if !self.pending.is_empty() {
+            let mut endpoint = self.group.engine.endpoint.lock();
+            self.pending.retain(|&(handle, peer, is_receive)| {
+                match endpoint.take(handle) {
+                    Ok(Ok(done)) if is_receive => *receipt = Some(done),
+                    Ok(Ok(_)) => {}
+                    Ok(Err(error)) => fault = Some((error, peer)),
+                    Err(peer) => {
+                        if !matches!(awaited, Wait::For(_)) {
+                            awaited = peer.map_or(Wait::ForAnyone, Wait::For);
+                        }
+                        return true;
+                    }
+                }
+                false
+            });
+        }
+        fault.map_or(awaited, |fault| Wait::Ready(Err(fault)))
+    }
+
+    /// Waits for the transfers of a step of a collective. An error fails the communicator.
+    pub async fn finish(&mut self) -> Result<()> {
+        let group = self.group;
+        match group.until(true, || self.look(&mut None)).await? {
+            Ok(()) => Ok(()),
+            Err((error @ Error::Mismatch(_), Some(peer))) => Err(group.disagree(peer, error).await),
+            Err((error, _)) => Err(group.fail(error)),
+        }
+    }
+
+    /// Stops what is in flight. A peer that could still read or write this rank's memory has a
+    /// moment to say that it will not; after that its queue pair is put in the error state.
+    #[cold]
+    fn abort(&mut self) {
+        let engine = &self.group.engine;
+        self.group.fail(Error::Failed("a call was abandoned before it had finished".into()));
+        self.pending.iter().for_each(|pending| engine.endpoint.lock().abandon(pending.0));
+        let mut settle = |force: bool| {
+            let mut endpoint = engine.endpoint.lock();
+            self.pending.retain(|pending| match endpoint.take(pending.0) {
+                Err(Some(peer)) if force || engine.health.is_gone(peer) => {
+                    endpoint.sever(peer);
+                    endpoint.take(pending.0).is_err()
+                }
+                outcome => outcome.is_err(),
+            });
+            self.pending.is_empty().then_some(())
+        };
+        engine.drive(false, Some(PATIENCE), || settle(false)).or_else(|| engine.drive(false, None, || settle(true)));
+    }
+}
+
+impl Drop for Transfers<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.pending.is_empty() {
+            self.abort();
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! All of a rank's transfers, and the turn that moves them on.
+
+use std::sync::Arc;
+
+use crossbeam::queue::SegQueue;
+use slab::Slab;
+
+use super::matching::Matcher;
+use super::packet::*;
+use super::transfer::{Phase, Transfer, send_eagerly};
+use super::wire::{Accounts, Route, Wire};
+use super::{Envelope, Fold, Payload, Receipt};
+use crate::counters::Tally;
+use crate::error::{Error, Result};
+use crate::transport::control::{Event, Subject};
+use crate::transport::{Arrival, Header, unreachable};
+
+/// Names a transfer. The upper half is a serial number, so a late packet finds no newer transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(u64);
+
+fn index(handle: u64) -> usize {
+    handle as u32 as usize
+}
+
+pub(crate) struct Endpoint {
+    /// First, so that the queue pairs are gone before any transfer lets go of its memory.
+    wire: Wire,
+    table: Table,
+    /// What the control thread has received for the links.
+    inbox: Arc<SegQueue<Event>>,
+}
+
+#[derive(Default)]
+struct Table {
+    transfers: Slab<Transfer>,
+    serial: u32,
+    matcher: Matcher,
+    /// The transfers that need turns, oldest first.
+    active: Vec<usize>,
+    /// The peers of sends whose first packet had to wait. Later sends wait behind them.
+    held_up: Vec<usize>,
+    /// Packets that are owed by transfers which no longer exist.
+    replies: Vec<(usize, Header)>,
+}
+
+impl Table {
+    #[inline]
+    fn insert(&mut self, envelope: Envelope, sending: bool, payload: Payload, fold: Option<Fold>) -> Handle {
+        self.serial = self.serial.wrapping_add(1);
+        let entry = self.transfers.vacant_entry();
+        let handle = u64::from(self.serial) << 32 | entry.key() as u64;
+        entry.insert(Transfer::new(envelope, sending, payload, fold, handle));
+        Handle(handle)
+    }
+
+    #[inline]
+    fn find(&mut self, handle: u64) -> Option<&mut Transfer> {
+        self.transfers.get_mut(index(handle)).filter(|transfer| transfer.side.own == handle)
+    }
+
+    #[inline]
+    fn begin(
+        &mut self,
+        index: usize,
+        peer: usize,
+        header: &Header,
+        payload: &[u8],
+        accounts: &mut Accounts,
+        tally: &Tally,
+    ) {
+        self.transfers[index].begin(peer, header, payload, tally);
+        if header.kind == EAGER {
+            accounts.release(peer, payload.len());
+        } else if !matches!(self.transfers[index].phase, Phase::Done) {
+            self.active.push(index);
+        }
+    }
+
+    fn arrive(&mut self, arrival: Arrival, accounts: &mut Accounts, tally: &Tally) {
+        match arrival {
+            Arrival::Packet { header: Header { kind: CREDIT, .. }, .. } => {}
+            Arrival::Packet { peer, header: header @ Header { kind: EAGER | REQUEST, .. }, payload } => {
+                if let Some(index) = self.matcher.arrive(peer, &header, payload) {
+                    self.begin(index, peer, &header, payload, accounts, tally);
+                }
+            }
+            Arrival::Packet { peer, header, payload } => {
+                let heeded = self.find(header.target).is_some_and(|transfer| transfer.hear(&header, payload, tally));
+                if !heeded && header.kind == OFFER {
+                    self.replies.push((peer, Header { kind: REFUSE, target: header.source, ..Header::default() }));
+                }
+            }
+            Arrival::Moved { token } => {
+                if let Some(Transfer { phase: Phase::Moving(mover), .. }) = self.find(token) {
+                    mover.complete();
+                }
+            }
+            Arrival::Broken { peer, error } => self.break_off(|other| other == peer, &error),
+        }
+    }
+
+    fn break_off(&mut self, lost: impl Fn(usize) -> bool, error: &Error) {
+        for (index, transfer) in self.transfers.iter_mut().filter(|(_, transfer)| lost(transfer.side.receipt.peer)) {
+            transfer.break_off(error);
+            if self.matcher.withdraw(index) {
+                transfer.phase = Phase::Done;
+            }
+        }
+    }
+
+    /// Gives one transfer a turn, and returns whether it got anywhere.
+    #[inline]
+    fn advance(&mut self, index: usize, wire: &mut Wire) -> bool {
+        let transfer = &mut self.transfers[index];
+        let (peer, is_announcing) =
+            (transfer.side.receipt.peer, |transfer: &Transfer| matches!(transfer.phase, Phase::Announcing));
+        if is_announcing(transfer) && transfer.side.error.is_none() && self.held_up.contains(&peer) {
+            return false;
+        }
+        let moved = transfer.advance(wire, &mut self.replies);
+        if is_announcing(transfer) {
+            self.held_up.push(peer);
+        }
+        moved
+    }
+
+    fn advance_all(&mut self, wire: &mut Wire) -> bool {
+        self.held_up.clear();
+        let moved = (0..self.active.len()).fold(false, |moved, turn| self.advance(self.active[turn], wire) | moved);
+        self.active.retain(|&index| !matches!(self.transfers[index].phase, Phase::Done));
+        self.replies.retain(|&(peer, header)| wire.send_empty(peer, header) == Ok(false));
+        moved
+    }
+
+    /// Gives a transfer its first turn, and more later if it needs them.
+    fn activate(&mut self, index: usize, wire: &mut Wire) {
+        self.advance(index, wire);
+        if !matches!(self.transfers[index].phase, Phase::Done) {
+            self.active.push(index);
+        }
+    }
+}
+
+impl Endpoint {
+    pub fn new(wire: Wire, inbox: Arc<SegQueue<Event>>) -> Self {
+        Self { wire, table: Table::default(), inbox }
+    }
+
+    /// Starts a send. There is no handle if it finished on the spot.
+    #[inline]
+    pub fn send(&mut self, peer: usize, envelope: Envelope, payload: Payload) -> Option<Handle> {
+        let Self { wire, table, .. } = self;
+        let eager = table.held_up.is_empty() && wire.may_go_eagerly(peer, payload.region.len());
+        let sent = eager && send_eagerly(wire, peer, &envelope, &payload.region) == Ok(true);
+        if sent && wire.link(peer).is_handed_over(peer) {
+            return None;
+        }
+        let handle = table.insert(envelope, true, payload, None);
+        if sent {
+            table.transfers[index(handle.0)].phase = Phase::Draining;
+        }
+        table.activate(index(handle.0), wire);
+        Some(handle)
+    }
+
+    #[inline]
+    pub fn receive(&mut self, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
+        let Self { wire, table, .. } = self;
+        let handle = table.insert(envelope, false, payload, fold);
+        if let Some(early) = table.matcher.post(&envelope, index(handle.0)) {
+            table.begin(index(handle.0), early.peer, &early.header, &early.payload, &mut wire.accounts, &wire.tally);
+            table.matcher.recycle(early.payload);
+            if early.header.kind == REQUEST {
+                table.advance_all(wire);
+            }
+        }
+        handle
+    }
+
+    /// Takes the outcome of a finished transfer, after which nothing touches its memory. Until
+    /// then it gives the peer that the transfer waits for, if that is known.
+    #[inline]
+    pub fn take(&mut self, handle: Handle) -> Result<Result<Receipt>, Option<usize>> {
+        let transfer = &mut self.table.transfers[index(handle.0)];
+        if !matches!(transfer.phase, Phase::Done) {
+            return Err(Some(transfer.side.receipt.peer).filter(|&peer| peer != usize::MAX));
+        }
+        let outcome = transfer.side.error.take().map_or(Ok(transfer.side.receipt), Err);
+        self.table.transfers.remove(index(handle.0));
+        Ok(outcome)
+    }
+
+    /// Takes back a receive that has not been matched, and returns whether it could.
+    pub fn withdraw(&mut self, handle: Handle) -> bool {
+        self.table.matcher.withdraw(index(handle.0)) && self.table.transfers.try_remove(index(handle.0)).is_some()
+    }
+
+    /// Makes a transfer wind down. It is finished once neither this device nor the peer's can touch its memory.
+    pub fn abandon(&mut self, handle: Handle) {
+        let transfer = &mut self.table.transfers[index(handle.0)];
+        transfer.side.error.get_or_insert_with(|| Error::Failed("a call was abandoned".into()));
+        if self.table.matcher.withdraw(index(handle.0)) {
+            transfer.phase = Phase::Done;
+        }
+    }
+
+    /// Ends the connection to a peer that does not answer, which finishes every transfer with it.
+    pub fn sever(&mut self, peer: usize) {
+        let error = unreachable(peer, "its connection was closed to stop a transfer of a failed call");
+        if self.wire.is_over_verbs(peer) {
+            self.wire.verbs().sever(peer, error.clone());
+        }
+        self.table.break_off(|other| other == peer, &error);
+        self.table.advance_all(&mut self.wire);
+    }
+
+    /// Gives everything a turn, and returns whether anything happened. An error is one of the
+    /// device or of this process, and not of one transfer.
+    #[inline]
+    pub fn progress(&mut self) -> Result<bool> {
+        let connected = !self.inbox.is_empty() && self.open_inbox()?;
+        let Self { wire, table, .. } = self;
+        let arrived = wire.poll(|arrival, accounts, tally| table.arrive(arrival, accounts, tally));
+        let moved = !(table.active.is_empty() && table.replies.is_empty()) && table.advance_all(wire);
+        Ok(arrived? | connected | moved)
+    }
+
+    #[cold]
+    fn open_inbox(&mut self) -> Result<bool> {
+        while let Some(event) = self.inbox.pop() {
+            match (event, &mut self.wire.route) {
+                (Event::Notice { from, notice, descriptor }, _) if notice.subject() == Some(Subject::Ring) => {
+                    self.wire.shm.accept(from, &descriptor.ok_or_else(crate::transport::control::descriptor_lost)?)?;
+                }
+                (Event::Notice { from, notice, .. }, Route::Verbs(verbs)) => verbs.hear(from, &notice)?,
+                (Event::Stream { from, socket }, Route::Tcp(tcp)) => tcp.accept(from, socket)?,
+                _ => {}
+            }
+        }
+        Ok(true)
+    }
+
+    /// The packets that have come from a peer.
+    pub fn packets_from(&self, peer: usize) -> u64 {
+        self.wire.packets_in(peer)
+    }
+
+    /// Drops the messages that were never received in contexts which have closed.
+    pub fn purge(&mut self, is_open: impl Fn(u64) -> bool) {
+        self.table.matcher.retain(|early| {
+            let keep = is_open(early.header.target);
+            if !keep && early.header.kind == EAGER {
+                self.wire.accounts.release(early.peer, early.payload.len());
+            }
+            keep
+        });
+    }
+
+    /// Whether all that was sent would survive this process's exit, but for peers that are `gone`.
+    pub fn is_delivered(&mut self, gone: &dyn Fn(usize) -> bool) -> bool {
+        self.wire.is_delivered(gone)
+    }
+
+    #[cfg(test)]
+    pub fn unexpected_bytes(&self) -> usize {
+        self.table.matcher.unexpected_bytes()
+    }
+}

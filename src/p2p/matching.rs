@@ -1,0 +1,76 @@
+//! Pairs messages with receives, in the order in which each came.
+
+use std::collections::VecDeque;
+
+use super::{Envelope, Tag};
+use crate::transport::Header;
+
+/// The most payload buffers kept for reuse, so that a warm receive does not allocate.
+const SPARE_BUFFERS: usize = 64;
+
+/// A message that came before its receive.
+pub(super) struct Unexpected {
+    pub peer: usize,
+    pub header: Header,
+    pub payload: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(super) struct Matcher {
+    /// Receives that wait for a message, with their transfers.
+    posted: VecDeque<(Envelope, usize)>,
+    unexpected: VecDeque<Unexpected>,
+    spare: Vec<Vec<u8>>,
+}
+
+#[inline]
+fn matches(wanted: &Envelope, peer: usize, header: &Header) -> bool {
+    wanted.context == header.target
+        && wanted.peer.is_none_or(|source| source == peer)
+        && !matches!(wanted.tag, Tag::Is(tag) | Tag::Exact(tag) if tag != header.tag)
+}
+
+impl Matcher {
+    /// The earliest message for a receive. If there is none, the receive is queued.
+    pub fn post(&mut self, wanted: &Envelope, transfer: usize) -> Option<Unexpected> {
+        let found = self.unexpected.iter().position(|early| matches(wanted, early.peer, &early.header));
+        if found.is_none() {
+            self.posted.push_back((*wanted, transfer));
+        }
+        self.unexpected.remove(found?)
+    }
+
+    /// The earliest receive for a message. If there is none, the message is kept.
+    pub fn arrive(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Option<usize> {
+        let found = self.posted.iter().position(|(wanted, _)| matches(wanted, peer, header));
+        if found.is_none() {
+            let mut kept = self.spare.pop().unwrap_or_default();
+            kept.extend_from_slice(payload);
+            self.unexpected.push_back(Unexpected { peer, header: *header, payload: kept });
+        }
+        self.posted.remove(found?).map(|(_, transfer)| transfer)
+    }
+
+    pub fn recycle(&mut self, mut payload: Vec<u8>) {
+        if self.spare.len() < SPARE_BUFFERS {
+            payload.clear();
+            self.spare.push(payload);
+        }
+    }
+
+    /// Takes back a receive, and returns whether it was still waiting.
+    pub fn withdraw(&mut self, transfer: usize) -> bool {
+        let found = self.posted.iter().position(|posted| posted.1 == transfer);
+        found.and_then(|index| self.posted.remove(index)).is_some()
+    }
+
+    /// Drops the messages that `keep` does not want.
+    pub fn retain(&mut self, keep: impl FnMut(&Unexpected) -> bool) {
+        self.unexpected.retain(keep);
+    }
+
+    #[cfg(test)]
+    pub fn unexpected_bytes(&self) -> usize {
+        self.unexpected.iter().map(|early| early.payload.len()).sum()
+    }
+}

@@ -1,0 +1,68 @@
+//! Messages between two ranks: matching, the eager and rendezvous protocols, and credits.
+//!
+//! A short message goes at once in one packet, if the receiver has room for it. Any other is
+//! announced, and moves when it has been matched: as a stream of packets, or on verbs by RDMA.
+//! Nothing here waits or reads a clock. Ranks are those of the job.
+
+mod endpoint;
+mod matching;
+mod packet;
+mod rdma;
+mod transfer;
+mod wire;
+
+use std::sync::Arc;
+
+pub(crate) use self::endpoint::{Endpoint, Handle};
+pub(crate) use self::wire::{Route, Wire};
+use crate::datatype::Region;
+use crate::memory::Registration;
+use crate::op::Reducer;
+
+/// What a message is matched by, and what its receiver checks.
+#[derive(Clone, Copy)]
+pub(crate) struct Envelope {
+    /// `None`, in a receive, takes any source.
+    pub peer: Option<usize>,
+    pub context: u64,
+    pub tag: Tag,
+    pub signature: u64,
+}
+
+/// How a receive treats a message's tag and length.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tag {
+    /// It takes any tag, and any length that fits.
+    Any,
+    /// It takes this tag, and any length that fits.
+    Is(u64),
+    /// It takes this tag, and the length has to be exact.
+    Exact(u64),
+    /// It takes the next message, which has to have this tag and the exact length.
+    Next(u64),
+}
+
+/// Memory to send or to receive into.
+#[derive(Clone)]
+pub(crate) struct Payload {
+    pub region: Region,
+    /// With keys, the device may work on the memory itself.
+    pub keys: Option<Arc<dyn Registration>>,
+}
+
+/// Makes a receive store `own op incoming`, and not the incoming bytes.
+#[derive(Clone)]
+pub(crate) struct Fold {
+    pub reducer: Reducer,
+    pub own: Region,
+    /// Whether the incoming operand is the left one.
+    pub incoming_first: bool,
+}
+
+/// What a finished transfer carried.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Receipt {
+    pub peer: usize,
+    pub tag: u64,
+    pub len: usize,
+}

@@ -1,0 +1,266 @@
+//! One side of one message, from its announcement to its last byte.
+
+use super::packet::*;
+use super::rdma::{self, Mover, Offerer};
+use super::wire::Wire;
+use super::{Envelope, Fold, Payload, Receipt, Tag};
+use crate::convertor::{Place, combine, copy};
+use crate::counters::Tally;
+use crate::datatype::Region;
+use crate::datatype::signature::{Signature, begins, compatible};
+use crate::error::{Error, Result, refuse};
+use crate::transport::Header;
+
+/// The most packets streamed in one turn, so that two ranks that send to each other also receive.
+const BURST: usize = 4;
+
+pub(super) enum Phase {
+    /// A send whose first packet has yet to go.
+    Announcing,
+    /// A send that waits to hear how to go on.
+    Announced,
+    /// A receive that waits for a message.
+    Posted,
+    /// A receive that has yet to answer an announcement. The sender could offer pieces of this length.
+    Matched {
+        piece: usize,
+    },
+    /// Packets carry the bytes. They are cut at multiples of `unit`.
+    Streaming {
+        unit: usize,
+    },
+    Offering(Offerer),
+    Moving(Mover),
+    /// Everything is with the link, which still needs polling to send it.
+    Draining,
+    Done,
+}
+
+/// The user's side of a transfer, and how far it has got.
+pub(super) struct Side {
+    pub sending: bool,
+    pub payload: Payload,
+    pub fold: Option<Fold>,
+    /// Final once the message has been matched.
+    pub receipt: Receipt,
+    /// The handles of this transfer and of the peer's.
+    pub own: u64,
+    pub remote: u64,
+    /// Once this is set, the transfer only winds down.
+    pub error: Option<Error>,
+}
+
+pub(super) struct Transfer {
+    pub envelope: Envelope,
+    pub side: Side,
+    pub phase: Phase,
+    position: usize,
+}
+
+impl Side {
+    /// A header for the peer's transfer.
+    pub fn header(&self, kind: u32) -> Header {
+        Header { kind, target: self.remote, source: self.own, ..Header::default() }
+    }
+
+    pub fn unit(&self) -> usize {
+        self.fold.as_ref().map_or(1, |fold| fold.reducer.unit)
+    }
+
+    /// Unpacks or reduces staged bytes into their place.
+    #[inline]
+    pub fn store(&self, at: usize, incoming: Place, len: usize, tally: &Tally) -> Result<()> {
+        tally.staged_bytes.add(len);
+        let to = (&self.payload.region, at);
+        match &self.fold {
+            None => copy(to, incoming, len),
+            Some(fold) if fold.incoming_first => combine(&fold.reducer, to, incoming, (&fold.own, at), len)?,
+            Some(fold) => combine(&fold.reducer, to, (&fold.own, at), incoming, len)?,
+        }
+        Ok(())
+    }
+}
+
+/// Sends a message in one packet, if there is room.
+#[inline]
+pub(super) fn send_eagerly(wire: &mut Wire, peer: usize, envelope: &Envelope, region: &Region) -> Result<bool> {
+    let sent = wire.send(peer, envelope.header(EAGER, region.len()), region.len(), &mut |room| region.pack(0, room))?;
+    wire.tally.staged_bytes.add(if sent { region.len() } else { 0 });
+    Ok(sent)
+}
+
+impl Envelope {
+    #[inline]
+    fn header(&self, kind: u32, len: usize) -> Header {
+        let (Tag::Is(tag) | Tag::Exact(tag) | Tag::Next(tag)) = self.tag else { unreachable!("a send has a tag") };
+        Header { kind, target: self.context, tag, len: len as u64, signature: self.signature, ..Header::default() }
+    }
+
+    /// Checks a matched message against a receive with `room` bytes.
+    #[inline]
+    fn admit(&self, peer: usize, header: &Header, room: usize) -> Result<()> {
+        let len = header.len as usize;
+        let fits = match self.tag {
+            Tag::Next(digest) if digest != header.tag => refuse!(Mismatch, "rank {peer} of the job is in another call"),
+            Tag::Any | Tag::Is(_) if len < room => begins(header.signature, self.signature),
+            _ => len == room && compatible(header.signature, self.signature),
+        };
+        if !fits {
+            let (sent, wanted) =
+                (Signature::describe(header.signature, len), Signature::describe(self.signature, room));
+            refuse!(Mismatch, "rank {peer} of the job sent {sent} where its receiver takes {wanted}");
+        }
+        Ok(())
+    }
+}
+
+impl Transfer {
+    #[inline]
+    pub fn new(envelope: Envelope, sending: bool, payload: Payload, fold: Option<Fold>, own: u64) -> Self {
+        let receipt = Receipt { peer: envelope.peer.unwrap_or(usize::MAX), tag: 0, len: payload.region.len() };
+        let side = Side { sending, payload, fold, receipt, own, remote: 0, error: None };
+        Self { envelope, side, phase: if sending { Phase::Announcing } else { Phase::Posted }, position: 0 }
+    }
+
+    /// Gives a receive the first packet of its message.
+    #[inline]
+    pub fn begin(&mut self, peer: usize, header: &Header, payload: &[u8], tally: &Tally) {
+        let side = &mut self.side;
+        (side.receipt, side.remote) = (Receipt { peer, tag: header.tag, len: header.len as usize }, header.source);
+        self.phase = Phase::Done;
+        if let Err(error) = self.envelope.admit(peer, header, side.payload.region.len()) {
+            side.error = Some(error);
+        } else if header.kind == EAGER {
+            side.error = Region::lend(payload, |bytes| side.store(0, (bytes, 0), payload.len(), tally)).err();
+        } else {
+            self.phase = Phase::Matched { piece: bytemuck::pod_read_unaligned(payload) };
+        }
+    }
+
+    /// Takes a later packet from the peer's transfer. Returns `false` for an offer that it will not act on.
+    pub fn hear(&mut self, header: &Header, payload: &[u8], tally: &Tally) -> bool {
+        let side = &mut self.side;
+        if matches!(self.phase, Phase::Announced) && side.error.is_none() {
+            side.remote = header.source;
+            self.phase = match header.kind {
+                CLEAR => Phase::Streaming { unit: header.len as usize },
+                PULL => Phase::Offering(Offerer::default()),
+                _ => Phase::Moving(Mover::default()),
+            };
+        }
+        match (&mut self.phase, header.kind) {
+            (Phase::Streaming { .. }, DATA) if side.error.is_none() => {
+                side.error =
+                    Region::lend(payload, |bytes| side.store(self.position, (bytes, 0), payload.len(), tally)).err();
+                self.position += payload.len();
+            }
+            (Phase::Moving(mover), OFFER) => mover.take_offer(header, payload),
+            (Phase::Offering(offerer), DONE) => offerer.dealt_with(header.len as usize),
+            (Phase::Offering(offerer), REFUSE) => offerer.release(),
+            (_, OFFER) => return false,
+            _ => {}
+        }
+        true
+    }
+
+    /// The link to the peer is gone, and the device has let go of this transfer's memory.
+    pub fn break_off(&mut self, error: &Error) {
+        match &mut self.phase {
+            Phase::Done => return,
+            Phase::Offering(offerer) => offerer.release(),
+            Phase::Moving(mover) => mover.release(),
+            _ => {}
+        }
+        self.side.error.get_or_insert_with(|| error.clone());
+    }
+
+    /// Goes as far as it can without waiting, and returns whether it got anywhere.
+    pub fn advance(&mut self, wire: &mut Wire, replies: &mut Vec<(usize, Header)>) -> bool {
+        let mut moved = false;
+        while self.side.error.is_none() {
+            match self.step(wire) {
+                Ok(Step::Blocked) => return moved,
+                Ok(Step::Yield) => return true,
+                Ok(Step::Again) => moved = true,
+                Err(error) => self.side.error = Some(error),
+            }
+        }
+        let quiet = match &mut self.phase {
+            Phase::Offering(offerer) => offerer.wind_down(wire),
+            Phase::Moving(mover) => {
+                mover.wind_down(wire) && {
+                    replies.push((self.side.receipt.peer, self.side.header(REFUSE)));
+                    true
+                }
+            }
+            _ => true,
+        };
+        if quiet {
+            self.phase = Phase::Done;
+        }
+        quiet
+    }
+
+    fn step(&mut self, wire: &mut Wire) -> Result<Step> {
+        let side = &self.side;
+        let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
+        let next = match &mut self.phase {
+            Phase::Announcing if wire.may_go_eagerly(peer, len) => {
+                send_eagerly(wire, peer, &self.envelope, region)?.then_some(Phase::Draining)
+            }
+            Phase::Announcing => {
+                let piece = if wire.is_over_verbs(peer) { rdma::piece(side, wire) } else { 0 };
+                let header = Header { source: side.own, ..self.envelope.header(REQUEST, len) };
+                wire.send(peer, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
+                    .then_some(Phase::Announced)
+            }
+            &mut Phase::Matched { piece } if wire.is_over_verbs(peer) && len > 0 => {
+                match rdma::should_pull(side, piece, wire) {
+                    true => wire.send_empty(peer, side.header(PULL))?.then(|| Phase::Moving(Mover::default())),
+                    false => Some(Phase::Offering(Offerer::default())),
+                }
+            }
+            Phase::Matched { .. } => {
+                let header = Header { len: side.unit() as u64, ..side.header(CLEAR) };
+                wire.send_empty(peer, header)?.then_some(Phase::Streaming { unit: side.unit() })
+            }
+            Phase::Streaming { .. } if self.position == len => Some(Phase::Draining),
+            &mut Phase::Streaming { unit } if side.sending => {
+                let (capacity, start) = (wire.link(peer).capacity(), self.position);
+                for _ in 0..BURST {
+                    let (at, piece) = (self.position, (capacity - capacity % unit).min(len - self.position));
+                    if piece == 0 || !wire.send(peer, side.header(DATA), piece, &mut |room| region.pack(at, room))? {
+                        break;
+                    }
+                    self.position += piece;
+                }
+                wire.tally.staged_bytes.add(self.position - start);
+                return Ok(if self.position == len { Step::Again } else { Step::yield_if(self.position > start) });
+            }
+            Phase::Offering(offerer) if offerer.is_finished(side) => Some(Phase::Draining),
+            Phase::Offering(offerer) => return offerer.advance(side, wire).map(Step::again_if),
+            Phase::Moving(mover) if mover.is_finished(side) => Some(Phase::Draining),
+            Phase::Moving(mover) => return mover.advance(side, wire).map(Step::again_if),
+            Phase::Draining => wire.link(peer).is_handed_over(peer).then_some(Phase::Done),
+            Phase::Announced | Phase::Posted | Phase::Streaming { .. } | Phase::Done => None,
+        };
+        Ok(Step::again_if(next.map(|phase| self.phase = phase).is_some()))
+    }
+}
+
+enum Step {
+    Blocked,
+    /// It got somewhere, and others should have a turn.
+    Yield,
+    Again,
+}
+
+impl Step {
+    fn again_if(moved: bool) -> Self {
+        if moved { Self::Again } else { Self::Blocked }
+    }
+
+    fn yield_if(moved: bool) -> Self {
+        if moved { Self::Yield } else { Self::Blocked }
+    }
+}

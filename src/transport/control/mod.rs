@@ -1,0 +1,110 @@
+//! The control channel: first-use connects, descriptors, liveness and notices of failure.
+//!
+//! One thread owns all its sockets and sleeps when there is nothing to do. A rank therefore
+//! answers while it computes, and no caller ever blocks on a peer that is slow or stopped.
+
+mod connection;
+mod notice;
+mod thread;
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crossbeam::queue::SegQueue;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use socket2::{SockAddr, Socket};
+
+pub(crate) use self::notice::{Notice, Subject};
+pub(crate) use self::thread::Thread;
+use crate::bootstrap::gate::{Key, Purpose};
+use crate::bootstrap::net;
+use crate::error::{Context, Result};
+
+/// Where a rank listens, as seen from this one.
+#[derive(Clone, Copy)]
+pub(crate) struct Address {
+    /// The name of its Unix socket, if it is on this host.
+    pub local: Option<u64>,
+    pub remote: Option<SocketAddr>,
+}
+
+/// What the thread reports.
+pub(crate) enum Event {
+    Notice {
+        from: usize,
+        notice: Notice,
+        descriptor: Option<OwnedFd>,
+    },
+    /// A rank has opened a TCP connection to send packets on.
+    Stream {
+        from: usize,
+        socket: Socket,
+    },
+    /// A rank is no longer there. `abruptly` is whether it is known not to have said goodbye.
+    Gone {
+        rank: usize,
+        abruptly: bool,
+    },
+}
+
+enum Command {
+    Send { to: usize, notice: Notice, descriptor: Option<OwnedFd> },
+    Flood(Notice),
+    Stop,
+}
+
+/// The side of the channel that any thread may use.
+pub(crate) struct Control {
+    pub rank: usize,
+    key: Key,
+    addresses: Vec<Address>,
+    commands: SegQueue<Command>,
+    wake: EventFd,
+}
+
+impl Control {
+    pub fn new(rank: usize, key: Key, addresses: Vec<Address>) -> Result<Arc<Self>> {
+        let wake =
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).cannot("create an event descriptor")?;
+        Ok(Arc::new(Self { rank, key, addresses, commands: SegQueue::new(), wake }))
+    }
+
+    pub fn size(&self) -> usize {
+        self.addresses.len()
+    }
+
+    /// Queues a notice, connecting first if need be. Notices to one rank keep their order.
+    pub fn send(&self, to: usize, notice: Notice) {
+        self.command(Command::Send { to, notice, descriptor: None });
+    }
+
+    /// Like `send`, with a descriptor, to a rank on this host.
+    pub fn pass(&self, to: usize, notice: Notice, descriptor: OwnedFd) {
+        self.command(Command::Send { to, notice, descriptor: Some(descriptor) });
+    }
+
+    /// Sends a notice on every open connection. Those always include a tree that spans the job.
+    pub fn flood(&self, notice: Notice) {
+        self.command(Command::Flood(notice));
+    }
+
+    /// Starts a connection. The bytes returned have to be the first sent on it.
+    pub fn dial(&self, to: usize, purpose: Purpose) -> std::io::Result<(Socket, Vec<u8>)> {
+        let Address { local, remote } = self.addresses[to];
+        let local = local.filter(|_| purpose == Purpose::Control).map(net::local_address);
+        let address = local.or(remote.map(SockAddr::from)).ok_or(std::io::ErrorKind::AddrNotAvailable)?;
+        Ok((net::dial(&address)?, self.key.knock(self.rank, to, purpose).into()))
+    }
+
+    fn command(&self, command: Command) {
+        self.commands.push(command);
+        // It fails only when the count is at its limit, and then the thread is due to wake anyway.
+        let _ = self.wake.write(1);
+    }
+}
+
+/// The error for a notice that came without its descriptor.
+pub(crate) fn descriptor_lost() -> crate::Error {
+    crate::Error::System("cannot receive shared memory: this process has too many open files; raise `ulimit -n`".into())
+}

@@ -1,0 +1,64 @@
+//! The messages of the control channel, which all have one size.
+
+use bytemuck::{Pod, Zeroable};
+
+/// What a notice is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Subject {
+    /// The sender is closing in good order.
+    Goodbye,
+    /// Comes with the ring on which the sender will send packets.
+    Ring,
+    /// Comes with the board of a communicator.
+    Board,
+    /// Comes with the sender's shared heap.
+    Heap,
+    /// Comes with the bell of the node.
+    Bell,
+    /// The address of the sender's queue pair.
+    QueuePair,
+    /// The sender's queue pair can receive.
+    Ready,
+    /// The sender has been waiting for the receiver, in the call described.
+    Waiting,
+    /// The answer to `Waiting` when nothing is wrong.
+    Alive,
+    /// The answer to `Waiting` when the communicator has been dropped.
+    Closed,
+    /// A communicator has failed.
+    Failed,
+    /// A rank has died.
+    Died,
+}
+
+const SUBJECTS: [Subject; 12] = {
+    use Subject::*;
+    [Goodbye, Ring, Board, Heap, Bell, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died]
+};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Notice {
+    subject: u64,
+    /// The communicator, where one is meant.
+    pub context: u64,
+    body: [u8; 496],
+}
+
+impl Notice {
+    /// A notice that carries a value.
+    pub fn new(subject: Subject, context: u64, value: impl Pod) -> Self {
+        let mut notice = Self { subject: subject as u64, context, ..Self::zeroed() };
+        let bytes = bytemuck::bytes_of(&value);
+        notice.body[..bytes.len()].copy_from_slice(bytes);
+        notice
+    }
+
+    pub fn subject(&self) -> Option<Subject> {
+        SUBJECTS.get(self.subject as usize).copied()
+    }
+
+    pub fn value<T: Pod>(&self) -> T {
+        bytemuck::pod_read_unaligned(&self.body[..size_of::<T>()])
+    }
+}

@@ -1,0 +1,190 @@
+//! The thread that serves the control channel.
+
+use std::collections::HashSet;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::SigSet;
+use socket2::Socket;
+
+use super::connection::Connection;
+use super::{Command, Control, Event, Notice, Subject};
+use crate::bootstrap::gate::{Gate, Purpose};
+use crate::error::{Context, Result};
+
+/// How long closing waits for the last notices to leave.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// Dropping it says goodbye to the other ranks, and ends the thread.
+pub(crate) struct Thread {
+    control: Arc<Control>,
+    handle: Option<std::thread::JoinHandle<()>>,
+}
+
+impl Thread {
+    pub fn start(
+        control: Arc<Control>,
+        listeners: Vec<Socket>,
+        report: impl FnMut(Event) + Send + 'static,
+    ) -> Result<Self> {
+        let gate = Gate::new(control.key, control.rank, listeners, &[]);
+        let (connections, departed, leaving) = Default::default();
+        let server = Server { control: control.clone(), gate, connections, departed, leaving, report };
+        let handle = std::thread::Builder::new().name("zcoll-control".into()).spawn(move || server.run());
+        Ok(Self { control, handle: Some(handle.cannot("start the control thread")?) })
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.control.command(Command::Stop);
+        let _ = self.handle.take().map(std::thread::JoinHandle::join);
+    }
+}
+
+struct Server<F> {
+    control: Arc<Control>,
+    gate: Gate,
+    /// Two ranks that call each other at once have two. Each sends on the first that it has.
+    connections: Vec<Connection>,
+    departed: HashSet<usize>,
+    /// Ranks seen to go, and whether abruptly. They are reported a round later, after whatever
+    /// they sent on other connections.
+    leaving: Vec<(usize, bool)>,
+    report: F,
+}
+
+impl<F: FnMut(Event)> Server<F> {
+    fn run(mut self) {
+        // Signals are the program's business, on its own threads.
+        let _ = SigSet::all().thread_block();
+        if let Some(before) = self.control.rank.checked_sub(1) {
+            self.connection_to(before / 2);
+        }
+        let mut deadline = None;
+        loop {
+            let left = std::mem::take(&mut self.leaving);
+            let ready = self.wait(!left.is_empty() || deadline.is_some());
+            self.read(&ready);
+            self.admit();
+            for (rank, abruptly) in left {
+                if self.departed.insert(rank) {
+                    (self.report)(Event::Gone { rank, abruptly });
+                }
+            }
+            if self.obey() {
+                deadline = Some(Instant::now() + LINGER);
+                self.queue_for_all(Notice::new(Subject::Goodbye, 0, ()));
+            }
+            self.connections.iter_mut().for_each(Connection::write);
+            if deadline.is_some_and(|end| Instant::now() > end || !self.connections.iter().any(Connection::has_output))
+            {
+                return;
+            }
+        }
+    }
+
+    /// Sleeps until there is work, and returns which connections have some.
+    fn wait(&self, briefly: bool) -> Vec<bool> {
+        let connections = self.connections.iter().map(|connection| {
+            let output = if connection.has_output() { PollFlags::POLLOUT } else { PollFlags::empty() };
+            PollFd::new(connection.socket.as_fd(), PollFlags::POLLIN | output)
+        });
+        let others = self.gate.descriptors().chain([self.control.wake.as_fd()]);
+        let mut all: Vec<_> = connections.chain(others.map(|fd| PollFd::new(fd, PollFlags::POLLIN))).collect();
+        let _ = poll(&mut all, if briefly { PollTimeout::from(1u8) } else { PollTimeout::NONE });
+        all[..self.connections.len()].iter().map(|each| each.any() != Some(false)).collect()
+    }
+
+    fn read(&mut self, ready: &[bool]) {
+        let mut ready = ready.iter();
+        let Self { connections, leaving, report, .. } = self;
+        connections.retain_mut(|connection| {
+            let from = connection.peer;
+            let mut more = ready.next() == Some(&true);
+            while more {
+                match connection.read() {
+                    Ok(None) => more = false,
+                    Ok(Some((notice, _))) if notice.subject() == Some(Subject::Goodbye) => {
+                        leaving.push((from, false));
+                        return false;
+                    }
+                    Ok(Some((notice, descriptor))) => report(Event::Notice { from, notice, descriptor }),
+                    Err(cause) => {
+                        leaving.push((from, connection.heard || cause.kind() == std::io::ErrorKind::TimedOut));
+                        return false;
+                    }
+                }
+            }
+            true
+        });
+    }
+
+    fn admit(&mut self) {
+        for caller in self.gate.admit() {
+            match caller.purpose {
+                Purpose::Control => {
+                    let mut connection = Connection::new(caller.socket, caller.rank, true);
+                    // From this the caller knows that it was let in, and so is owed a goodbye.
+                    connection.queue(bytemuck::bytes_of(&Notice::new(Subject::Alive, 0, ())), None);
+                    self.connections.push(connection);
+                    let mut only_it = vec![false; self.connections.len() - 1];
+                    only_it.push(true);
+                    self.read(&only_it);
+                }
+                Purpose::Data => (self.report)(Event::Stream { from: caller.rank, socket: caller.socket }),
+                Purpose::Startup => {}
+            }
+        }
+    }
+
+    /// Carries out the queued commands, and returns whether one was to stop.
+    fn obey(&mut self) -> bool {
+        let _ = self.control.wake.read();
+        let mut stop = false;
+        while let Some(command) = self.control.commands.pop() {
+            match command {
+                Command::Send { to, notice, descriptor } => self.queue(to, notice, descriptor),
+                Command::Flood(notice) => self.queue_for_all(notice),
+                Command::Stop => stop = true,
+            }
+        }
+        stop
+    }
+
+    fn queue(&mut self, to: usize, notice: Notice, descriptor: Option<OwnedFd>) {
+        if let Some(connection) = self.connection_to(to) {
+            connection.queue(bytemuck::bytes_of(&notice), descriptor);
+        }
+    }
+
+    fn queue_for_all(&mut self, notice: Notice) {
+        self.connections.iter_mut().for_each(|connection| connection.queue(bytemuck::bytes_of(&notice), None));
+    }
+
+    fn connection_to(&mut self, peer: usize) -> Option<&mut Connection> {
+        if let Some(index) = self.connections.iter().position(|connection| connection.peer == peer) {
+            return self.connections.get_mut(index);
+        }
+        if self.departed.contains(&peer) || self.leaving.iter().any(|left| left.0 == peer) {
+            return None;
+        }
+        match self.control.dial(peer, Purpose::Control) {
+            Ok((socket, knock)) => {
+                let mut connection = Connection::new(socket, peer, false);
+                connection.queue(&knock, None);
+                self.connections.push(connection);
+                self.connections.last_mut()
+            }
+            Err(cause) => {
+                if cause.kind() != std::io::ErrorKind::ConnectionRefused {
+                    crate::error::warn(format_args!("rank {} cannot call rank {peer}: {cause}", self.control.rank));
+                }
+                self.leaving.push((peer, false));
+                None
+            }
+        }
+    }
+}

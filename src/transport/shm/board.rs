@@ -1,0 +1,197 @@
+//! The shared memory on which a communicator's ranks of one node run their collectives.
+//!
+//! Collectives go in numbered rounds, which every rank counts alike. In a round a rank may post
+//! once, and any rank may read that post. Each rank has a ring of cells that it alone writes, a
+//! slot for each cell, and a count of the rounds that it is done with. A cell is written again
+//! only when every rank is done with its last round.
+//!
+//! Nothing here waits: callers poll.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::{Bell, LINE};
+use crate::convertor::Place;
+use crate::datatype::Region;
+use crate::error::Result;
+use crate::memory::Segment;
+
+/// A rank's slots together are larger than a level-2 cache. A slot has then left its readers'
+/// caches by the time that it is written again, which makes long messages a third quicker.
+const CELLS: u64 = 64;
+const SLOT: usize = 16 << 10;
+/// A cell holds the round, the two words of the stamp, and a short payload.
+const INLINE_AT: usize = 24;
+const INLINE: usize = LINE - INLINE_AT;
+/// Set beside the round when the payload is an offset and a length in the rank's heap.
+const LENT: u64 = 1 << 63;
+
+const CELLS_AT: usize = 2 * LINE;
+const SLOTS_AT: usize = (CELLS_AT + CELLS as usize * LINE).next_multiple_of(4096);
+const PER_RANK: usize = SLOTS_AT + CELLS as usize * SLOT;
+
+/// Which call a post belongs to.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Stamp {
+    pub digest: u64,
+    pub signature: u64,
+}
+
+/// Where a post's bytes are.
+#[derive(Clone, Copy)]
+pub(crate) enum Post {
+    /// In the board.
+    Copied,
+    /// In the poster's heap, which it keeps unchanged until every rank is done with the round.
+    Lent { offset: usize, len: usize },
+}
+
+pub(crate) struct Board {
+    segment: Segment,
+    region: Region,
+    bell: Arc<Bell>,
+    pub me: usize,
+    pub size: usize,
+    next: u64,
+    /// Every other rank was done with the rounds before this when last looked at.
+    all_done: u64,
+    /// The rounds before this may have lent memory in them.
+    lent_until: u64,
+}
+
+impl Board {
+    /// The bytes of one round. A post may take several consecutive rounds.
+    pub const SLOT: usize = SLOT;
+
+    /// A board for `size` ranks as seen by the first, and the descriptor that the others open.
+    pub fn create(size: usize, bell: Arc<Bell>) -> Result<(Self, OwnedFd)> {
+        let (segment, descriptor) = Segment::create(size * PER_RANK)?;
+        Ok((Self::new(segment, 0, bell), descriptor))
+    }
+
+    pub fn open(descriptor: &OwnedFd, me: usize, bell: Arc<Bell>) -> Result<Self> {
+        Ok(Self::new(Segment::open(descriptor)?, me, bell))
+    }
+
+    fn new(segment: Segment, me: usize, bell: Arc<Bell>) -> Self {
+        // SAFETY: the region is only lent out with the board borrowed, and the rounds are the protocol.
+        let region = unsafe { segment.region() };
+        Self { size: segment.len() / PER_RANK, segment, region, bell, me, next: 0, all_done: 0, lent_until: 0 }
+    }
+
+    /// The round at which a call with posts of `width` rounds starts. Its slots never wrap around.
+    #[inline]
+    pub fn first_round(&self, width: u64) -> u64 {
+        debug_assert!(width.is_power_of_two() && width <= CELLS / 8);
+        (self.next + width - 1) & !(width - 1)
+    }
+
+    /// A rank that is not yet done with the rounds before `round`.
+    #[inline]
+    pub fn laggard(&mut self, round: u64) -> Option<usize> {
+        if self.all_done >= round {
+            return None;
+        }
+        let others = (0..self.size).filter(|&rank| rank != self.me);
+        let (done, slowest) = others.map(|rank| (self.count_of(rank).load(Acquire), rank)).min()?;
+        self.all_done = done;
+        (done < round).then_some(slowest)
+    }
+
+    /// What [`laggard`](Self::laggard) has to pass before a post may end at round `end`.
+    #[inline]
+    pub fn room_for(end: u64) -> u64 {
+        end.saturating_sub(CELLS)
+    }
+
+    /// The place of a rank's post of `len` bytes.
+    #[inline]
+    pub fn place(&self, rank: usize, round: u64, len: usize) -> Place<'_> {
+        let slot = rank * PER_RANK + SLOTS_AT + (round % CELLS) as usize * SLOT;
+        (&self.region, if len <= INLINE { Self::cell_offset(rank, round) + INLINE_AT } else { slot })
+    }
+
+    /// Shows the others what has been put in this rank's place, or where in its heap to look.
+    #[inline]
+    pub fn publish(&mut self, round: u64, stamp: Stamp, post: Post) {
+        if matches!(post, Post::Lent { .. }) {
+            self.lent_until = round + 1;
+        }
+        let [sequence, digest, signature, rest @ ..] = self.cell(self.me, round);
+        digest.store(stamp.digest, Relaxed);
+        signature.store(stamp.signature, Relaxed);
+        let flag = match post {
+            Post::Copied => 0,
+            Post::Lent { offset, len } => {
+                rest[0].store(offset as u64, Relaxed);
+                rest[1].store(len as u64, Relaxed);
+                LENT
+            }
+        };
+        sequence.store((round + 1) | flag, Release);
+        self.bell.ring();
+    }
+
+    /// A rank's post, once it is there.
+    #[inline]
+    pub fn peek(&self, rank: usize, round: u64) -> Option<(Stamp, Post)> {
+        let [sequence, digest, signature, offset, len] = self.cell(rank, round);
+        let sequence = sequence.load(Acquire);
+        (sequence & !LENT == round + 1).then(|| {
+            let lent = || Post::Lent { offset: offset.load(Relaxed) as usize, len: len.load(Relaxed) as usize };
+            let stamp = Stamp { digest: digest.load(Relaxed), signature: signature.load(Relaxed) };
+            (stamp, if sequence & LENT == 0 { Post::Copied } else { lent() })
+        })
+    }
+
+    /// This rank will read nothing more of the rounds before `round`.
+    #[inline]
+    pub fn done_until(&mut self, round: u64) {
+        self.next = round;
+        self.count_of(self.me).store(round, Release);
+        self.bell.ring();
+    }
+
+    /// What [`laggard`](Self::laggard) has to pass before this rank's memory is its own again.
+    #[inline]
+    pub fn lent_until(&self) -> u64 {
+        self.lent_until
+    }
+
+    /// Whether what has just been read from a rank's heap was still on loan.
+    pub fn loan_held(&self, rank: usize) -> bool {
+        fence(Acquire);
+        self.revoked(rank).load(Relaxed) == 0
+    }
+
+    #[inline]
+    fn count_of(&self, rank: usize) -> &AtomicU64 {
+        &self.segment.words::<1>(rank * PER_RANK)[0]
+    }
+
+    fn revoked(&self, rank: usize) -> &AtomicU64 {
+        &self.segment.words::<1>(rank * PER_RANK + LINE)[0]
+    }
+
+    #[inline]
+    fn cell_offset(rank: usize, round: u64) -> usize {
+        rank * PER_RANK + CELLS_AT + (round % CELLS) as usize * LINE
+    }
+
+    #[inline]
+    fn cell(&self, rank: usize, round: u64) -> &[AtomicU64; 5] {
+        self.segment.words(Self::cell_offset(rank, round))
+    }
+}
+
+/// A call that fails drops the board before it returns, and so takes back what it has lent.
+impl Drop for Board {
+    fn drop(&mut self) {
+        if self.all_done < self.lent_until {
+            self.revoked(self.me).store(1, Relaxed);
+            fence(SeqCst);
+        }
+    }
+}

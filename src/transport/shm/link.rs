@@ -1,0 +1,75 @@
+//! Packets between the ranks of a node, and from a rank to itself. A sender makes its ring to a
+//! peer on first use.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::Bell;
+use super::ring::{self, Ring};
+use crate::error::Result;
+use crate::memory::Segment;
+use crate::transport::control::{Control, Notice, Subject};
+use crate::transport::{Arrival, Fill, Header, Link, Peers};
+
+/// A rank's rings together have about this many slots. That is more than a level-2 cache holds, so
+/// a slot has left the reader's cache by the time that it is written again.
+const SLOTS: usize = 64;
+const FEWEST_SLOTS: usize = 4;
+/// The most packets read from one peer before the others, and this rank's own sends, get a turn.
+const BURST: usize = 4;
+
+pub(crate) struct ShmLink {
+    control: Arc<Control>,
+    bell: Arc<Bell>,
+    slots: usize,
+    outgoing: Peers<Ring>,
+    incoming: Vec<(usize, Ring)>,
+}
+
+impl ShmLink {
+    pub fn new(control: Arc<Control>, bell: Arc<Bell>, node_size: usize) -> Self {
+        let slots = (SLOTS / (node_size - 1).max(1)).max(FEWEST_SLOTS);
+        Self { outgoing: Peers::new(control.size()), control, bell, slots, incoming: Vec::new() }
+    }
+
+    /// Starts reading the ring that a peer has made.
+    pub fn accept(&mut self, peer: usize, descriptor: &OwnedFd) -> Result<()> {
+        self.incoming.push((peer, Ring::new(Segment::open(descriptor)?)));
+        Ok(())
+    }
+}
+
+impl Link for ShmLink {
+    fn capacity(&self) -> usize {
+        ring::CAPACITY
+    }
+
+    fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
+        let ring = self.outgoing.get_or_make(peer, || {
+            let (segment, descriptor) = Segment::create(ring::bytes_for(self.slots))?;
+            if peer == self.control.rank {
+                self.incoming.push((peer, Ring::new(Segment::open(&descriptor)?)));
+            } else {
+                self.control.pass(peer, Notice::new(Subject::Ring, 0, ()), descriptor);
+            }
+            Ok::<_, crate::Error>(Ring::new(segment))
+        })?;
+        let sent = ring.try_write(header, len, fill);
+        if sent {
+            self.bell.ring();
+        }
+        Ok(sent)
+    }
+
+    fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {
+        let mut any = false;
+        for &mut (peer, ref mut ring) in &mut self.incoming {
+            let mut read = || ring.try_read(|header, payload| report(Arrival::Packet { peer, header, payload }));
+            any |= (0..BURST).take_while(|_| read()).count() > 0;
+        }
+        if any {
+            self.bell.ring();
+        }
+        Ok(any)
+    }
+}

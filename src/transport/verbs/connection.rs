@@ -1,0 +1,206 @@
+//! The RC queue pair to one peer: its states, and the accounts of its send queue.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::hca::{QueuePair, Queues};
+use super::sys::*;
+use super::{Choice, Slot};
+use crate::settings::Settings;
+
+const SEND_QUEUE: usize = 128;
+/// The inline sizes to ask for, in turn. No verb tells a device's limit.
+const INLINE: [u32; 4] = [256, 128, 64, 0];
+/// A peer whose receive queue is empty is tried again after 0.06 ms, for ever: it may be computing.
+const RNR_TIMER: u8 = 5;
+const RNR_RETRY_FOR_EVER: u8 = 7;
+const MOST_READS: usize = 16;
+const HOP_LIMIT: u8 = 255;
+
+/// What a peer needs to connect to a queue pair.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Address {
+    gid: [u8; 16],
+    number: u32,
+    sequence: u32,
+    mtu: u32,
+    max_message: u32,
+    lid: u16,
+    reads: u8,
+    needs_route: u8,
+}
+
+/// What is let go of when a signalled work request completes.
+pub(super) enum Hold {
+    Nothing,
+    Packet(Slot),
+    Token(u64),
+}
+
+pub(super) struct Connection {
+    pair: Box<dyn QueuePair>,
+    pub address: Address,
+    pub inline: usize,
+    /// The longest work request that both ports take.
+    pub max_message: usize,
+    /// Whether this end, and whether the peer's end, can receive.
+    pub ready: [bool; 2],
+    depth: usize,
+    /// Work requests not known to be complete. Those after the last signalled one are `unsignalled`.
+    outstanding: usize,
+    pub unsignalled: usize,
+    /// For each signalled request in order, how many requests its completion stands for.
+    pub signalled: VecDeque<(usize, Hold)>,
+    /// The packet slots among the holds.
+    pub packets: usize,
+}
+
+impl Connection {
+    /// A queue pair in the INIT state.
+    pub fn new(queues: &Arc<dyn Queues>, choice: &Choice) -> io::Result<Self> {
+        let (device, port) = (choice.hca.device(), &choice.port);
+        let depth = SEND_QUEUE.min(device.max_qp_wr);
+        let create = |max_inline_data| {
+            let (max_send_wr, max_send_sge) = (depth as u32, super::link::max_sge(device) as u32);
+            let mut capacity = ibv_qp_cap { max_send_wr, max_send_sge, max_inline_data, ..Default::default() };
+            queues.clone().create_pair(&mut capacity).map(|pair| (pair, capacity.max_inline_data.min(INLINE[0])))
+        };
+        let (mut pair, inline) =
+            INLINE[1..].iter().fold(create(INLINE[0]), |made, &less| made.or_else(|_| create(less)))?;
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            pkey_index: choice.pkey_index,
+            port_num: port.number,
+            qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+            ..Default::default()
+        };
+        pair.modify(attributes, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)?;
+        let address = Address {
+            gid: choice.gid.address.octets(),
+            number: pair.number(),
+            // A random start keeps out late packets of an earlier pair with the same number.
+            sequence: fastrand::Rng::new().u32(..1 << 24),
+            mtu: port.mtu as u32,
+            max_message: port.max_message.min(1 << 30) as u32,
+            lid: port.lid,
+            reads: device.max_reads.min(MOST_READS) as u8,
+            needs_route: port.needs_route.into(),
+        };
+        let (inline, signalled) = (inline as usize, VecDeque::with_capacity(depth));
+        Ok(Self {
+            pair,
+            address,
+            inline,
+            max_message: 0,
+            ready: [false; 2],
+            depth,
+            outstanding: 0,
+            unsignalled: 0,
+            signalled,
+            packets: 0,
+        })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.address.number
+    }
+
+    /// Goes through RTR to RTS, with the lesser of the two ends' limits.
+    pub fn connect(&mut self, peer: &Address, choice: &Choice, settings: &Settings) -> io::Result<()> {
+        let own = self.address;
+        let mut path = ibv_ah_attr {
+            dlid: peer.lid,
+            sl: settings.service_level as u8,
+            port_num: choice.port.number,
+            ..Default::default()
+        };
+        if own.needs_route | peer.needs_route != 0 || own.gid[..8] != peer.gid[..8] {
+            path.is_global = 1;
+            path.grh = ibv_global_route {
+                dgid: ibv_gid { raw: peer.gid },
+                flow_label: 0,
+                sgid_index: choice.gid.index,
+                hop_limit: HOP_LIMIT,
+                traffic_class: settings.traffic_class as u8,
+            };
+        }
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_RTR,
+            ah_attr: path,
+            path_mtu: (own.mtu.min(peer.mtu) / 128).ilog2(),
+            dest_qp_num: peer.number,
+            rq_psn: peer.sequence,
+            max_dest_rd_atomic: own.reads.min(peer.reads),
+            min_rnr_timer: RNR_TIMER,
+            sq_psn: own.sequence,
+            timeout: settings.qp_timeout as u8,
+            retry_cnt: settings.qp_retries as u8,
+            rnr_retry: RNR_RETRY_FOR_EVER,
+            max_rd_atomic: own.reads.min(peer.reads),
+            ..Default::default()
+        };
+        let to_receive = IBV_QP_AV
+            | IBV_QP_PATH_MTU
+            | IBV_QP_DEST_QPN
+            | IBV_QP_RQ_PSN
+            | IBV_QP_MAX_DEST_RD_ATOMIC
+            | IBV_QP_MIN_RNR_TIMER;
+        self.pair.modify(attributes, IBV_QP_STATE | to_receive)?;
+        let to_send = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+        self.pair.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attributes }, IBV_QP_STATE | to_send)?;
+        self.max_message = own.max_message.min(peer.max_message) as usize;
+        self.ready[0] = true;
+        Ok(())
+    }
+
+    /// How many more work requests may be posted. One place is kept for [`flush`](Self::flush).
+    pub fn room(&self) -> usize {
+        if self.ready == [true; 2] { self.depth - 1 - self.outstanding } else { 0 }
+    }
+
+    /// Whether the next request has to be signalled, so that the send queue empties.
+    pub fn is_due_a_signal(&self) -> bool {
+        self.unsignalled + 1 >= (self.depth / 8).max(1)
+    }
+
+    /// Posts the requests as one chain. The last is signalled if there is a `hold`.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post_send`]. There is room for them all.
+    pub unsafe fn post(&mut self, requests: &mut [ibv_send_wr], hold: Option<Hold>) -> io::Result<()> {
+        let count = requests.len();
+        (self.outstanding, self.unsignalled) = (self.outstanding + count, self.unsignalled + count);
+        if let Some(hold) = hold {
+            requests[count - 1].send_flags |= IBV_SEND_SIGNALED;
+            self.packets += usize::from(matches!(hold, Hold::Packet(_)));
+            self.signalled.push_back((std::mem::take(&mut self.unsignalled), hold));
+        }
+        let first = requests.as_mut_ptr();
+        // SAFETY: each link stays within the slice, and the caller vouches for the rest.
+        unsafe {
+            (1..count).for_each(|i| (*first.add(i - 1)).next = first.add(i));
+            self.pair.post_send(first)
+        }
+    }
+
+    /// Accounts for the completion of the oldest signalled request.
+    pub fn complete(&mut self) -> Hold {
+        let (count, hold) = self.signalled.pop_front().unwrap_or((0, Hold::Nothing));
+        self.outstanding -= count;
+        self.packets -= usize::from(matches!(hold, Hold::Packet(_)));
+        hold
+    }
+
+    /// Moves to the error state, and posts a request whose completion shows that all before it have been flushed.
+    pub fn flush(&mut self, id: u64) -> io::Result<()> {
+        self.pair.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, IBV_QP_STATE)?;
+        let mut marker =
+            ibv_send_wr { wr_id: id, opcode: IBV_WR_SEND, send_flags: IBV_SEND_SIGNALED, ..Default::default() };
+        // SAFETY: it names no memory.
+        unsafe { self.pair.post_send(&mut marker) }
+    }
+}

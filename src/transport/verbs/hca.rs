@@ -1,0 +1,84 @@
+//! The verbs that zcoll uses, as traits that libibverbs and the mock both stand behind.
+//! They take libibverbs' own structures, so the mock sees exactly what hardware would.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::sys::*;
+use super::{Device, Gid};
+use crate::error::{Error, Result};
+use crate::memory::{Access, Registrar, Registration};
+
+/// An open device with its protection domain.
+pub(crate) trait Hca: Send + Sync {
+    /// Its name, limits and ports, as they were when it was opened.
+    fn device(&self) -> &Device;
+    /// The entries of a port's GID table that are in use.
+    fn gids(&self, port: u8) -> Vec<Gid>;
+    fn pkeys(&self, port: u8) -> Vec<u16>;
+    fn register(
+        self: Arc<Self>,
+        addresses: Range<usize>,
+        access: ibv_access_flags,
+    ) -> io::Result<Arc<dyn Registration>>;
+    fn create_queues(self: Arc<Self>, completions: usize, receives: usize) -> io::Result<Arc<dyn Queues>>;
+}
+
+/// A completion queue and a shared receive queue.
+pub(crate) trait Queues: Send + Sync {
+    /// An RC queue pair on these queues. `capacity` comes back as what was granted.
+    fn create_pair(self: Arc<Self>, capacity: &mut ibv_qp_cap) -> io::Result<Box<dyn QueuePair>>;
+
+    /// # Safety
+    /// The memory stays registered and untouched until its completion, or until the queues are dropped.
+    unsafe fn post_receive(&self, id: u64, entry: ibv_sge) -> io::Result<()>;
+
+    fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize>;
+}
+
+pub(crate) trait QueuePair: Send {
+    fn number(&self) -> u32;
+    fn modify(&mut self, attributes: ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()>;
+
+    /// Posts a chain of work requests, with one doorbell.
+    ///
+    /// # Safety
+    /// The chain and its lists are valid for the call. The memory that they name stays valid until
+    /// their completion, or until the pair is dropped; for an inline send, only for the call.
+    unsafe fn post_send(&mut self, first: *mut ibv_send_wr) -> io::Result<()>;
+}
+
+/// A device as the memory layer sees it.
+pub(super) struct Keys(pub Arc<dyn Hca>);
+
+impl Registrar for Keys {
+    fn register(self: Arc<Self>, addresses: Range<usize>, access: Access) -> Result<Arc<dyn Registration>> {
+        let flags = match access {
+            Access::Read => IBV_ACCESS_REMOTE_READ,
+            Access::Local => IBV_ACCESS_LOCAL_WRITE,
+            Access::Write => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+        };
+        let bytes = addresses.len();
+        self.0
+            .clone()
+            .register(addresses, flags)
+            .map_err(|cause| failure(&*self.0, format_args!("register {bytes} bytes"), &cause))
+    }
+}
+
+/// The locked memory that a rank's queues and pools need, with room for short registrations.
+const LOCKED_MEMORY: u64 = 8 << 20;
+
+/// The error for a verb that failed. `action` completes the sentence "cannot ...".
+pub(super) fn failure(hca: &dyn Hca, action: impl std::fmt::Display, cause: &io::Error) -> Error {
+    use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+    let cure = match (cause.raw_os_error(), getrlimit(Resource::RLIMIT_MEMLOCK)) {
+        (Some(libc::ENOMEM | libc::EPERM), Ok((limit, _))) if limit != RLIM_INFINITY => format!(
+            "; the locked-memory limit is {limit} bytes and zcoll needs {LOCKED_MEMORY}, so raise it with \
+             `ulimit -l unlimited` or `memlock` in limits.conf"
+        ),
+        _ => String::new(),
+    };
+    Error::Device(format!("{} cannot {action}: {cause}{cure}", hca.device().name))
+}

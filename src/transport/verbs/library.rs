@@ -1,0 +1,290 @@
+//! libibverbs, opened at run time. Each object keeps alive those that it was made from, so they
+//! are destroyed in the order that the library needs.
+
+use std::ffi::{CStr, c_int};
+use std::io;
+use std::ops::Range;
+use std::ptr::{NonNull, null_mut};
+use std::sync::{Arc, LazyLock};
+
+use super::hca::{Hca, QueuePair, Queues};
+use super::sys::*;
+use super::{Device, Gid, Port};
+use crate::error::{Error, Result, refuse};
+use crate::memory::Registration;
+
+/// `_ibv_query_gid_ex`, which old libraries lack.
+type QueryGid = unsafe extern "C" fn(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+
+struct Verbs {
+    library: Library,
+    query_gid: Option<QueryGid>,
+}
+
+static VERBS: LazyLock<Result<Verbs>> = LazyLock::new(|| {
+    // SAFETY: the library of this name has the interface that `sys` declares, and is never unloaded.
+    let loaded = unsafe {
+        libloading::Library::new("libibverbs.so.1").and_then(|handle| {
+            let query_gid = handle.get::<QueryGid>(b"_ibv_query_gid_ex\0").ok().map(|symbol| *symbol);
+            Ok(Verbs { library: Library::from_library(handle)?, query_gid })
+        })
+    };
+    loaded.map_err(|cause| {
+        Error::Device(format!("libibverbs cannot be loaded ({cause}); install rdma-core and its providers"))
+    })
+});
+
+/// An object of the library, and how to destroy it.
+struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T) -> c_int);
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// Verbs that return a pointer set `errno`.
+    fn new(made: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
+        NonNull::new(made).map(|made| Self(made, destroy)).ok_or_else(io::Error::last_os_error)
+    }
+
+    fn get(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is live, and whatever was made from it is gone.
+        if let Err(cause) = status(unsafe { self.1(self.get()) }) {
+            tracing::warn!("cannot destroy {}: {cause}", std::any::type_name::<T>());
+        }
+    }
+}
+
+/// Most verbs return the error number. A few return -1 and set `errno`.
+fn status(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.abs())),
+    }
+}
+
+/// Opens every device that will open.
+pub(crate) fn open_all() -> Result<Vec<Arc<dyn Hca>>> {
+    let (verbs, mut count) = (VERBS.as_ref().map_err(Error::clone)?, 0);
+    // SAFETY: the list has `count` devices, and an open device outlives it. It is null, and not
+    // empty, on a kernel with no RDMA.
+    let opened: Vec<_> = unsafe {
+        let list = verbs.library.ibv_get_device_list(&mut count);
+        if list.is_null() {
+            Vec::new()
+        } else {
+            let opened = (0..count as usize).map(|i| Context::open(verbs, *list.add(i))).collect();
+            verbs.library.ibv_free_device_list(list);
+            opened
+        }
+    };
+    match opened.first() {
+        None => refuse!(Device, "this host has no RDMA device; load the adapter's driver, or set up soft-RoCE"),
+        Some(Err(cause)) if opened.iter().all(io::Result::is_err) => {
+            refuse!(Device, "no RDMA device can be opened ({cause}); check the permissions of /dev/infiniband")
+        }
+        _ => Ok(opened.into_iter().flatten().map(|context| Arc::new(context) as Arc<dyn Hca>).collect()),
+    }
+}
+
+struct Context {
+    domain: Owned<ibv_pd>,
+    context: Owned<ibv_context>,
+    verbs: &'static Verbs,
+    device: Device,
+}
+
+impl Context {
+    /// # Safety
+    /// `device` is in a list that has not been freed.
+    unsafe fn open(verbs: &'static Verbs, device: *mut ibv_device) -> io::Result<Self> {
+        let (library, mut limits) = (&verbs.library, ibv_device_attr::default());
+        // SAFETY: each call gets a live object and room for its answer.
+        let (name, context, domain) = unsafe {
+            let name = CStr::from_ptr(library.ibv_get_device_name(device)).to_string_lossy().into_owned();
+            let context = Owned::new(library.ibv_open_device(device), library.ibv_close_device)?;
+            status(library.ibv_query_device(context.get(), &mut limits))?;
+            let domain = Owned::new(library.ibv_alloc_pd(context.get()), library.ibv_dealloc_pd)?;
+            (name, context, domain)
+        };
+        let numa_node = std::fs::read_to_string(format!("/sys/class/infiniband/{name}/device/numa_node"));
+        let device = Device::new(name, numa_node.ok().and_then(|text| text.trim().parse().ok()), &limits, Vec::new());
+        let mut opened = Self { domain, context, verbs, device };
+        for number in 1..=limits.phys_port_cnt {
+            opened.device.ports.push(Port::new(number, &opened.port(number)?, &opened.gids(number)));
+        }
+        Ok(opened)
+    }
+
+    fn port(&self, number: u8) -> io::Result<ibv_port_attr> {
+        let mut state = ibv_port_attr::default();
+        // SAFETY: the exported function fills in a leading part of the zeroed structure.
+        status(unsafe { self.verbs.library.ibv_query_port(self.context.get(), number, (&raw mut state).cast()) })?;
+        Ok(state)
+    }
+}
+
+impl Hca for Context {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn gids(&self, port: u8) -> Vec<Gid> {
+        let entry = |index: u8| {
+            let (context, mut entry) = (self.context.get(), ibv_gid_entry::default());
+            // SAFETY: each fills in the entry, and any bytes are a GID.
+            let (code, raw) = unsafe {
+                let code = match self.verbs.query_gid {
+                    Some(query) => query(context, port.into(), index.into(), &mut entry, 0, size_of::<ibv_gid_entry>()),
+                    None => self.verbs.library.ibv_query_gid(context, port, index.into(), &mut entry.gid),
+                };
+                (code, entry.gid.raw)
+            };
+            (code == 0 && raw != [0; 16]).then(|| Gid {
+                index,
+                address: raw.into(),
+                roce_v2: entry.gid_type == IBV_GID_TYPE_ROCE_V2,
+            })
+        };
+        (0..=u8::MAX).take(self.port(port).map_or(0, |state| state.gid_tbl_len as usize)).filter_map(entry).collect()
+    }
+
+    fn pkeys(&self, port: u8) -> Vec<u16> {
+        let entry = |index: u16| {
+            let mut pkey = 0;
+            // SAFETY: it writes one key, or leaves it 0, which is no partition.
+            unsafe { self.verbs.library.ibv_query_pkey(self.context.get(), port, index.into(), &mut pkey) };
+            u16::from_be(pkey)
+        };
+        (0..self.port(port).map_or(0, |state| state.pkey_tbl_len)).map(entry).collect()
+    }
+
+    fn register(
+        self: Arc<Self>,
+        addresses: Range<usize>,
+        access: ibv_access_flags,
+    ) -> io::Result<Arc<dyn Registration>> {
+        let (library, start) = (&self.verbs.library, std::ptr::with_exposed_provenance_mut(addresses.start));
+        // SAFETY: registering only pins the pages, and fails if they are not mapped.
+        let made = unsafe { library.ibv_reg_mr(self.domain.get(), start, addresses.len(), access as c_int) };
+        Ok(Arc::new(MemoryRegion { region: Owned::new(made, library.ibv_dereg_mr)?, _context: self }))
+    }
+
+    fn create_queues(self: Arc<Self>, completions: usize, receives: usize) -> io::Result<Arc<dyn Queues>> {
+        let library = &self.verbs.library;
+        let mut shape = ibv_srq_init_attr::default();
+        (shape.attr.max_wr, shape.attr.max_sge) = (receives as u32, 1);
+        // SAFETY: the context and domain are live, and the context's table does not change.
+        unsafe {
+            let made = library.ibv_create_cq(self.context.get(), completions as c_int, null_mut(), null_mut(), 0);
+            let completions = Owned::new(made, library.ibv_destroy_cq)?;
+            let receives = Owned::new(library.ibv_create_srq(self.domain.get(), &mut shape), library.ibv_destroy_srq)?;
+            Ok(Arc::new(SharedQueues { receives, completions, ops: (*self.context.get()).ops, context: self }))
+        }
+    }
+}
+
+struct MemoryRegion {
+    region: Owned<ibv_mr>,
+    _context: Arc<Context>,
+}
+
+impl Registration for MemoryRegion {
+    fn local_key(&self) -> u32 {
+        // SAFETY: the region is live.
+        unsafe { (*self.region.get()).lkey }
+    }
+
+    fn remote_key(&self) -> u32 {
+        // SAFETY: the region is live.
+        unsafe { (*self.region.get()).rkey }
+    }
+}
+
+struct SharedQueues {
+    receives: Owned<ibv_srq>,
+    completions: Owned<ibv_cq>,
+    /// The verbs of the data path are not exported. They are reached through this table.
+    ops: ibv_context_ops,
+    context: Arc<Context>,
+}
+
+fn provided<F>(verb: Option<F>) -> io::Result<F> {
+    verb.ok_or_else(|| io::ErrorKind::Unsupported.into())
+}
+
+impl Queues for SharedQueues {
+    fn create_pair(self: Arc<Self>, capacity: &mut ibv_qp_cap) -> io::Result<Box<dyn QueuePair>> {
+        let (library, completions) = (&self.context.verbs.library, self.completions.get());
+        let mut shape = ibv_qp_init_attr {
+            send_cq: completions,
+            recv_cq: completions,
+            srq: self.receives.get(),
+            cap: *capacity,
+            qp_type: IBV_QPT_RC,
+            ..Default::default()
+        };
+        // SAFETY: the domain and the queues are live.
+        let pair = Owned::new(
+            unsafe { library.ibv_create_qp(self.context.domain.get(), &mut shape) },
+            library.ibv_destroy_qp,
+        )?;
+        *capacity = shape.cap;
+        Ok(Box::new(Pair { pair, queues: self }))
+    }
+
+    unsafe fn post_receive(&self, id: u64, mut entry: ibv_sge) -> io::Result<()> {
+        let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut entry, num_sge: 1 };
+        // SAFETY: the caller vouches for the memory, and the request is read only during the call.
+        status(unsafe { provided(self.ops.post_srq_recv)?(self.receives.get(), &mut request, &mut null_mut()) })
+    }
+
+    fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize> {
+        // SAFETY: it writes no more completions than there is room for.
+        let got = unsafe {
+            provided(self.ops.poll_cq)?(self.completions.get(), completions.len() as c_int, completions.as_mut_ptr())
+        };
+        usize::try_from(got).map_err(|_| io::Error::other("the completion queue has failed"))
+    }
+}
+
+struct Pair {
+    pair: Owned<ibv_qp>,
+    queues: Arc<SharedQueues>,
+}
+
+impl QueuePair for Pair {
+    fn number(&self) -> u32 {
+        // SAFETY: the pair is live.
+        unsafe { (*self.pair.get()).qp_num }
+    }
+
+    fn modify(&mut self, mut attributes: ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()> {
+        // SAFETY: the pair is live, and the attributes hold no pointer.
+        status(unsafe {
+            self.queues.context.verbs.library.ibv_modify_qp(self.pair.get(), &mut attributes, mask as c_int)
+        })
+    }
+
+    unsafe fn post_send(&mut self, first: *mut ibv_send_wr) -> io::Result<()> {
+        // SAFETY: the caller vouches for the chain.
+        status(unsafe { provided(self.queues.ops.post_send)?(self.pair.get(), first, &mut null_mut()) })
+    }
+}
+
+/// Words for the status of a completion.
+pub(super) fn describe(status: ibv_wc_status) -> String {
+    match &*VERBS {
+        // SAFETY: it returns a static string for any status.
+        Ok(verbs) => unsafe { CStr::from_ptr(verbs.library.ibv_wc_status_str(status)) }.to_string_lossy().into_owned(),
+        Err(_) => format!("completion status {status}"),
+    }
+}

@@ -1,0 +1,21 @@
+//! Verbs RC, for InfiniBand and RoCE: one completion queue and one shared receive queue a rank,
+//! and a queue pair for each peer, connected on first use.
+
+mod connection;
+mod device;
+mod hca;
+mod library;
+mod link;
+#[cfg(test)]
+pub(crate) mod mock;
+mod pool;
+mod port;
+#[allow(warnings, clippy::all, clippy::restriction)]
+mod sys;
+
+pub use self::device::{Device, Gid, Port, devices};
+pub(crate) use self::hca::Hca;
+pub(crate) use self::library::open_all;
+pub(crate) use self::link::{Request, VerbsLink};
+pub(crate) use self::pool::{Pool, Slot};
+pub(crate) use self::port::Choice;

@@ -1,0 +1,57 @@
+//! A fixed number of registered slots. All staging on verbs comes from such pools, which bounds it.
+
+use std::sync::Arc;
+
+use memmap2::{Advice, MmapMut, MmapRaw};
+
+use crate::datatype::Region;
+use crate::error::{Context, Result};
+use crate::memory::{Access, Registrar, Registration};
+
+pub(crate) struct Pool {
+    registration: Arc<dyn Registration>,
+    memory: MmapRaw,
+    slot_len: usize,
+    free: Vec<Slot>,
+}
+
+/// The right to one slot of a pool.
+pub(crate) struct Slot(pub(super) usize);
+
+impl Pool {
+    pub(super) fn new(registrar: &Arc<dyn Registrar>, slots: usize, slot_len: usize, access: Access) -> Result<Self> {
+        let memory = MmapRaw::from(MmapMut::map_anon(slots * slot_len).cannot("map staging memory")?);
+        // After a fork, older kernels would move this process to a copy of the pages that the device knows.
+        memory.advise(Advice::DontFork).cannot("keep staging memory from child processes")?;
+        let start = memory.as_mut_ptr().expose_provenance();
+        let registration = registrar.clone().register(start..start + memory.len(), access)?;
+        Ok(Self { registration, memory, slot_len, free: (0..slots).rev().map(Slot).collect() })
+    }
+
+    pub fn slot_len(&self) -> usize {
+        self.slot_len
+    }
+
+    pub fn keys(&self) -> &dyn Registration {
+        &*self.registration
+    }
+
+    pub fn take(&mut self) -> Option<Slot> {
+        self.free.pop()
+    }
+
+    /// Gives back a slot that the device has finished with.
+    pub fn give(&mut self, slot: Slot) {
+        self.free.push(slot);
+    }
+
+    pub fn address(&self, slot: &Slot) -> *mut u8 {
+        self.memory.as_mut_ptr().wrapping_add(slot.0 * self.slot_len)
+    }
+
+    /// Lends out the slot's memory. The device must not be writing it.
+    pub fn with_region<R>(&self, slot: &Slot, work: impl FnOnce(&Region) -> R) -> R {
+        // SAFETY: the slot lies in the mapping, and its holder alone uses it.
+        work(&unsafe { Region::contiguous(self.address(slot), self.slot_len) })
+    }
+}
