@@ -31,6 +31,8 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("zcoll runs on 64-bit Linux");
 
+#[cfg(test)]
+mod allocations;
 mod bootstrap;
 mod collective;
 mod comm;

@@ -34,6 +34,9 @@ impl Model {
     }
 }
 
+/// The model has no contention. A ring uses only the links between neighbours, so it wins a near tie.
+const RING_FAVOUR: f64 = 0.95;
+
 /// A call as the choice sees it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Selector {
@@ -86,13 +89,25 @@ impl Selector {
         (self.ranks.ilog2(), if self.ranks.is_power_of_two() { 0.0 } else { 1.0 })
     }
 
+    fn doubling(&self, len: usize) -> f64 {
+        let (net, (rounds, uneven)) = (self.model, self.rounds());
+        // While only one pair has folded, its rank finds its partners' eager messages waiting.
+        let is_hidden = len <= Model::EAGER && self.ranks == (1 << rounds) + 1;
+        f64::from(rounds) * net.fold(len) + uneven * (net.fold(len) + if is_hidden { 0.0 } else { net.send(len) })
+    }
+
+    fn dissemination(&self, len: usize) -> f64 {
+        let blocks = |round: u32| (1 << round).min(self.ranks - (1 << round));
+        (0..self.ranks.next_power_of_two().ilog2()).map(|round| self.model.send(len / self.ranks * blocks(round))).sum()
+    }
+
     pub fn allreduce(&self, len: usize) -> Family {
         let (net, (rounds, uneven)) = (self.model, self.rounds());
         let there_and_back = |bytes| net.fold(bytes) + net.send(bytes);
         let costs = [
-            self.by_segment(len, |bytes| f64::from(rounds) * net.fold(bytes) + uneven * there_and_back(bytes)),
+            self.by_segment(len, |bytes| self.doubling(bytes)),
             Self::by_halves(len, rounds, there_and_back) + uneven * there_and_back(len),
-            (self.ranks - 1) as f64 * there_and_back(len / self.ranks),
+            RING_FAVOUR * (self.ranks - 1) as f64 * there_and_back(len / self.ranks),
         ];
         self.pick(&costs[..if self.any_order { 3 } else { 2 }])
     }
@@ -105,7 +120,6 @@ impl Selector {
 
     pub fn bcast(&self, len: usize) -> Family {
         let (net, rounds, pieces) = (self.model, self.ranks.next_power_of_two().ilog2(), self.segments(len));
-        let blocks = |round: u32| (len / self.ranks) * (1 << round).min(self.ranks - (1 << round));
         self.pick(&[
             // An eager message frees its sender before it arrives, so only the depth of the tree counts.
             if len <= Model::EAGER {
@@ -113,21 +127,19 @@ impl Selector {
             } else {
                 f64::from(rounds) * net.send(len)
             },
-            (0..rounds).map(|round| 2.0 * net.send(blocks(round))).sum(),
+            2.0 * self.dissemination(len),
             (self.ranks + pieces.count() - 2) as f64 * net.send(len.min(pieces.piece)),
         ])
     }
 
-    /// Both send the same bytes. The ring is kinder to a fabric, so it runs once its latency is lost in them.
     pub fn allgather(&self, len: usize) -> Family {
-        let ring_latency = self.ranks as f64 * self.model.send(Model::EAGER + 1);
-        self.pick(&[len as f64 * self.model.per_byte, 10.0 * ring_latency])
+        self.pick(&[self.dissemination(len), RING_FAVOUR * (self.ranks - 1) as f64 * self.model.send(len / self.ranks)])
     }
 
     /// Whether shares go straight to their owners. Otherwise it is an allreduce of which each keeps its share.
     pub fn reduce_scatter_is_pairwise(&self, len: usize) -> bool {
         let (net, (rounds, uneven)) = (self.model, self.rounds());
-        let doubling = self.by_segment(len, |bytes| (f64::from(rounds) + 2.0 * uneven) * net.fold(bytes));
+        let doubling = self.by_segment(len, |bytes| self.doubling(bytes));
         let halving = self.by_segment(len, |bytes| {
             let there_and_back = |bytes| net.fold(bytes) + net.send(bytes);
             Self::by_halves(bytes, rounds, there_and_back) + uneven * there_and_back(bytes)

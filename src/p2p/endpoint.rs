@@ -7,6 +7,7 @@ use slab::Slab;
 
 use super::matching::Matcher;
 use super::packet::*;
+use super::rdma::Spares;
 use super::transfer::{Phase, Transfer, send_eagerly};
 use super::wire::{Accounts, Route, Wire};
 use super::{Envelope, Fold, Payload, Receipt};
@@ -23,6 +24,11 @@ fn index(handle: u64) -> usize {
     handle as u32 as usize
 }
 
+#[inline]
+fn find(transfers: &mut Slab<Transfer>, handle: u64) -> Option<&mut Transfer> {
+    transfers.get_mut(index(handle)).filter(|transfer| transfer.side.own == handle)
+}
+
 pub(crate) struct Endpoint {
     /// First, so that the queue pairs are gone before any transfer lets go of its memory.
     wire: Wire,
@@ -36,6 +42,7 @@ struct Table {
     transfers: Slab<Transfer>,
     serial: u32,
     matcher: Matcher,
+    spares: Spares,
     /// The transfers that need turns, oldest first.
     active: Vec<usize>,
     /// The peers of sends whose first packet had to wait. Later sends wait behind them.
@@ -52,11 +59,6 @@ impl Table {
         let handle = u64::from(self.serial) << 32 | entry.key() as u64;
         entry.insert(Transfer::new(envelope, sending, payload, fold, handle));
         Handle(handle)
-    }
-
-    #[inline]
-    fn find(&mut self, handle: u64) -> Option<&mut Transfer> {
-        self.transfers.get_mut(index(handle)).filter(|transfer| transfer.side.own == handle)
     }
 
     #[inline]
@@ -86,13 +88,14 @@ impl Table {
                 }
             }
             Arrival::Packet { peer, header, payload } => {
-                let heeded = self.find(header.target).is_some_and(|transfer| transfer.hear(&header, payload, tally));
+                let heeded = find(&mut self.transfers, header.target)
+                    .is_some_and(|transfer| transfer.hear(&header, payload, &mut self.spares, tally));
                 if !heeded && header.kind == OFFER {
                     self.replies.push((peer, Header { kind: REFUSE, target: header.source, ..Header::default() }));
                 }
             }
             Arrival::Moved { token } => {
-                if let Some(Transfer { phase: Phase::Moving(mover), .. }) = self.find(token) {
+                if let Some(Transfer { phase: Phase::Moving(mover), .. }) = find(&mut self.transfers, token) {
                     mover.complete();
                 }
             }
@@ -118,7 +121,7 @@ impl Table {
         if is_announcing(transfer) && transfer.side.error.is_none() && self.held_up.contains(&peer) {
             return false;
         }
-        let moved = transfer.advance(wire, &mut self.replies);
+        let moved = transfer.advance(wire, &mut self.spares, &mut self.replies);
         if is_announcing(transfer) {
             self.held_up.push(peer);
         }

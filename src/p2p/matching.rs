@@ -15,7 +15,6 @@ pub(super) struct Unexpected {
     pub payload: Vec<u8>,
 }
 
-#[derive(Default)]
 pub(super) struct Matcher {
     /// Receives that wait for a message, with their transfers.
     posted: VecDeque<(Envelope, usize)>,
@@ -28,6 +27,19 @@ fn matches(wanted: &Envelope, peer: usize, header: &Header) -> bool {
     wanted.context == header.target
         && wanted.peer.is_none_or(|source| source == peer)
         && !matches!(wanted.tag, Tag::Is(tag) | Tag::Exact(tag) if tag != header.tag)
+}
+
+/// Whether a message comes early is a matter of timing, so the room for some is made at the start.
+impl Default for Matcher {
+    fn default() -> Self {
+        let mut spare = Vec::with_capacity(SPARE_BUFFERS);
+        spare.resize_with(SPARE_BUFFERS / 4, || Vec::with_capacity(8 << 10));
+        Self {
+            posted: VecDeque::with_capacity(SPARE_BUFFERS),
+            unexpected: VecDeque::with_capacity(SPARE_BUFFERS),
+            spare,
+        }
+    }
 }
 
 impl Matcher {
@@ -71,6 +83,10 @@ impl Matcher {
 
     #[cfg(test)]
     pub fn unexpected_bytes(&self) -> usize {
-        self.unexpected.iter().map(|early| early.payload.len()).sum()
+        self.unexpected
+            .iter()
+            .filter(|early| early.header.kind == super::packet::EAGER)
+            .map(|early| early.payload.len())
+            .sum()
     }
 }

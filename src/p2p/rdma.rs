@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 
 use super::packet::{DONE, OFFER};
-use super::transfer::Side;
+use super::transfer::{Phase, Side};
 use super::wire::Wire;
 use crate::error::Result;
 use crate::sge::{Reach, Sge, gather};
@@ -46,6 +46,35 @@ pub(super) fn should_pull(side: &Side, piece: usize, wire: &mut Wire) -> bool {
             Reach::Local => piece > 0,
             Reach::Remote => fewer_requests,
         }
+}
+
+/// The states of finished transfers, kept for their allocations.
+#[derive(Default)]
+pub(super) struct Spares {
+    offerers: Vec<Offerer>,
+    movers: Vec<Mover>,
+}
+
+impl Spares {
+    pub fn offerer(&mut self) -> Offerer {
+        let open = self.offerers.pop().map_or_else(|| VecDeque::with_capacity(OPEN_OFFERS), |used| used.open);
+        Offerer { open, ..Offerer::default() }
+    }
+
+    pub fn mover(&mut self) -> Mover {
+        let Mover { mut remote, posted, requests, list, .. } = self.movers.pop().unwrap_or_default();
+        remote.clear();
+        Mover { remote, posted, requests, list, ..Mover::default() }
+    }
+
+    /// Takes a state that has finished or wound down.
+    pub fn keep(&mut self, phase: Phase) {
+        match phase {
+            Phase::Offering(offerer) => self.offerers.push(offerer),
+            Phase::Moving(mover) => self.movers.push(mover),
+            _ => {}
+        }
+    }
 }
 
 struct Offer {

@@ -1,7 +1,7 @@
 //! One side of one message, from its announcement to its last byte.
 
 use super::packet::*;
-use super::rdma::{self, Mover, Offerer};
+use super::rdma::{self, Mover, Offerer, Spares};
 use super::wire::Wire;
 use super::{Envelope, Fold, Payload, Receipt, Tag};
 use crate::convertor::{Place, combine, copy};
@@ -138,14 +138,14 @@ impl Transfer {
     }
 
     /// Takes a later packet from the peer's transfer. Returns `false` for an offer that it will not act on.
-    pub fn hear(&mut self, header: &Header, payload: &[u8], tally: &Tally) -> bool {
+    pub fn hear(&mut self, header: &Header, payload: &[u8], spares: &mut Spares, tally: &Tally) -> bool {
         let side = &mut self.side;
         if matches!(self.phase, Phase::Announced) && side.error.is_none() {
             side.remote = header.source;
             self.phase = match header.kind {
                 CLEAR => Phase::Streaming { unit: header.len as usize },
-                PULL => Phase::Offering(Offerer::default()),
-                _ => Phase::Moving(Mover::default()),
+                PULL => Phase::Offering(spares.offerer()),
+                _ => Phase::Moving(spares.mover()),
             };
         }
         match (&mut self.phase, header.kind) {
@@ -175,10 +175,10 @@ impl Transfer {
     }
 
     /// Goes as far as it can without waiting, and returns whether it got anywhere.
-    pub fn advance(&mut self, wire: &mut Wire, replies: &mut Vec<(usize, Header)>) -> bool {
+    pub fn advance(&mut self, wire: &mut Wire, spares: &mut Spares, replies: &mut Vec<(usize, Header)>) -> bool {
         let mut moved = false;
         while self.side.error.is_none() {
-            match self.step(wire) {
+            match self.step(wire, spares) {
                 Ok(Step::Blocked) => return moved,
                 Ok(Step::Yield) => return true,
                 Ok(Step::Again) => moved = true,
@@ -196,12 +196,12 @@ impl Transfer {
             _ => true,
         };
         if quiet {
-            self.phase = Phase::Done;
+            spares.keep(std::mem::replace(&mut self.phase, Phase::Done));
         }
         quiet
     }
 
-    fn step(&mut self, wire: &mut Wire) -> Result<Step> {
+    fn step(&mut self, wire: &mut Wire, spares: &mut Spares) -> Result<Step> {
         let side = &self.side;
         let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
         let next = match &mut self.phase {
@@ -216,8 +216,8 @@ impl Transfer {
             }
             &mut Phase::Matched { piece } if wire.is_over_verbs(peer) && len > 0 => {
                 match rdma::should_pull(side, piece, wire) {
-                    true => wire.send_empty(peer, side.header(PULL))?.then(|| Phase::Moving(Mover::default())),
-                    false => Some(Phase::Offering(Offerer::default())),
+                    true => wire.send_empty(peer, side.header(PULL))?.then(|| Phase::Moving(spares.mover())),
+                    false => Some(Phase::Offering(spares.offerer())),
                 }
             }
             Phase::Matched { .. } => {
@@ -244,7 +244,7 @@ impl Transfer {
             Phase::Draining => wire.link(peer).is_handed_over(peer).then_some(Phase::Done),
             Phase::Announced | Phase::Posted | Phase::Streaming { .. } | Phase::Done => None,
         };
-        Ok(Step::again_if(next.map(|phase| self.phase = phase).is_some()))
+        Ok(Step::again_if(next.map(|phase| spares.keep(std::mem::replace(&mut self.phase, phase))).is_some()))
     }
 }
 

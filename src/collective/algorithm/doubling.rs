@@ -20,7 +20,9 @@ pub async fn allreduce(runner: &mut impl Runner, input: Data, output: Data) -> R
             runner.round([Step::Send { to: peer, data: own }, fold]).await?;
             own = into;
         }
-        runner.post(Step::Copy { to: output, from: own });
+        if own != output {
+            runner.round([Step::Copy { to: output, from: own }]).await?;
+        }
     }
     team.leave(runner, output).await
 }

@@ -1,0 +1,116 @@
+//! Faults end in an error on every rank that waits, and never in a hang or a wrong byte.
+
+use super::*;
+
+#[test]
+fn ranks_that_disagree_see_both_calls() {
+    type Odd = fn(&mut Comm) -> Result<()>;
+    let odd_calls: [(Odd, &str); 5] = [
+        (|comm| comm.allreduce(&mut [0f32; 5], Op::Sum), "allreduce of 5 f32 with sum"),
+        (|comm| comm.allreduce(&mut vec![0f32; 1_000_000], Op::Sum), "allreduce of 1000000 f32"),
+        (|comm| comm.allreduce(&mut [0i32; 4], Op::Sum), "allreduce of 4 i32"),
+        (|comm| comm.allreduce(&mut [0f32; 4], Op::Max), "with max"),
+        (|comm| comm.bcast(&mut [0f32; 4], 0), "bcast of 4 f32 at root 0"),
+    ];
+    for (odd, words) in odd_calls {
+        for setup in Setup::all() {
+            let in_step = Barrier::new(3);
+            let outcomes = setup.run(3, |mut comm| {
+                let outcome = if comm.rank() == 2 { odd(&mut comm) } else { comm.allreduce(&mut [0f32; 4], Op::Sum) };
+                in_step.wait();
+                assert_eq!(comm.barrier(), outcome);
+                outcome
+            });
+            for outcome in outcomes {
+                let shows_both = |text: &str| text.contains(words) && text.contains("allreduce of 4 f32 with sum");
+                assert!(matches!(&outcome, Err(Error::Mismatch(text)) if shows_both(text)), "{outcome:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_drops_the_communicator_or_leaves_is_named() {
+    for (setup, leaves) in Setup::all().into_iter().flat_map(|setup| [(setup.clone(), false), (setup, true)]) {
+        setup.run(3, |mut world| {
+            let mut comm = world.dup().unwrap();
+            if comm.rank() == 1 {
+                drop(comm);
+            } else {
+                let outcome = comm.allreduce(&mut vec![0u8; 100_000], Op::Sum);
+                assert!(matches!(outcome, Err(Error::RankLost { rank: 1, .. })), "{outcome:?}");
+            }
+            if !leaves {
+                world.barrier().unwrap();
+            }
+        });
+    }
+}
+
+#[test]
+fn a_root_that_has_left_has_still_delivered() {
+    for setup in Setup::all() {
+        setup.run(3, |mut comm| {
+            comm.barrier().unwrap();
+            let mut value = comm.rank() + 40;
+            if comm.rank() > 0 {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            comm.bcast(&mut value, 0).unwrap();
+            assert_eq!(value, 40);
+        });
+    }
+}
+
+#[test]
+fn a_closure_that_panics_fails_the_call() {
+    let op = Op::commutative(|_: u8, _| std::panic::resume_unwind(Box::new(())));
+    for setup in Setup::all() {
+        for outcome in setup.run(3, |mut comm| comm.allreduce(&mut vec![0u8; 300_000], op.clone())) {
+            assert!(outcome.unwrap_err().to_string().contains("closure of a user op panicked"));
+        }
+    }
+}
+
+#[test]
+fn a_message_that_does_not_fit_is_an_error_and_writes_nothing() {
+    Setup::shm().run(1, |mut comm| {
+        let mut room = [7i32; 2];
+        let error = comm.sendrecv(&[1i32; 3], 0, &mut room, 0, 0).unwrap_err();
+        assert_eq!(
+            (error.to_string().as_str(), room),
+            ("ranks disagree: rank 0 of the job sent 3 i32 where its receiver takes 2 i32", [7; 2])
+        );
+    });
+}
+
+#[test]
+fn a_failed_work_request_ends_in_right_data_or_an_error() {
+    let mut errors = 0;
+    for seed in 0..40 {
+        let setup = Setup::verbs(Config { seed, ..Config::ROCE });
+        setup.fabric().fail_request(seed as usize * 2);
+        let outcomes = setup.run(3, |mut comm| {
+            let rows = layout("vector(64,1024,1100,f64)");
+            let mut data = filled(&rows, |i| i as f64);
+            comm.allreduce(rows.view_mut(&mut data)?, Op::Sum)
+                .map(|()| assert!(data == filled(&rows, |i| 3.0 * i as f64)))
+        });
+        errors += usize::from(outcomes.iter().any(Result::is_err));
+    }
+    assert!(errors > 20);
+}
+
+#[test]
+fn a_fault_at_start_up_is_the_same_error_on_every_rank() {
+    let faults = [
+        (("ZCOLL_SEGMENT", "4k"), "ZCOLL_SEGMENT differs between ranks 0 and 1"),
+        (("ZCOLL_DEVICE", "mlx9"), "no active RDMA port on mlx9"),
+    ];
+    for ((name, value), words) in faults {
+        let extra = |rank| if rank == 1 { vec![(name, value.to_owned())] } else { Vec::new() };
+        for error in Setup::verbs(Config::ROCE).try_run(3, extra, |comm| comm.unwrap_err().to_string()) {
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

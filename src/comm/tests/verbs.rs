@@ -1,0 +1,149 @@
+//! What is posted to the device.
+
+use std::ops::Range;
+
+use super::*;
+use crate::transport::verbs::mock::{MAX_SGE, Posted};
+
+const CONTIGUOUS: &str = "contiguous(262144,f64)";
+const RUNS_32K: &str = "vector(64,4096,8192,f64)";
+const RUNS_2K: &str = "vector(1024,256,384,f64)";
+const SHORT: &str = "vector(262144,1,2,f64)";
+const BYTES: u64 = 2 << 20;
+
+struct Outcome {
+    buffer: Range<usize>,
+    counters: Counters,
+}
+
+/// Runs a bcast from rank 0, or an allreduce, between two layouts.
+fn run(config: Config, layouts: [&str; 2], in_heap: bool, reduce: bool) -> (Vec<Outcome>, Vec<Posted>) {
+    let setup = Setup::verbs(config).with("ZCOLL_ALGORITHM", if reduce { "bandwidth" } else { "auto" });
+    let outcomes = setup.run(2, |mut comm| {
+        let (rank, datatype) = (comm.rank(), layout(layouts[comm.rank()]));
+        let mut private = filled(&datatype, |i| (i + rank) as f64);
+        let mut heap = Buffer::from_slice(&private).unwrap();
+        let data: &mut [f64] = if in_heap { &mut heap } else { &mut private };
+        let view = datatype.view_mut(data).unwrap();
+        if reduce { comm.allreduce(view, Op::Sum) } else { comm.bcast(view, 0) }.unwrap();
+        assert!(data == filled(&datatype, |i| if reduce { 2 * i + 1 } else { i } as f64));
+        Outcome { buffer: data.as_ptr_range().start.addr()..data.as_ptr_range().end.addr(), counters: comm.counters() }
+    });
+    (outcomes, setup.fabric().posted().into_iter().filter(|posted| posted.remote.is_some()).collect())
+}
+
+#[test]
+fn long_runs_stay_in_user_memory_and_lists_fill_up() {
+    // The two layouts, and whether one side has enough runs in a piece of the other to fill a list.
+    let pairs = [
+        ([RUNS_2K, CONTIGUOUS], true),
+        ([CONTIGUOUS, RUNS_2K], true),
+        ([RUNS_32K, CONTIGUOUS], true),
+        ([RUNS_32K, RUNS_32K], false),
+        ([RUNS_2K, SHORT], true),
+        ([SHORT, RUNS_2K], true),
+        ([SHORT, RUNS_32K], false),
+    ];
+    for (config, in_heap, reduce) in [Config::ROCE, Config::INFINIBAND]
+        .into_iter()
+        .flat_map(|config| (0..4).map(move |i| (config, i & 1 > 0, i & 2 > 0)))
+    {
+        for (layouts, fills) in pairs {
+            let (outcomes, posted) = run(config, layouts, in_heap, reduce);
+            let case = format!("{layouts:?}, heap {in_heap}, reduce {reduce}");
+            for (rank, Outcome { buffer, counters }) in outcomes.iter().enumerate() {
+                let inside = |range: &&Range<usize>| buffer.start <= range.start && range.end <= buffer.end;
+                let ranges = posted
+                    .iter()
+                    .flat_map(|each| if each.device == rank { &each.entries } else { each.remote.as_slice() });
+                let touched: usize = ranges.filter(inside).map(Range::len).sum();
+                // In an allreduce a rank sends all the bytes, gathers half, and stages the half that it reduces.
+                let (direct, staged) = match (layouts[rank], reduce) {
+                    (SHORT, _) => (0, if reduce { 2 * BYTES } else { BYTES }),
+                    (_, true) => (BYTES + BYTES / 2, BYTES / 2),
+                    (_, false) => (BYTES, 0),
+                };
+                let counted = counters.zero_copy_bytes + counters.zero_copy_received_bytes;
+                assert_eq!(
+                    (touched as u64, counted, counters.staged_bytes),
+                    (direct, direct, staged),
+                    "rank {rank}: {case}"
+                );
+                assert_eq!(counters.registrations, u64::from(direct > 0), "rank {rank}: {case}");
+            }
+            // An allreduce moves the message twice over, and the second time is its gather phase.
+            let mut moved = 0;
+            let mut last_phase = posted.iter().rev().take_while(|each| {
+                moved += each.entries.iter().map(Range::len).sum::<usize>();
+                moved as u64 <= BYTES
+            });
+            assert_eq!(last_phase.any(|each| each.entries.len() == MAX_SGE), fills, "{case}");
+        }
+    }
+}
+
+#[test]
+fn a_message_is_split_at_the_ports_limit() {
+    let (_, posted) = run(Config { max_message: 100_000, ..Config::INFINIBAND }, [CONTIGUOUS; 2], false, false);
+    assert_eq!(posted.len(), (BYTES as usize).div_ceil(100_000));
+}
+
+#[test]
+fn a_slice_that_cannot_be_registered_is_staged() {
+    let (outcomes, _) = run(Config { max_registration: 3 << 20, ..Config::ROCE }, [RUNS_32K, CONTIGUOUS], false, false);
+    assert_eq!(outcomes.iter().map(|outcome| outcome.counters.staged_bytes).collect::<Vec<_>>(), [BYTES, 0]);
+}
+
+#[test]
+fn small_messages_go_inline_and_others_eagerly() {
+    let setup = Setup::verbs(Config::ROCE);
+    setup.run(2, |mut comm| [8, 4096].map(|len| comm.bcast(&mut vec![0u8; len], 0).unwrap()));
+    let sends: Vec<_> = setup
+        .fabric()
+        .posted()
+        .iter()
+        .map(|each| (each.is_inline, each.entries[0].len(), each.remote.is_some()))
+        .collect();
+    assert_eq!(sends, [(true, 48 + 8, false), (false, 48 + 4096, false)]);
+}
+
+#[test]
+fn a_buffer_is_registered_once_and_a_slice_for_each_call() {
+    Setup::verbs(Config::ROCE).run(2, |mut comm| {
+        let (mut buffer, mut slice) = (Buffer::<u8>::zeroed(1 << 20).unwrap(), vec![0u8; 1 << 20]);
+        (0..3).for_each(|turn| comm.bcast(&mut buffer[turn << 10..], 0).unwrap());
+        assert_eq!(comm.counters().registrations, 1);
+        (0..3).for_each(|_| comm.bcast(&mut slice, 0).unwrap());
+        assert_eq!(comm.counters().registrations, 4);
+    });
+}
+
+#[test]
+fn a_receive_queue_of_one_only_slows_the_job() {
+    let setup = Setup::verbs(Config::ROCE).with("ZCOLL_RECEIVE_QUEUE", 1);
+    setup.run(4, |mut comm| {
+        for count in [1, 500, 100_000] {
+            let (input, mut output) = (vec![comm.rank(); 4 * count], vec![9; 4 * count]);
+            comm.alltoall(&input, &mut output).unwrap();
+            assert!(output.iter().enumerate().all(|(i, &from)| from == i / count));
+        }
+    });
+    assert!(setup.fabric().receiver_not_ready() > 0);
+}
+
+#[test]
+fn a_rank_connects_only_to_the_peers_that_it_talks_to() {
+    let setup = Setup::verbs(Config::ROCE);
+    let in_step = Barrier::new(16);
+    let objects = setup.run(16, |mut comm| {
+        in_step.wait();
+        let before = setup.fabric().live_objects();
+        in_step.wait();
+        comm.allreduce(&mut 1, Op::Sum).unwrap();
+        in_step.wait();
+        let after = setup.fabric().live_objects();
+        in_step.wait();
+        after - before
+    });
+    assert_eq!(objects[0], 16 * 4);
+}

@@ -1,0 +1,329 @@
+//! The mock's state, and its rules. Every poll, by any device, moves the whole fabric on a tick.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::io;
+use std::ops::Range;
+use std::ptr::with_exposed_provenance_mut;
+
+use super::super::sys::*;
+use super::{Config, MAX_READS, PKEYS, gids, lid, mtu};
+
+/// A work request as tests see it.
+#[derive(Clone, Debug)]
+pub(crate) struct Posted {
+    pub device: usize,
+    pub is_inline: bool,
+    pub entries: Vec<Range<usize>>,
+    /// For a read or a write.
+    pub remote: Option<Range<usize>>,
+}
+
+pub(super) struct Region {
+    device: usize,
+    addresses: Range<usize>,
+    access: ibv_access_flags,
+}
+
+#[derive(Default)]
+struct DeviceQueues {
+    completions: VecDeque<(ibv_wc, usize)>,
+    receives: VecDeque<(u64, ibv_sge)>,
+    capacity: (usize, usize),
+}
+
+#[derive(Default)]
+pub(super) struct PairState {
+    device: usize,
+    capacity: ibv_qp_cap,
+    state: ibv_qp_state,
+    /// The attributes of RTR and of RTS.
+    receiving: ibv_qp_attr,
+    sending: ibv_qp_attr,
+    queue: VecDeque<Work>,
+    /// Places in the send queue. They come free only when a later completion is polled.
+    taken: usize,
+    unreported: usize,
+}
+
+struct Work {
+    id: u64,
+    opcode: ibv_wr_opcode,
+    signalled: bool,
+    entries: Vec<ibv_sge>,
+    inline: Option<Vec<u8>>,
+    remote: (u64, u32),
+    due: u64,
+    doomed: bool,
+}
+
+pub(super) struct Wire {
+    pub config: Config,
+    pub regions: HashMap<u32, Region>,
+    pub pairs: BTreeMap<u32, PairState>,
+    queues: HashMap<usize, DeviceQueues>,
+    pub log: Vec<Posted>,
+    pub violations: Vec<String>,
+    pub not_ready: usize,
+    pub doomed: Option<usize>,
+    names: u32,
+    now: u64,
+    rng: fastrand::Rng,
+}
+
+fn range(entry: &ibv_sge) -> Range<usize> {
+    entry.addr as usize..entry.addr as usize + entry.length as usize
+}
+
+/// # Safety
+/// The memory is valid, as the poster of a work request promises and its keys show.
+unsafe fn bytes<'a>(addresses: Range<usize>) -> &'a mut [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(addresses.start), addresses.len()) }
+}
+
+impl Wire {
+    pub fn new(config: Config) -> Self {
+        let (regions, pairs, queues, log, violations) = Default::default();
+        let rng = fastrand::Rng::with_seed(config.seed);
+        Self { config, regions, pairs, queues, log, violations, not_ready: 0, doomed: None, names: 0, now: 0, rng }
+    }
+
+    /// Records and refuses the first rule that is broken.
+    fn require(&mut self, rules: &[(bool, &str)]) -> io::Result<()> {
+        let Some((_, what)) = rules.iter().find(|rule| !rule.0) else { return Ok(()) };
+        self.violations.push((*what).into());
+        Err(io::Error::from_raw_os_error(libc::EINVAL))
+    }
+
+    pub fn register(&mut self, device: usize, addresses: Range<usize>, access: ibv_access_flags) -> io::Result<u32> {
+        let may_write = access & IBV_ACCESS_REMOTE_WRITE == 0 || access & IBV_ACCESS_LOCAL_WRITE != 0;
+        self.require(&[(may_write, "remote write without local write"), (!addresses.is_empty(), "an empty region")])?;
+        if addresses.len() > self.config.max_registration {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
+        self.names += 1;
+        self.regions.insert(self.names, Region { device, addresses, access });
+        Ok(self.names)
+    }
+
+    pub fn create_queues(&mut self, device: usize, completions: usize, receives: usize) {
+        self.queues.insert(device, DeviceQueues { capacity: (completions, receives), ..Default::default() });
+    }
+
+    pub fn create_pair(&mut self, device: usize, capacity: ibv_qp_cap) -> u32 {
+        self.names += 1;
+        self.pairs.insert(self.names, PairState { device, capacity, ..Default::default() });
+        self.names
+    }
+
+    pub fn modify(&mut self, number: u32, to: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()> {
+        let PairState { device, state, .. } = self.pairs[&number];
+        let (path, ethernet) = (&to.ah_attr, self.config.ethernet);
+        let needs = |attributes: &[ibv_qp_attr_mask]| {
+            (mask == attributes.iter().fold(IBV_QP_STATE, |all, one| all | one), "the wrong attributes")
+        };
+        let source = gids(self.config, device).into_iter().find(|gid| gid.index == path.grh.sgid_index);
+        match (state, to.qp_state) {
+            (_, IBV_QPS_ERR) => self.require(&[needs(&[])]),
+            (IBV_QPS_RESET, IBV_QPS_INIT) => self.require(&[
+                needs(&[IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_ACCESS_FLAGS]),
+                (to.port_num == 2, "a port that is down"),
+                (PKEYS.get(usize::from(to.pkey_index)).is_some_and(|&pkey| pkey != 0), "no such partition"),
+            ]),
+            (IBV_QPS_INIT, IBV_QPS_RTR) => self.require(&[
+                needs(&[
+                    IBV_QP_AV,
+                    IBV_QP_PATH_MTU,
+                    IBV_QP_DEST_QPN,
+                    IBV_QP_RQ_PSN,
+                    IBV_QP_MAX_DEST_RD_ATOMIC,
+                    IBV_QP_MIN_RNR_TIMER,
+                ]),
+                (path.port_num == 2, "a path from another port"),
+                (!ethernet || (path.is_global == 1 && path.grh.hop_limit > 1), "RoCE without a global route"),
+                (!ethernet || source.is_some_and(|gid| gid.roce_v2 && !gid.is_link_local()), "a GID that routers drop"),
+                ((IBV_MTU_256..=mtu(device)).contains(&to.path_mtu), "an MTU that the port lacks"),
+                (to.max_dest_rd_atomic <= MAX_READS && to.rq_psn < 1 << 24, "a value out of range"),
+            ]),
+            (IBV_QPS_RTR, IBV_QPS_RTS) => self.require(&[
+                needs(&[IBV_QP_SQ_PSN, IBV_QP_TIMEOUT, IBV_QP_RETRY_CNT, IBV_QP_RNR_RETRY, IBV_QP_MAX_QP_RD_ATOMIC]),
+                (to.max_rd_atomic <= MAX_READS && to.retry_cnt <= 7 && to.timeout < 32, "a value out of range"),
+            ]),
+            _ => self.require(&[(false, "a change of state that does not exist")]),
+        }?;
+        let pair = self.pairs.get_mut(&number).expect("it was just looked at");
+        pair.state = to.qp_state;
+        match to.qp_state {
+            IBV_QPS_RTR => pair.receiving = *to,
+            IBV_QPS_RTS => pair.sending = *to,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn post_receive(&mut self, device: usize, id: u64, entry: ibv_sge) -> io::Result<()> {
+        let queues = &self.queues[&device];
+        self.require(&[(queues.receives.len() < queues.capacity.1, "a full receive queue")])?;
+        self.queues.entry(device).or_default().receives.push_back((id, entry));
+        Ok(())
+    }
+
+    /// # Safety
+    /// The request's list is valid, and for an inline send so is the memory in it.
+    pub unsafe fn post_send(&mut self, number: u32, request: &ibv_send_wr) -> io::Result<()> {
+        // SAFETY: the caller's promise. Any bits are valid in the union's fields.
+        let (entries, rdma): (Vec<_>, _) =
+            unsafe { ((0..request.num_sge as usize).map(|i| *request.sg_list.add(i)).collect(), request.wr.rdma) };
+        let PairState { device, capacity, state, taken, .. } = self.pairs[&number];
+        let (len, is_inline) = (
+            entries.iter().map(|entry| entry.length as usize).sum::<usize>(),
+            request.send_flags & IBV_SEND_INLINE != 0,
+        );
+        self.require(&[
+            (matches!(state, IBV_QPS_RTS | IBV_QPS_ERR), "a send before RTS"),
+            (taken < capacity.max_send_wr as usize, "a full send queue"),
+            (entries.len() <= capacity.max_send_sge as usize, "too many entries"),
+            (entries.iter().all(|entry| entry.length > 0), "an empty entry"),
+            (len <= self.config.max_message, "a message that is too long"),
+            (!is_inline || len <= capacity.max_inline_data as usize, "too much inline data"),
+        ])?;
+        let remote =
+            (request.opcode != IBV_WR_SEND).then(|| rdma.remote_addr as usize..rdma.remote_addr as usize + len);
+        self.log.push(Posted { device, is_inline, entries: entries.iter().map(range).collect(), remote });
+        // SAFETY: the caller's promise.
+        let inline =
+            is_inline.then(|| entries.iter().flat_map(|entry| unsafe { bytes(range(entry)) }.to_vec()).collect());
+        let doomed = self.doomed == Some(0);
+        self.doomed = self.doomed.and_then(|nth| nth.checked_sub(1));
+        let (signalled, due) = (request.send_flags & IBV_SEND_SIGNALED != 0, self.now + self.rng.u64(1..6));
+        let pair = self.pairs.get_mut(&number).expect("it was just looked at");
+        pair.taken += 1;
+        let (id, opcode, remote) = (request.wr_id, request.opcode, (rdma.remote_addr, rdma.rkey));
+        pair.queue.push_back(Work { id, opcode, signalled, entries, inline, remote, due, doomed });
+        Ok(())
+    }
+
+    pub fn poll(&mut self, device: usize, out: &mut [ibv_wc]) -> usize {
+        self.now += 1;
+        for number in self.pairs.keys().copied().collect::<Vec<_>>() {
+            while self.execute_next(number) {}
+        }
+        let queue = &mut self.queues.entry(device).or_default().completions;
+        let count = out.len().min(queue.len());
+        for (slot, (completion, freed)) in out.iter_mut().zip(queue.drain(..count)) {
+            *slot = completion;
+            self.pairs.entry(completion.qp_num).and_modify(|pair| pair.taken -= freed);
+        }
+        count
+    }
+
+    /// Carries out a pair's oldest request if it is due, and returns whether it did.
+    fn execute_next(&mut self, number: u32) -> bool {
+        let Some(work) = self.pairs.get_mut(&number).and_then(|pair| pair.queue.pop_front()) else { return false };
+        let outcome = match self.pairs[&number].state {
+            IBV_QPS_ERR => Some(IBV_WC_WR_FLUSH_ERR),
+            _ if work.due > self.now => None,
+            _ => self.execute(number, &work).unwrap_or_else(Some),
+        };
+        let pair = self.pairs.get_mut(&number).expect("it was just looked at");
+        let Some(status) = outcome else {
+            pair.queue.push_front(work);
+            return false;
+        };
+        pair.unreported += 1;
+        if status != IBV_WC_SUCCESS {
+            pair.state = IBV_QPS_ERR;
+        }
+        if work.signalled || status != IBV_WC_SUCCESS {
+            let (device, freed) = (pair.device, std::mem::take(&mut pair.unreported));
+            self.complete(device, ibv_wc { wr_id: work.id, status, qp_num: number, ..Default::default() }, freed);
+        }
+        true
+    }
+
+    fn complete(&mut self, device: usize, completion: ibv_wc, freed: usize) {
+        let queues = self.queues.entry(device).or_default();
+        queues.completions.push_back((completion, freed));
+        let fits = queues.completions.len() <= queues.capacity.0;
+        let _ = self.require(&[(fits, "an overrun of the completion queue")]);
+    }
+
+    /// The memory at these addresses, if the key covers it with this access.
+    fn reach(
+        &mut self,
+        device: usize,
+        key: u32,
+        addresses: Range<usize>,
+        access: ibv_access_flags,
+    ) -> Result<&'static mut [u8], ibv_wc_status> {
+        let is_remote = access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) != 0;
+        let region = self.regions.get(&if is_remote { !key } else { key }).filter(|region| region.device == device);
+        let rules = [
+            (region.is_some(), if is_remote { "a bad remote key" } else { "a bad local key" }),
+            (
+                region.is_some_and(|region| {
+                    region.addresses.start <= addresses.start && addresses.end <= region.addresses.end
+                }),
+                "a range outside its region",
+            ),
+            (region.is_some_and(|region| region.access & access == access), "an access that was not granted"),
+        ];
+        self.require(&rules).map_err(|_| if is_remote { IBV_WC_REM_ACCESS_ERR } else { IBV_WC_LOC_PROT_ERR })?;
+        // SAFETY: the memory is registered, and the fabric is locked.
+        Ok(unsafe { bytes(addresses) })
+    }
+
+    /// `None` if the receiver is not ready.
+    fn execute(&mut self, number: u32, work: &Work) -> Result<Option<ibv_wc_status>, ibv_wc_status> {
+        let PairState { device, receiving: ours, sending, .. } = self.pairs[&number];
+        let peer = self.pairs.get(&ours.dest_qp_num).filter(|peer| peer.state != IBV_QPS_ERR && !work.doomed);
+        let &PairState { device: far, receiving: theirs, state, .. } = peer.ok_or(IBV_WC_RETRY_EXC_ERR)?;
+        // SAFETY: any bytes are a GID.
+        let by_gid =
+            gids(self.config, far).iter().any(|gid| gid.address.octets() == unsafe { ours.ah_attr.grh.dgid.raw });
+        self.require(&[
+            (state >= IBV_QPS_RTR, "a send to a pair that cannot receive yet"),
+            (if self.config.ethernet { by_gid } else { ours.ah_attr.dlid == lid(far) }, "the wrong address"),
+            (theirs.dest_qp_num == number && theirs.rq_psn == sending.sq_psn, "pairs that do not match"),
+            (theirs.path_mtu == ours.path_mtu, "two MTUs on one path"),
+            (sending.max_rd_atomic <= theirs.max_dest_rd_atomic, "more reads than the responder takes"),
+        ])
+        .map_err(|_| IBV_WC_RETRY_EXC_ERR)?;
+
+        let (is_read, len) =
+            (work.opcode == IBV_WR_RDMA_READ, work.entries.iter().map(|entry| entry.length as usize).sum::<usize>());
+        let mut inline = work.inline.clone();
+        let local_access = if is_read { IBV_ACCESS_LOCAL_WRITE } else { 0 };
+        let local = match &mut inline {
+            Some(bytes) => vec![bytes.as_mut_slice()],
+            None => work
+                .entries
+                .iter()
+                .map(|entry| self.reach(device, entry.lkey, range(entry), local_access))
+                .collect::<Result<_, _>>()?,
+        };
+        let mut remote = if work.opcode == IBV_WR_SEND {
+            let Some((id, entry)) = self.queues.entry(far).or_default().receives.pop_front() else {
+                self.not_ready += 1;
+                return if sending.rnr_retry == 7 { Ok(None) } else { Err(IBV_WC_RNR_RETRY_EXC_ERR) };
+            };
+            self.require(&[(len <= entry.length as usize, "a send longer than its receive")])
+                .map_err(|_| IBV_WC_REM_INV_REQ_ERR)?;
+            self.complete(
+                far,
+                ibv_wc { wr_id: id, byte_len: len as u32, qp_num: ours.dest_qp_num, ..Default::default() },
+                0,
+            );
+            self.reach(far, entry.lkey, range(&entry), IBV_ACCESS_LOCAL_WRITE)?
+        } else {
+            let (start, access) =
+                (work.remote.0 as usize, if is_read { IBV_ACCESS_REMOTE_READ } else { IBV_ACCESS_REMOTE_WRITE });
+            self.reach(far, work.remote.1, start..start + len, access)?
+        };
+        for piece in local {
+            let there = remote.split_off_mut(..piece.len()).expect("the lengths were checked");
+            if is_read { piece.copy_from_slice(there) } else { there.copy_from_slice(piece) }
+        }
+        Ok(Some(IBV_WC_SUCCESS))
+    }
+}

@@ -1,0 +1,76 @@
+//! `explain`, `pack`, `unpack` and `info`, and the files that `bench` reads.
+
+use super::*;
+
+#[test]
+fn explain_gives_json_with_the_facts() {
+    let expected = r#"{"type":"vector(4,1,-1,i32)","count":2,"size":16,"lb":-12,"extent":16,"true_lb":-12,"true_extent":16,"runs":8,"overlaps":false}"#;
+    assert_eq!(run("zcoll explain 'vector(4, 1, -1, int)' --count 2 --json").succeeds().trim(), expected);
+    assert_eq!(
+        run(r"printf '\xef\xbb\xbfvector(4,1,\r\n-1,i32)\r\n' >t; zcoll explain @t --json --count 2").succeeds().trim(),
+        expected
+    );
+}
+
+#[test]
+fn explain_draws_the_layout_and_gives_the_reason_for_its_path() {
+    let text = run("zcoll explain 'vector(32768,1,2,f64)'").succeeds();
+    assert!(text.contains("#.#.#.#.") && text.contains("staged: the mean run, 8 B, is under 2048 B"), "{text}");
+    assert!(run("zcoll explain 'vector(64,4096,8192,f64)'").succeeds().contains("zero-copy: runs of 32768 B"));
+    assert!(
+        run("zcoll explain 'vector(1000000000,1,2,vector(1000000000,1,2,u8))'")
+            .succeeds()
+            .contains("1000000000000000000, of 1 B")
+    );
+    run("zcoll explain 'vector(3,x,2,f64)'")
+        .fails_with("column 10: expected a whole number, but found `x`\n  vector(3,x,2,f64)\n           ^");
+}
+
+#[test]
+fn pack_and_unpack_are_inverses_and_leave_the_gaps() {
+    let commands = "printf 0123456789 >typed; printf .......... >copy
+        zcoll pack 'vector(2,1,-2,u8)' typed packed --origin 3 --count 2 && zcoll unpack 'vector(2,1,-2,u8)' packed copy --origin 3 --count 2
+        cat packed copy";
+    assert_eq!(run(commands).succeeds(), "3164.1.34.6...");
+    assert_eq!(run(": >empty; zcoll pack 'contiguous(0,f64)' empty out && zcoll unpack 'contiguous(0,f64)' out empty && wc -c <out").succeeds(), "0\n");
+}
+
+#[test]
+fn a_refused_pack_or_unpack_changes_no_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |command| shell(folder.path(), command);
+    run("printf abcdef >typed; printf XY >packed; ln typed twin").succeeds();
+    run("zcoll pack 'vector(4,1,2,u8)' typed packed").fails_with("covers bytes 0..7 but the buffer has 6");
+    run("zcoll pack u8 typed twin").fails_with("are the same file");
+    run("zcoll pack u8 typed /dev/full").fails_with("No space left");
+    run("zcoll unpack 'contiguous(3,u8)' packed typed").fails_with("has 2 bytes but the layout takes 3");
+    run("zcoll unpack 'vector(2,1,0,u8)' packed typed").fails_with("names some byte twice");
+    run("zcoll unpack u16 packed missing").fails_with("unpack writes into an existing file");
+    assert_eq!(run("cat typed packed").succeeds(), "abcdefXY");
+}
+
+#[test]
+fn info_shows_the_settings_in_force_and_a_misspelt_one_gets_a_warning() {
+    let outcome = run("ZCOLL_EAGER_LIMIT=4k ZCOLL_TRANSPROT=tcp zcoll info");
+    assert!(outcome.err.contains("ZCOLL_TRANSPROT is not a setting, and is ignored; the nearest is ZCOLL_TRANSPORT"));
+    assert!(outcome.succeeds().contains("*ZCOLL_EAGER_LIMIT=4k"));
+    run("ZCOLL_QP_RETRIES=9 zcoll info").fails_with("must be a number from 0 to 7");
+}
+
+#[test]
+fn a_layouts_file_is_read_as_people_save_it() {
+    let cases = |file: &str| {
+        let csv = run(&format!("printf '{file}' >layouts; zcoll bench pack --layouts layouts --csv")).succeeds();
+        csv.lines().map(|line| line.rsplitn(3, ',').last().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    let clean = cases(r"a\tf64\tvector(9,1,2,f64)\n=b\t-\ti16_i32\n");
+    assert_eq!(clean, ["suite,case,bytes,ranks", "pack,a,72,1", "pack,'=b,6,1"]);
+    assert_eq!(
+        cases(
+            r#"\xef\xbb\xbf# mine\r\nname\telement\tlayout\r\n\r\na\tdouble\t"vector(9,1,2,f64)"\t\r\n=b  -  i16_i32"#
+        ),
+        clean
+    );
+    run(r"printf 'a\tf32\tf32\nb\tf64\tvector(2,f64)\n' >layouts; zcoll bench pack --layouts layouts")
+        .fails_with("layouts, line 2");
+}

@@ -1,0 +1,103 @@
+//! `run`, `check` and `bench`, with a process for each rank.
+
+use super::*;
+
+fn check(command: &str) -> serde_json::Value {
+    let summary: serde_json::Value = run(command).succeeds().parse().unwrap();
+    assert!(summary["failures"] == 0 && summary["staged_bytes"].as_u64() > Some(0), "{command}: {summary}");
+    summary
+}
+
+#[test]
+fn check_passes_on_shared_memory() {
+    for ranks in [1, 2, 3, 5] {
+        let summary = check(&format!("zcoll check -n {ranks} --seed {ranks} --json"));
+        assert!(summary["cases"] == 115 && (ranks == 1 || summary["zero_copy_bytes"].as_u64() > Some(0)));
+    }
+    check("zcoll check -n 16 --cases 46 --json");
+}
+
+#[test]
+fn check_passes_between_uneven_nodes_under_every_algorithm() {
+    for (seed, algorithm) in ["latency", "bandwidth", "ring"].into_iter().enumerate() {
+        let settings =
+            format!("ZCOLL_TRANSPORT=tcp ZCOLL_RANKS_PER_NODE=2 ZCOLL_ALGORITHM={algorithm} ZCOLL_SEGMENT=20000");
+        check(&format!("{settings} zcoll check -n 5 --seed {seed} --json"));
+    }
+    check("ZCOLL_TRANSPORT=tcp ZCOLL_REPRODUCIBLE=1 ZCOLL_EAGER_LIMIT=0 zcoll check -n 3 --json");
+}
+
+#[test]
+fn check_joins_a_launchers_job() {
+    check("zcoll run -n 3 -- zcoll check --cases 10 --json");
+    let torchrun = |rank| {
+        format!(
+            "RANK={rank} WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT={} zcoll check --cases 10 --json",
+            20_000 + std::process::id() % 9000
+        )
+    };
+    check(&format!("{} & sleep 0.2; {} && wait $!", torchrun(1), torchrun(0)));
+}
+
+#[test]
+fn a_fallback_is_announced_once_and_fails_a_requirement() {
+    let outcome = run("ZCOLL_PORT=255 ZCOLL_RANKS_PER_NODE=2 zcoll check -n 4 --require verbs");
+    assert_eq!(outcome.err.matches("using TCP between nodes").count(), 1);
+    outcome.fails_with("verbs is required, but the job uses tcp");
+    run("ZCOLL_TRANSPORT=verbs ZCOLL_PORT=255 zcoll check -n 2").fails_with("or unset ZCOLL_TRANSPORT");
+}
+
+#[test]
+fn a_launcher_that_cannot_connect_its_tasks_is_an_error() {
+    run("SLURM_STEP_NUM_TASKS=4 zcoll check").fails_with("srun --mpi=pmi2");
+    run("RANK=2 WORLD_SIZE=2 MASTER_ADDR=localhost zcoll check").fails_with("ranks count from 0");
+    run("zcoll run -n 2 -- bash -c '((PMI_RANK)) || exec zcoll check'").fails_with("rank 1 ended before it joined");
+}
+
+#[test]
+fn a_killed_rank_is_named_by_every_survivor_with_a_replay_command() {
+    for settings in ["", "ZCOLL_TRANSPORT=tcp"] {
+        let victim = "if ((PMI_RANK == 1)); then until [ -s started ]; do sleep 0.1; done && kill -9 $$ & fi";
+        let outcome = run(&format!(
+            "{settings} zcoll run -n 3 --keep-going -- bash -c '{victim}; exec zcoll check --cases 100000' >started"
+        ));
+        assert_eq!(outcome.err.matches("rank 1 of the job").count(), 2, "{}", outcome.err);
+        outcome.fails_with("replay with the same settings: zcoll check --seed 1 --first");
+    }
+}
+
+#[test]
+fn run_ends_every_rank_when_one_fails_or_on_an_interrupt() {
+    // The output stays open for as long as any `sleep` lives, so a survivor would run into the timeout.
+    let failing = "zcoll run -n 3 -- bash -c '((PMI_RANK == 1)) && exit 7; sleep 1000; true' | cat; exit $PIPESTATUS";
+    assert_eq!(run(failing).fails_with("rank 1 exited with status 7"), 7);
+    let interrupted = "zcoll run -n 2 -- bash -c 'trap \"\" INT; ((PMI_RANK)) && kill -INT $PPID; sleep 1000; true' | cat; exit $PIPESTATUS";
+    assert_eq!(run(interrupted).status, 130);
+    run("zcoll run -n 2 -- no-such-program").fails_with("cannot start no-such-program as rank 0");
+}
+
+#[test]
+fn run_binds_ranks_to_cpus_of_their_own_when_they_fit() {
+    let allowed = |ranks| {
+        run(&format!("zcoll run -n {ranks} -- grep Cpus_allowed_list /proc/self/status | sort -u | wc -l")).succeeds()
+    };
+    let cpus: usize = run("nproc").succeeds().trim().parse().unwrap();
+    assert_eq!([allowed(cpus), allowed(cpus + 1)], [format!("{cpus}\n"), "1\n".into()]);
+}
+
+#[test]
+fn bench_prints_a_checked_row_for_each_case() {
+    let csv =
+        run("zcoll bench unpack bcast_typed allreduce_typed --type 'vector(64,3,-5,f32)' --heap --csv").succeeds();
+    let rows: Vec<Vec<_>> = csv.lines().map(|line| line.split(',').collect()).collect();
+    assert_eq!(rows[0], ["suite", "case", "bytes", "ranks", "median_ns", "memcpy_ns"]);
+    assert_eq!(
+        rows[1..].iter().map(|row| row[..4].join(" ")).collect::<Vec<_>>(),
+        ["unpack custom 768 1", "bcast_typed custom 768 2", "allreduce_typed custom 768 2"]
+    );
+    assert!(rows[1..].iter().flat_map(|row| &row[4..]).all(|time| time.parse::<f64>().unwrap() > 0.0));
+    assert_eq!(
+        run("ZCOLL_TRANSPORT=tcp ZCOLL_RANKS_PER_NODE=2 zcoll bench pairs -n 5 --csv").succeeds().lines().count(),
+        1 + 3
+    );
+}

@@ -1,0 +1,183 @@
+//! Random types against a model that lists every primitive.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use zcoll::{Contents, Datatype, Distribution, Order, Primitive, RecvConvertor, Run, SendConvertor};
+
+const PRIMITIVES: [Primitive; 5] = [Primitive::U8, Primitive::I16, Primitive::F32, Primitive::F64, Primitive::C64];
+
+fn datatypes() -> impl Strategy<Value = Datatype> {
+    prop::sample::select(&PRIMITIVES[..]).prop_map(Datatype::from).prop_recursive(3, 12, 3, |inner| {
+        let blocks = || {
+            prop::collection::vec((0..4usize, -20..60isize), 0..12)
+                .prop_map(|all| all.into_iter().unzip::<_, _, Vec<_>, Vec<_>>())
+        };
+        let axes = prop::collection::vec((0..4usize, 0..3usize, 1..3usize), 1..3);
+        let regular = (1..5isize, 1..6isize, -9..9isize, 5..40isize).prop_map(|(columns, rows, step, pitch)| {
+            (0..rows * columns).map(|i| i / columns * pitch + i % columns * step).collect::<Vec<_>>()
+        });
+        prop_oneof![
+            (inner.clone(), 0..20usize).prop_map(|(of, count)| of.contiguous(count)),
+            (inner.clone(), 0..9usize, 0..4usize, -6..7isize)
+                .prop_map(|(of, count, len, stride)| of.vector(count, len, stride)),
+            (inner.clone(), 0..9usize, 0..4usize, -70..70isize)
+                .prop_map(|(of, count, len, stride)| of.hvector(count, len, stride)),
+            (inner.clone(), blocks()).prop_map(|(of, (lens, at))| of.indexed(&lens, &at)),
+            (inner.clone(), blocks()).prop_map(|(of, (lens, at))| of.hindexed(&lens, &at)),
+            (inner.clone(), 0..3usize, regular).prop_map(|(of, len, at)| of.indexed_block(len, &at)),
+            (inner.clone(), -9..9isize, -9..40isize).prop_map(|(of, lb, extent)| of.resized(lb, extent)),
+            (prop::collection::vec(inner.clone(), 1..4), blocks()).prop_map(|(types, (lens, at))| {
+                Datatype::structure(&lens, &at, &types.into_iter().cycle().take(lens.len()).collect::<Vec<_>>())
+            }),
+            (inner.clone(), axes, any::<bool>()).prop_map(|(of, axes, fortran)| {
+                let column = |pick: fn(&(usize, usize, usize)) -> usize| axes.iter().map(pick).collect::<Vec<_>>();
+                let order = if fortran { Order::Fortran } else { Order::C };
+                of.subarray(
+                    &column(|axis| axis.0 + axis.1 + axis.2),
+                    &column(|axis| axis.0),
+                    &column(|axis| axis.1),
+                    order,
+                )
+            }),
+            (inner, 1..12usize, 1..4usize, 0..3usize).prop_map(|(of, size, len, rank)| {
+                of.darray(3, rank, &[size], &[Distribution::Cyclic(Some(len))], &[3], Order::C)
+            }),
+        ]
+        .prop_map(Result::unwrap)
+        .prop_filter("small enough to list", |datatype| datatype.size() < 20_000)
+    })
+}
+
+/// The type map: each primitive and its offset.
+fn listed(datatype: &Datatype) -> Vec<(Primitive, isize)> {
+    let block = |of: &Datatype, len: usize, at: isize| {
+        let one = listed(of);
+        (0..len as isize)
+            .flat_map(|i| one.iter().map(move |&(what, offset)| (what, at + i * of.extent() + offset)))
+            .collect::<Vec<_>>()
+    };
+    match datatype.contents() {
+        Contents::Primitive(primitive) => vec![(*primitive, 0)],
+        Contents::Contiguous { count, of } => block(of, *count, 0),
+        Contents::Vector { count, len, stride, of } => {
+            (0..*count as isize).flat_map(|i| block(of, *len, i * stride * of.extent())).collect()
+        }
+        Contents::Hvector { count, len, stride, of } => {
+            (0..*count as isize).flat_map(|i| block(of, *len, i * stride)).collect()
+        }
+        Contents::Indexed { lens, displacements, of } => {
+            lens.iter().zip(displacements).flat_map(|(&len, at)| block(of, len, at * of.extent())).collect()
+        }
+        Contents::Hindexed { lens, displacements, of } => {
+            lens.iter().zip(displacements).flat_map(|(&len, &at)| block(of, len, at)).collect()
+        }
+        Contents::IndexedBlock { len, displacements, of } => {
+            displacements.iter().flat_map(|at| block(of, *len, at * of.extent())).collect()
+        }
+        Contents::Struct { lens, displacements, types } => {
+            (0..lens.len()).flat_map(|i| block(&types[i], lens[i], displacements[i])).collect()
+        }
+        Contents::Resized { of, .. } => listed(of),
+        Contents::Subarray { sizes, subsizes, starts, order, of } => {
+            let axes: Vec<_> =
+                if *order == Order::C { (0..sizes.len()).rev().collect() } else { (0..sizes.len()).collect() };
+            let is_taken = |&index: &usize| {
+                let within = |rest: usize, &axis: &usize| {
+                    (starts[axis]..starts[axis] + subsizes[axis])
+                        .contains(&(rest % sizes[axis]))
+                        .then(|| rest / sizes[axis])
+                };
+                axes.iter().try_fold(index, within).is_some()
+            };
+            (0..sizes.iter().product())
+                .filter(is_taken)
+                .flat_map(|index| block(of, 1, index as isize * of.extent()))
+                .collect()
+        }
+        Contents::Darray { rank, sizes, distributions, of, .. } => {
+            let Distribution::Cyclic(Some(len)) = distributions[0] else { unreachable!() };
+            (0..sizes[0])
+                .filter(|index| index / len % 3 == *rank)
+                .flat_map(|index| block(of, 1, index as isize * of.extent()))
+                .collect()
+        }
+        other => unreachable!("{other:?}"),
+    }
+}
+
+/// The offset of each byte of the stream.
+fn bytes(datatype: &Datatype) -> Vec<isize> {
+    listed(datatype).into_iter().flat_map(|(what, offset)| (offset..).take(what.size())).collect()
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 3000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn runs_agree_in_batches_of_any_size_from_any_position(datatype in datatypes(), from in any::<prop::sample::Index>()) {
+        let (layout, bytes) = (datatype.layout(1)?, bytes(&datatype));
+        let runs = |bytes: &[isize]| bytes.chunk_by(|a, b| a + 1 == *b).map(|run| Run { offset: run[0], len: run.len() }).collect::<Vec<_>>();
+        prop_assert_eq!(layout.runs(), runs(&bytes).len());
+        prop_assert_eq!(layout.span(), bytes.iter().min().map_or(0, |low| *low)..bytes.iter().max().map_or(0, |high| high + 1));
+        prop_assert_eq!(layout.span(), datatype.true_lb()..datatype.true_lb() + datatype.true_extent());
+        for (start, size) in [0, from.index(bytes.len() + 1)].into_iter().flat_map(|start| [300, 10, 1].map(|size| (start, size))) {
+            let (mut cursor, mut batch, mut all) = (layout.cursor(), vec![Run::default(); size], Vec::new());
+            cursor.seek(start);
+            while let filled @ 1.. = cursor.next_runs(&mut batch) {
+                all.extend_from_slice(&batch[..filled]);
+            }
+            prop_assert_eq!(all, runs(&bytes[start..]));
+        }
+    }
+
+    #[test]
+    fn pieces_pack_and_unpack_as_the_model_says(datatype in datatypes(), piece in 1..500usize) {
+        let origin = datatype.true_lb().min(0).unsigned_abs();
+        let places: Vec<_> = bytes(&datatype).into_iter().map(|offset| origin.wrapping_add_signed(offset)).collect();
+        let mut memory: Vec<u8> = (0..places.iter().max().map_or(0, |last| last + 1)).map(|i| (i * 131 + i / 256) as u8).collect();
+
+        let (mut convertor, mut stream) = (SendConvertor::new(datatype.view_at(&memory, origin, 1)?), vec![0; places.len()]);
+        stream.chunks_mut(piece).for_each(|piece| assert_eq!(convertor.pack(piece), piece.len()));
+        prop_assert!(places.iter().map(|&place| memory[place]).eq(stream.iter().copied()));
+
+        let overlaps = places.iter().collect::<std::collections::HashSet<_>>().len() < places.len();
+        prop_assert_eq!(datatype.layout(1)?.overlaps()?, overlaps);
+        if !overlaps {
+            let mut expected = memory.clone();
+            stream.iter_mut().zip(&places).for_each(|(byte, &place)| (*byte, expected[place]) = (!*byte, !*byte));
+            let mut convertor = RecvConvertor::new(datatype.view_mut_at(&mut memory, origin, 1)?);
+            stream.chunks(piece).for_each(|piece| assert_eq!(convertor.unpack(piece), piece.len()));
+            prop_assert_eq!(memory, expected);
+        }
+    }
+
+    #[test]
+    fn a_type_is_rebuilt_from_its_text_and_from_its_contents(datatype in datatypes()) {
+        prop_assert_eq!(&datatype.to_string().parse::<Datatype>()?, &datatype);
+        prop_assert_eq!(Datatype::new(datatype.contents().clone())?, datatype);
+    }
+
+    #[test]
+    fn signatures_are_equal_exactly_when_the_sequences_are(datatype in datatypes()) {
+        let flat = |types: &[Datatype]| Datatype::structure(&vec![1; types.len()], &vec![0; types.len()], types).unwrap().signature();
+        let mut sequence: Vec<_> = listed(&datatype).into_iter().map(|entry| Datatype::from(entry.0)).collect();
+        prop_assert_eq!(flat(&sequence), datatype.signature());
+        let original = sequence.clone();
+        sequence.rotate_left(original.len().min(1));
+        prop_assert_eq!(flat(&sequence) == datatype.signature(), sequence == original);
+    }
+
+    #[test]
+    fn extreme_numbers_never_panic(datatype in datatypes(), choices in prop::collection::vec(0..40usize, 1..9)) {
+        let extremes = ["4611686018427387904", "9223372036854775807", "-9223372036854775808", "18446744073709551615", "4294967296", "0"];
+        let mut choices = choices.into_iter().cycle();
+        let mut swap = |word: &str| word.parse::<i64>().ok().and_then(|_| extremes.get(choices.next()?)).map_or(word.to_owned(), |it| it.to_string());
+        let text: Vec<_> = datatype.to_string().replace('(', "( ").replace('[', "[ ").replace(',', " , ").replace(']', " ]").split(' ').map(&mut swap).collect();
+        if let Ok(layout) = text.concat().parse::<Datatype>().and_then(|extreme| extreme.layout(2)) {
+            let mut cursor = layout.cursor();
+            cursor.seek(layout.size() / 2);
+            prop_assert!(cursor.take(3).all(|run| layout.span().contains(&run.offset)));
+            prop_assert!(layout.overlaps() != Ok(false) || layout.size() <= layout.span().len());
+        }
+    }
+}
