@@ -177,7 +177,7 @@ fn a_shared_subtree_is_worked_on_once() {
         (0..40).fold(Datatype::of::<u8>(), |below, _| {
             Datatype::structure(
                 &[1, 1, 1],
-                &[0, below.extent() + 1, 2 * below.extent() + 2],
+                &[0, below.extent() + 1, below.extent() + 3],
                 &[below.clone(), Datatype::of::<i8>(), below],
             )
             .unwrap()

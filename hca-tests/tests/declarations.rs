@@ -86,7 +86,10 @@ fn both_libraries_see_the_same_devices_and_gids() {
             .iter()
             .find(|entry| entry.port_num == 1 && entry.gid_index == u32::from(gid.index))
             .unwrap();
-        assert_eq!(<[u8; 16]>::from(entry.gid), gid.address.octets());
-        assert_eq!(entry.gid_type == ibverbs::ibv_gid_type::IBV_GID_TYPE_ROCE_V2, gid.roce_v2);
+        assert_eq!(
+            [entry.gid.subnet_prefix(), entry.gid.interface_id()].map(u64::to_be_bytes).concat(),
+            gid.address.octets()
+        );
+        assert_eq!(entry.gid_type == ibverbs_sys::IBV_GID_TYPE_ROCE_V2, gid.roce_v2);
     }
 }

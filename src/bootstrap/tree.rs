@@ -188,10 +188,12 @@ mod tests {
 
     use super::*;
 
+    type Table = HashMap<(usize, String), String>;
+
     struct Counting<'a> {
         rank: usize,
         calls: usize,
-        shared: &'a (Mutex<HashMap<(usize, String), String>>, Barrier),
+        shared: &'a (Mutex<Table>, Barrier),
     }
 
     impl Store for Counting<'_> {

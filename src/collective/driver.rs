@@ -5,7 +5,7 @@ use futures_lite::future::try_zip;
 use super::Plan;
 use super::algorithm::{direct, pairwise, prefix};
 use super::executor::{Executor, Stage, Temps};
-use super::node::{Node, Turn};
+use super::node::{Node, Short, Turn};
 use super::schedule::{Buf, Data, Pieces, Runner, Step};
 use super::select::Selector;
 use super::topology::{Team, Topology};
@@ -52,8 +52,17 @@ impl Lane {
             let (turn, size) = (Turn { group, stamp: Stamp { digest, signature: plan.signature } }, group.size());
             match (plan.kind, &plan.reducer) {
                 (Barrier | Allreduce | Reduce, Some(reducer)) => {
-                    let root = (plan.kind == Reduce).then_some(plan.root);
-                    return node.reduce(turn, reducer, input.region(), output.region(), root).await;
+                    let (root, input, output) =
+                        ((plan.kind == Reduce).then_some(plan.root), input.region(), output.region());
+                    return match if root.is_none() {
+                        node.try_short(turn, reducer, input, output)?
+                    } else {
+                        Short::NotPosted
+                    } {
+                        Short::Done => Ok(()),
+                        Short::Posted => node.finish_short(turn, reducer, input, output).await,
+                        Short::NotPosted => node.reduce(turn, reducer, input, output, root).await,
+                    };
                 }
                 (Bcast, _) => return node.bcast(turn, output.region(), plan.root).await,
                 (Allgather | Allgatherv | Split, _) => {

@@ -23,23 +23,23 @@ pub(crate) struct Operand {
 }
 
 impl Operand {
-    #[inline]
+    #[inline(always)]
     pub fn new(message: Message, parts: Option<Parts>) -> Self {
         Self { message, parts, registered: Mutex::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.message.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn region(&self) -> &Region {
         &self.message.region
     }
 
     /// Where part `index` of `count` lies in the stream.
-    #[inline]
+    #[inline(always)]
     pub fn range(&self, index: usize, count: usize) -> Range<usize> {
         match &self.parts {
             Some(parts) => parts.range(index),
@@ -48,7 +48,7 @@ impl Operand {
     }
 
     /// Part `index` of `count`, with its own layout if it has one.
-    #[inline]
+    #[inline(always)]
     pub fn part(&self, index: usize, count: usize) -> Region {
         match &self.parts {
             Some(parts) => parts.region(&self.message, index),
@@ -58,7 +58,7 @@ impl Operand {
 
     /// `region`, which is this operand's `part` or a stretch of the whole, as it goes to or from a
     /// rank. With no rank, it may come from any.
-    #[inline]
+    #[inline(always)]
     pub fn payload(
         &self,
         group: &Group,
@@ -82,14 +82,14 @@ impl Operand {
 }
 
 impl From<View<'_>> for Operand {
-    #[inline]
+    #[inline(always)]
     fn from(view: View) -> Self {
         Self::new(view.message, None)
     }
 }
 
 impl From<ViewMut<'_>> for Operand {
-    #[inline]
+    #[inline(always)]
     fn from(view: ViewMut) -> Self {
         Self::new(view.message, None)
     }

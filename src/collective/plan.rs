@@ -11,6 +11,8 @@ pub(crate) struct Plan {
     /// `None` when the output is the input too.
     pub(super) input: Option<Operand>,
     pub(super) output: Operand,
+    op: Option<Op>,
+    /// This and the last two are set by `check`.
     pub(super) reducer: Option<Reducer>,
     pub(super) root: usize,
     pub(super) summary: Summary,
@@ -19,10 +21,9 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    #[inline]
-    pub fn new(kind: Kind, input: Option<Operand>, output: Operand, op: Option<Op>, root: usize) -> Result<Self> {
-        let reducer = op.map(|op| op.bind(&input.as_ref().unwrap_or(&output).message)).transpose()?;
-        Ok(Self { kind, input, output, reducer, root, summary: Summary::default(), signature: ANY })
+    #[inline(always)]
+    pub fn new(kind: Kind, input: Option<Operand>, output: Operand, op: Option<Op>, root: usize) -> Self {
+        Self { kind, input, output, op, reducer: None, root, summary: Summary::default(), signature: ANY }
     }
 
     #[inline]
@@ -34,6 +35,9 @@ impl Plan {
     #[inline]
     pub fn check(&mut self, group: &Group) -> Result<()> {
         use Kind::*;
+        if let Some(op) = &self.op {
+            self.reducer = Some(op.bind(&self.input().message)?);
+        }
         let (kind, input, output) = (self.kind, self.input(), &self.output);
         let rooted = matches!(kind, Bcast | Reduce | Gather | Gatherv | Scatter | Scatterv);
         if rooted && self.root >= group.size() {
@@ -81,7 +85,12 @@ impl Plan {
         let signature = own.message.signature.fingerprint();
         let (bytes, agreed) = shared.map_or((0, ANY), |side| (side.len(), signature));
         let counts = shared.and_then(|side| side.parts.as_ref()).map_or(0, |parts| parts.sizes_digest());
-        let op = self.reducer.as_ref().filter(|_| kind != Barrier).map(|reducer| (reducer.code, reducer.unit));
+        let op = self
+            .op
+            .as_ref()
+            .zip(self.reducer.as_ref())
+            .filter(|_| kind != Barrier)
+            .map(|(op, reducer)| (op.code(), reducer.unit));
         self.summary = Summary::new(kind, rooted.then_some(self.root), op, bytes, agreed, counts);
         self.signature = signature;
         Ok(())

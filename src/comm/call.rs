@@ -9,7 +9,7 @@ use super::{Comm, Neighbours, Status};
 use crate::collective::{Operand, Plan};
 use crate::datatype::{PartsView, PartsViewMut, View, ViewMut};
 use crate::engine::Kind;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::op::Op;
 
 /// An operation and the buffers that it borrows, not yet started.
@@ -19,13 +19,14 @@ use crate::op::Op;
 /// its arguments is reported when it is started.
 #[must_use = "a call does nothing until it is started"]
 pub struct Call<'a> {
-    pub(super) work: Result<Work>,
+    pub(super) work: Work,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
 pub(super) enum Work {
     Collective(Plan),
     Messages(Messages),
+    Refused(Error),
 }
 
 impl std::fmt::Debug for Call<'_> {
@@ -34,31 +35,31 @@ impl std::fmt::Debug for Call<'_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn read<'a>(view: impl Into<View<'a>>) -> Operand {
     view.into().into()
 }
 
-#[inline]
+#[inline(always)]
 fn write<'a>(view: impl Into<ViewMut<'a>>) -> Operand {
     view.into().into()
 }
 
-#[inline]
-fn in_place(kind: Kind, data: Operand, op: Option<Op>, root: usize) -> Result<Work> {
-    Plan::new(kind, None, data, op, root).map(Work::Collective)
+#[inline(always)]
+fn in_place(kind: Kind, data: Operand, op: Option<Op>, root: usize) -> Work {
+    Work::Collective(Plan::new(kind, None, data, op, root))
 }
 
-#[inline]
-fn across(kind: Kind, input: Operand, output: Operand, op: Option<Op>, root: usize) -> Result<Work> {
-    Plan::new(kind, Some(input), output, op, root).map(Work::Collective)
+#[inline(always)]
+fn across(kind: Kind, input: Operand, output: Operand, op: Option<Op>, root: usize) -> Work {
+    Work::Collective(Plan::new(kind, Some(input), output, op, root))
 }
 
 macro_rules! calls {
     ($($(#[$doc:meta])* fn $name:ident$(<$generic:ident: $bound:ident>)?($($argument:ident: $type:ty),*) $(-> $status:ident)? $work:block)*) => {
         impl<'a> Call<'a> {$(
             #[doc = concat!("See [`Comm::", stringify!($name), "`].")]
-            #[inline]
+            #[inline(always)]
             pub fn $name$(<$generic: $bound>)?($($argument: $type),*) -> Self {
                 Self { work: $work, borrow: PhantomData }
             }
@@ -69,7 +70,7 @@ macro_rules! calls {
             $(#[$doc])*
             #[inline]
             pub fn $name<'a, $($generic: $bound)?>(&mut self, $($argument: $type),*) -> Result<($($status)?)> {
-                let _status = self.run(Call::$name($($argument),*))?;
+                let _status = self.run_work(&mut Call::$name($($argument),*).work)?;
                 Ok(($($status::from(_status))?))
             }
         )*}
@@ -229,12 +230,12 @@ calls! {
     ///
     /// Messages from one rank to another are matched in the order in which they were sent.
     fn send(data: impl Into<View<'a>>, to: usize, tag: u32) {
-        Ok(Work::Messages(Messages::Tagged { send: Some((read(data), to, tag)), receive: None }))
+        Work::Messages(Messages::Tagged { send: Some((read(data), to, tag)), receive: None })
     }
 
     /// Receives a message that fits the room. `None` takes any source, or any tag.
     fn recv(room: impl Into<ViewMut<'a>>, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Status {
-        Ok(Work::Messages(Messages::Tagged { send: None, receive: Some((write(room), from.into(), tag.into())) }))
+        Work::Messages(Messages::Tagged { send: None, receive: Some((write(room), from.into(), tag.into())) })
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, with one tag, so that a ring of them cannot deadlock.
@@ -247,11 +248,11 @@ calls! {
     /// # Ok::<(), zcoll::Error>(())
     /// ```
     fn sendrecv(data: impl Into<View<'a>>, to: usize, room: impl Into<ViewMut<'a>>, from: impl Into<Option<usize>>, tag: u32) -> Status {
-        Ok(Work::Messages(Messages::Tagged { send: Some((read(data), to, tag)), receive: Some((write(room), from.into(), Some(tag))) }))
+        Work::Messages(Messages::Tagged { send: Some((read(data), to, tag)), receive: Some((write(room), from.into(), Some(tag))) })
     }
 
     /// Sends some parts of a buffer and receives others, as the pattern says.
     fn exchange<T: Pod>(pattern: &Neighbours, buffer: &'a mut [T]) {
-        pattern.bind(buffer).map(Work::Messages)
+        pattern.bind(buffer).map_or_else(Work::Refused, Work::Messages)
     }
 }

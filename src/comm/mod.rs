@@ -87,16 +87,22 @@ impl Comm {
     }
 
     /// Makes a call and waits for it. The methods named after the calls are short for this.
-    #[inline]
     pub fn run(&mut self, mut call: Call<'_>) -> Result<Status> {
-        match &mut call.work {
-            Ok(Work::Collective(plan)) => self.run_collective(plan).map(|()| Status::default()),
-            Ok(Work::Messages(messages)) => {
-                messages.check(&self.group)?;
-                self.group.engine.block_on(messages.run(&self.group, &mut self.pending, || false)).map(Status::from)
-            }
-            Err(error) => Err(error.clone()),
+        self.run_work(&mut call.work)
+    }
+
+    #[inline(always)]
+    fn run_work(&mut self, work: &mut Work) -> Result<Status> {
+        match work {
+            Work::Collective(plan) => self.run_collective(plan).map(|()| Status::default()),
+            Work::Messages(messages) => self.run_messages(messages),
+            Work::Refused(error) => Err(error.clone()),
         }
+    }
+
+    fn run_messages(&mut self, messages: &messages::Messages) -> Result<Status> {
+        messages.check(&self.group)?;
+        self.group.engine.block_on(messages.run(&self.group, &mut self.pending, || false)).map(Status::from)
     }
 
     fn run_collective(&mut self, plan: &mut Plan) -> Result<()> {
@@ -140,7 +146,7 @@ impl Comm {
     fn reserve(&mut self, colour: u64, own: Operand, all: Operand) -> Result<Arc<crate::engine::Standing>> {
         self.children += 1;
         let standing = self.group.reserve(self.children, colour);
-        let gathered = self.run_collective(&mut Plan::new(Kind::Split, Some(own), all, None, 0)?);
+        let gathered = self.run_collective(&mut Plan::new(Kind::Split, Some(own), all, None, 0));
         gathered.inspect_err(|_| self.group.engine.health.close(&standing)).map(|()| standing)
     }
 }

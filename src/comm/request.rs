@@ -23,10 +23,11 @@ pub(super) struct Operation {
 
 impl Operation {
     pub fn new(comm: &Comm, call: Call) -> Result<Self> {
-        let mut work = call.work?;
+        let mut work = call.work;
         match &mut work {
             Work::Collective(plan) => plan.check(&comm.group)?,
             Work::Messages(messages) => messages.check(&comm.group)?,
+            Work::Refused(error) => return Err(error.clone()),
         }
         let queue = matches!(work, Work::Collective(_)).then(|| comm.queue.clone());
         let task = Task::new(&comm.group.engine, |signal| serve(work, comm.group.clone(), comm.queue.clone(), signal));
@@ -74,6 +75,7 @@ async fn serve(work: Work, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Sig
                     Ok(Receipt::default())
                 }
                 Work::Messages(messages) => messages.run(&group, &mut pending, || signal.is_unwanted()).await,
+                Work::Refused(error) => Err(error.clone()),
             }
         };
         signal.finish(outcome.await);

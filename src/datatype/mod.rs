@@ -131,7 +131,7 @@ impl Datatype {
     }
 
     /// The compiled layout of `count` instances, one extent apart.
-    #[inline]
+    #[inline(always)]
     pub fn layout(&self, count: usize) -> Result<Layout> {
         if count == 1 { Ok(self.compiled().clone()) } else { self.repeated(count) }
     }

@@ -7,6 +7,8 @@ macro_rules! primitives {
         /// A predefined type.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
+        // Views are moved by value on every call, and a field narrower than a word stalls those copies.
+        #[repr(usize)]
         pub enum Primitive {
             $($(#[$doc])* $variant,)*
         }

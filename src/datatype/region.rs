@@ -16,8 +16,8 @@ pub(crate) struct Region {
     layout: Layout,
     start: usize,
     len: usize,
-    /// Whether the gaps between the runs may be loaded from.
-    readable_gaps: bool,
+    /// 1 if the gaps between the runs may be loaded from. It is a word so that regions copy quickly.
+    readable_gaps: usize,
 }
 
 impl Region {
@@ -26,7 +26,7 @@ impl Region {
     /// The provenance of `origin` has been exposed.
     #[inline]
     pub unsafe fn new(origin: usize, layout: Layout, readable_gaps: bool) -> Self {
-        Self { origin, len: layout.size, layout, start: 0, readable_gaps }
+        Self { origin, len: layout.size, layout, start: 0, readable_gaps: readable_gaps.into() }
     }
 
     /// # Safety
@@ -58,7 +58,7 @@ impl Region {
     #[inline]
     pub(super) unsafe fn within(&self, layout: Layout) -> Self {
         // SAFETY: the promise made for the whole covers the part.
-        unsafe { Self::new(self.origin, layout, self.readable_gaps) }
+        unsafe { Self::new(self.origin, layout, self.readable_gaps()) }
     }
 
     #[inline]
@@ -79,11 +79,11 @@ impl Region {
 
     #[inline]
     pub fn readable_gaps(&self) -> bool {
-        self.readable_gaps
+        self.readable_gaps != 0
     }
 
     pub fn keep_out_of_gaps(&mut self) {
-        self.readable_gaps = false;
+        self.readable_gaps = 0;
     }
 
     /// The address of the layout's first packed byte.

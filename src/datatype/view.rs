@@ -24,7 +24,7 @@ impl Default for Message {
 }
 
 impl Message {
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.region.len()
     }
@@ -33,7 +33,7 @@ impl Message {
     ///
     /// # Safety
     /// The caller keeps the slice borrowed for as long as the message is used.
-    #[inline]
+    #[inline(always)]
     unsafe fn of_slice<T: Element>(slice: *const [T]) -> Self {
         let (datatype, each) = T::describe();
         let count = if size_of::<T>() == 0 { 0 } else { slice.len() * each };
@@ -56,7 +56,7 @@ pub(crate) struct Binding {
 }
 
 impl Binding {
-    #[inline]
+    #[inline(always)]
     pub fn new<T>(buffer: *const [T], origin: usize) -> Self {
         Self { address: buffer.expose_provenance(), len: buffer.len() * size_of::<T>(), origin }
     }
@@ -65,7 +65,7 @@ impl Binding {
     ///
     /// # Safety
     /// The caller keeps the buffer borrowed for as long as the region is used.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn region(self, layout: Layout, readable_gaps: bool) -> Result<Region> {
         let span = layout.span();
         let (low, high) = (self.origin as i128 + span.start as i128, self.origin as i128 + span.end as i128);
@@ -102,13 +102,13 @@ impl Datatype {
     /// assert!(column.view(&[0.0; 6]).is_err());
     /// # Ok::<(), zcoll::Error>(())
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn view<'a, T: Pod>(&self, buffer: &'a [T]) -> Result<View<'a>> {
         self.view_at(buffer, 0, 1)
     }
 
     /// `count` instances, with offset 0 at byte `origin` of `buffer`.
-    #[inline]
+    #[inline(always)]
     pub fn view_at<'a, T: Pod>(&self, buffer: &'a [T], origin: usize, count: usize) -> Result<View<'a>> {
         // SAFETY: the view holds the borrow, and `Pod` has no uninitialised bytes.
         let region = unsafe { Binding::new(buffer, origin).region(self.layout(count)?, true)? };
@@ -116,13 +116,13 @@ impl Datatype {
     }
 
     /// [`view`](Self::view), to receive into.
-    #[inline]
+    #[inline(always)]
     pub fn view_mut<'a, T: Pod>(&self, buffer: &'a mut [T]) -> Result<ViewMut<'a>> {
         self.view_mut_at(buffer, 0, 1)
     }
 
     /// [`view_at`](Self::view_at), to receive into.
-    #[inline]
+    #[inline(always)]
     pub fn view_mut_at<'a, T: Pod>(&self, buffer: &'a mut [T], origin: usize, count: usize) -> Result<ViewMut<'a>> {
         // SAFETY: the view holds the exclusive borrow, and any bits are valid in `Pod`.
         let region = unsafe { Binding::new(&raw mut *buffer, origin).region(self.layout(count)?, true)? };
@@ -132,7 +132,7 @@ impl Datatype {
         Ok(ViewMut { message: self.message(region, count), borrow: PhantomData })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn message(&self, region: Region, count: usize) -> Message {
         Message { region, signature: self.facts().signature.repeat(count), makeup: self.facts().makeup }
     }
@@ -168,7 +168,7 @@ macro_rules! common {
 common!(View, ViewMut);
 
 impl<'a, T: Element> From<&'a [T]> for View<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(slice: &'a [T]) -> Self {
         // SAFETY: the view holds the borrow.
         Self { message: unsafe { Message::of_slice(slice) }, borrow: PhantomData }
@@ -176,7 +176,7 @@ impl<'a, T: Element> From<&'a [T]> for View<'a> {
 }
 
 impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(slice: &'a mut [T]) -> Self {
         // SAFETY: the view holds the exclusive borrow.
         Self { message: unsafe { Message::of_slice(&raw mut *slice) }, borrow: PhantomData }

@@ -13,6 +13,7 @@ macro_rules! kinds {
     ($($kind:ident $name:literal,)*) => {
         /// The collectives.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(usize)]
         pub(crate) enum Kind { $($kind,)* }
 
         const KINDS: &[(Kind, &str)] = &[$((Kind::$kind, $name),)*];

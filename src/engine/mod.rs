@@ -42,8 +42,10 @@ pub(crate) struct Engine {
     pub health: Arc<Health>,
     /// Whether this host has more ranks than CPUs for them, so that spinning would only be in the way.
     pub crowded: bool,
-    /// The device, and the tally of registrations with it.
-    registrar: Option<(Arc<dyn Registrar>, Mutex<Arc<Tally>>)>,
+    /// The device, on verbs.
+    registrar: Option<Arc<dyn Registrar>>,
+    /// Registrations are made on any thread.
+    tally: Mutex<Arc<Tally>>,
     tasks: task::Tasks,
     pub endpoint: Mutex<Endpoint>,
     thread: Mutex<Option<control::Thread>>,
@@ -59,7 +61,7 @@ impl Engine {
     /// Keys for a region's whole layout, if it is to go zero-copy. A `Buffer` keeps its own. A plain
     /// slice is registered for as long as the keys are held, and staged if that fails.
     pub fn register(&self, region: &Region, access: Access) -> Option<Arc<dyn Registration>> {
-        let (registrar, tally) = self.registrar.as_ref()?;
+        let registrar = self.registrar.as_ref()?;
         let goes_zero_copy = |registered| Policy::new(&self.settings).path(region.layout(), registered).is_zero_copy();
         if !goes_zero_copy(true) {
             return None;
@@ -68,7 +70,7 @@ impl Engine {
             goes_zero_copy(false).then(|| Ok((registrar.clone().register(region.span(), access)?, true)))
         })?;
         let (keys, is_new) = outcome.inspect_err(|error| tracing::info!("staging a buffer: {error}")).ok()?;
-        tally.lock().registrations.add(usize::from(is_new));
+        self.tally.lock().registrations.add(usize::from(is_new));
         Some(keys)
     }
 

@@ -274,7 +274,7 @@ impl Engine {
                 link.attach(control.clone());
                 let Choice { hca, port, .. } = &link.choice;
                 let fabric = Fabric::Verbs { device: hca.device().name.clone(), port: port.number, rate: port.rate };
-                let registrar = (link.registrar.clone(), Mutex::new(ledger.open()));
+                let registrar = link.registrar.clone();
                 (Route::Verbs(Box::new(link)), fabric, Some(registrar))
             }
             (_, Err(why), Some(address)) => {
@@ -310,6 +310,7 @@ impl Engine {
             settings,
             nodes,
             fabric,
+            tally: Mutex::new(ledger.open()),
             ledger,
             control,
             bell,

@@ -99,12 +99,11 @@ impl Op {
 
     /// Fixes the op to the primitives of a message.
     #[inline]
-    pub(crate) fn bind(self, message: &Message) -> Result<Reducer> {
-        let code = self.code();
+    pub(crate) fn bind(&self, message: &Message) -> Result<Reducer> {
         let (unit, function) = match (self, message.makeup) {
-            (Self::User(user), _) => (user.inner().unit_for(message)?, Function::User(user)),
+            (Self::User(user), _) => (user.inner().unit_for(message)?, Function::User(user.clone())),
             (_, Makeup::Nothing) => (1, Function::Builtin(|_, _, _, _| ())),
-            (op, Makeup::Only(primitive)) => match kernel::select(&op, primitive, Isa::best()) {
+            (op, Makeup::Only(primitive)) => match kernel::select(op, primitive, Isa::best()) {
                 Some(kernel) => (primitive.size(), Function::Builtin(kernel)),
                 None => return Err(op.undefined_on(primitive)),
             },
@@ -115,7 +114,7 @@ impl Op {
                 )
             }
         };
-        Ok(Reducer { unit, code, function })
+        Ok(Reducer { unit, function })
     }
 
     #[cold]
@@ -151,7 +150,6 @@ impl user::Inner {
 pub(crate) struct Reducer {
     /// Streams are cut only at multiples of this many bytes.
     pub unit: usize,
-    pub code: u8,
     function: Function,
 }
 

@@ -5,14 +5,18 @@ use crate::datatype::Region;
 use crate::error::Result;
 use crate::transport::shm::Post;
 
+const SHORTEST_CHUNK: usize = 4 << 10;
+
 impl Node {
     #[inline]
     pub async fn bcast(&mut self, turn: Turn<'_>, data: &Region, root: usize) -> Result<()> {
         let (chunks, is_root) = (self.chunks(data.len(), 1), self.board.me == root);
         let loan = if is_root { self.loan(turn, data)? } else { None };
+        // The others idle until the first chunk is there, so a short message is cut finer.
+        let chunk = (data.len() / 8).next_power_of_two().clamp(SHORTEST_CHUNK, chunks.pieces.piece);
         let (mut at, mut round) = (0, chunks.first);
         loop {
-            let mut len = chunks.pieces.piece.min(data.len() - at);
+            let mut len = chunk.min(data.len() - at);
             if is_root {
                 self.room(turn, round, chunks.width).await?;
                 // What is lent need not fit a slot, so a whole run goes in one post.

@@ -11,6 +11,7 @@ mod reduce;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(super) use self::reduce::Short;
 use super::schedule::Pieces;
 use crate::convertor::{Place, copy};
 use crate::counters::Tally;
@@ -31,6 +32,13 @@ const QUICK_LOOKS: u32 = 64;
 pub(super) struct Turn<'a> {
     pub group: &'a Group,
     pub stamp: Stamp,
+}
+
+impl Turn<'_> {
+    #[inline]
+    fn admits(&self, stamp: Stamp) -> bool {
+        stamp.digest == self.stamp.digest && compatible(stamp.signature, self.stamp.signature)
+    }
 }
 
 pub(super) struct Node {
@@ -120,16 +128,10 @@ impl Node {
         (self.board.me + 1..self.board.size).chain(0..self.board.me)
     }
 
-    /// A short message is cut finer, so that its reader can start early. A long one is cut
-    /// coarser, so that a chunk holds whole tiles of a transpose.
+    /// A long message is cut coarser, so that a chunk holds whole tiles of a transpose.
     #[inline]
     fn chunks(&self, len: usize, unit: usize) -> Chunks {
-        let (chunk, width) = match len >> 10 {
-            ..32 => (Board::SLOT / 4, 1),
-            32..128 => (Board::SLOT / 2, 1),
-            128..512 => (Board::SLOT, 1),
-            _ => (Self::LONGEST_POST, 4),
-        };
+        let (chunk, width) = if len < 512 << 10 { (Board::SLOT, 1) } else { (Self::LONGEST_POST, 4) };
         Chunks { pieces: Pieces::new(len, chunk, unit), first: self.board.first_round(width), width }
     }
 
@@ -170,31 +172,33 @@ impl Node {
     #[inline]
     fn post(&mut self, turn: Turn, round: u64, region: &Region, range: Range<usize>, loan: Option<Loan>) -> bool {
         let len = range.len();
-        let post = match loan.and_then(|loan| Some(loan.post(region.as_run(range.clone())?, len))) {
-            Some(lent) => {
-                self.tally.zero_copy_bytes.add(len);
-                lent
-            }
-            None => {
-                copy(self.board.place(self.board.me, round, len), (region, range.start), len);
-                self.tally.staged_bytes.add(len);
-                Post::Copied
-            }
-        };
-        self.board.publish(round, turn.stamp, post);
-        matches!(post, Post::Copied)
+        let lent = loan.and_then(|loan| Some(loan.post(region.as_run(range.clone())?, len)));
+        match lent {
+            Some(lent) => self.board.publish(round, turn.stamp, lent),
+            None => self.board.post(round, turn.stamp, region, range),
+        }
+        if lent.is_some() { &self.tally.zero_copy_bytes } else { &self.tally.staged_bytes }.add(len);
+        lent.is_none()
+    }
+
+    /// Fetches a rank's post if it comes at once, is of this call, and is not lent.
+    #[inline]
+    fn fetch_quickly(&mut self, turn: Turn, rank: usize, round: u64) -> bool {
+        self.ranks[rank].post = Post::Copied;
+        let look = |_| self.board.peek(rank, round).ok_or_else(std::hint::spin_loop).ok();
+        matches!((0..self.quick_looks + 1).find_map(look), Some((stamp, Post::Copied)) if turn.admits(stamp))
     }
 
     /// Waits for a rank's post, and checks that it is of this call.
     #[inline]
     async fn fetch(&mut self, turn: Turn<'_>, rank: usize, round: u64) -> Result<()> {
+        if self.fetch_quickly(turn, rank, round) {
+            return Ok(());
+        }
         let (board, job_rank) = (&self.board, self.ranks[rank].job_rank);
-        let quick = (0..=self.quick_looks).find_map(|_| board.peek(rank, round).ok_or_else(std::hint::spin_loop).ok());
-        let (stamp, post) = match quick {
-            Some(found) => found,
-            None => turn.group.until(true, || board.peek(rank, round).map_or(Wait::For(job_rank), Wait::Ready)).await?,
-        };
-        if stamp.digest != turn.stamp.digest || !compatible(stamp.signature, turn.stamp.signature) {
+        let (stamp, post) =
+            turn.group.until(true, || board.peek(rank, round).map_or(Wait::For(job_rank), Wait::Ready)).await?;
+        if !turn.admits(stamp) {
             let plain = Error::Mismatch(format!("rank {job_rank} of the job is in another call"));
             return Err(Box::pin(turn.group.disagree(job_rank, plain)).await);
         }

@@ -9,11 +9,18 @@ use crate::convertor::{Place, combine, copy};
 use crate::datatype::Region;
 use crate::error::Result;
 use crate::op::Reducer;
-use crate::transport::shm::Post;
+use crate::transport::shm::{Board, Post};
 
 /// Up to this many bytes of other ranks' operands, it is quicker for a rank to read them all
 /// than to wait for a second round.
 const READ_ALL: usize = 8 << 10;
+
+/// How far a short allreduce got without waiting.
+pub enum Short {
+    NotPosted,
+    Posted,
+    Done,
+}
 
 impl Node {
     /// With a root, only its output is touched.
@@ -31,6 +38,50 @@ impl Node {
         } else {
             self.reduce_shares(turn, reducer, input, output, root).await
         }
+    }
+
+    /// Posts a short allreduce and finishes it on the spot, if the other ranks' posts come at once.
+    /// Otherwise [`finish_short`](Self::finish_short) has to be awaited.
+    #[inline]
+    pub fn try_short(&mut self, turn: Turn, reducer: &Reducer, input: &Region, output: &Region) -> Result<Short> {
+        let (round, len) = (self.board.first_round(1), input.len());
+        if len * (self.board.size - 1) > READ_ALL || self.board.laggard(Board::room_for(round + 1)).is_some() {
+            return Ok(Short::NotPosted);
+        }
+        self.post(turn, round, input, 0..len, None);
+        if !self.others().all(|rank| self.fetch_quickly(turn, rank, round)) {
+            return Ok(Short::Posted);
+        }
+        self.fold_short(turn, reducer, input, output).map(|()| Short::Done)
+    }
+
+    pub async fn finish_short(
+        &mut self,
+        turn: Turn<'_>,
+        reducer: &Reducer,
+        input: &Region,
+        output: &Region,
+    ) -> Result<()> {
+        for rank in self.others() {
+            self.fetch(turn, rank, self.board.first_round(1)).await?;
+        }
+        self.fold_short(turn, reducer, input, output)
+    }
+
+    #[inline]
+    fn fold_short(&mut self, turn: Turn, reducer: &Reducer, input: &Region, output: &Region) -> Result<()> {
+        let (me, round, len) = (self.board.me, self.board.first_round(1), input.len());
+        let own = input.layout().shape().is_none().then_some((input, 0));
+        if let (2, Some(own)) = (self.board.size, own) {
+            let other = self.board.place(1 - me, round, len);
+            let (left, right) = if me == 0 { (own, other) } else { (other, own) };
+            combine(reducer, (output, 0), left, right, len)?;
+            self.tally.staged_bytes.add(len);
+        } else {
+            self.fold(turn, reducer, Some((output, 0)), own, [round; 2], len, 0..len)?;
+        }
+        self.board.done_until(round + 1);
+        Ok(())
     }
 
     /// Each rank that wants the result reads every operand.
@@ -79,9 +130,8 @@ impl Node {
         output: &Region,
         root: Option<usize>,
     ) -> Result<()> {
-        let (me, size, chunks) =
-            (self.board.me, self.board.size, self.chunks(input.len().max(Self::LONGEST_POST * 2), reducer.unit));
-        let pieces = crate::collective::schedule::Pieces { len: input.len(), ..chunks.pieces };
+        let (me, size, chunks) = (self.board.me, self.board.size, self.chunks(input.len(), reducer.unit));
+        let pieces = chunks.pieces;
         let share =
             |len, rank| share_start(len, reducer.unit, size, rank)..share_start(len, reducer.unit, size, rank + 1);
         let loan = self.loan(turn, input)?;

@@ -100,7 +100,7 @@ fn check_logarithmic(size: usize, len: usize, seed: usize) {
 
 /// Blocks have 0, 1 or 2 cells.
 fn check_allgather(family: Family, size: usize, seed: usize) {
-    let start = |rank: usize| rank - usize::from(rank % 3 != 0);
+    let start = |rank: usize| rank - usize::from(!rank.is_multiple_of(3));
     let (all, chosen) = (cells(0, start(size)), selector(Model::VERBS, size, 16));
     let own = |rank| {
         (0..all.len()).map(|i| if (start(rank)..start(rank + 1)).contains(&i) { all[i] } else { UNTOUCHED }).collect()

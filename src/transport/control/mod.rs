@@ -30,6 +30,7 @@ pub(crate) struct Address {
 }
 
 /// What the thread reports.
+#[allow(clippy::large_enum_variant, reason = "nearly every event is a notice")]
 pub(crate) enum Event {
     Notice {
         from: usize,

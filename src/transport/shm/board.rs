@@ -7,11 +7,13 @@
 //!
 //! Nothing here waits: callers poll.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+use super::courier::{Courier, claim};
 use super::{Bell, LINE};
 use crate::convertor::Place;
 use crate::datatype::Region;
@@ -25,6 +27,8 @@ const SLOT: usize = 16 << 10;
 /// A cell holds the round, the two words of the stamp, and a short payload.
 const INLINE_AT: usize = 24;
 const INLINE: usize = LINE - INLINE_AT;
+/// After a post of up to this many bytes, the lines of the next are fetched ahead.
+const CLAIMED: usize = 1 << 10;
 /// Set beside the round when the payload is an offset and a length in the rank's heap.
 const LENT: u64 = 1 << 63;
 
@@ -52,6 +56,7 @@ pub(crate) struct Board {
     segment: Segment,
     region: Region,
     bell: Arc<Bell>,
+    courier: Courier,
     pub me: usize,
     pub size: usize,
     next: u64,
@@ -78,7 +83,17 @@ impl Board {
     fn new(segment: Segment, me: usize, bell: Arc<Bell>) -> Self {
         // SAFETY: the region is only lent out with the board borrowed, and the rounds are the protocol.
         let region = unsafe { segment.region() };
-        Self { size: segment.len() / PER_RANK, segment, region, bell, me, next: 0, all_done: 0, lent_until: 0 }
+        Self {
+            size: segment.len() / PER_RANK,
+            segment,
+            region,
+            bell,
+            courier: Courier::default(),
+            me,
+            next: 0,
+            all_done: 0,
+            lent_until: 0,
+        }
     }
 
     /// The round at which a call with posts of `width` rounds starts. Its slots never wrap around.
@@ -111,6 +126,35 @@ impl Board {
     pub fn place(&self, rank: usize, round: u64, len: usize) -> Place<'_> {
         let slot = rank * PER_RANK + SLOTS_AT + (round % CELLS) as usize * SLOT;
         (&self.region, if len <= INLINE { Self::cell_offset(rank, round) + INLINE_AT } else { slot })
+    }
+
+    /// Packs `range` of a region into this rank's place for a round, and publishes it.
+    #[inline]
+    pub fn post(&mut self, round: u64, stamp: Stamp, from: &Region, range: Range<usize>) {
+        let len = range.len();
+        let at = self.place(self.me, round, len).1;
+        assert!(at + len <= self.segment.len());
+        // SAFETY: the place lies in the board, and no rank reads it until it is published.
+        let place = unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(at), len) };
+        if len <= INLINE {
+            // A waiting reader takes the line away between any two stores, so they are made in one burst.
+            let mut packed = [0; INLINE];
+            from.pack(range.start, &mut packed[..len]);
+            let words = self.segment.words::<{ INLINE / 8 }>(at).iter().zip(packed.as_chunks().0);
+            words.take(len.div_ceil(8)).for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
+        } else {
+            // SAFETY: it is a run of the region.
+            let run = from.as_run(range.clone()).map(|run| unsafe { std::slice::from_raw_parts(run, len) });
+            self.courier.deliver((round % CELLS) as usize, place, run, |room| from.pack(range.start, room));
+        }
+        self.publish(round, stamp, Post::Copied);
+        // The next post is likely to be like this one.
+        let base = self.segment.as_ptr();
+        claim(base.wrapping_add(Self::cell_offset(self.me, round + 1)));
+        if (INLINE + 1..=CLAIMED).contains(&len) {
+            let next = self.place(self.me, round + 1, len).1;
+            (next..next + len).step_by(64).for_each(|line| claim(base.wrapping_add(line)));
+        }
     }
 
     /// Shows the others what has been put in this rank's place, or where in its heap to look.

@@ -2,6 +2,7 @@
 
 mod bell;
 mod board;
+mod courier;
 mod link;
 mod ring;
 

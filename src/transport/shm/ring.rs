@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::LINE;
+use super::courier::{Courier, claim};
 use crate::memory::Segment;
 use crate::transport::{Fill, HEADER, Header};
 
@@ -28,6 +29,7 @@ pub(super) struct Ring {
     at: usize,
     /// For the writer, the reader's count when last seen.
     seen: u64,
+    courier: Courier,
 }
 
 /// A short payload follows the header. A long one starts on a line of its own.
@@ -37,7 +39,14 @@ fn payload_offset(len: usize) -> usize {
 
 impl Ring {
     pub fn new(segment: Segment) -> Self {
-        Self { slots: ((segment.len() - LINE) / SLOT) as u64, segment, count: 0, at: LINE, seen: 0 }
+        Self {
+            slots: ((segment.len() - LINE) / SLOT) as u64,
+            segment,
+            count: 0,
+            at: LINE,
+            seen: 0,
+            courier: Courier::default(),
+        }
     }
 
     fn step(&mut self) {
@@ -54,13 +63,16 @@ impl Ring {
             }
         }
         // SAFETY: the payload lies in the slot, which the reader has given back.
-        fill(unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(self.at + payload_offset(len)), len) });
+        let slot =
+            unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(self.at + payload_offset(len)), len) };
+        self.courier.deliver(self.at / SLOT, slot, None, fill);
         let [first, rest @ ..] = self.segment.words::<{ 1 + HEADER / 8 }>(self.at);
         rest.iter()
             .zip(bytemuck::cast::<_, [u64; HEADER / 8]>(*header))
             .for_each(|(word, value)| word.store(value, Relaxed));
         first.store((self.count + 1) << LEN_BITS | len as u64, Release);
         self.step();
+        claim(self.segment.as_ptr().wrapping_add(self.at));
         true
     }
 

@@ -1,0 +1,131 @@
+//! Chooses how to store a long payload into a slot that another core will read.
+//!
+//! When the two cores share a cache, ordinary stores are twice as quick as stores that bypass it.
+//! When they do not, every line has to be fetched back from the reader first, and it is the other
+//! way round. Ranks move, and a hypervisor does not say where, so the writer keeps timing both.
+
+use std::time::Instant;
+
+/// A shorter payload is over before the choice matters.
+const SHORTEST: usize = 2 << 10;
+/// Bypassing makes the reader's loads dearer, so it has to save the writer this many times over.
+const ADVANTAGE: f32 = 1.6;
+/// The first slots of a ring always get ordinary stores. They then stay in the state that all the
+/// slots would be in, so timing them is fair.
+const CONTROL_SLOTS: usize = 2;
+/// Bypassing is slow too while the reader still holds the lines, so it is tried for this many laps of the ring.
+const TRIAL_LAPS: usize = 3;
+
+#[derive(Default)]
+pub(super) struct Courier {
+    /// One for each power of two in length, since a short copy costs more for each byte.
+    choices: [Choice; 6],
+    scratch: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Choice {
+    /// Nanoseconds a byte: the last two timings of ordinary stores, and the best of bypassing ones,
+    /// which do not depend on where the reader is.
+    ordinary: [f32; 2],
+    bypassing: Option<f32>,
+    laps_bypassed: usize,
+    bypasses: bool,
+    /// Whether bypassing has been timed in this lap.
+    has_timed_bypass: bool,
+}
+
+impl Courier {
+    /// Puts a payload in slot number `index` of a ring. `fill` writes it, and `source` has it if it is one run.
+    #[inline]
+    pub fn deliver(&mut self, index: usize, slot: &mut [u8], source: Option<&[u8]>, fill: impl FnOnce(&mut [u8])) {
+        let class = (slot.len() / SHORTEST).checked_ilog2().filter(|_| cfg!(target_arch = "x86_64"));
+        let Some(choice) = class.and_then(|class| self.choices.get_mut(class as usize)) else { return fill(slot) };
+        let is_control = index < CONTROL_SLOTS;
+        if !(is_control || choice.bypasses) {
+            return fill(slot);
+        }
+        let is_timed = is_control || !choice.has_timed_bypass;
+        if let Some(source) = source.filter(|_| !is_timed) {
+            return bypass(slot, source);
+        }
+        // From the scratch, a timing does not depend on where the user's data is.
+        self.scratch.resize(self.scratch.len().max(slot.len()), 0);
+        let scratch = &mut self.scratch[..slot.len()];
+        fill(scratch);
+        if !is_timed {
+            return bypass(slot, scratch);
+        }
+        let start = Instant::now();
+        if is_control {
+            slot.copy_from_slice(scratch)
+        } else {
+            bypass(slot, scratch)
+        }
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        let cost = start.elapsed().as_nanos() as f32 / slot.len() as f32;
+        if is_control {
+            choice.ordinary = [cost, choice.ordinary[0]];
+        } else {
+            choice.bypassing = Some(choice.bypassing.map_or(cost, |best| best.min(cost)));
+            choice.laps_bypassed += 1;
+        }
+        // An interrupt can spoil one timing, so the better of two counts.
+        let ordinary = choice.ordinary[0].min(choice.ordinary[1]);
+        choice.bypasses =
+            choice.laps_bypassed < TRIAL_LAPS || choice.bypassing.is_some_and(|best| ordinary > ADVANTAGE * best);
+        choice.has_timed_bypass = !is_control;
+    }
+}
+
+/// Copies with stores that bypass the cache, and orders them before whatever is stored next.
+#[cfg(target_arch = "x86_64")]
+fn bypass(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    assert_eq!(to.len(), from.len());
+    // SAFETY: any bits are valid in a vector, and each load is of 16 bytes of `from`.
+    unsafe {
+        let (head, lanes, tail) = to.align_to_mut::<__m128i>();
+        head.copy_from_slice(&from[..head.len()]);
+        tail.copy_from_slice(&from[from.len() - tail.len()..]);
+        for (lane, source) in lanes.iter_mut().zip(from[head.len()..].chunks_exact(16)) {
+            _mm_stream_si128(lane, _mm_loadu_si128(source.as_ptr().cast()));
+        }
+        _mm_sfence();
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn bypass(to: &mut [u8], from: &[u8]) {
+    to.copy_from_slice(from);
+}
+
+/// Starts to fetch a line for writing, so that the store which needs it will not wait.
+#[inline]
+pub(super) fn claim(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault, and a CPU that lacks this one ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = line;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_way_delivers_the_same_bytes() {
+        let payload: Vec<u8> = (0..5003).map(|i| (i % 251) as u8).collect();
+        for way in 0..16 {
+            let choice = Choice { bypasses: way & 1 > 0, has_timed_bypass: way & 2 > 0, ..Choice::default() };
+            let mut courier = Courier { choices: [choice; 6], ..Courier::default() };
+            let mut slot = vec![0; 5020];
+            let source = (way & 4 > 0).then_some(payload.as_slice());
+            courier.deliver(way & 8, &mut slot[way..][..5003], source, |room| room.copy_from_slice(&payload));
+            assert_eq!(slot, [&vec![0; way][..], &payload, &vec![0; 17 - way]].concat());
+        }
+    }
+}
