@@ -51,6 +51,12 @@ counters! {
     entries,
     /// Registrations of user memory with the device.
     registrations,
+    /// Collectives that went through an offload provider. Every rank of the communicator counts them.
+    offloaded_calls,
+    /// Payload bytes sent by multicast.
+    multicast_bytes,
+    /// Payload bytes sent again over a reliable connection, because multicast had lost them.
+    repair_bytes,
 }
 
 /// A counter with one writer at a time, which spares the hot path a locked instruction.

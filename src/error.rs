@@ -50,6 +50,9 @@ pub enum Error {
     /// An RDMA device is missing or has failed.
     #[error("{0}")]
     Device(String),
+    /// An offload provider cannot start, or has failed.
+    #[error("{0}")]
+    Offload(String),
     /// The operating system refused something.
     #[error("{0}")]
     System(String),

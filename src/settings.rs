@@ -14,6 +14,15 @@ pub(crate) enum Transport {
     Tcp,
 }
 
+/// Which offload provider is asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Offloading {
+    Auto,
+    Off,
+    Ucc,
+    Multicast,
+}
+
 /// A family of algorithms between nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Family {
@@ -110,6 +119,10 @@ settings! {
         "The piece in which long messages are pipelined, and the size of an algorithm's temporary";
     reproducible: bool = "ZCOLL_REPRODUCIBLE", "0", switch,
         "`1` makes floating-point reductions independent of the element count";
+    offload: Offloading = "ZCOLL_OFFLOAD", "auto",
+        one_of(&[("auto", Offloading::Auto), ("off", Offloading::Off), ("ucc", Offloading::Ucc), ("multicast", Offloading::Multicast)]),
+        "`auto`, `off`, `ucc` or `multicast`. `auto` takes UCC if its in-network layer starts";
+    ucc_library: String = "ZCOLL_UCC_LIBRARY", "libucc.so.1", text, "The name or path of UCC's library";
     log: tracing::Level = "ZCOLL_LOG", "warn",
         |text: &str| text.parse().map_err(|_| "error, warn, info, debug or trace"),
         "How much the `zcoll` command logs. Programs use their own `tracing` subscriber";
@@ -163,13 +176,14 @@ impl Settings {
     }
 
     /// The settings that decide algorithms, which must therefore be the same on every rank.
-    pub(crate) fn shared(&self) -> [(&'static str, u64); 5] {
+    pub(crate) fn shared(&self) -> [(&'static str, u64); 6] {
         [
             ("ZCOLL_TRANSPORT", self.transport as u64),
             ("ZCOLL_RANKS_PER_NODE", self.ranks_per_node.unwrap_or(0) as u64),
             ("ZCOLL_ALGORITHM", self.algorithm as u64),
             ("ZCOLL_SEGMENT", self.segment as u64),
             ("ZCOLL_REPRODUCIBLE", self.reproducible as u64),
+            ("ZCOLL_OFFLOAD", self.offload as u64),
         ]
     }
 }

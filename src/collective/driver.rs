@@ -6,13 +6,14 @@ use super::Plan;
 use super::algorithm::{direct, pairwise, prefix};
 use super::executor::{Executor, Stage, Temps};
 use super::node::{Node, Short, Turn};
+use super::offloaded::Offloaded;
 use super::schedule::{Buf, Data, Pieces, Runner, Step};
 use super::select::Selector;
 use super::topology::{Team, Topology};
 use crate::convertor::copy;
 use crate::engine::{Group, Kind, Pending};
 use crate::error::Result;
-use crate::settings::Family;
+use crate::offload::{Offload, Task};
 use crate::transport::shm::Stamp;
 
 /// Longer blocks of an alltoall go rank to rank, whose rings do not fill up with other ranks' blocks.
@@ -26,6 +27,7 @@ pub(crate) struct Lane {
     node: Option<Node>,
     temps: Temps,
     pending: Pending,
+    pub offload: Option<Offload>,
 }
 
 impl Lane {
@@ -35,6 +37,7 @@ impl Lane {
             node: None,
             temps: Temps::default(),
             pending: Pending::default(),
+            offload: None,
         })
     }
 
@@ -50,6 +53,7 @@ impl Lane {
         let (input, output) = (plan.input(), &plan.output);
         if let Some(node) = self.node.as_mut().filter(|_| self.topology.is_one_node()) {
             let (turn, size) = (Turn { group, stamp: Stamp { digest, signature: plan.signature } }, group.size());
+            tracing::debug!("rank {}: {}: provider none, in shared memory", group.rank, plan.summary);
             match (plan.kind, &plan.reducer) {
                 (Barrier | Allreduce | Reduce, Some(reducer)) => {
                     let (root, input, output) =
@@ -78,8 +82,10 @@ impl Lane {
         if let Some(reducer) = plan.reducer.as_ref().filter(|_| group.size() > 1) {
             self.temps.reserve(input.len().min(group.engine.settings.segment.max(reducer.unit)))?;
         }
-        let Self { topology, node, temps, pending } = self;
-        Driver { stage: Stage { group, plan, temps, digest }, topology, node: node.as_mut(), pending }.run().await
+        let Self { topology, node, temps, pending, offload } = self;
+        let stage = Stage { group, plan, temps, digest };
+        let offload = offload.as_mut().and_then(|offload| Offloaded::new(stage, topology, offload));
+        Driver { stage, topology, node: node.as_mut(), pending, offload }.run().await
     }
 }
 
@@ -89,6 +95,8 @@ struct Driver<'a> {
     /// `None` for a rank that is alone on its node.
     node: Option<&'a mut Node>,
     pending: &'a mut Pending,
+    /// The provider, if it takes this call.
+    offload: Option<Offloaded<'a>>,
 }
 
 /// One rank's view of a call in two levels, or in one if it has no node part.
@@ -97,6 +105,7 @@ struct Levels<'a> {
     node: Option<(&'a mut Node, usize)>,
     /// `None` unless this rank takes part between nodes.
     executor: Option<Executor<'a>>,
+    offload: Option<Offloaded<'a>>,
     team: Team<'a>,
     selector: Selector,
     by_node: bool,
@@ -122,11 +131,15 @@ impl<'a> Driver<'a> {
     fn levels(&mut self, root: usize, needs_order: bool) -> Levels<'_> {
         let Stage { group, plan, .. } = self.stage;
         let by_node = self.topology.has_two_levels() && (self.topology.in_order || !needs_order);
-        let team = self.topology.team(group.rank, root, by_node);
+        let mut team = self.topology.team(group.rank, root, by_node);
+        if self.offload.is_some() {
+            team = team.with_fixed_leaders();
+        }
         let leader = team.rank(team.place);
         Levels {
             node: self.node.as_deref_mut().filter(|_| by_node).map(|node| (node, self.topology.place_in_node(leader))),
             executor: (leader == group.rank && team.size > 1).then(|| Executor::new(self.stage, team, self.pending)),
+            offload: self.offload.as_mut().map(Offloaded::reborrow),
             selector: Selector::new(&group.engine, team.size, plan.reducer.as_ref()),
             team,
             by_node,
@@ -146,6 +159,19 @@ impl<'a> Driver<'a> {
         let Stage { group, plan, .. } = self.stage;
         let output = Buf::Output.first(plan.output.len());
         let input = plan.input.as_ref().map_or(output, |input| Buf::Input.first(input.len()));
+        if matches!(
+            plan.kind,
+            Kind::Gather
+                | Kind::Gatherv
+                | Kind::Scatter
+                | Kind::Scatterv
+                | Kind::Alltoall
+                | Kind::Alltoallv
+                | Kind::Scan
+                | Kind::Exscan
+        ) {
+            log(self.stage, "Direct", &None);
+        }
         match plan.kind {
             Kind::Bcast | Kind::Exscan if group.size() == 1 => Ok(()),
             _ if group.size() == 1 => self.flat().round([Step::Copy { to: output, from: input }]).await,
@@ -177,9 +203,9 @@ impl<'a> Driver<'a> {
         let reducer = stage.plan.reducer.as_ref().expect("a reduction has an op");
         let levels = self.levels(0, ordered);
         let pieces = levels.pieces(input.len);
-        let Levels { mut node, mut executor, selector, .. } = levels;
+        let Levels { mut node, mut executor, mut offload, selector, .. } = levels;
         let (family, reduced) = (selector.allreduce(pieces.get(0).len()), if node.is_some() { output } else { input });
-        log(stage, family);
+        log(stage, family, &offload);
         for step in 0..pieces.count() + 2 {
             let within = async {
                 let Some((node, leader)) = &mut node else { return Ok(()) };
@@ -196,7 +222,11 @@ impl<'a> Driver<'a> {
                 let (Some(executor), Some((_, range))) = (&mut executor, pieces.lagging(step, 1)) else {
                     return Ok(());
                 };
-                selector.run_allreduce(family, executor, reduced.slice(range.clone()), output.slice(range)).await
+                let (input, output) = (reduced.slice(range.clone()), output.slice(range));
+                match &mut offload {
+                    Some(offload) => offload.allreduce(&selector, family, executor, input, output).await,
+                    None => selector.run_allreduce(family, executor, input, output).await,
+                }
             };
             try_zip(between, within).await.map_err(|error| stage.group.fail(error))?;
         }
@@ -206,17 +236,25 @@ impl<'a> Driver<'a> {
     /// While the leaders pass on one piece, each hands the last to its node.
     async fn bcast(&mut self, data: Data, root: usize) -> Result<()> {
         let (stage, turn) = (self.stage, self.turn());
-        let levels = self.levels(root, false);
+        let (topology, levels) = (self.topology, self.levels(root, false));
         let pieces = levels.pieces(data.len);
-        let Levels { mut node, mut executor, selector, team, .. } = levels;
+        let Levels { mut node, mut executor, mut offload, selector, team, .. } = levels;
         let family = selector.bcast(pieces.get(0).len());
-        log(stage, family);
+        log(stage, family, &offload);
+        // A provider's leaders are fixed, so a root that is not one first hands the data to its own node.
+        if let Some((node, _)) = node.take_if(|_| team.place == team.root_place && team.rank(team.place) != root) {
+            node.bcast(turn, &stage.region(data), topology.place_in_node(root)).await?;
+        }
         for step in 0..=pieces.count() {
             let between = async {
                 let (Some(executor), Some((_, range))) = (&mut executor, pieces.lagging(step, 0)) else {
                     return Ok(());
                 };
-                selector.run_bcast(family, executor, data.slice(range), team.root_place).await
+                let data = data.slice(range);
+                match &mut offload {
+                    Some(offload) => offload.run(Task::Bcast, team.root_place, data, data, &|_| 0).await,
+                    None => selector.run_bcast(family, executor, data, team.root_place).await,
+                }
             };
             let within = async {
                 let (Some((node, leader)), Some((_, range))) = (&mut node, pieces.lagging(step, 1)) else {
@@ -233,9 +271,9 @@ impl<'a> Driver<'a> {
     async fn reduce(&mut self, input: Data, output: Data, root: usize) -> Result<()> {
         let (stage, turn, ordered) = (self.stage, self.turn(), self.is_ordered());
         let reducer = stage.plan.reducer.as_ref().expect("a reduction has an op");
-        let Levels { mut node, mut executor, selector, team, .. } = self.levels(root, ordered);
+        let Levels { mut node, mut executor, mut offload, selector, team, .. } = self.levels(root, ordered);
         let family = selector.reduce(input.len);
-        log(stage, family);
+        log(stage, family, &offload);
         for range in selector.segments(input.len).iter() {
             let mut own = input.slice(range.clone());
             let result = if stage.group.rank == root { output.slice(range) } else { Buf::Temp(2).first(own.len) };
@@ -243,8 +281,16 @@ impl<'a> Driver<'a> {
                 node.reduce(turn, reducer, &stage.region(own), &stage.region(result), Some(*leader)).await?;
                 own = result;
             }
-            if let Some(executor) = &mut executor {
-                selector.run_reduce(family, executor, own, result, team.root_place).await?;
+            match (&mut offload, &mut executor) {
+                (Some(offload), _) => offload.run(Task::Reduce, team.root_place, own, result, &|_| 0).await?,
+                (None, Some(executor)) => selector.run_reduce(family, executor, own, result, team.root_place).await?,
+                (None, None) => {}
+            }
+            // A provider's leaders are fixed, so the result may have yet to reach the root.
+            if let Some((node, leader)) =
+                node.as_mut().filter(|_| team.place == team.root_place && team.rank(team.place) != root)
+            {
+                node.bcast(turn, &stage.region(result), *leader).await?;
             }
         }
         Ok(())
@@ -253,7 +299,15 @@ impl<'a> Driver<'a> {
     async fn reduce_scatter(&mut self, input: Data, output: Data) -> Result<()> {
         let stage @ Stage { group, plan, .. } = self.stage;
         let selector = Selector::new(&group.engine, group.size(), plan.reducer.as_ref());
-        if selector.reduce_scatter_is_pairwise(input.len) {
+        if let Some(offload) = self.offload.as_mut().filter(|offload| offload.task == Task::ReduceScatter) {
+            let start =
+                |rank| if rank == group.size() { input.len } else { plan.input().range(rank, group.size()).start };
+            offload.run(Task::ReduceScatter, 0, input, output, &start).await?;
+            log(stage, "Provider's", &self.offload);
+            return Ok(());
+        }
+        if self.offload.is_none() && selector.reduce_scatter_is_pairwise(input.len) {
+            log(stage, "Pairwise", &None);
             return pairwise::reduce_scatter(&mut self.flat(), output).await;
         }
         let share = plan.input().range(group.rank, group.size());
@@ -278,17 +332,19 @@ impl<'a> Driver<'a> {
             (self.stage, self.turn(), &self.topology.neighbours);
         let block = |rank| plan.output.range(rank, group.size());
         let (whole, own) = (plan.output.region(), plan.input.as_ref().map(|input| input.region()));
-        let Levels { mut node, mut executor, selector, team, .. } = self.levels(0, true);
+        let Levels { mut node, mut executor, mut offload, selector, team, .. } = self.levels(0, true);
         match (&mut node, own) {
             (Some((node, _)), _) => node.allgather(turn, own, whole, |place| block(neighbours[place])).await?,
             (None, Some(own)) => copy((whole, block(group.rank).start), (own, 0), input.len),
             (None, None) => {}
         }
         let family = selector.allgather(output.len);
-        log(stage, family);
+        log(stage, family, &offload);
         let start = |place| if place == team.size { output.len } else { block(team.rank(place)).start };
-        if let Some(executor) = &mut executor {
-            selector.run_allgather(family, executor, output, start).await?;
+        match (&mut offload, &mut executor) {
+            (Some(offload), _) => offload.run(Task::Allgather, 0, output, output, &start).await?,
+            (None, Some(executor)) => selector.run_allgather(family, executor, output, start).await?,
+            (None, None) => {}
         }
         if let Some((node, leader)) = node {
             for range in [0..start(team.place), start(team.place + 1)..output.len] {
@@ -299,6 +355,20 @@ impl<'a> Driver<'a> {
     }
 }
 
-fn log(Stage { group, plan, .. }: Stage, family: Family) {
-    tracing::debug!("rank {}: {}: {family:?} algorithm over {}", group.rank, plan.summary, group.engine.fabric.name());
+/// A line for each call: its algorithm between nodes, its provider, and this rank's path on verbs.
+fn log(Stage { group, plan, .. }: Stage, algorithm: impl std::fmt::Debug, offload: &Option<Offloaded>) {
+    let engine = &group.engine;
+    let path = || match offload {
+        Some(offload) => offload.path().to_owned(),
+        None if engine.port.is_none() => "staged".to_owned(),
+        None => engine.path(plan.output.region()).to_string(),
+    };
+    let provider = offload.as_ref().map_or("none", Offloaded::name);
+    tracing::debug!(
+        "rank {}: {}: algorithm {algorithm:?}, provider {provider}, over {}, {}",
+        group.rank,
+        plan.summary,
+        engine.fabric.name(),
+        path()
+    );
 }

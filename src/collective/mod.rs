@@ -4,6 +4,7 @@ mod algorithm;
 mod driver;
 mod executor;
 mod node;
+mod offloaded;
 mod operand;
 mod plan;
 mod schedule;

@@ -1,9 +1,12 @@
 //! A collective call, checked against its communicator before any byte moves.
 
+use std::sync::Arc;
+
 use super::Operand;
 use crate::datatype::signature::{ANY, Signature, compatible};
 use crate::engine::{Group, Kind, Summary};
 use crate::error::{Result, refuse};
+use crate::offload::Lease;
 use crate::op::{Op, Reducer};
 
 pub(crate) struct Plan {
@@ -11,7 +14,8 @@ pub(crate) struct Plan {
     /// `None` when the output is the input too.
     pub(super) input: Option<Operand>,
     pub(super) output: Operand,
-    op: Option<Op>,
+    pub(super) op: Option<Op>,
+    pub lease: Option<Arc<Lease>>,
     /// This and the last two are set by `check`.
     pub(super) reducer: Option<Reducer>,
     pub(super) root: usize,
@@ -23,7 +27,7 @@ pub(crate) struct Plan {
 impl Plan {
     #[inline(always)]
     pub fn new(kind: Kind, input: Option<Operand>, output: Operand, op: Option<Op>, root: usize) -> Self {
-        Self { kind, input, output, op, reducer: None, root, summary: Summary::default(), signature: ANY }
+        Self { kind, input, output, op, lease: None, reducer: None, root, summary: Summary::default(), signature: ANY }
     }
 
     #[inline]

@@ -29,6 +29,11 @@ pub(super) struct Team<'a> {
 }
 
 impl Team<'_> {
+    /// The same team with the root's node led by its usual leader.
+    pub fn with_fixed_leaders(self) -> Self {
+        Self { root: self.leaders.map_or(self.root, |leaders| leaders[self.root_place]), ..self }
+    }
+
     /// The rank at a place.
     pub fn rank(&self, place: usize) -> usize {
         match self.leaders {

@@ -3,6 +3,7 @@
 mod call;
 mod messages;
 mod neighbours;
+mod provider;
 mod queue;
 mod request;
 mod scope;
@@ -24,6 +25,7 @@ use crate::counters::Counters;
 use crate::datatype::{View, ViewMut};
 use crate::engine::{Fabric, Group, Kind, Pending};
 use crate::error::Result;
+use crate::offload::Chosen;
 
 /// A group of ranks that call collectives together and send each other messages.
 ///
@@ -42,16 +44,21 @@ pub struct Comm {
     pending: Pending,
     /// How many communicators have been made from this one.
     children: u64,
+    /// The job's provider, and the name of the one that this communicator has started.
+    chosen: Option<Chosen>,
+    provider: Option<&'static str>,
 }
 
 impl Comm {
-    fn new(group: Group) -> Self {
+    fn new(group: Group, chosen: Option<Chosen>) -> Self {
         Self {
             lane: Some(Lane::new(&group)),
             group: Arc::new(group),
             queue: Arc::default(),
             pending: Pending::default(),
             children: 0,
+            chosen,
+            provider: None,
         }
     }
 
@@ -127,19 +134,24 @@ impl Comm {
     /// # Ok::<(), zcoll::Error>(())
     /// ```
     pub fn split(&mut self, colour: u64, key: i64) -> Result<Self> {
+        self.split_plainly(colour, key)?.with_provider()
+    }
+
+    fn split_plainly(&mut self, colour: u64, key: i64) -> Result<Self> {
         let mut all = vec![[0; 2]; self.size()];
         let standing =
             self.reserve(colour, View::from(&[colour as i64, key]).into(), ViewMut::from(&mut all).into())?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][0] == colour as i64).collect();
         ranks.sort_by_key(|&rank| all[rank][1]);
         let members = ranks.into_iter().map(|rank| self.group.members[rank]).collect();
-        Ok(Self::new(Group::new(self.group.engine.clone(), standing, members)))
+        Ok(Self::new(Group::new(self.group.engine.clone(), standing, members), self.chosen.clone()))
     }
 
     /// Collectively makes a communicator of the same ranks, whose calls and messages are its own.
     pub fn dup(&mut self) -> Result<Self> {
         let standing = self.reserve(0, Operand::default(), Operand::default())?;
-        Ok(Self::new(Group::new(self.group.engine.clone(), standing, self.group.members.clone())))
+        Self::new(Group::new(self.group.engine.clone(), standing, self.group.members.clone()), self.chosen.clone())
+            .with_provider()
     }
 
     /// Opens a new context, and then gathers. No rank uses the context before all have opened it.

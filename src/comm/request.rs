@@ -11,6 +11,7 @@ use super::{Call, Comm, Status};
 use crate::engine::{Group, Pending, Signal, Task};
 use crate::error::{Result, refuse};
 use crate::memory::Buffer;
+use crate::offload::Lease;
 use crate::p2p::Receipt;
 
 /// A checked call that can be started again and again. Its buffers have to outlive it.
@@ -22,10 +23,13 @@ pub(super) struct Operation {
 }
 
 impl Operation {
-    pub fn new(comm: &Comm, call: Call) -> Result<Self> {
+    pub fn new(comm: &Comm, call: Call, lease: Option<Arc<Lease>>) -> Result<Self> {
         let mut work = call.work;
         match &mut work {
-            Work::Collective(plan) => plan.check(&comm.group)?,
+            Work::Collective(plan) => {
+                plan.lease = lease;
+                plan.check(&comm.group)?;
+            }
             Work::Messages(messages) => messages.check(&comm.group)?,
             Work::Refused(error) => return Err(error.clone()),
         }
@@ -83,7 +87,15 @@ async fn serve(work: Work, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Sig
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed {
+        /// The addresses, if they may be given to a provider that cannot cancel.
+        fn leasable(&self) -> Option<std::ops::Range<usize>> {
+            None
+        }
+
+        /// Leaks the memory, and goes on with a copy of it.
+        fn forfeit(&mut self) {}
+    }
 }
 
 /// Memory that stays where it is when its owner moves: a `Vec` or a [`Buffer`].
@@ -97,7 +109,41 @@ impl<T: 'static> Storage for Vec<T> {
     type Item = T;
 }
 
-impl<T: Pod> sealed::Sealed for Buffer<T> {}
+impl<T: Pod> sealed::Sealed for Buffer<T> {
+    fn leasable(&self) -> Option<std::ops::Range<usize>> {
+        Some(self.as_ptr_range().start.addr()..self.as_ptr_range().end.addr())
+    }
+
+    fn forfeit(&mut self) {
+        tracing::warn!("leaking a buffer of {} bytes that a provider may still write", size_of_val(&**self));
+        // Handing back the old memory would be unsound, so this is treated as any failure to allocate is.
+        let copy = Self::from_slice(self)
+            .unwrap_or_else(|_| std::alloc::handle_alloc_error(std::alloc::Layout::for_value(&**self)));
+        std::mem::forget(std::mem::replace(self, copy));
+    }
+}
+
+/// A request's buffers. They are reached only when the call is not running.
+struct Owned<B: Storage, const N: usize> {
+    buffers: Option<[B; N]>,
+    lease: Arc<Lease>,
+}
+
+impl<B: Storage, const N: usize> Owned<B, N> {
+    fn reclaim(&mut self) -> &mut Option<[B; N]> {
+        if self.lease.take_forfeit() {
+            self.buffers.iter_mut().flatten().for_each(B::forfeit);
+        }
+        &mut self.buffers
+    }
+}
+
+impl<B: Storage, const N: usize> Drop for Owned<B, N> {
+    fn drop(&mut self) {
+        self.reclaim();
+    }
+}
+
 impl<T: Pod> Storage for Buffer<T> {
     type Item = T;
 }
@@ -128,7 +174,7 @@ impl<T: Pod> Storage for Buffer<T> {
 pub struct Request<B: Storage, const N: usize> {
     /// First, so that it has finished before the buffers are dropped.
     operation: Result<Operation>,
-    buffers: [B; N],
+    buffers: Owned<B, N>,
 }
 
 impl Comm {
@@ -140,9 +186,10 @@ impl Comm {
         mut buffers: [B; N],
         describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
     ) -> Request<B, N> {
-        let operation =
-            describe(buffers.each_mut().map(|buffer| &mut **buffer)).and_then(|call| Operation::new(self, call));
-        Request { operation, buffers }
+        let lease = Arc::new(Lease::new(buffers.iter().filter_map(B::leasable).collect()));
+        let operation = describe(buffers.each_mut().map(|buffer| &mut **buffer))
+            .and_then(|call| Operation::new(self, call, Some(lease.clone())));
+        Request { operation, buffers: Owned { buffers: Some(buffers), lease } }
     }
 
     /// Makes a request as [`prepare`](Self::prepare) does, and starts it. Any error comes when it is waited for.
@@ -186,14 +233,20 @@ impl<B: Storage, const N: usize> Request<B, N> {
         if self.operation.as_ref().is_ok_and(|operation| operation.task.is_running()) {
             refuse!(Argument, "the request is running; wait for it before using its buffers");
         }
-        Ok(self.buffers.each_mut().map(|buffer| &mut **buffer))
+        Ok(self
+            .buffers
+            .reclaim()
+            .as_mut()
+            .expect("only `into_buffers` takes them")
+            .each_mut()
+            .map(|buffer| &mut **buffer))
     }
 
     /// Ends the request as dropping it does, and gives back the buffers. Call [`wait`](Self::wait)
     /// first, to learn whether they hold a result.
-    pub fn into_buffers(self) -> [B; N] {
+    pub fn into_buffers(mut self) -> [B; N] {
         drop(self.operation);
-        self.buffers
+        self.buffers.reclaim().take().expect("only this takes them")
     }
 }
 

@@ -63,7 +63,7 @@ pub struct Started<'scope> {
 impl<'env> Scope<'env> {
     /// Starts a call. It goes on whenever this process waits in zcoll or tests a request.
     pub fn start(&self, comm: &mut Comm, call: Call<'env>) -> Result<Started<'_>> {
-        let mut operation = Operation::new(comm, call)?;
+        let mut operation = Operation::new(comm, call, None)?;
         operation.start(comm)?;
         let mut operations = self.operations.borrow_mut();
         operations.push(operation);

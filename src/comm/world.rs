@@ -8,6 +8,7 @@ use super::Comm;
 use crate::bootstrap::Job;
 use crate::engine::{Devices, Engine};
 use crate::error::{Error, Result, refuse};
+use crate::offload::Chosen;
 use crate::settings::Settings;
 use crate::transport::verbs;
 
@@ -20,6 +21,8 @@ static TO_CLOSE: OnceLock<(Arc<Engine>, u32)> = OnceLock::new();
 /// Without this, `std::process::exit` would look like a crash to ranks that are still finishing.
 extern "C" fn close_at_exit() {
     if let Some((engine, _)) = TO_CLOSE.get().filter(|(_, process)| *process == std::process::id()) {
+        // This lets a provider flush what it has sent, unless a communicator still holds it.
+        drop(ORIGIN.try_lock().and_then(|mut origin| origin.as_mut()?.as_mut().ok()?.chosen.take()));
         engine.close();
     }
 }
@@ -46,7 +49,7 @@ impl Comm {
     /// Makes a job of its own out of ranks that can already talk, for embedding in another runtime.
     ///
     /// `allgather` gets the same number of bytes on every rank, and returns all of them in rank
-    /// order. It is called twice, and not after this returns. The job's key passes through it.
+    /// order. It is called a few times, and not after this returns. The job's key passes through it.
     ///
     /// ```
     /// use zcoll::{Comm, Settings};
@@ -67,10 +70,13 @@ impl Comm {
         let allgather = Box::new(|mine: &[u8]| {
             allgather(mine).map_err(|cause| Error::Startup(format!("the allgather failed: {cause}")))
         });
-        Self::start_rank(Job { rank, size, allgather }, settings, &verbs::open_all)
+        Self::start_rank(Job { rank, size, allgather }, settings, &verbs::open_all)?.with_provider()
     }
 
-    pub(super) fn start_rank(job: Job, settings: Settings, devices: Devices) -> Result<Self> {
-        Engine::start(job, settings, devices).map(Self::new)
+    /// The communicator has yet to start its provider.
+    pub(super) fn start_rank(mut job: Job, settings: Settings, devices: Devices) -> Result<Self> {
+        let group = Engine::start(&mut job, settings, devices)?;
+        let chosen = Chosen::for_job(&group.engine, &mut job)?;
+        Ok(Self::new(group, chosen))
     }
 }

@@ -72,11 +72,11 @@ struct Verdict {
 }
 
 /// As much of `text` as fits, padded with zeros.
-pub(super) fn fixed<const N: usize>(text: &str) -> [u8; N] {
+pub(crate) fn fixed<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|i| text.as_bytes().get(i).copied().unwrap_or(0))
 }
 
-pub(super) fn unfixed(bytes: &[u8]) -> String {
+pub(crate) fn unfixed(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned()
 }
 
@@ -142,7 +142,7 @@ impl Health {
         self.state.lock().gone.contains(&rank)
     }
 
-    pub(super) fn has_seen_failure(&self) -> bool {
+    pub fn has_seen_failure(&self) -> bool {
         let state = self.state.lock();
         !(state.failed.is_empty() && state.dead.is_empty())
     }

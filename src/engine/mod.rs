@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 pub(crate) use self::call::{Kind, Summary};
 pub(crate) use self::group::Group;
 use self::health::Health;
-pub(crate) use self::health::Standing;
+pub(crate) use self::health::{Standing, fixed, unfixed};
 pub(crate) use self::startup::Devices;
 pub use self::startup::Fabric;
 pub(crate) use self::task::{Signal, Task};
@@ -29,6 +29,7 @@ use crate::settings::Settings;
 use crate::sge::Policy;
 use crate::transport::control::{self, Control};
 use crate::transport::shm::Bell;
+use crate::transport::verbs::Choice;
 
 pub(crate) struct Engine {
     pub rank: usize,
@@ -42,7 +43,8 @@ pub(crate) struct Engine {
     pub health: Arc<Health>,
     /// Whether this host has more ranks than CPUs for them, so that spinning would only be in the way.
     pub crowded: bool,
-    /// The device, on verbs.
+    /// The port and its device, on verbs.
+    pub port: Option<Choice>,
     registrar: Option<Arc<dyn Registrar>>,
     /// Registrations are made on any thread.
     tally: Mutex<Arc<Tally>>,
@@ -56,6 +58,11 @@ impl Engine {
     #[inline]
     pub fn is_over_verbs(&self, rank: usize) -> bool {
         self.registrar.is_some() && self.nodes[rank] != self.nodes[self.rank]
+    }
+
+    /// The way that a region's bytes would take on verbs.
+    pub fn path(&self, region: &Region) -> crate::sge::Path {
+        Policy::new(&self.settings).path(region.layout(), heap::offset_of(&region.span()).is_some())
     }
 
     /// Keys for a region's whole layout, if it is to go zero-copy. A `Buffer` keeps its own. A plain

@@ -67,7 +67,7 @@ impl Fabric {
 struct Hello {
     protocol: u64,
     host: u64,
-    settings: [u64; 5],
+    settings: [u64; 6],
     /// The CPUs that the rank may run on.
     cpus: [u64; 16],
     /// Rank 0's is the job's.
@@ -239,9 +239,9 @@ fn all_have_verbs(cards: &[Card], settings: &Settings) -> Result<std::result::Re
 
 impl Engine {
     /// Starts a rank, and returns the group of the whole job.
-    pub fn start(mut job: Job, settings: Settings, devices: Devices) -> Result<Group> {
+    pub fn start(job: &mut Job, settings: Settings, devices: Devices) -> Result<Group> {
         let (rank, size) = (job.rank, job.size);
-        let hellos = exchange(&mut job, &hello(&settings)?)?;
+        let hellos = exchange(job, &hello(&settings)?)?;
         check_agreement(&hellos, &settings)?;
         let nodes = nodes(&hellos, &settings);
         let is_here = |hello: &&Hello| hello.host == hellos[rank].host;
@@ -258,7 +258,7 @@ impl Engine {
             (card.status, card.problem) =
                 (if matches!(error, Error::Device(_)) { BROKEN_DEVICE } else { BROKEN }, fixed(&error.to_string()));
         }
-        let cards = exchange(&mut job, &card)?;
+        let cards = exchange(job, &card)?;
         outcome?;
         let verbs = all_have_verbs(&cards, &settings)?;
 
@@ -269,6 +269,7 @@ impl Engine {
             remote: remote(card),
         };
         let control = Control::new(rank, hellos[0].key, cards.iter().zip(&hellos).map(address).collect())?;
+        let port = opened.verbs.as_ref().filter(|_| verbs.is_ok()).map(|link| link.choice.clone());
         let (route, fabric, registrar) = match (opened.verbs, verbs, remote(&card)) {
             (Some(mut link), Ok(()), _) => {
                 link.attach(control.clone());
@@ -316,6 +317,7 @@ impl Engine {
             bell,
             health,
             crowded: on_host > cpus as usize,
+            port,
             registrar,
             tasks: Default::default(),
             endpoint: Mutex::new(Endpoint::new(wire, inbox)),

@@ -71,8 +71,14 @@ impl<'a> Transfers<'a> {
 
     /// Waits for the transfers of a step of a collective. An error fails the communicator.
     pub async fn finish(&mut self) -> Result<()> {
+        self.finish_while(|| Ok(())).await
+    }
+
+    /// [`finish`](Self::finish), with other work done at each look.
+    pub async fn finish_while(&mut self, mut work: impl FnMut() -> Result<()>) -> Result<()> {
         let group = self.group;
-        match group.until(true, || self.look(&mut None)).await? {
+        let look = || work().map_or_else(|error| Wait::Ready(Err((error, None))), |()| self.look(&mut None));
+        match group.until(true, look).await? {
             Ok(()) => Ok(()),
             Err((error @ Error::Mismatch(_), Some(peer))) => Err(group.disagree(peer, error).await),
             Err((error, _)) => Err(group.fail(error)),

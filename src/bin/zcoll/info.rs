@@ -44,6 +44,10 @@ pub fn main() -> Result<()> {
         }
     }
 
+    for zcoll::ProviderInfo { name, usable, why, .. } in zcoll::providers(&settings) {
+        writeln!(out, "offload {name}: {}: {why}", if usable { "usable" } else { "not usable" })?;
+    }
+
     writeln!(out, "settings (* differs from the default):")?;
     for setting in settings.list() {
         let mark = if setting.value == setting.default { ' ' } else { '*' };

@@ -8,8 +8,20 @@ use crate::collective::schedule::{Data, Runner, Step, share_start};
 use crate::error::Result;
 
 pub async fn allreduce(runner: &mut impl Runner, input: Data, output: Data, unit: usize) -> Result<()> {
-    let (rank, size) = (runner.rank(), runner.size());
+    let size = runner.size();
     let start = |index| share_start(output.len, unit, size, index);
+    reduce_scatter(runner, input, output, start).await?;
+    allgather(runner, output, start).await
+}
+
+/// Leaves rank `i` with `start(i)..start(i + 1)` of the result.
+pub async fn reduce_scatter(
+    runner: &mut impl Runner,
+    input: Data,
+    output: Data,
+    start: impl Fn(usize) -> usize,
+) -> Result<()> {
+    let (rank, size) = (runner.rank(), runner.size());
     let behind = |steps: usize| start((rank + size - steps) % size)..start((rank + size - steps) % size + 1);
     // A share starts just after its owner, and arrives there with every rank's part in it.
     for step in 1..size {
@@ -18,7 +30,7 @@ pub async fn allreduce(runner: &mut impl Runner, input: Data, output: Data, unit
         let fold = Step::Fold { from: (rank + size - 1) % size, own, into, incoming_first: true };
         runner.round([fold, Step::Send { to: (rank + 1) % size, data: sent }]).await?;
     }
-    allgather(runner, output, start).await
+    Ok(())
 }
 
 /// Rank `i` has `start(i)..start(i + 1)` of the data.

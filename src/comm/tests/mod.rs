@@ -3,6 +3,7 @@
 mod collectives;
 mod faults;
 mod messages;
+mod offload;
 mod requests;
 mod verbs;
 
@@ -81,7 +82,8 @@ impl Setup {
             let settings = Settings::from_vars(self.vars.iter().cloned().chain(extra(rank)))?;
             Comm::start_rank(Job { rank, size, allgather }, settings, &|| {
                 Ok(self.fabric.iter().map(|fabric| fabric.device(rank)).collect())
-            })
+            })?
+            .with_provider()
         };
         let (name, (running, finished)) = (std::thread::current().name().map(str::to_owned), channel::<()>());
         let results = std::thread::scope(|scope| {

@@ -75,6 +75,11 @@ impl Control {
         self.addresses.len()
     }
 
+    /// A number for a context that only this job's ranks can work out.
+    pub fn token(&self, context: u64) -> u64 {
+        siphasher::sip::SipHasher24::new_with_key(&self.key.0).hash(&context.to_le_bytes())
+    }
+
     /// Queues a notice, connecting first if need be. Notices to one rank keep their order.
     pub fn send(&self, to: usize, notice: Notice) {
         self.command(Command::Send { to, notice, descriptor: None });

@@ -6,9 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::sys::*;
-use super::{Device, Gid};
+use super::{Choice, Device, Gid};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Registrar, Registration};
+use crate::settings::Settings;
 
 /// An open device with its protection domain.
 pub(crate) trait Hca: Send + Sync {
@@ -23,6 +24,27 @@ pub(crate) trait Hca: Send + Sync {
         access: ibv_access_flags,
     ) -> io::Result<Arc<dyn Registration>>;
     fn create_queues(self: Arc<Self>, completions: usize, receives: usize) -> io::Result<Arc<dyn Queues>>;
+    /// A UD queue pair, with a receive queue of `depth`, in the multicast group that `name` hashes to.
+    fn join(
+        self: Arc<Self>,
+        choice: &Choice,
+        name: u64,
+        depth: usize,
+        settings: &Settings,
+    ) -> io::Result<Box<dyn Datagrams>>;
+}
+
+/// A UD queue pair in a multicast group, with its own completion queue. Every send is signalled.
+pub(crate) trait Datagrams: Send {
+    /// # Safety
+    /// The memory stays registered and unchanged until the completion, or until the pair is dropped.
+    unsafe fn post_send(&mut self, id: u64, list: &mut [ibv_sge]) -> io::Result<()>;
+
+    /// # Safety
+    /// As for [`Queues::post_receive`].
+    unsafe fn post_receive(&mut self, id: u64, entry: ibv_sge) -> io::Result<()>;
+
+    fn poll(&mut self, completions: &mut [ibv_wc]) -> io::Result<usize>;
 }
 
 /// A completion queue and a shared receive queue.

@@ -1,6 +1,7 @@
 //! Verbs RC, for InfiniBand and RoCE: one completion queue and one shared receive queue a rank,
 //! and a queue pair for each peer, connected on first use.
 
+mod channel;
 mod connection;
 mod device;
 mod hca;
@@ -13,6 +14,7 @@ mod port;
 #[allow(warnings, clippy::all, clippy::restriction)]
 mod sys;
 
+pub(crate) use self::channel::{Channel, Datagram};
 pub use self::device::{Device, Gid, Port, devices};
 pub(crate) use self::hca::Hca;
 pub(crate) use self::library::open_all;

@@ -7,6 +7,7 @@ use crate::error::{Result, refuse};
 use crate::settings::Settings;
 
 /// A port that can be used, and the entries of its tables to use.
+#[derive(Clone)]
 pub(crate) struct Choice {
     pub hca: Arc<dyn Hca>,
     pub port: Port,

@@ -997,6 +997,10 @@ pub struct Library {
         attr_mask: ::core::ffi::c_int,
     ) -> ::core::ffi::c_int,
     pub ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> ::core::ffi::c_int,
+    pub ibv_create_ah: unsafe extern "C" fn(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah,
+    pub ibv_destroy_ah: unsafe extern "C" fn(ah: *mut ibv_ah) -> ::core::ffi::c_int,
+    pub ibv_attach_mcast: unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> ::core::ffi::c_int,
+    pub ibv_detach_mcast: unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> ::core::ffi::c_int,
 }
 impl Library {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -1033,6 +1037,10 @@ impl Library {
         let ibv_create_qp = unsafe { __library.get(b"ibv_create_qp\0") }.map(|sym| *sym)?;
         let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }.map(|sym| *sym)?;
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }.map(|sym| *sym)?;
+        let ibv_create_ah = unsafe { __library.get(b"ibv_create_ah\0") }.map(|sym| *sym)?;
+        let ibv_destroy_ah = unsafe { __library.get(b"ibv_destroy_ah\0") }.map(|sym| *sym)?;
+        let ibv_attach_mcast = unsafe { __library.get(b"ibv_attach_mcast\0") }.map(|sym| *sym)?;
+        let ibv_detach_mcast = unsafe { __library.get(b"ibv_detach_mcast\0") }.map(|sym| *sym)?;
         Ok(Library {
             __library,
             ibv_wc_status_str,
@@ -1056,6 +1064,10 @@ impl Library {
             ibv_create_qp,
             ibv_modify_qp,
             ibv_destroy_qp,
+            ibv_create_ah,
+            ibv_destroy_ah,
+            ibv_attach_mcast,
+            ibv_detach_mcast,
         })
     }
     pub unsafe fn ibv_wc_status_str(&self, status: ibv_wc_status) -> *const ::core::ffi::c_char {
@@ -1159,5 +1171,17 @@ impl Library {
     }
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ::core::ffi::c_int {
         unsafe { (self.ibv_destroy_qp)(qp) }
+    }
+    pub unsafe fn ibv_create_ah(&self, pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
+        unsafe { (self.ibv_create_ah)(pd, attr) }
+    }
+    pub unsafe fn ibv_destroy_ah(&self, ah: *mut ibv_ah) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_destroy_ah)(ah) }
+    }
+    pub unsafe fn ibv_attach_mcast(&self, qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_attach_mcast)(qp, gid, lid) }
+    }
+    pub unsafe fn ibv_detach_mcast(&self, qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> ::core::ffi::c_int {
+        unsafe { (self.ibv_detach_mcast)(qp, gid, lid) }
     }
 }

@@ -55,17 +55,24 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         progress.finish_and_clear();
 
         let counters = world.counters();
-        let mut totals = [failures, counters.zero_copy_bytes, counters.staged_bytes];
+        let mut totals = [failures, counters.zero_copy_bytes, counters.staged_bytes, counters.offloaded_calls, counters.repair_bytes];
         world.allreduce(&mut totals, Op::Sum)?;
         // The sum is the library's own work, so a rank's own failures count whatever it says.
-        let ([all_failures, zero_copy, staged], cases) = (totals, args.cases);
+        let ([all_failures, zero_copy, staged, offloaded, repaired], cases) = (totals, args.cases);
         let failures = failures.max(all_failures);
         if world.rank() == 0 && args.json {
-            let summary = serde_json::json!({"cases": cases, "failures": failures, "zero_copy_bytes": zero_copy, "staged_bytes": staged});
+            let summary = serde_json::json!({
+                "cases": cases,
+                "failures": failures,
+                "zero_copy_bytes": zero_copy,
+                "staged_bytes": staged,
+                "offloaded_calls": offloaded,
+                "repair_bytes": repaired,
+            });
             writeln!(std::io::stdout(), "{summary}")?;
         } else if world.rank() == 0 {
             let (verdict, ranks) = (if failures == 0 { "ok" } else { "FAILED" }, world.size());
-            writeln!(std::io::stdout(), "{verdict}: {cases} cases on {ranks} ranks, {failures} failures; {zero_copy} bytes sent zero-copy, {staged} staged")?;
+            writeln!(std::io::stdout(), "{verdict}: {cases} cases on {ranks} ranks, {failures} failures; {zero_copy} bytes sent zero-copy, {staged} staged, {offloaded} calls offloaded")?;
         }
         // No rank's exit status may end the job before the summary is out.
         world.barrier()?;
@@ -80,6 +87,7 @@ fn describe(world: &mut Comm, hosts: &[String], args: &Args) -> Result<()> {
         Fabric::Tcp { address, .. } => format!("tcp, {address}"),
         other => other.name().to_owned(),
     };
+    let own = world.provider().map_or(own.clone(), |provider| format!("{own}, offload {provider}"));
     let mut lines: Vec<(String, usize)> = Vec::new();
     for (host, fabric) in hosts.iter().zip(job::gather_text(world, &own)?) {
         let line = format!("{host}: {fabric}");

@@ -3,6 +3,7 @@
 //! It has that hardware's limits, moves no byte until a completion is due, and records as a
 //! violation whatever hardware would reject. It plays RoCE or InfiniBand ports.
 
+mod datagrams;
 mod wire;
 
 use std::io;
@@ -14,11 +15,12 @@ use parking_lot::Mutex;
 
 pub(crate) use self::wire::Posted;
 use self::wire::Wire;
-use super::hca::{Hca, QueuePair, Queues};
+use super::hca::{Datagrams, Hca, QueuePair, Queues};
 use super::sys::*;
-use super::{Device, Gid, Port};
+use super::{Choice, Device, Gid, Port};
 use crate::allocations::uncounted;
 use crate::memory::Registration;
+use crate::settings::Settings;
 
 pub(crate) const MAX_SGE: usize = 30;
 const MAX_READS: u8 = 16;
@@ -31,11 +33,14 @@ pub(crate) struct Config {
     pub max_message: usize,
     /// Registrations longer than this fail, as they do past the locked-memory limit.
     pub max_registration: usize,
+    /// The share of multicast packets that each member misses.
+    pub loss: f64,
     pub seed: u64,
 }
 
 impl Config {
-    pub const ROCE: Self = Self { ethernet: true, max_message: 1 << 30, max_registration: usize::MAX, seed: 1 };
+    pub const ROCE: Self =
+        Self { ethernet: true, max_message: 1 << 30, max_registration: usize::MAX, loss: 0.0, seed: 1 };
     pub const INFINIBAND: Self = Self { ethernet: false, ..Self::ROCE };
 }
 
@@ -96,7 +101,7 @@ impl Fabric {
     /// The registrations and queue pairs that have not been destroyed.
     pub fn live_objects(&self) -> usize {
         let wire = self.0.lock();
-        wire.regions.len() + wire.pairs.len()
+        wire.regions.len() + wire.pairs.len() + wire.members.len()
     }
 
     /// Makes the `nth` work request from now run out of retries.
@@ -148,6 +153,10 @@ impl Hca for Adapter {
     ) -> io::Result<Arc<dyn Registration>> {
         let key = self.fabric.0.lock().register(self.id, addresses, access)?;
         Ok(Arc::new(Keys { fabric: self.fabric.clone(), key }))
+    }
+
+    fn join(self: Arc<Self>, _: &Choice, _name: u64, _depth: usize, _: &Settings) -> io::Result<Box<dyn Datagrams>> {
+        Ok(Box::new(datagrams::GroupPair::join(&self.fabric, self.id)))
     }
 
     fn create_queues(self: Arc<Self>, completions: usize, receives: usize) -> io::Result<Arc<dyn Queues>> {
@@ -230,8 +239,6 @@ impl Drop for Pair {
 
 mod tests {
     use super::*;
-    use crate::settings::Settings;
-    use crate::transport::verbs::Choice;
     use crate::transport::verbs::connection::{Connection, Hold};
 
     #[test]

@@ -60,6 +60,7 @@ pub(super) struct Wire {
     pub config: Config,
     pub regions: HashMap<u32, Region>,
     pub pairs: BTreeMap<u32, PairState>,
+    pub members: slab::Slab<super::datagrams::Member>,
     queues: HashMap<usize, DeviceQueues>,
     pub log: Vec<Posted>,
     pub violations: Vec<String>,
@@ -67,10 +68,10 @@ pub(super) struct Wire {
     pub doomed: Option<usize>,
     names: u32,
     now: u64,
-    rng: fastrand::Rng,
+    pub rng: fastrand::Rng,
 }
 
-fn range(entry: &ibv_sge) -> Range<usize> {
+pub(super) fn range(entry: &ibv_sge) -> Range<usize> {
     entry.addr as usize..entry.addr as usize + entry.length as usize
 }
 
@@ -83,13 +84,26 @@ unsafe fn bytes<'a>(addresses: Range<usize>) -> &'a mut [u8] {
 
 impl Wire {
     pub fn new(config: Config) -> Self {
-        let (regions, pairs, queues, log, violations) = Default::default();
+        let (regions, pairs, members, queues, log, violations) = Default::default();
         let rng = fastrand::Rng::with_seed(config.seed);
-        Self { config, regions, pairs, queues, log, violations, not_ready: 0, doomed: None, names: 0, now: 0, rng }
+        Self {
+            config,
+            regions,
+            pairs,
+            members,
+            queues,
+            log,
+            violations,
+            not_ready: 0,
+            doomed: None,
+            names: 0,
+            now: 0,
+            rng,
+        }
     }
 
     /// Records and refuses the first rule that is broken.
-    fn require(&mut self, rules: &[(bool, &str)]) -> io::Result<()> {
+    pub fn require(&mut self, rules: &[(bool, &str)]) -> io::Result<()> {
         let Some((_, what)) = rules.iter().find(|rule| !rule.0) else { return Ok(()) };
         self.violations.push((*what).into());
         Err(io::Error::from_raw_os_error(libc::EINVAL))
@@ -249,7 +263,7 @@ impl Wire {
     }
 
     /// The memory at these addresses, if the key covers it with this access.
-    fn reach(
+    pub fn reach(
         &mut self,
         device: usize,
         key: u32,

@@ -1,17 +1,21 @@
 //! libibverbs, opened at run time. Each object keeps alive those that it was made from, so they
 //! are destroyed in the order that the library needs.
 
+mod datagrams;
+mod membership;
+
 use std::ffi::{CStr, c_int};
 use std::io;
 use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, LazyLock};
 
-use super::hca::{Hca, QueuePair, Queues};
+use super::hca::{Datagrams, Hca, QueuePair, Queues};
 use super::sys::*;
-use super::{Device, Gid, Port};
+use super::{Choice, Device, Gid, Port};
 use crate::error::{Error, Result, refuse};
 use crate::memory::Registration;
+use crate::settings::Settings;
 
 /// `_ibv_query_gid_ex`, which old libraries lack.
 type QueryGid = unsafe extern "C" fn(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
@@ -178,6 +182,16 @@ impl Hca for Context {
         Ok(Arc::new(MemoryRegion { region: Owned::new(made, library.ibv_dereg_mr)?, _context: self }))
     }
 
+    fn join(
+        self: Arc<Self>,
+        choice: &Choice,
+        name: u64,
+        depth: usize,
+        settings: &Settings,
+    ) -> io::Result<Box<dyn Datagrams>> {
+        Ok(Box::new(datagrams::GroupPair::join(self, choice, name, depth, settings)?))
+    }
+
     fn create_queues(self: Arc<Self>, completions: usize, receives: usize) -> io::Result<Arc<dyn Queues>> {
         let library = &self.verbs.library;
         let mut shape = ibv_srq_init_attr::default();
@@ -221,6 +235,12 @@ fn provided<F>(verb: Option<F>) -> io::Result<F> {
     verb.ok_or_else(|| io::ErrorKind::Unsupported.into())
 }
 
+fn poll(ops: &ibv_context_ops, queue: &Owned<ibv_cq>, completions: &mut [ibv_wc]) -> io::Result<usize> {
+    // SAFETY: it writes no more completions than there is room for.
+    let got = unsafe { provided(ops.poll_cq)?(queue.get(), completions.len() as c_int, completions.as_mut_ptr()) };
+    usize::try_from(got).map_err(|_| io::Error::other("the completion queue has failed"))
+}
+
 impl Queues for SharedQueues {
     fn create_pair(self: Arc<Self>, capacity: &mut ibv_qp_cap) -> io::Result<Box<dyn QueuePair>> {
         let (library, completions) = (&self.context.verbs.library, self.completions.get());
@@ -248,11 +268,7 @@ impl Queues for SharedQueues {
     }
 
     fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize> {
-        // SAFETY: it writes no more completions than there is room for.
-        let got = unsafe {
-            provided(self.ops.poll_cq)?(self.completions.get(), completions.len() as c_int, completions.as_mut_ptr())
-        };
-        usize::try_from(got).map_err(|_| io::Error::other("the completion queue has failed"))
+        poll(&self.ops, &self.completions, completions)
     }
 }
 

@@ -1,0 +1,115 @@
+//! Whether a provider takes the leaders' part of a call, and handing it over.
+//!
+//! As with algorithms, that depends only on what all ranks share, and never on a layout.
+
+use super::algorithm::ring;
+use super::executor::{Executor, Stage};
+use super::schedule::{Data, Runner, share_start};
+use super::select::Selector;
+use super::topology::Topology;
+use crate::datatype::{Makeup, Primitive};
+use crate::engine::Kind;
+use crate::error::Result;
+use crate::offload::{Arithmetic, Offload, Request, Task};
+use crate::settings::Family;
+use crate::transport::shm::Stamp;
+
+pub(super) struct Offloaded<'a> {
+    stage: Stage<'a>,
+    offload: &'a mut Offload,
+    /// What the provider does of the call. For an allreduce that it only ends, this is `Bcast`.
+    pub task: Task,
+    arithmetic: Arithmetic,
+}
+
+impl<'a> Offloaded<'a> {
+    pub fn new(stage: Stage<'a>, topology: &Topology, offload: &'a mut Offload) -> Option<Self> {
+        use Primitive::*;
+        let (plan, makeup) = (stage.plan, stage.plan.input().message.makeup);
+        let op = plan.op.as_ref().filter(|_| plan.kind != Kind::Barrier);
+        let arithmetic = op.map(|op| (op.code(), if let Makeup::Only(primitive) = makeup { primitive } else { Byte }));
+        let may_be_float = !matches!(makeup, Makeup::Only(Byte | Bool | I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64));
+        let is_builtin = !matches!(op, Some(crate::Op::User(_)));
+        if op.is_some() && stage.group.engine.settings.reproducible && (may_be_float || !is_builtin) {
+            return None;
+        }
+        let by_node = topology.has_two_levels();
+        let keeps_order = topology.in_order || !by_node;
+        let (task, len) = match plan.kind {
+            Kind::Barrier => (Task::Barrier, 1),
+            Kind::Bcast => (Task::Bcast, plan.output.len()),
+            Kind::Allgather | Kind::Allgatherv if keeps_order => (Task::Allgather, plan.output.len()),
+            Kind::Reduce => (Task::Reduce, plan.input().len()),
+            Kind::ReduceScatter | Kind::ReduceScatterv if !by_node => (Task::ReduceScatter, plan.input().len()),
+            Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv => (Task::Allreduce, plan.input().len()),
+            _ => return None,
+        };
+        let is_ordered = plan.reducer.as_ref().is_some_and(|reducer| !reducer.is_commutative());
+        let (task, arithmetic) = match plan.kind {
+            // An empty message may have no primitive on one rank and some on another.
+            _ if len == 0 => return None,
+            _ if offload.offers.has(task, arithmetic) => (task, arithmetic),
+            Kind::Allreduce if offload.ends_allreduce && (keeps_order || !is_ordered) => (Task::Bcast, None),
+            _ => return None,
+        };
+        offload.tally.offloaded_calls.add(1);
+        Some(Self { stage, offload, task, arithmetic })
+    }
+
+    pub fn reborrow(&mut self) -> Offloaded<'_> {
+        Offloaded { stage: self.stage, offload: self.offload, task: self.task, arithmetic: self.arithmetic }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.offload.name
+    }
+
+    pub fn path(&self) -> &'static str {
+        let plan = self.stage.plan;
+        match self.offload.lease_for(self.task, plan.lease.as_deref(), [plan.input().region(), plan.output.region()]) {
+            Some(_) => "unstaged",
+            None => "staged",
+        }
+    }
+
+    /// `root` is a place among the leaders, and `start` gives their blocks.
+    pub async fn run(
+        &mut self,
+        task: Task,
+        root: usize,
+        input: Data,
+        output: Data,
+        start: &(dyn Fn(usize) -> usize + Sync),
+    ) -> Result<()> {
+        let (Stage { group, plan, digest, .. }, arithmetic) = (self.stage, self.arithmetic);
+        let (input, output) = (&self.stage.region(input), &self.stage.region(output));
+        let (stamp, lease) = (Stamp { digest, signature: plan.signature }, plan.lease.as_deref());
+        self.offload.run(group, Request { task, arithmetic, root, input, output, start, stamp, lease }).await
+    }
+
+    /// The leaders' part of an allreduce. A provider that cannot reduce hands out what they have reduced.
+    pub async fn allreduce(
+        &mut self,
+        selector: &Selector,
+        family: Family,
+        executor: &mut Executor<'_>,
+        input: Data,
+        output: Data,
+    ) -> Result<()> {
+        if self.task != Task::Bcast {
+            return self.run(self.task, 0, input, output, &|_| 0).await;
+        }
+        if family == Family::Ring {
+            let leaders = executor.size();
+            let start = |place| share_start(output.len, selector.unit, leaders, place);
+            ring::reduce_scatter(executor, input, output, start).await?;
+            return self.run(Task::Allgather, 0, output, output, &start).await;
+        }
+        for range in selector.segments(input.len).iter() {
+            selector
+                .run_reduce(selector.reduce(input.len), executor, input.slice(range.clone()), output.slice(range), 0)
+                .await?;
+        }
+        self.run(Task::Bcast, 0, output, output, &|_| 0).await
+    }
+}

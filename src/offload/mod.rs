@@ -1,0 +1,109 @@
+//! Collectives that the fabric runs between a communicator's node leaders.
+//!
+//! A provider sees contiguous packed bytes only, so a layout never decides whether it is used.
+//! What it offers is agreed when the communicator is made.
+
+mod choice;
+mod multicast;
+mod staging;
+mod ucc;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bytemuck::{Pod, Zeroable};
+
+pub(crate) use self::choice::Chosen;
+pub use self::choice::{ProviderInfo, providers};
+pub(crate) use self::staging::{Offload, Request};
+use crate::datatype::{Primitive, Region};
+use crate::engine::Group;
+use crate::error::Result;
+use crate::transport::shm::Stamp;
+
+/// Returns every leader's bytes in order.
+pub(crate) type Allgather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
+
+/// What a provider can be asked to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Task {
+    Barrier,
+    Bcast,
+    Allgather,
+    Allreduce,
+    Reduce,
+    ReduceScatter,
+}
+
+/// The code of a built-in op, and the primitive that it works on.
+pub(crate) type Arithmetic = Option<(u8, Primitive)>;
+
+/// For each task and each of the first ten ops, a bit for each primitive.
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Offers([[u32; 10]; 6]);
+
+impl Offers {
+    fn add(&mut self, task: Task, arithmetic: Arithmetic) {
+        let (op, primitive) = arithmetic.unwrap_or((0, Primitive::Byte));
+        self.0[task as usize][usize::from(op)] |= 1 << primitive as u32;
+    }
+
+    pub fn has(&self, task: Task, arithmetic: Arithmetic) -> bool {
+        let (op, primitive) = arithmetic.unwrap_or((0, Primitive::Byte));
+        self.0[task as usize].get(usize::from(op)).is_some_and(|primitives| primitives >> primitive as u32 & 1 == 1)
+    }
+}
+
+/// One segment of a collective. The regions are contiguous.
+struct Job<'a> {
+    task: Task,
+    arithmetic: Arithmetic,
+    root: usize,
+    /// It is worked on in place, unless there is an `input`.
+    data: &'a Region,
+    input: Option<&'a Region>,
+    /// In an allgather or a reduce-scatter, the bytes of each leader's block. The blocks lie
+    /// evenly spaced in the data.
+    lens: &'a [usize],
+    stamp: Stamp,
+    /// Set if the data is the user's own.
+    lease: Option<&'a Lease>,
+}
+
+trait Provider {
+    /// Blocks start at multiples of this many bytes.
+    fn grain(&self) -> usize;
+
+    /// Whether dropping it ends its use of a job's memory.
+    fn can_be_stopped(&self) -> bool;
+
+    /// Runs a job that it offers. No byte of the result is to be trusted before it returns.
+    async fn run(&mut self, group: &Group, job: Job<'_>) -> Result<()>;
+}
+
+/// The `Buffer`s that a request owns. A provider that cannot cancel may work on them directly,
+/// since they can be leaked if it gets stuck.
+#[derive(Default)]
+pub(crate) struct Lease {
+    addresses: Vec<Range<usize>>,
+    forfeit: AtomicBool,
+}
+
+impl Lease {
+    pub fn new(addresses: Vec<Range<usize>>) -> Self {
+        Self { addresses, forfeit: AtomicBool::new(false) }
+    }
+
+    /// Whether the region is one run within the buffers.
+    fn covers(&self, region: &Region) -> bool {
+        let span = region.span();
+        region.layout().runs() == 1
+            && self.addresses.iter().any(|owned| owned.start <= span.start && span.end <= owned.end)
+    }
+
+    /// Whether a provider may still touch the buffers, so that they must be leaked. It says so once.
+    pub fn take_forfeit(&self) -> bool {
+        self.forfeit.swap(false, Relaxed)
+    }
+}
