@@ -18,8 +18,6 @@ use crate::error::Result;
 use crate::memory::Buffer;
 use crate::transport::shm::Stamp;
 
-/// A slot and the provider's own temporaries then stay in a level-2 cache.
-const UCC_SLOT: usize = 128 << 10;
 /// Every unit that a provider reduces divides this.
 const LARGEST_UNIT: usize = 16;
 
@@ -85,8 +83,7 @@ impl Offload {
         let (size, segment) = (leaders.size(), group.engine.settings.segment);
         let (backend, slots) = match chosen {
             Chosen::Ucc(context) => {
-                let most = if context.only_sharp { segment } else { segment.min(UCC_SLOT) };
-                let slots = Slots::new((most - most % LARGEST_UNIT).max(size * LARGEST_UNIT), leaders)?;
+                let slots = Slots::new((segment - segment % LARGEST_UNIT).max(size * LARGEST_UNIT), leaders)?;
                 let team = ucc::Team::new(context, leaders, allgather)?;
                 self.offers = team.offers();
                 (Backend::Ucc(team), slots)

@@ -74,6 +74,8 @@ pub struct Team {
     /// The check of the stamp and the collective, while they are under way.
     requests: [ucc_coll_req_h; 2],
     is_busy: bool,
+    /// The digest that was last checked. A call's later segments need no check of their own.
+    checked: Option<u64>,
 }
 
 // SAFETY: the library was started with `UCC_THREAD_MULTIPLE`, and one thread at a time has the team.
@@ -114,6 +116,7 @@ impl Team {
             next,
             requests: [null_mut(); 2],
             is_busy: true,
+            checked: None,
         };
         let (opened, handle) = (&*context.opened, &mut team.handle);
         team.shared.exchange.serve(allgather, || {
@@ -196,7 +199,8 @@ impl Team {
         Ok(request)
     }
 
-    fn post(&mut self, job: &Job) -> Result<()> {
+    /// Posts the requests from `first` on.
+    fn post(&mut self, job: &Job, first: usize) -> Result<()> {
         let (stamp, address) = (job.stamp, |region: &crate::datatype::Region| region.run_at(0..region.len()).0);
         let signature = if stamp.signature == ANY { [0, 0] } else { [stamp.signature, !stamp.signature] };
         self.shared.stamp = [stamp.digest, !stamp.digest, signature[0], signature[1]];
@@ -224,7 +228,7 @@ impl Team {
             };
         }
         self.is_busy = true;
-        for (index, mut arguments) in [check, call].into_iter().enumerate() {
+        for (index, mut arguments) in [check, call].into_iter().enumerate().skip(first) {
             self.requests[index] = self.init(&mut arguments)?;
             let opened = &self.context.opened;
             // SAFETY: the memory is a slot, a leased buffer or `shared`, each of which is leaked unless the request ends.
@@ -264,15 +268,20 @@ impl Provider for Team {
 
     async fn run(&mut self, group: &Group, job: Job<'_>) -> Result<()> {
         let mut pledge = Pledge(job.lease);
-        self.post(&job)?;
-        group.until(true, || self.look(0, self.next)).await??;
-        let [most, least, signature, complement] = self.shared.stamp;
-        if most != !least || (signature != !complement && signature | complement != 0) {
-            return Err(group.disagree(self.next, Error::Mismatch("the leaders are in different calls".into())).await);
+        let first = usize::from(self.checked.replace(job.stamp.digest) == Some(job.stamp.digest));
+        self.post(&job, first)?;
+        if first == 0 {
+            group.until(true, || self.look(0, self.next)).await??;
+            let [most, least, signature, complement] = self.shared.stamp;
+            if most != !least || (signature != !complement && signature | complement != 0) {
+                return Err(group
+                    .disagree(self.next, Error::Mismatch("the leaders are in different calls".into()))
+                    .await);
+            }
         }
         // Every leader is in the call now. One that leaves has finished it, or has failed the communicator.
         group.until(true, || self.look(1, group.engine.rank)).await??;
-        for request in self.requests {
+        for &request in &self.requests[first..] {
             // SAFETY: it has ended.
             if unsafe { self.context.opened.library.ucc_collective_finalize(request) } != UCC_OK {
                 refuse!(Offload, "UCC cannot release a collective that has ended");
