@@ -104,8 +104,8 @@ settings! {
         "A secret shared by the ranks, for launchers that cannot pass one";
     startup_timeout: usize = "ZCOLL_STARTUP_TIMEOUT", "300", number(1..=1 << 20),
         "Seconds to wait for the other ranks to connect";
-    eager_limit: usize = "ZCOLL_EAGER_LIMIT", "8KiB", bytes(0..=64 << 10),
-        "The longest message sent before its receiver is ready, up to the link's packet size";
+    eager_limit: usize = "ZCOLL_EAGER_LIMIT", "16KiB", bytes(0..=64 << 10),
+        "The longest message sent before its receiver is ready, up to a packet: 8 KiB on verbs, 16 in shared memory, 64 on TCP";
     local_run: usize = "ZCOLL_LOCAL_RUN", "2KiB", bytes(1..=1 << 40),
         "The shortest mean run that goes into a scatter-gather list";
     remote_run: usize = "ZCOLL_REMOTE_RUN", "16KiB", bytes(1..=1 << 40),

@@ -69,6 +69,9 @@ impl Lane {
                     };
                 }
                 (Bcast, _) => return node.bcast(turn, output.region(), plan.root).await,
+                (Allgather, _) if plan.input.is_some() && input.len() < Node::SHORTEST_LOAN => {
+                    return node.allgather_short(turn, input.region(), output.region()).await;
+                }
                 (Allgather | Allgatherv | Split, _) => {
                     let own = plan.input.as_ref().map(|input| input.region());
                     return node.allgather(turn, own, output.region(), |rank| output.range(rank, size)).await;

@@ -9,6 +9,7 @@ use crate::datatype::{Message, Parts, PartsView, PartsViewMut, Region, View, Vie
 use crate::engine::Group;
 use crate::memory::{Access, Registration};
 use crate::p2p::Payload;
+use crate::sge::Policy;
 
 /// The keys of a part, or with no part of the whole. No keys means that it is staged.
 type Registered = (Option<usize>, Option<Arc<dyn Registration>>);
@@ -69,7 +70,7 @@ impl Operand {
     ) -> Payload {
         let engine = &group.engine;
         let over_verbs = rank.is_none_or(|rank| engine.is_over_verbs(group.job_rank(rank)));
-        if !over_verbs || region.len() <= engine.settings.eager_limit {
+        if !over_verbs || Policy::new(&engine.settings).is_eager_on_verbs(region.len()) {
             return Payload { region, keys: None };
         }
         let (mut registered, part) = (self.registered.lock(), part.filter(|_| self.parts.is_some()));

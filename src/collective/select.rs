@@ -23,7 +23,7 @@ impl Model {
     /// 10 Gb/s Ethernet through the kernel.
     pub const TCP: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05 };
     /// A longer message is announced and answered before it moves.
-    pub const EAGER: usize = 8 << 10;
+    pub const EAGER: usize = crate::sge::VERBS_PACKET;
 
     fn send(self, bytes: usize) -> f64 {
         self.latency * if bytes <= Self::EAGER { 1.0 } else { 3.0 } + bytes as f64 * self.per_byte

@@ -33,7 +33,7 @@ fn matches(wanted: &Envelope, peer: usize, header: &Header) -> bool {
 impl Default for Matcher {
     fn default() -> Self {
         let mut spare = Vec::with_capacity(SPARE_BUFFERS);
-        spare.resize_with(SPARE_BUFFERS / 4, || Vec::with_capacity(8 << 10));
+        spare.resize_with(SPARE_BUFFERS / 4, || Vec::with_capacity(16 << 10));
         Self {
             posted: VecDeque::with_capacity(SPARE_BUFFERS),
             unexpected: VecDeque::with_capacity(SPARE_BUFFERS),

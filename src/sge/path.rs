@@ -3,6 +3,8 @@
 use crate::layout::Layout;
 use crate::settings::Settings;
 
+/// The payload of a packet on verbs. Every receive slot has room for it, and all are locked memory.
+pub(crate) const VERBS_PACKET: usize = 8 << 10;
 /// Registering pins every page of the span, which costs about a quarter of copying it.
 const SPARSEST_SPAN: usize = 4;
 
@@ -32,6 +34,10 @@ impl Policy {
         Self { eager_limit, local_run, remote_run, register_min }
     }
 
+    pub fn is_eager_on_verbs(&self, len: usize) -> bool {
+        len <= self.eager_limit.min(VERBS_PACKET)
+    }
+
     /// For registered memory with this layout.
     pub fn reach(&self, layout: &Layout) -> Reach {
         match layout.mean_run() {
@@ -45,8 +51,8 @@ impl Policy {
     /// `registered` is whether the memory is a `Buffer`.
     pub fn path(&self, layout: &Layout, registered: bool) -> Path {
         let (size, run, span) = (layout.size(), layout.mean_run(), layout.span().len());
-        if size <= self.eager_limit {
-            Path::Eager { limit: self.eager_limit }
+        if self.is_eager_on_verbs(size) {
+            Path::Eager { limit: self.eager_limit.min(VERBS_PACKET) }
         } else if self.reach(layout) == Reach::Staged {
             Path::ShortRuns { run, threshold: self.local_run }
         } else if !registered && size < self.register_min {

@@ -8,6 +8,37 @@ use crate::datatype::Region;
 use crate::error::Result;
 
 impl Node {
+    /// For equal blocks that fit one post each, which need no pipeline. The rounds are those that
+    /// [`allgather`](Self::allgather) would use, so a rank that calls in place may take that way.
+    #[inline]
+    pub async fn allgather_short(&mut self, turn: Turn<'_>, input: &Region, output: &Region) -> Result<()> {
+        let (round, len) = (self.board.first_round(1), input.len());
+        self.room(turn, round, 1).await?;
+        self.post(turn, round, input, 0..len, None);
+        copy((output, self.board.me * len), (input, 0), len);
+        self.take_each(turn, round, output, |rank| rank * len..(rank + 1) * len).await?;
+        self.board.done_until(round + 1);
+        Ok(())
+    }
+
+    /// Copies every other rank's post of a round to its range of the output.
+    #[inline]
+    async fn take_each(
+        &mut self,
+        turn: Turn<'_>,
+        round: u64,
+        output: &Region,
+        range: impl Fn(usize) -> Range<usize>,
+    ) -> Result<()> {
+        for rank in self.others() {
+            if !self.fetch_quickly(turn, rank, round) {
+                self.fetch(turn, rank, round).await?;
+            }
+            self.take(turn, rank, round, output, range(rank))?;
+        }
+        Ok(())
+    }
+
     /// The rank at each place has `block(place)` of the output. With no input, it is there already.
     #[inline]
     pub async fn allgather(
@@ -35,10 +66,7 @@ impl Node {
                 }
             }
             if let Some((index, chunk)) = chunks.pieces.lagging(step, 1) {
-                for rank in self.others() {
-                    self.fetch(turn, rank, chunks.round(index)).await?;
-                    self.take(turn, rank, chunks.round(index), output, within(rank, &chunk))?;
-                }
+                self.take_each(turn, chunks.round(index), output, |rank| within(rank, &chunk)).await?;
                 self.board.done_until(chunks.round(index + 1));
             }
         }

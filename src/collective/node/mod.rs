@@ -22,8 +22,6 @@ use crate::error::{Context, Error, Result};
 use crate::memory::{Segment, heap};
 use crate::transport::shm::{Board, Post, Stamp};
 
-/// A lender has to wait for its readers, which a shorter message does not repay.
-const SHORTEST_LOAN: usize = 16 << 10;
 /// Looks at a cell before the wait loop takes over. A post that is on its way arrives within them.
 const QUICK_LOOKS: u32 = 64;
 
@@ -91,6 +89,8 @@ impl Loan {
 
 impl Node {
     pub const LONGEST_POST: usize = 4 * Board::SLOT;
+    /// A lender has to wait for its readers, which a shorter message does not repay.
+    pub const SHORTEST_LOAN: usize = Board::SLOT;
 
     /// The first of `neighbours` makes the board, and the others wait for it.
     pub async fn open(group: &Group, neighbours: &[usize]) -> Result<Self> {
@@ -138,7 +138,7 @@ impl Node {
     /// Whether a region's runs can be lent. If so, the other ranks have been sent the heap.
     #[inline]
     fn loan(&mut self, turn: Turn, region: &Region) -> Result<Option<Loan>> {
-        if region.len() < SHORTEST_LOAN || region.mean_run() < SHORTEST_LOAN {
+        if region.len() < Self::SHORTEST_LOAN || region.mean_run() < Self::SHORTEST_LOAN {
             return Ok(None);
         }
         let span = region.span();

@@ -14,12 +14,11 @@ use crate::counters::Tally;
 use crate::error::{Error, Result};
 use crate::memory::{Access, Registrar, heap};
 use crate::settings::Settings;
-use crate::sge::Sge;
+use crate::sge::{Sge, VERBS_PACKET as CAPACITY};
 use crate::transport::control::{Control, Notice, Subject};
 use crate::transport::{Arrival, Fill, HEADER, Header, Link, Peers, unreachable};
 
 /// The pools below come to 3 MiB, well within the usual locked-memory limit of 8.
-const CAPACITY: usize = 8 << 10;
 const PACKET: usize = (HEADER + CAPACITY).next_multiple_of(64);
 const PACKET_SLOTS: usize = 64;
 /// A peer that is not receiving can hold up only this many of the packet slots.
