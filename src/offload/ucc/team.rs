@@ -243,9 +243,9 @@ impl Team {
         for _ in 0..TURNS {
             // SAFETY: the context and the request are live. This read is what `ucc_collective_test` does.
             match unsafe { (&raw const (*self.requests[index]).status).read_volatile() } {
-                // SAFETY: as above.
                 UCC_INPROGRESS | UCC_OPERATION_INITIALIZED => {
-                    _ = unsafe { opened.library.ucc_context_progress(self.context.handle) }
+                    // SAFETY: the context is live.
+                    unsafe { opened.library.ucc_context_progress(self.context.handle) };
                 }
                 status => {
                     std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
