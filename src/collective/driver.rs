@@ -2,104 +2,27 @@
 
 use futures_lite::future::try_zip;
 
-use super::Plan;
 use super::algorithm::{direct, pairwise, prefix};
-use super::executor::{Executor, Stage, Temps};
-use super::node::{Node, Short, Turn};
+use super::executor::{Executor, Stage};
+use super::node::{Node, Turn};
 use super::offloaded::Offloaded;
 use super::schedule::{Buf, Data, Pieces, Runner, Step};
 use super::select::Selector;
 use super::topology::{Team, Topology};
 use crate::convertor::copy;
-use crate::engine::{Group, Kind, Pending};
+use crate::engine::{Kind, Pending};
 use crate::error::Result;
-use crate::offload::{Offload, Task};
+use crate::offload::Task;
 use crate::transport::shm::Stamp;
 
-/// Longer blocks of an alltoall go rank to rank, whose rings do not fill up with other ranks' blocks.
-const BOARD_ALLTOALL: usize = 2 << 10;
-
-/// What a communicator's collectives work with. They take turns to hold it, in the order in
-/// which they were called, and one that fails drops it.
-pub(crate) struct Lane {
-    topology: Topology,
-    /// Made by the first collective that needs it.
-    node: Option<Node>,
-    temps: Temps,
-    pending: Pending,
-    pub offload: Option<Offload>,
-}
-
-impl Lane {
-    pub fn new(group: &Group) -> Box<Self> {
-        Box::new(Self {
-            topology: Topology::new(group),
-            node: None,
-            temps: Temps::default(),
-            pending: Pending::default(),
-            offload: None,
-        })
-    }
-
-    /// Runs a checked call. After an error the caller fails the communicator.
-    #[inline]
-    pub async fn run(&mut self, group: &Group, plan: &Plan) -> Result<()> {
-        use Kind::*;
-        group.check()?;
-        let digest = group.begin(&plan.summary);
-        if self.node.is_none() && self.topology.neighbours.len() > 1 {
-            self.node = Some(Node::open(group, &self.topology.neighbours).await?);
-        }
-        let (input, output) = (plan.input(), &plan.output);
-        if let Some(node) = self.node.as_mut().filter(|_| self.topology.is_one_node()) {
-            let (turn, size) = (Turn { group, stamp: Stamp { digest, signature: plan.signature } }, group.size());
-            tracing::debug!("rank {}: {}: provider none, in shared memory", group.rank, plan.summary);
-            match (plan.kind, &plan.reducer) {
-                (Barrier | Allreduce | Reduce, Some(reducer)) => {
-                    let (root, input, output) =
-                        ((plan.kind == Reduce).then_some(plan.root), input.region(), output.region());
-                    return match if root.is_none() {
-                        node.try_short(turn, reducer, input, output)?
-                    } else {
-                        Short::NotPosted
-                    } {
-                        Short::Done => Ok(()),
-                        Short::Posted => node.finish_short(turn, reducer, input, output).await,
-                        Short::NotPosted => node.reduce(turn, reducer, input, output, root).await,
-                    };
-                }
-                (Bcast, _) => return node.bcast(turn, output.region(), plan.root).await,
-                (Allgather, _) if plan.input.is_some() && input.len() < Node::SHORTEST_LOAN => {
-                    return node.allgather_short(turn, input.region(), output.region()).await;
-                }
-                (Allgather | Allgatherv | Split, _) => {
-                    let own = plan.input.as_ref().map(|input| input.region());
-                    return node.allgather(turn, own, output.region(), |rank| output.range(rank, size)).await;
-                }
-                (Alltoall, _) if input.len() <= (BOARD_ALLTOALL * size).min(Node::LONGEST_POST) => {
-                    return node.alltoall(turn, input.region(), output.region()).await;
-                }
-                _ => {}
-            }
-        }
-        if let Some(reducer) = plan.reducer.as_ref().filter(|_| group.size() > 1) {
-            self.temps.reserve(input.len().min(group.engine.settings.segment.max(reducer.unit)))?;
-        }
-        let Self { topology, node, temps, pending, offload } = self;
-        let stage = Stage { group, plan, temps, digest };
-        let offload = offload.as_mut().and_then(|offload| Offloaded::new(stage, topology, offload));
-        Driver { stage, topology, node: node.as_mut(), pending, offload }.run().await
-    }
-}
-
-struct Driver<'a> {
-    stage: Stage<'a>,
-    topology: &'a Topology,
+pub(super) struct Driver<'a> {
+    pub stage: Stage<'a>,
+    pub topology: &'a Topology,
     /// `None` for a rank that is alone on its node.
-    node: Option<&'a mut Node>,
-    pending: &'a mut Pending,
+    pub node: Option<&'a mut Node>,
+    pub pending: &'a mut Pending,
     /// The provider, if it takes this call.
-    offload: Option<Offloaded<'a>>,
+    pub offload: Option<Offloaded<'a>>,
 }
 
 /// One rank's view of a call in two levels, or in one if it has no node part.
@@ -158,7 +81,7 @@ impl<'a> Driver<'a> {
         self.stage.plan.reducer.as_ref().is_some_and(|reducer| !reducer.is_commutative())
     }
 
-    async fn run(mut self) -> Result<()> {
+    pub async fn run(mut self) -> Result<()> {
         let Stage { group, plan, .. } = self.stage;
         let output = Buf::Output.first(plan.output.len());
         let input = plan.input.as_ref().map_or(output, |input| Buf::Input.first(input.len()));

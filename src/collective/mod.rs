@@ -3,6 +3,7 @@
 mod algorithm;
 mod driver;
 mod executor;
+mod lane;
 mod node;
 mod offloaded;
 mod operand;
@@ -13,6 +14,6 @@ mod select;
 mod simulator;
 mod topology;
 
-pub(crate) use self::driver::Lane;
+pub(crate) use self::lane::Lane;
 pub(crate) use self::operand::Operand;
 pub(crate) use self::plan::Plan;
