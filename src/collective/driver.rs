@@ -96,7 +96,7 @@ impl<'a> Driver<'a> {
                 | Kind::Scan
                 | Kind::Exscan
         ) {
-            log(self.stage, "Direct", &None);
+            log(self.stage, format_args!("Direct"), &None);
         }
         match plan.kind {
             Kind::Bcast | Kind::Exscan if group.size() == 1 => Ok(()),
@@ -229,11 +229,11 @@ impl<'a> Driver<'a> {
             let start =
                 |rank| if rank == group.size() { input.len } else { plan.input().range(rank, group.size()).start };
             offload.run(Task::ReduceScatter, 0, input, output, &start).await?;
-            log(stage, "Provider's", &self.offload);
+            log(stage, format_args!("Pairwise"), &self.offload);
             return Ok(());
         }
         if self.offload.is_none() && selector.reduce_scatter_is_pairwise(input.len) {
-            log(stage, "Pairwise", &None);
+            log(stage, format_args!("Pairwise"), &None);
             return pairwise::reduce_scatter(&mut self.flat(), output).await;
         }
         let share = plan.input().range(group.rank, group.size());
@@ -289,6 +289,9 @@ fn log(Stage { group, plan, .. }: Stage, algorithm: impl std::fmt::Debug, offloa
         None if engine.port.is_none() => "staged".to_owned(),
         None => engine.path(plan.output.region()).to_string(),
     };
+    // Only an allreduce that a provider merely ends has both it and an algorithm of ours.
+    let is_ours = offload.as_ref().is_none_or(|offload| plan.kind == Kind::Allreduce && offload.task == Task::Bcast);
+    let algorithm: &dyn std::fmt::Debug = if is_ours { &algorithm } else { &format_args!("the provider's") };
     let provider = offload.as_ref().map_or("none", Offloaded::name);
     tracing::debug!(
         "rank {}: {}: algorithm {algorithm:?}, provider {provider}, over {}, {}",
