@@ -13,6 +13,7 @@ use crate::datatype::signature::ANY;
 use crate::engine::{Group, Wait};
 use crate::error::{Error, Result, refuse};
 use crate::offload::{Allgather, Arithmetic, Job, Lease, Offers, Provider, Task};
+use crate::transport::shm::Stamp;
 
 /// UCC's op for each of our codes.
 const OPS: [ucc_reduction_op_t; 10] = [
@@ -28,6 +29,9 @@ const OPS: [ucc_reduction_op_t; 10] = [
     UCC_OP_BXOR,
 ];
 const MAX: u8 = 3;
+/// The places of a team's two requests.
+const CHECK: usize = 0;
+const CALL: usize = 1;
 /// Turns of UCC's progress for each turn of the wait loop.
 const TURNS: usize = 16;
 
@@ -199,14 +203,15 @@ impl Team {
         Ok(request)
     }
 
-    /// Posts the requests from `first` on.
-    fn post(&mut self, job: &Job, first: usize) -> Result<()> {
-        let (stamp, address) = (job.stamp, |region: &crate::datatype::Region| region.run_at(0..region.len()).0);
+    fn post_check(&mut self, stamp: Stamp) -> Result<()> {
         let signature = if stamp.signature == ANY { [0, 0] } else { [stamp.signature, !stamp.signature] };
         self.shared.stamp = [stamp.digest, !stamp.digest, signature[0], signature[1]];
         let words = self.shared.stamp.as_mut_ptr().cast();
-        let check = self.arguments(Task::Allreduce, Some((MAX, U64)), 0, words, size_of::<[u64; 4]>());
+        self.post(CHECK, self.arguments(Task::Allreduce, Some((MAX, U64)), 0, words, size_of::<[u64; 4]>()))
+    }
 
+    fn post_call(&mut self, job: &Job) -> Result<()> {
+        let address = |region: &crate::datatype::Region| region.run_at(0..region.len()).0;
         let mut call = self.arguments(job.task, job.arithmetic, job.root, address(job.data), job.data.len());
         if let Some(input) = job.input {
             (call.flags, call.src.info.buffer) = (0, address(input).cast());
@@ -227,14 +232,15 @@ impl Team {
                 mem_type: UCC_MEMORY_TYPE_HOST,
             };
         }
+        self.post(CALL, call)
+    }
+
+    fn post(&mut self, index: usize, mut arguments: ucc_coll_args_t) -> Result<()> {
         self.is_busy = true;
-        for (index, mut arguments) in [check, call].into_iter().enumerate().skip(first) {
-            self.requests[index] = self.init(&mut arguments)?;
-            let opened = &self.context.opened;
-            // SAFETY: the memory is a slot, a leased buffer or `shared`, each of which is leaked unless the request ends.
-            opened.check("post a collective", unsafe { opened.library.ucc_collective_post(self.requests[index]) })?;
-        }
-        Ok(())
+        self.requests[index] = self.init(&mut arguments)?;
+        let opened = &self.context.opened;
+        // SAFETY: the memory is a slot, a leased buffer or `shared`, each of which is leaked unless the request ends.
+        opened.check("post a collective", unsafe { opened.library.ucc_collective_post(self.requests[index]) })
     }
 
     /// Makes progress, and is ready when one of the two requests has ended.
@@ -268,10 +274,14 @@ impl Provider for Team {
 
     async fn run(&mut self, group: &Group, job: Job<'_>) -> Result<()> {
         let mut pledge = Pledge(job.lease);
-        let first = usize::from(self.checked.replace(job.stamp.digest) == Some(job.stamp.digest));
-        self.post(&job, first)?;
-        if first == 0 {
-            group.until(true, || self.look(0, self.next)).await??;
+        let needs_check = self.checked.replace(job.stamp.digest) != Some(job.stamp.digest);
+        if needs_check {
+            self.post_check(job.stamp)?;
+        }
+        // If the leaders disagree, UCC may refuse this at once. The check then has the better error.
+        let posted = self.post_call(&job);
+        if needs_check {
+            group.until(true, || self.look(CHECK, self.next)).await??;
             let [most, least, signature, complement] = self.shared.stamp;
             if most != !least || (signature != !complement && signature | complement != 0) {
                 return Err(group
@@ -279,9 +289,10 @@ impl Provider for Team {
                     .await);
             }
         }
+        posted?;
         // Every leader is in the call now. One that leaves has finished it, or has failed the communicator.
-        group.until(true, || self.look(1, group.engine.rank)).await??;
-        for &request in &self.requests[first..] {
+        group.until(true, || self.look(CALL, group.engine.rank)).await??;
+        for &request in &self.requests[if needs_check { CHECK } else { CALL }..] {
             // SAFETY: it has ended.
             if unsafe { self.context.opened.library.ucc_collective_finalize(request) } != UCC_OK {
                 refuse!(Offload, "UCC cannot release a collective that has ended");
