@@ -57,6 +57,8 @@ counters! {
     multicast_bytes,
     /// Payload bytes sent again over a reliable connection, because multicast had lost them.
     repair_bytes,
+    /// Puts, gets, accumulates and swaps of which this rank was the origin.
+    window_ops,
 }
 
 /// A counter with one writer at a time, which spares the hot path a locked instruction.

@@ -68,6 +68,10 @@ pub enum Error {
     /// Ranks made calls that do not go together.
     #[error("ranks disagree: {0}")]
     Mismatch(String),
+    /// A rank waited for longer than `ZCOLL_TIMEOUT`.
+    #[error("{0}")]
+    Timeout(String),
+
     /// The communicator was failed by an error on another rank, or by a call that was abandoned.
     #[error("the communicator has failed: {0}")]
     Failed(String),

@@ -25,7 +25,8 @@
 //! | overlap them with computation | [`scope`], [`Request`] |
 //! | describe a buffer | [`Datatype`], [`Parts`], [`Neighbours`], [`element!`] |
 //! | allocate memory that is always zero-copy | [`Buffer`] |
-//! | pack and unpack | [`SendConvertor`], [`RecvConvertor`] |
+//! | read and write other ranks' memory | [`Window`] |
+//! | pack, unpack and reduce locally | [`SendConvertor`], [`RecvConvertor`], [`ReduceConvertor`], [`copy`], [`reduce`] |
 //! | post on your own queue pair | [`Flattener`] |
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
@@ -41,6 +42,7 @@ mod counters;
 mod datatype;
 mod engine;
 mod error;
+mod fork;
 mod isa;
 mod layout;
 mod memory;
@@ -50,6 +52,7 @@ mod p2p;
 mod settings;
 mod sge;
 mod transport;
+mod window;
 
 pub use bytemuck::Pod;
 pub use half::{bf16, f16};
@@ -57,7 +60,8 @@ pub use num_complex::Complex;
 
 pub use crate::bootstrap::launched;
 pub use crate::comm::{Call, Comm, Neighbours, Request, Scope, Started, Status, Storage, scope};
-pub use crate::convertor::{RecvConvertor, SendConvertor};
+pub use crate::convertor::local::{copy, reduce};
+pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;
 pub use crate::datatype::{
     Bool, Contents, Datatype, Distribution, Element, Located, Order, PairValue, Parts, PartsView, PartsViewMut,
@@ -73,6 +77,7 @@ pub use crate::op::{Op, UserOp};
 pub use crate::settings::{Setting, Settings};
 pub use crate::sge::{Flattener, Path, Sge};
 pub use crate::transport::verbs::{Device, Gid, Port, devices};
+pub use crate::window::{Lock, Target, Window};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use crate::error::{Error, Result, warn};
 
@@ -104,6 +105,10 @@ settings! {
         "A secret shared by the ranks, for launchers that cannot pass one";
     startup_timeout: usize = "ZCOLL_STARTUP_TIMEOUT", "300", number(1..=1 << 20),
         "Seconds to wait for the other ranks to connect";
+    warn_after: Option<Duration> = "ZCOLL_WARN_AFTER", "60s", time,
+        "A wait this long gets one warning, with the call and the ranks waited for";
+    timeout: Option<Duration> = "ZCOLL_TIMEOUT", "off", time,
+        "A wait this long is an error, which fails the communicator: `30`, `30s`, `5m` or `off`";
     eager_limit: usize = "ZCOLL_EAGER_LIMIT", "16KiB", bytes(0..=64 << 10),
         "The longest message sent before its receiver is ready, up to a packet: 8 KiB on verbs, 16 in shared memory, 64 on TCP";
     local_run: usize = "ZCOLL_LOCAL_RUN", "2KiB", bytes(1..=1 << 40),
@@ -236,6 +241,17 @@ fn bytes(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
     }
 }
 
+/// A bare number is seconds, and 0 is no limit.
+fn time(value: &str) -> Parsed<Option<Duration>> {
+    let value = value.to_ascii_lowercase();
+    let parsed = match value.parse() {
+        _ if ["off", "none", "never"].contains(&value.as_str()) => return Ok(None),
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&value).ok(),
+    };
+    parsed.map(|time| Some(time).filter(|time| !time.is_zero())).ok_or("off, or a time such as 30, 30s or 5m".into())
+}
+
 fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
     let (low, high) = value.split_once(['-', ':']).unwrap_or((value, value));
     match (low.trim().parse(), high.trim().parse()) {
@@ -254,6 +270,16 @@ mod tests {
             let settings = Settings::from_vars([("ZCOLL_SEGMENT", size), ("ZCOLL_TRANSPORT", "Verbs")]).unwrap();
             assert_eq!((settings.segment, settings.transport), (65536, Transport::Verbs));
         }
+    }
+
+    #[test]
+    fn a_time_is_seconds_or_has_a_unit() {
+        let timeout =
+            |text| Settings::from_vars([("ZCOLL_TIMEOUT", text)]).map(|all| all.timeout.map(|time| time.as_millis()));
+        let times =
+            ["30", "30S", "30 s", "0.5", "5M", "1h30m", "0", "Off"].map(|text| timeout(text).unwrap().unwrap_or(0));
+        assert_eq!(times, [30_000, 30_000, 30_000, 500, 300_000, 5_400_000, 0, 0]);
+        assert!(["-1", "nan", "soon", "5 km"].into_iter().all(|text| timeout(text).is_err()));
     }
 
     #[test]

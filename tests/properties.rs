@@ -2,7 +2,9 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use zcoll::{Contents, Datatype, Distribution, Order, Primitive, RecvConvertor, Run, SendConvertor};
+use zcoll::{
+    Contents, Datatype, Distribution, Op, Order, Primitive, RecvConvertor, ReduceConvertor, Run, SendConvertor,
+};
 
 const PRIMITIVES: [Primitive; 5] = [Primitive::U8, Primitive::I16, Primitive::F32, Primitive::F64, Primitive::C64];
 
@@ -155,6 +157,40 @@ proptest! {
     fn a_type_is_rebuilt_from_its_text_and_from_its_contents(datatype in datatypes()) {
         prop_assert_eq!(&datatype.to_string().parse::<Datatype>()?, &datatype);
         prop_assert_eq!(Datatype::new(datatype.contents().clone())?, datatype);
+    }
+
+    #[test]
+    fn a_type_is_decoded_from_its_bytes_and_damaged_bytes_never_panic(datatype in datatypes(), at in any::<prop::sample::Index>(), byte: u8) {
+        let mut bytes = datatype.encode()?;
+        let (decoded, used) = Datatype::decode(&[&bytes[..], &[byte]].concat())?;
+        let facts = |of: &Datatype| (of.lb(), of.extent(), of.signature());
+        prop_assert_eq!((&decoded, facts(&decoded), used), (&datatype, facts(&datatype), bytes.len()));
+        prop_assert!(Datatype::decode(&bytes[..at.index(used)]).is_err());
+        bytes[at.index(used)] = byte;
+        if let Ok((other, _)) = Datatype::decode(&bytes) {
+            prop_assert_eq!(other.layout(1)?.size(), other.size());
+        }
+    }
+
+    #[test]
+    fn a_stream_cut_anywhere_reduces_as_a_typed_buffer_does(datatype in datatypes(), piece in 1..50usize) {
+        let Some((Primitive::I16, count)) = datatype.uniform().filter(|_| datatype.layout(1).unwrap().overlaps() == Ok(false)) else { return Ok(()) };
+        let (origin, backwards) = (datatype.true_lb().min(0).unsigned_abs(), Datatype::of::<i16>().vector(count, 1, -2)?);
+        let memory: Vec<u8> = (0..origin as isize + datatype.true_lb() + datatype.true_extent()).map(|i| (i * 37) as u8).collect();
+        let source: Vec<i16> = (0..2 * count).map(|i| (i * 1001) as i16).collect();
+        let from = backwards.view_at(&source, 4 * (count - 1), 1)?;
+        let (stream, mut expected) = (SendConvertor::new(&from).stage()?, memory.clone());
+        for (i, (_, offset)) in listed(&datatype).into_iter().enumerate() {
+            let place = expected[origin.wrapping_add_signed(offset)..].first_chunk_mut().unwrap();
+            *place = i16::from_ne_bytes(*place).wrapping_add(source[2 * (count - 1 - i)]).to_ne_bytes();
+        }
+        let (mut streamed, mut typed) = (memory.clone(), memory);
+        let mut convertor = ReduceConvertor::new(datatype.view_mut_at(&mut streamed, origin, 1)?, Op::Sum)?;
+        stream.chunks(piece).for_each(|piece| assert_eq!(convertor.reduce(piece), Ok(piece.len())));
+        zcoll::reduce(&from, datatype.view_mut_at(&mut typed, origin, 1)?, Op::Sum)?;
+        prop_assert!(streamed == expected && typed == expected);
+        zcoll::copy(&from, datatype.view_mut_at(&mut typed, origin, 1)?)?;
+        prop_assert_eq!(SendConvertor::new(datatype.view_at(&typed, origin, 1)?).stage()?, stream);
     }
 
     #[test]

@@ -101,7 +101,9 @@ impl<'a> Driver<'a> {
         match plan.kind {
             Kind::Bcast | Kind::Exscan if group.size() == 1 => Ok(()),
             _ if group.size() == 1 => self.flat().round([Step::Copy { to: output, from: input }]).await,
-            Kind::Barrier | Kind::Allreduce => self.allreduce(input, output).await,
+            Kind::Barrier | Kind::Fence | Kind::Local | Kind::Close | Kind::Allreduce => {
+                self.allreduce(input, output).await
+            }
             Kind::Bcast => self.bcast(output, plan.root).await,
             Kind::Reduce => self.reduce(input, output, plan.root).await,
             Kind::ReduceScatter | Kind::ReduceScatterv => self.reduce_scatter(input, output).await,

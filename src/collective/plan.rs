@@ -50,7 +50,7 @@ impl Plan {
         let is_root = group.rank == self.root;
         // The side whose size and primitives every rank shares, and the side that has this rank's own.
         let (shared, own) = match kind {
-            Barrier | Bcast | Allreduce | Scan | Exscan | Reduce => {
+            Barrier | Fence | Local | Close | Bcast | Allreduce | Scan | Exscan | Reduce => {
                 if self.input.is_some() && (kind != Reduce || is_root) {
                     self.alike(Stream::whole(input), Stream::whole(output))?;
                 }
@@ -98,6 +98,11 @@ impl Plan {
         self.summary = Summary::new(kind, rooted.then_some(self.root), op, bytes, agreed, counts);
         self.signature = signature;
         Ok(())
+    }
+
+    /// Makes a checked barrier one that meets only others of this kind.
+    pub fn relabel(&mut self, kind: Kind) {
+        self.summary = Summary::new(kind, None, None, 0, ANY, 0);
     }
 
     #[inline]

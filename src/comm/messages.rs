@@ -2,7 +2,7 @@
 
 use super::Neighbours;
 use crate::collective::Operand;
-use crate::engine::{Group, Pending, Transfers, Wait};
+use crate::engine::{Group, Pending, Transfers, Wait, Waiting};
 use crate::error::{Result, refuse};
 use crate::memory::Access;
 use crate::p2p::{Receipt, Tag};
@@ -67,7 +67,7 @@ impl Messages {
                 transfers.look(&mut receipt)
             }
         };
-        group.until(false, look).await?.map_err(|(error, _)| group.fail(error))?;
+        group.until(Waiting::In("a send or a receive"), look).await?.map_err(|(error, _)| group.fail(error))?;
         let receipt = receipt.filter(|_| matches!(self, Self::Tagged { .. }));
         Ok(receipt.map(|receipt| Receipt { peer: group.rank_of(receipt.peer), ..receipt }).unwrap_or_default())
     }

@@ -24,7 +24,7 @@ use crate::collective::{Lane, Operand, Plan};
 use crate::counters::Counters;
 use crate::datatype::{View, ViewMut};
 use crate::engine::{Fabric, Group, Kind, Pending};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::offload::Chosen;
 
 /// A group of ranks that call collectives together and send each other messages.
@@ -47,6 +47,8 @@ pub struct Comm {
     /// The job's provider, and the name of the one that this communicator has started.
     chosen: Option<Chosen>,
     provider: Option<&'static str>,
+    /// How often it has been shrunk.
+    shrinks: u64,
 }
 
 impl Comm {
@@ -59,6 +61,7 @@ impl Comm {
             children: 0,
             chosen,
             provider: None,
+            shrinks: 0,
         }
     }
 
@@ -113,8 +116,14 @@ impl Comm {
     }
 
     fn run_collective(&mut self, plan: &mut Plan) -> Result<()> {
+        plan.check(&self.group)?;
+        self.run_checked(plan)
+    }
+
+    #[inline(always)]
+    fn run_checked(&mut self, plan: &Plan) -> Result<()> {
         let group = &*self.group;
-        plan.check(group)?;
+        group.check()?;
         let mut lane = match self.lane.take() {
             Some(lane) => lane,
             None => group.engine.block_on(self.queue.take(group, self.queue.ticket(None)))?,
@@ -149,17 +158,85 @@ impl Comm {
 
     /// Collectively makes a communicator of the same ranks, whose calls and messages are its own.
     pub fn dup(&mut self) -> Result<Self> {
+        self.dup_plainly()?.with_provider()
+    }
+
+    pub(crate) fn dup_plainly(&mut self) -> Result<Self> {
         let standing = self.reserve(0, Operand::default(), Operand::default())?;
-        Self::new(Group::new(self.group.engine.clone(), standing, self.group.members.clone()), self.chosen.clone())
-            .with_provider()
+        Ok(Self::new(Group::new(self.group.engine.clone(), standing, self.group.members.clone()), self.chosen.clone()))
+    }
+
+    /// Makes a communicator of the ranks that are left, in their order here, usually after this
+    /// one has failed. Every rank that is alive and still has this communicator has to call it.
+    ///
+    /// All get the same ranks, also if more die meanwhile. One that dies just as the call ends
+    /// fails the new communicator, which is then shrunk in turn. The result uses no offload.
+    ///
+    /// ```
+    /// use zcoll::{Comm, Error, Op};
+    ///
+    /// let mut comm = Comm::world()?;
+    /// let mut alive = 0;
+    /// while let Err(Error::RankLost { .. }) = comm.allreduce_into(&1, &mut alive, Op::Sum) {
+    ///     comm = comm.shrink()?;
+    /// }
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    pub fn shrink(&mut self) -> Result<Self> {
+        self.check_process()?;
+        self.shrinks += 1;
+        let mut comm = Self::new(self.group.survivors(self.shrinks)?, None);
+        match comm.barrier() {
+            // If all ranks were alive, it is a link that is lost, and going round again would not help.
+            Err(Error::RankLost { .. }) if comm.size() < self.size() => comm.shrink(),
+            outcome => outcome.map(|()| comm),
+        }
+    }
+
+    /// Collectively ends the communicator, and fails if the ranks have differed in any call.
+    ///
+    /// A rank that only sends, such as the root of a bcast, may return before a mismatch is found.
+    /// This is how it hears of one in its last call. Dropping a communicator waits for nobody.
+    pub fn close(mut self) -> Result<()> {
+        self.barrier_as(Kind::Close)
+    }
+
+    /// The rank in the job of a rank of this communicator, or `None` if there is no such rank.
+    pub fn job_rank(&self, rank: usize) -> Option<usize> {
+        self.group.members.get(rank).map(|&rank| rank as usize)
+    }
+
+    pub(crate) fn barrier_as(&mut self, kind: Kind) -> Result<()> {
+        let mut plan = Plan::new(Kind::Barrier, None, Operand::default(), Some(crate::Op::BitOr), 0);
+        plan.check(&self.group)?;
+        plan.relabel(kind);
+        self.run_checked(&plan)
+    }
+
+    pub(crate) fn group(&self) -> &Arc<Group> {
+        &self.group
+    }
+
+    /// Fails in a forked child.
+    fn check_process(&self) -> Result<()> {
+        if self.group.engine.is_inherited() { self.group.check() } else { Ok(()) }
     }
 
     /// Opens a new context, and then gathers. No rank uses the context before all have opened it.
     fn reserve(&mut self, colour: u64, own: Operand, all: Operand) -> Result<Arc<crate::engine::Standing>> {
+        self.check_process()?;
         self.children += 1;
         let standing = self.group.reserve(self.children, colour);
         let gathered = self.run_collective(&mut Plan::new(Kind::Split, Some(own), all, None, 0));
         gathered.inspect_err(|_| self.group.engine.health.close(&standing)).map(|()| standing)
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        if self.group.engine.is_inherited() {
+            std::mem::forget((self.lane.take(), self.queue.clone(), self.chosen.take()));
+        }
     }
 }
 

@@ -24,6 +24,7 @@ pub(super) struct Operation {
 
 impl Operation {
     pub fn new(comm: &Comm, call: Call, lease: Option<Arc<Lease>>) -> Result<Self> {
+        comm.check_process()?;
         let mut work = call.work;
         match &mut work {
             Work::Collective(plan) => {
@@ -38,7 +39,19 @@ impl Operation {
         Ok(Self { task, queue, group: comm.group.clone() })
     }
 
+    /// Starts work that runs once.
+    pub fn spawn(comm: &Comm, work: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+        let run = |signal: Arc<Signal>| async move {
+            signal.finish(work.await.map(|()| Receipt::default()));
+            std::future::pending().await
+        };
+        let mut task = Task::new(&comm.group.engine, run);
+        task.start(0);
+        Self { task, queue: None, group: comm.group.clone() }
+    }
+
     pub fn start(&mut self, comm: &mut Comm) -> Result<()> {
+        comm.check_process()?;
         if !Arc::ptr_eq(&self.group, &comm.group) {
             refuse!(Argument, "the request was prepared on another communicator; start it on that one");
         }
@@ -50,6 +63,9 @@ impl Operation {
     }
 
     pub fn wait(&mut self, limit: Option<Duration>) -> Result<Option<Status>> {
+        if self.group.engine.is_inherited() {
+            self.group.check()?;
+        }
         if !self.task.wait(limit) {
             return Ok(None);
         }
@@ -60,8 +76,8 @@ impl Operation {
 /// A task that is dropped during a panic leaves the others with no partner.
 impl Drop for Operation {
     fn drop(&mut self) {
-        if std::thread::panicking() && self.task.is_running() {
-            self.group.fail(crate::Error::RankLost { rank: self.group.engine.rank, how: "panicked".into() });
+        if self.task.is_running() {
+            self.group.fail_if_panicking();
         }
     }
 }

@@ -65,9 +65,18 @@ impl<'env> Scope<'env> {
     pub fn start(&self, comm: &mut Comm, call: Call<'env>) -> Result<Started<'_>> {
         let mut operation = Operation::new(comm, call, None)?;
         operation.start(comm)?;
+        Ok(self.keep(operation))
+    }
+
+    /// Starts work whose buffers outlive the scope.
+    pub(crate) fn spawn(&self, comm: &Comm, work: impl Future<Output = Result<()>> + Send + 'static) -> Started<'_> {
+        self.keep(Operation::spawn(comm, work))
+    }
+
+    fn keep(&self, operation: Operation) -> Started<'_> {
         let mut operations = self.operations.borrow_mut();
         operations.push(operation);
-        Ok(Started { operations: &self.operations, index: operations.len() - 1 })
+        Started { operations: &self.operations, index: operations.len() - 1 }
     }
 }
 

@@ -15,12 +15,12 @@ use crate::transport::verbs;
 /// The launcher's job, from which each call of `Comm::world` makes a duplicate. A launcher can be
 /// joined only once, so a failure to join is kept too.
 static ORIGIN: Mutex<Option<Result<Comm>>> = Mutex::new(None);
-/// That job's engine, and the process that started it.
-static TO_CLOSE: OnceLock<(Arc<Engine>, u32)> = OnceLock::new();
+/// That job's engine.
+static TO_CLOSE: OnceLock<Arc<Engine>> = OnceLock::new();
 
 /// Without this, `std::process::exit` would look like a crash to ranks that are still finishing.
 extern "C" fn close_at_exit() {
-    if let Some((engine, _)) = TO_CLOSE.get().filter(|(_, process)| *process == std::process::id()) {
+    if let Some(engine) = TO_CLOSE.get().filter(|engine| !engine.is_inherited()) {
         // This lets a provider flush what it has sent, unless a communicator still holds it.
         drop(ORIGIN.try_lock().and_then(|mut origin| origin.as_mut()?.as_mut().ok()?.chosen.take()));
         engine.close();
@@ -30,7 +30,7 @@ extern "C" fn close_at_exit() {
 fn join() -> Result<Comm> {
     let settings = Settings::from_env()?;
     let origin = Comm::start_rank(Job::find(&settings)?, settings, &verbs::open_all)?;
-    TO_CLOSE.get_or_init(|| (origin.group.engine.clone(), std::process::id()));
+    TO_CLOSE.get_or_init(|| origin.group.engine.clone());
     // SAFETY: the handler takes nothing, and does not unwind.
     unsafe { libc::atexit(close_at_exit) };
     Ok(origin)

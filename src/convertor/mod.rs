@@ -1,6 +1,7 @@
 //! Convertors: between a typed buffer and its packed stream, a piece at a time.
 
 mod kernel;
+pub(crate) mod local;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -10,6 +11,8 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+pub use self::local::ReduceConvertor;
+pub(crate) use self::local::Update;
 pub(crate) use self::transfer::{Place, combine, copy};
 use crate::datatype::{Binding, Datatype, Region, View, ViewMut};
 use crate::error::{Context, Result, refuse};

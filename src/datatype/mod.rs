@@ -5,6 +5,7 @@ mod compile;
 mod constructors;
 mod contents;
 mod element;
+mod encoding;
 mod form;
 mod notation;
 mod parts;
@@ -51,6 +52,7 @@ struct Inner {
     extent: isize,
     depth: usize,
     layout: OnceLock<Layout>,
+    hash: OnceLock<u64>,
     /// The layouts of the counts last used, with what is known of their overlap.
     repeated: Mutex<Vec<(usize, Layout)>>,
 }
@@ -70,8 +72,8 @@ impl Datatype {
         }
         let facts = Facts::of(&contents.form()?)?;
         let (lb, extent) = facts.bounds()?;
-        let (layout, repeated) = Default::default();
-        Ok(Self(Arc::new(Inner { contents, facts, lb, extent, depth, layout, repeated })))
+        let (layout, hash, repeated) = Default::default();
+        Ok(Self(Arc::new(Inner { contents, facts, lb, extent, depth, layout, hash, repeated })))
     }
 
     /// The constructor and arguments with which the type was made.

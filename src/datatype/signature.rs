@@ -24,6 +24,12 @@ pub(crate) fn begins(shorter: u64, longer: u64) -> bool {
     shorter & longer & UNIFORM == 0 || shorter as u8 == longer as u8
 }
 
+/// The bytes of a stream with this fingerprint, if it is of one primitive.
+pub(crate) fn stream_len(fingerprint: u64) -> Option<u64> {
+    let primitive = Primitive::ALL.get(fingerprint as u8 as usize).filter(|_| fingerprint & UNIFORM != 0)?;
+    Some(((fingerprint & !UNIFORM) >> 8) * primitive.size() as u64)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signature {
     /// `count` of one primitive that is no pair. The common case needs no arithmetic.

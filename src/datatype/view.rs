@@ -133,7 +133,7 @@ impl Datatype {
     }
 
     #[inline(always)]
-    pub(super) fn message(&self, region: Region, count: usize) -> Message {
+    pub(crate) fn message(&self, region: Region, count: usize) -> Message {
         Message { region, signature: self.facts().signature.repeat(count), makeup: self.facts().makeup }
     }
 }

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::datatype::signature::stream_len;
 use crate::datatype::signature::{Signature, compatible};
+use crate::error::Error;
 use crate::op::Op;
 
 macro_rules! kinds {
@@ -38,6 +40,9 @@ kinds! {
     Alltoall "alltoall",
     Alltoallv "alltoallv",
     Split "split or dup",
+    Fence "fence",
+    Local "local access to a window",
+    Close "close",
 }
 
 impl Kind {
@@ -85,6 +90,16 @@ impl Summary {
         bytemuck::cast(*self)
     }
 
+    /// The error for two ranks' collectives of one number, from 1, that do not go together.
+    pub(super) fn against(&self, other: &Self, number: u64, [a, b]: [usize; 2]) -> Error {
+        Error::Mismatch(match self.is_like(other) {
+            false => format!("in collective {number}, rank {a} called {self} and rank {b} called {other}"),
+            true => {
+                format!("ranks {a} and {b} differ in the counts of collective {number}, {other}, or in an earlier call")
+            }
+        })
+    }
+
     /// Whether the two are the same call. Their digests may still show that earlier ones were not.
     pub fn is_like(&self, other: &Self) -> bool {
         self.words()[..2] == other.words()[..2] && compatible(self.signature, other.signature)
@@ -124,14 +139,49 @@ impl Default for History {
     }
 }
 
+const FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+/// `FACTOR` times this is 1.
+const INVERSE: u64 = 0xf1de_83e1_9937_733d;
+
+#[inline]
+fn mix(hash: u64, word: u64) -> u64 {
+    (hash ^ word).wrapping_mul(FACTOR).rotate_left(29)
+}
+
+/// The `hash ^ word` that was mixed.
+fn unmix(mixed: u64) -> u64 {
+    mixed.rotate_right(29).wrapping_mul(INVERSE)
+}
+
 impl History {
+    /// The call that another rank made in place of this rank's latest, and that latest.
+    ///
+    /// A digest mixes two words, so given a guess at one it yields the other. A wrong guess
+    /// almost never yields a word that makes sense.
+    pub fn explain(&self, digest: u64, signature: u64) -> Option<(Summary, Summary)> {
+        let ours = self.get(self.len().checked_sub(1)?)?;
+        let before = self.get(self.len().wrapping_sub(2)).map_or(0, |call| call.digest).wrapping_add(1);
+        let sizes = stream_len(signature).into_iter().chain([ours.bytes, 0]);
+        let by_size = sizes.map(|bytes| [unmix(unmix(digest) ^ bytes) ^ before, bytes]);
+        let guesses = by_size.chain([[ours.words()[0], unmix(digest) ^ mix(before, ours.words()[0])]]);
+        let mut calls = guesses.map(|[what, bytes]| bytemuck::cast::<_, Summary>([what, bytes, signature, digest]));
+        let theirs = calls.find(|call| {
+            let has_root = call.root < 1 << 20 || call.root == NO_ROOT;
+            usize::from(call.kind) < KINDS.len()
+                && (call.op < 16 || call.op == NO_OP)
+                && has_root
+                && call.bytes < 1 << 44
+        });
+        theirs.filter(|theirs| !theirs.is_like(&ours)).map(|theirs| (theirs, ours))
+    }
+
     /// Records the start of a call, and returns its digest.
     #[inline]
     pub fn record(&self, call: &Summary) -> u64 {
         let number = self.started.load(Relaxed);
         let before = self.calls[(number.wrapping_sub(1) % REMEMBERED) as usize][3].load(Relaxed);
         let [what, bytes, signature, counts] = call.words();
-        let mix = |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+
         let digest = mix(mix(before.wrapping_add(1), what), bytes.wrapping_add(counts));
         let entry = &self.calls[(number % REMEMBERED) as usize];
         entry.iter().zip([what, bytes, signature, digest]).for_each(|(word, value)| word.store(value, Release));

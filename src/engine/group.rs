@@ -2,9 +2,11 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Engine, Standing, Summary};
-use crate::error::{Error, Result};
+use super::{Engine, Standing, Summary, Wait, Waiting};
+use crate::error::{Context, Error, Result, warn};
+use crate::memory::Segment;
 use crate::transport::control::{Notice, Subject};
 
 /// The low bits of a context tell a communicator's kinds of traffic apart.
@@ -72,16 +74,36 @@ impl Group {
         self.standing.context + 2
     }
 
+    pub fn window_context(&self) -> u64 {
+        self.standing.context + 3
+    }
+
     /// Fails if the communicator has.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.standing.error.get().map_or(Ok(()), |error| Err(error.clone()))
+        if self.standing.error.get().is_some() || self.engine.is_inherited() { Err(self.failure()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn failure(&self) -> Error {
+        self.standing.is_reported.store(true, Relaxed);
+        let inherited = || Error::Failed("it belongs to the parent of this forked process; call it there".into());
+        self.standing.error.get().cloned().unwrap_or_else(inherited)
     }
 
     /// Fails the communicator on every rank, and returns the first error that it had.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        self.engine.health.fail(&self.standing, error)
+        if !self.engine.is_inherited() {
+            self.engine.health.fail(&self.standing, error);
+        }
+        self.failure()
+    }
+
+    pub fn fail_if_panicking(&self) {
+        if std::thread::panicking() {
+            self.fail(Error::RankLost { rank: self.engine.rank, how: "panicked".into() });
+        }
     }
 
     /// Records the start of a collective, and returns the digest that its messages carry.
@@ -90,25 +112,38 @@ impl Group {
         self.standing.history.record(call)
     }
 
-    pub fn send_board(&self, rank: usize, descriptor: OwnedFd) {
-        self.engine.control.pass(
-            self.job_rank(rank),
-            Notice::new(Subject::Board, self.standing.context, ()),
-            descriptor,
-        );
+    /// Collective among `neighbours`, the ranks of this node: the first makes a segment, and all map it.
+    pub async fn share(&self, neighbours: &[usize], len: usize) -> Result<Segment> {
+        if neighbours[0] != self.rank {
+            let look =
+                || self.standing.board.lock().take().map_or(Wait::For(self.job_rank(neighbours[0])), Wait::Ready);
+            return Segment::open(&self.until(Waiting::Collective, look).await??);
+        }
+        let (segment, descriptor) = Segment::create(len)?;
+        for &rank in &neighbours[1..] {
+            let notice = Notice::new(Subject::Board, self.standing.context, ());
+            self.engine.control.pass(self.job_rank(rank), notice, descriptor.try_clone().cannot("share memory")?);
+        }
+        Ok(segment)
     }
 
-    pub fn take_board(&self) -> Option<Result<OwnedFd>> {
-        self.standing.board.lock().take()
+    /// The heap of a rank of the job, which that rank has lent or is about to.
+    pub async fn heap_of(&self, job_rank: usize) -> Result<Arc<OwnedFd>> {
+        let look = || self.engine.health.heap_of(job_rank).map_or(Wait::For(job_rank), Wait::Ready);
+        self.until(Waiting::Collective, look).await?
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        let health = &self.engine.health;
-        if std::thread::panicking() && self.size() > 1 {
-            self.fail(Error::RankLost { rank: self.engine.rank, how: "panicked".into() });
+        if self.engine.is_inherited() {
+            return std::mem::forget(self.engine.clone());
         }
+        let (health, is_reported) = (&self.engine.health, self.standing.is_reported.load(Relaxed));
+        if let Some(error @ Error::Mismatch(_)) = self.standing.error.get().filter(|_| !is_reported) {
+            warn(format_args!("rank {} drops a communicator on which {error}", self.engine.rank));
+        }
+        self.fail_if_panicking();
         health.close(&self.standing);
         self.engine.endpoint.lock().purge(|context| health.is_open(context - context % KINDS_OF_TRAFFIC));
     }

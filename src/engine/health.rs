@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
@@ -14,6 +14,7 @@ use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
 use super::call::{History, Summary};
+use super::survivors::Meetings;
 use crate::error::{Error, Result};
 use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost};
 use crate::transport::shm::Bell;
@@ -30,6 +31,10 @@ pub(crate) struct Standing {
     pub(super) board: Mutex<Option<Result<OwnedFd>>>,
     /// The ranks that have closed it, and how many packets each had sent here by then.
     pub(super) closed: Mutex<HashMap<usize, u64>>,
+    /// The ranks that had yet to reach this rank's call when they last answered.
+    behind: Mutex<HashSet<usize>>,
+    /// Whether the error has been given to a caller.
+    pub(super) is_reported: AtomicBool,
 }
 
 #[derive(Default)]
@@ -41,6 +46,8 @@ struct State {
     failed: HashSet<u64>,
     /// The ranks that have been asked and have not answered.
     asked: HashSet<usize>,
+    /// The ranks to which a link has broken.
+    broken: HashMap<usize, Error>,
     heaps: HashMap<usize, Result<Arc<OwnedFd>>>,
     /// The ranks that have been given this rank's heap.
     lent_to: HashSet<usize>,
@@ -52,6 +59,8 @@ pub(crate) struct Health {
     inbox: Arc<SegQueue<Event>>,
     packets_out: Arc<[AtomicU64]>,
     state: Mutex<State>,
+    pub(super) meetings: Mutex<Meetings>,
+    pub(super) attendant: OnceLock<std::thread::Thread>,
 }
 
 /// The number of a call, or `NO_CALL`, and what it is.
@@ -65,7 +74,7 @@ const NO_CALL: u64 = u64::MAX;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Verdict {
-    /// 0 for a mismatch, 1 for a lost rank, and 2 for any other.
+    /// 0 for a mismatch, 1 for a lost rank, 2 for any other, and 3 for a timeout.
     kind: u32,
     rank: u32,
     text: [u8; 488],
@@ -85,6 +94,7 @@ impl Verdict {
         let (kind, rank, text) = match error {
             Error::Mismatch(text) => (0, here, text.clone()),
             Error::RankLost { rank, how } => (1, *rank, how.clone()),
+            Error::Timeout(text) => (3, here, text.clone()),
             Error::Failed(text) => (2, here, text.clone()),
             other => (2, here, other.to_string()),
         };
@@ -96,6 +106,7 @@ impl Verdict {
         match self.kind {
             0 => Error::Mismatch(text),
             1 => Error::RankLost { rank, how: text },
+            3 => Error::Timeout(text),
             _ if text.starts_with("on rank ") => Error::Failed(text),
             _ => Error::Failed(format!("on rank {rank} of the job, {text}")),
         }
@@ -113,7 +124,8 @@ impl Health {
         inbox: Arc<SegQueue<Event>>,
         packets_out: Arc<[AtomicU64]>,
     ) -> Self {
-        Self { control, bell, inbox, packets_out, state: Mutex::default() }
+        let (state, meetings, attendant) = Default::default();
+        Self { control, bell, inbox, packets_out, state, meetings, attendant }
     }
 
     pub fn open(&self, context: u64) -> Arc<Standing> {
@@ -140,6 +152,39 @@ impl Health {
 
     pub(super) fn is_gone(&self, rank: usize) -> bool {
         self.state.lock().gone.contains(&rank)
+    }
+
+    pub(super) fn gone(&self) -> HashSet<usize> {
+        self.state.lock().gone.clone()
+    }
+
+    /// Whether a rank has not answered its last question, or had yet to reach the call.
+    pub(super) fn is_absent(&self, standing: &Standing, rank: usize) -> bool {
+        self.state.lock().asked.contains(&rank) || standing.behind.lock().contains(&rank)
+    }
+
+    pub(super) fn has_failed(&self, context: u64, members: &[u32]) -> bool {
+        let state = self.state.lock();
+        state.failed.contains(&context) || state.dead.iter().any(|&rank| members.contains(&(rank as u32)))
+    }
+
+    /// Packets may have been lost with the link. That is an error only for a rank that comes to wait
+    /// on either end of it, since links also break when a peer exits in good order.
+    pub(super) fn note_broken(&self, rank: usize, error: &Error) {
+        self.state.lock().broken.entry(rank).or_insert_with(|| error.clone());
+    }
+
+    pub(super) fn broken_link(&self, rank: usize) -> Option<Error> {
+        self.state.lock().broken.get(&rank).cloned()
+    }
+
+    /// Wakes a rank's progress thread.
+    pub fn wake(&self, rank: usize) {
+        self.control.send(rank, Notice::new(Subject::Wake, 0, ()));
+    }
+
+    pub(super) fn wake_here(&self) {
+        self.attendant.get().into_iter().for_each(std::thread::Thread::unpark);
     }
 
     pub fn has_seen_failure(&self) -> bool {
@@ -195,7 +240,10 @@ impl Health {
             Event::Gone { rank, abruptly: true } => self.bury(rank),
             Event::Gone { rank, abruptly: false } => drop(self.state.lock().gone.insert(rank)),
             Event::Notice { from, notice, descriptor } => self.read(from, notice, descriptor),
-            Event::Stream { .. } => self.inbox.push(event),
+            Event::Stream { .. } => {
+                self.inbox.push(event);
+                self.wake_here();
+            }
         }
         self.bell.ring();
     }
@@ -204,7 +252,8 @@ impl Health {
         let standing = self.state.lock().open.get(&notice.context).cloned();
         match (notice.subject(), standing) {
             (Some(Subject::Ring | Subject::QueuePair | Subject::Ready), _) => {
-                self.inbox.push(Event::Notice { from, notice, descriptor })
+                self.inbox.push(Event::Notice { from, notice, descriptor });
+                self.wake_here();
             }
             (Some(Subject::Board), Some(standing)) => {
                 *standing.board.lock() = Some(descriptor.ok_or_else(descriptor_lost))
@@ -215,7 +264,17 @@ impl Health {
             // With no bell, sleeps end by their time limit alone.
             (Some(Subject::Bell), _) => drop(descriptor.map(|descriptor| self.bell.hang(&descriptor))),
             (Some(Subject::Waiting), standing) => self.answer(from, &notice, standing.as_deref()),
-            (Some(Subject::Alive), _) => drop(self.state.lock().asked.remove(&from)),
+            (Some(Subject::Alive), standing) => {
+                if let Some(mut behind) = standing.as_ref().map(|standing| standing.behind.lock()) {
+                    _ = if notice.value::<u8>() == 1 { behind.insert(from) } else { behind.remove(&from) };
+                }
+                self.state.lock().asked.remove(&from);
+            }
+            (Some(Subject::Wake), _) => self.wake_here(),
+            (Some(Subject::RollCall), standing) => {
+                self.meetings.lock().answer(&self.control, from, notice.value(), standing.is_some())
+            }
+            (Some(Subject::Present), _) => self.meetings.lock().hear(from, &notice),
             (Some(Subject::Closed), Some(standing)) => drop(standing.closed.lock().insert(from, notice.value())),
             (Some(Subject::Failed), standing) => {
                 standing.inspect(|standing| drop(standing.error.set(notice.value::<Verdict>().error())));
@@ -227,31 +286,31 @@ impl Health {
     }
 
     fn answer(&self, from: usize, notice: &Notice, standing: Option<&Standing>) {
-        let (here, context) = (self.control.rank, notice.context);
+        let (here, context, Question(number, theirs)) = (self.control.rank, notice.context, notice.value());
+        // What the other waits for may be stuck in a link that nobody here is polling.
+        self.wake_here();
         if let Some(standing) = standing {
-            let Question(number, theirs) = notice.value();
             let ours =
                 standing.history.get(number).filter(|ours| !ours.is_like(&theirs) || ours.digest != theirs.digest);
             if let Some(ours) = ours {
                 let place = |rank: usize| {
                     standing.members.get().and_then(|all| all.iter().position(|&each| each as usize == rank))
                 };
-                let (a, b, number) = (place(from).unwrap_or(from), place(here).unwrap_or(here), number + 1);
-                let text = match ours.is_like(&theirs) {
-                    false => format!("in collective {number}, rank {a} called {theirs} and rank {b} called {ours}"),
-                    true => format!(
-                        "ranks {a} and {b} differ in the counts of collective {number}, {ours}, or in an earlier call"
-                    ),
-                };
-                self.fail(standing, Error::Mismatch(text));
+                let ranks = [from, here].map(|rank| place(rank).unwrap_or(rank));
+                self.fail(standing, theirs.against(&ours, number + 1, ranks));
+            } else if let Some(error) = self.broken_link(from) {
+                self.fail(standing, error);
             }
             if let Some(error) = standing.error.get() {
                 self.control.send(from, Notice::new(Subject::Failed, context, Verdict::new(error, here)));
             }
         } else {
-            self.control.send(from, Notice::new(Subject::Closed, context, self.packets_out[from].load(Relaxed)));
+            // Packets that a broken link has lost are not worth waiting for.
+            let sent = if self.broken_link(from).is_some() { 0 } else { self.packets_out[from].load(Relaxed) };
+            self.control.send(from, Notice::new(Subject::Closed, context, sent));
         }
-        self.control.send(from, Notice::new(Subject::Alive, 0, ()));
+        let is_behind = standing.is_none_or(|standing| standing.history.len() <= number);
+        self.control.send(from, Notice::new(Subject::Alive, context, u8::from(is_behind)));
     }
 
     fn bury(&self, rank: usize) {

@@ -1,28 +1,35 @@
 //! What the communicators of a rank share: the links, progress, waiting and liveness.
 
+mod attendant;
 mod call;
 mod group;
 mod health;
+mod stall;
 mod startup;
+mod survivors;
 mod task;
 mod transfers;
 mod wait;
+mod witness;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub(crate) use self::attendant::AWAKE;
 pub(crate) use self::call::{Kind, Summary};
 pub(crate) use self::group::Group;
 use self::health::Health;
 pub(crate) use self::health::{Standing, fixed, unfixed};
+pub(crate) use self::stall::{Wait, Waiting};
 pub(crate) use self::startup::Devices;
 pub use self::startup::Fabric;
 pub(crate) use self::task::{Signal, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
-pub(crate) use self::wait::Wait;
+pub(crate) use self::witness::Witness;
 use crate::counters::{Ledger, Tally};
 use crate::datatype::Region;
+use crate::fork::Process;
 use crate::memory::{Access, Registrar, Registration, heap};
 use crate::p2p::Endpoint;
 use crate::settings::Settings;
@@ -49,8 +56,9 @@ pub(crate) struct Engine {
     /// Registrations are made on any thread.
     tally: Mutex<Arc<Tally>>,
     tasks: task::Tasks,
-    pub endpoint: Mutex<Endpoint>,
-    thread: Mutex<Option<control::Thread>>,
+    pub endpoint: Arc<Mutex<Endpoint>>,
+    process: Process,
+    threads: Mutex<Option<(attendant::Attendant, control::Thread)>>,
 }
 
 impl Engine {
@@ -81,16 +89,32 @@ impl Engine {
         Some(keys)
     }
 
+    /// Keys by which other ranks' devices reach these addresses of a `Buffer`, if it can be registered.
+    pub fn expose(&self, addresses: &std::ops::Range<usize>) -> Option<Arc<dyn Registration>> {
+        let outcome = heap::registration(addresses, self.registrar.as_ref()?)?;
+        let (keys, is_new) =
+            outcome.inspect_err(|error| tracing::info!("serving a window by messages: {error}")).ok()?;
+        self.tally.lock().registrations.add(usize::from(is_new));
+        Some(keys)
+    }
+
+    /// Whether this is a forked child's copy, which may only be leaked.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.process.has_forked()
+    }
+
     /// Sees that what was sent has arrived, and says goodbye.
     pub fn close(&self) {
-        let Some(thread) = self.thread.lock().take() else { return };
+        let Some(threads) = self.threads.lock().take() else { return };
         let gone = |rank| self.health.is_gone(rank);
         // After a failure, a peer may never read what is left.
-        let patience = self.health.has_seen_failure().then_some(wait::PATIENCE);
+        let patience = self.health.has_seen_failure().then_some(wait::PATIENCE).or(self.settings.timeout);
         // The lock may be held by the very call that the process is exiting from.
         let endpoint = || self.endpoint.try_lock_for(wait::PATIENCE);
+        endpoint().iter_mut().for_each(|links| links.leave());
         self.drive(false, patience, || endpoint().is_none_or(|mut links| links.is_delivered(&gone)).then_some(()));
-        drop(thread);
+        drop(threads);
     }
 }
 

@@ -1,4 +1,4 @@
-//! From a job to an engine, in two exchanges: who is where, and then how to reach them.
+//! From a job to an engine, in three exchanges: the version, who is where, and how to reach them.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -10,12 +10,14 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 use socket2::Socket;
 
+use super::attendant::Attendant;
 use super::health::{Health, fixed, unfixed};
 use super::{Engine, Group};
 use crate::bootstrap::gate::Key;
 use crate::bootstrap::{Job, net};
 use crate::counters::{Ledger, Tally};
 use crate::error::{Context, Error, Result, refuse, warn};
+use crate::fork::Process;
 use crate::p2p::{Endpoint, Route, Wire};
 use crate::settings::{Settings, Transport};
 use crate::sge::Policy;
@@ -25,7 +27,7 @@ use crate::transport::tcp::TcpLink;
 use crate::transport::verbs::{Choice, Hca, VerbsLink};
 
 /// Raised whenever ranks of two builds could misread each other.
-const PROTOCOL: u64 = 1;
+const PROTOCOL: u64 = 2;
 
 /// How a rank reaches other nodes.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,7 +67,6 @@ impl Fabric {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Hello {
-    protocol: u64,
     host: u64,
     settings: [u64; 6],
     /// The CPUs that the rank may run on.
@@ -117,25 +118,19 @@ fn hello(settings: &Settings) -> Result<Hello> {
     (0..CpuSet::count().min(1024))
         .filter(|&cpu| allowed.is_set(cpu) == Ok(true))
         .for_each(|cpu| cpus[cpu / 64] |= 1 << (cpu % 64));
-    Ok(Hello {
-        protocol: PROTOCOL,
-        host: net::host_id()?,
-        settings: settings.shared().map(|each| each.1),
-        cpus,
-        key: net::random()?,
-    })
+    Ok(Hello { host: net::host_id()?, settings: settings.shared().map(|each| each.1), cpus, key: net::random()? })
+}
+
+/// The version goes by itself, since any other exchange may change its size from one to the next.
+fn check_versions(job: &mut Job) -> Result<()> {
+    let all = exchange(job, &PROTOCOL)?;
+    let Some(rank) = all.iter().position(|&version| version != all[0]) else { return Ok(()) };
+    let what = if all[rank].swap_bytes() == all[0] { "byte order" } else { "zcoll's protocol version" };
+    refuse!(Startup, "ranks 0 and {rank} differ in {what}; run the same build on machines of one kind")
 }
 
 fn check_agreement(hellos: &[Hello], settings: &Settings) -> Result<()> {
     for (rank, hello) in hellos.iter().enumerate() {
-        if hello.protocol != hellos[0].protocol {
-            let what = if hello.protocol.swap_bytes() == hellos[0].protocol {
-                "byte order"
-            } else {
-                "zcoll's protocol version"
-            };
-            refuse!(Startup, "ranks 0 and {rank} differ in {what}; run the same build on machines of one kind");
-        }
         if let Some(index) = (0..hello.settings.len()).find(|&index| hello.settings[index] != hellos[0].settings[index])
         {
             refuse!(
@@ -241,6 +236,7 @@ impl Engine {
     /// Starts a rank, and returns the group of the whole job.
     pub fn start(job: &mut Job, settings: Settings, devices: Devices) -> Result<Group> {
         let (rank, size) = (job.rank, job.size);
+        check_versions(job)?;
         let hellos = exchange(job, &hello(&settings)?)?;
         check_agreement(&hellos, &settings)?;
         let nodes = nodes(&hellos, &settings);
@@ -291,6 +287,9 @@ impl Engine {
         let (bell, inbox) = (Arc::<Bell>::default(), Arc::default());
         let neighbours: Vec<_> = (0..size).filter(|&other| nodes[other] == nodes[rank]).collect();
         if neighbours[0] == rank && neighbours.len() > 1 {
+            tracing::info!(
+                "the node shares memory by passing descriptors, which needs no /dev/shm, process_vm_readv or process ids"
+            );
             let descriptor = bell.cast()?;
             for &other in &neighbours[1..] {
                 control.pass(
@@ -304,8 +303,15 @@ impl Engine {
         let wire = Wire::new(shm, route, nodes.clone(), rank, Policy::new(&settings), tally);
         let health = Arc::new(Health::new(control.clone(), bell.clone(), Arc::clone(&inbox), wire.packets_out()));
         let (world, listener) = (health.open(Group::WORLD), health.clone());
-        let thread = (size > 1)
-            .then(|| control::Thread::start(control.clone(), opened.listeners, move |event| listener.hear(event)));
+        let endpoint = Arc::new(Mutex::new(Endpoint::new(wire, inbox)));
+        let start_threads = || {
+            let attendant = Attendant::start(endpoint.clone(), &health)?;
+            Ok((
+                attendant,
+                control::Thread::start(control.clone(), opened.listeners, move |event| listener.hear(event))?,
+            ))
+        };
+        let threads: Result<_> = (size > 1).then(start_threads).transpose();
         let engine = Self {
             rank,
             settings,
@@ -320,8 +326,9 @@ impl Engine {
             port,
             registrar,
             tasks: Default::default(),
-            endpoint: Mutex::new(Endpoint::new(wire, inbox)),
-            thread: Mutex::new(thread.transpose()?),
+            endpoint,
+            process: Process::current(),
+            threads: Mutex::new(threads?),
         };
         Ok(Group::new(Arc::new(engine), world, (0..size as u32).collect()))
     }

@@ -130,6 +130,9 @@ impl Task {
 /// dropped where it stands, which fails its communicator.
 impl Drop for Task {
     fn drop(&mut self) {
+        if self.engine.is_inherited() {
+            return std::mem::forget(self.engine.clone());
+        }
         if !std::thread::panicking() {
             self.give_up();
             self.wait(None);

@@ -1,9 +1,10 @@
 //! The transfers that an operation has in flight. None outlives this guard.
 
 use super::wait::PATIENCE;
-use super::{Group, Wait};
+use super::{Group, Wait, Waiting};
 use crate::error::{Error, Result};
-use crate::p2p::{Envelope, Fold, Handle, Payload, Receipt, Tag};
+use crate::p2p::{Envelope, Fold, Handle, Payload, Receipt, Remote, Tag};
+use crate::transport::shm::Stamp;
 
 /// Room for the handles, which an operation keeps so that it does not allocate when warm.
 #[derive(Default)]
@@ -37,6 +38,12 @@ impl<'a> Transfers<'a> {
         let peer = from.map(|rank| self.group.job_rank(rank));
         let envelope = Envelope { peer, context: self.context, tag, signature };
         self.pending.push((self.group.engine.endpoint.lock().receive(envelope, payload, fold), peer, true));
+    }
+
+    /// Starts to write or read the memory of a rank of the communicator.
+    pub fn access(&mut self, rank: usize, writes: bool, payload: Payload, remote: Remote) {
+        let peer = self.group.job_rank(rank);
+        self.pending.push((self.group.engine.endpoint.lock().access(peer, writes, payload, remote), Some(peer), false));
     }
 
     /// Takes back the only transfer, if it is a receive that has not been matched.
@@ -78,9 +85,12 @@ impl<'a> Transfers<'a> {
     pub async fn finish_while(&mut self, mut work: impl FnMut() -> Result<()>) -> Result<()> {
         let group = self.group;
         let look = || work().map_or_else(|error| Wait::Ready(Err((error, None))), |()| self.look(&mut None));
-        match group.until(true, look).await? {
+        match group.until(Waiting::Collective, look).await? {
             Ok(()) => Ok(()),
-            Err((error @ Error::Mismatch(_), Some(peer))) => Err(group.disagree(peer, error).await),
+            Err((error @ Error::Mismatch(_), Some(peer))) => {
+                let (digest, signature) = group.engine.endpoint.lock().misfit();
+                Err(Box::pin(group.disagree(peer, Some(Stamp { digest, signature }), error)).await)
+            }
             Err((error, _)) => Err(group.fail(error)),
         }
     }

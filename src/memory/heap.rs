@@ -15,9 +15,11 @@ use parking_lot::{Mutex, RwLock};
 use super::segment::anonymous_file;
 use super::{Access, Registrar, Registration, Segment, page_size};
 use crate::error::{Context, Result, refuse};
+use crate::fork::Process;
 
 struct Heap {
-    file: Option<File>,
+    /// The file, and the process whose heap it is.
+    file: Option<(File, Process)>,
     len: usize,
     /// The lengths of the unused stretches of the file, by offset.
     free: BTreeMap<usize, usize>,
@@ -36,18 +38,29 @@ struct Kept {
     registration: Arc<dyn Registration>,
 }
 
-static HEAP: RwLock<Heap> = RwLock::new(Heap { file: None, len: 0, free: BTreeMap::new(), live: BTreeMap::new() });
+static HEAP: RwLock<Heap> = RwLock::new(Heap::EMPTY);
 
 impl Heap {
+    const EMPTY: Self = Self { file: None, len: 0, free: BTreeMap::new(), live: BTreeMap::new() };
+
+    fn is_inherited(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.1.has_forked())
+    }
+
+    /// A forked child starts a heap of its own.
     fn file(&mut self) -> Result<&File> {
+        if self.is_inherited() {
+            std::mem::forget(std::mem::replace(self, Self::EMPTY));
+        }
         match &mut self.file {
-            Some(file) => Ok(file),
-            empty => Ok(empty.insert(anonymous_file(0)?)),
+            Some((file, _)) => Ok(file),
+            empty => Ok(&empty.insert((anonymous_file(0)?, Process::current())).0),
         }
     }
 
     /// Takes the first unused stretch that is long enough, and grows the file if none is.
     fn reserve(&mut self, len: usize) -> Result<usize> {
+        self.file()?;
         loop {
             if let Some((&offset, &found)) = self.free.iter().find(|stretch| *stretch.1 >= len) {
                 self.free.remove(&offset);
@@ -74,15 +87,13 @@ impl Heap {
 
     fn find(&self, addresses: &Range<usize>) -> Option<(usize, &Entry)> {
         let (&start, entry) = self.live.range(..=addresses.start).next_back()?;
-        (addresses.end <= start + entry.len).then_some((start, entry))
+        (addresses.end <= start + entry.len && !self.is_inherited()).then_some((start, entry))
     }
 }
 
 /// Zeroed whole pages of the heap.
 pub(super) struct Allocation {
     pub segment: Segment,
-    /// A forked child has a copy of this value, but the pages are its parent's.
-    process: u32,
 }
 
 impl Allocation {
@@ -98,13 +109,13 @@ impl Allocation {
         let offset = heap.reserve(len)?;
         let segment = Segment::map(heap.file()?, offset, len).inspect_err(|_| heap.release(offset, len))?;
         heap.live.insert(segment.as_ptr().addr(), Entry { len, offset, registrations: Mutex::default() });
-        Ok(Self { segment, process: std::process::id() })
+        Ok(Self { segment })
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.process != std::process::id() {
+        if self.segment.is_inherited() {
             return;
         }
         let mut heap = HEAP.write();

@@ -6,6 +6,8 @@ mod segment;
 
 use std::ops::Range;
 use std::sync::Arc;
+/// The shared-memory protocols name these through this module, so that a test can put a model checker's here.
+pub(crate) use std::sync::atomic::{AtomicU64 as Word, fence};
 
 pub use self::buffer::Buffer;
 pub(crate) use self::segment::Segment;

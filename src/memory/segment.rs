@@ -1,6 +1,7 @@
 //! A mapping shared between the processes of a node. It has no name, so nothing is left behind.
 
 use std::fs::File;
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -9,9 +10,11 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::datatype::Region;
 use crate::error::{Context, Result};
+use crate::fork::Process;
 
 pub(crate) struct Segment {
-    map: MmapRaw,
+    map: ManuallyDrop<MmapRaw>,
+    process: Process,
 }
 
 /// A file in memory, which is not charged to `/dev/shm`.
@@ -34,12 +37,17 @@ impl Segment {
         Self::map(descriptor, 0, len as usize)
     }
 
-    pub(super) fn map(file: &impl std::os::fd::AsRawFd, offset: usize, len: usize) -> Result<Self> {
+    pub fn map(file: &impl std::os::fd::AsRawFd, offset: usize, len: usize) -> Result<Self> {
         let map = MmapOptions::new().offset(offset as u64).len(len).map_raw(file);
         let map = map.cannot(format_args!("map {len} bytes of shared memory"))?;
         // A forked child that shared the mapping could change its parent's data.
         map.advise(Advice::DontFork).cannot("keep shared memory from child processes")?;
-        Ok(Self { map })
+        Ok(Self { map: ManuallyDrop::new(map), process: Process::current() })
+    }
+
+    /// Whether this is a forked child's copy, behind which there is no memory.
+    pub fn is_inherited(&self) -> bool {
+        self.process.has_forked()
     }
 
     pub fn len(&self) -> usize {
@@ -74,5 +82,15 @@ impl Segment {
     pub unsafe fn region(&self) -> Region {
         // SAFETY: the caller's promise.
         unsafe { Region::contiguous(self.as_ptr(), self.len()) }
+    }
+}
+
+/// A child may have put something else at these addresses.
+impl Drop for Segment {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.map) };
+        }
     }
 }

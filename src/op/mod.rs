@@ -45,10 +45,14 @@ pub enum Op {
     MaxLoc,
     /// A closure, from [`Op::commutative`] or [`Op::ordered`].
     User(UserOp),
+    /// The incoming element, for accumulates and local operations. No collective takes it.
+    Replace,
+    /// The element that is there, for accumulates and local operations. No collective takes it.
+    NoOp,
 }
 
 /// The names of the ops by their codes. The codes travel between ranks, so they never change.
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 16] = [
     "sum",
     "product",
     "min",
@@ -63,6 +67,8 @@ const NAMES: [&str; 14] = [
     "maxloc",
     "a commutative closure",
     "an ordered closure",
+    "replace",
+    "no-op",
 ];
 
 impl Op {
@@ -82,7 +88,20 @@ impl Op {
             Self::MinLoc => 10,
             Self::MaxLoc => 11,
             Self::User(user) => 13 - u8::from(user.inner().commutative),
+            Self::Replace => 14,
+            Self::NoOp => 15,
         }
+    }
+
+    /// The built-in op that has a code.
+    #[inline]
+    pub(crate) fn from_code(code: u8) -> Option<Self> {
+        use Op::*;
+        const BUILT_IN: &[Op] = &[
+            Sum, Product, Min, Max, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MinLoc, MaxLoc, Replace,
+            NoOp,
+        ];
+        BUILT_IN.iter().find(|op| op.code() == code).cloned()
     }
 
     pub(crate) fn name_of(code: u8) -> &'static str {
@@ -93,6 +112,7 @@ impl Op {
     pub fn supports(&self, primitive: Primitive) -> bool {
         match self {
             Self::User(user) => user.inner().signature == Signature::of(primitive),
+            Self::Replace | Self::NoOp => true,
             _ => kernel::select(self, primitive, Isa::Portable).is_some(),
         }
     }
@@ -102,6 +122,9 @@ impl Op {
     pub(crate) fn bind(&self, message: &Message) -> Result<Reducer> {
         let (unit, function) = match (self, message.makeup) {
             (Self::User(user), _) => (user.inner().unit_for(message)?, Function::User(user.clone())),
+            (Self::Replace | Self::NoOp, _) => {
+                refuse!(Argument, "{self} is for accumulates, and is no reduction; use bcast")
+            }
             (_, Makeup::Nothing) => (1, Function::Builtin(|_, _, _, _| ())),
             (op, Makeup::Only(primitive)) => match kernel::select(op, primitive, Isa::best()) {
                 Some(kernel) => (primitive.size(), Function::Builtin(kernel)),

@@ -10,11 +10,11 @@ use super::packet::*;
 use super::rdma::Spares;
 use super::transfer::{Phase, Transfer, send_eagerly};
 use super::wire::{Accounts, Route, Wire};
-use super::{Envelope, Fold, Payload, Receipt};
+use super::{Envelope, Fold, Payload, Receipt, Remote, Service, Tag};
 use crate::counters::Tally;
 use crate::error::{Error, Result};
 use crate::transport::control::{Event, Subject};
-use crate::transport::{Arrival, Header, unreachable};
+use crate::transport::{Arrival, Fill, Header, unreachable};
 
 /// Names a transfer. The upper half is a serial number, so a late packet finds no newer transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,10 @@ struct Table {
     held_up: Vec<usize>,
     /// Packets that are owed by transfers which no longer exist.
     replies: Vec<(usize, Header)>,
+    /// By context.
+    services: Vec<(u64, Box<dyn Service>)>,
+    /// The tag and the signature of the last message that did not fit its receive.
+    misfit: (u64, u64),
 }
 
 impl Table {
@@ -72,6 +76,9 @@ impl Table {
         tally: &Tally,
     ) {
         self.transfers[index].begin(peer, header, payload, tally);
+        if self.transfers[index].side.error.is_some() {
+            self.misfit = (header.tag, header.signature);
+        }
         if header.kind == EAGER {
             accounts.release(peer, payload.len());
         } else if !matches!(self.transfers[index].phase, Phase::Done) {
@@ -82,6 +89,10 @@ impl Table {
     fn arrive(&mut self, arrival: Arrival, accounts: &mut Accounts, tally: &Tally) {
         match arrival {
             Arrival::Packet { header: Header { kind: CREDIT, .. }, .. } => {}
+            Arrival::Packet { peer, header: Header { kind: SERVICE, target, .. }, payload } => {
+                let service = self.services.iter_mut().find(|service| service.0 == target);
+                service.into_iter().for_each(|service| service.1.receive(peer, payload, tally));
+            }
             Arrival::Packet { peer, header: header @ Header { kind: EAGER | REQUEST, .. }, payload } => {
                 if let Some(index) = self.matcher.arrive(peer, &header, payload) {
                     self.begin(index, peer, &header, payload, accounts, tally);
@@ -181,6 +192,49 @@ impl Endpoint {
         handle
     }
 
+    /// Starts to write or read a peer's memory, on verbs, with no part for the peer to play.
+    pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Handle {
+        let Self { wire, table, .. } = self;
+        let envelope = Envelope { peer: Some(peer), context: 0, tag: Tag::Any, signature: 0 };
+        let (handle, mut mover) = (table.insert(envelope, writes, payload, None), table.spares.mover());
+        mover.exposed = Some(remote);
+        table.transfers[index(handle.0)].phase = Phase::Moving(mover);
+        table.activate(index(handle.0), wire);
+        handle
+    }
+
+    /// On verbs, whether the device can scatter a read.
+    pub fn can_read(&mut self) -> bool {
+        self.wire.verbs().can_read()
+    }
+
+    /// The longest payload of a packet to a peer.
+    pub fn capacity(&mut self, peer: usize) -> usize {
+        self.wire.link(peer).capacity()
+    }
+
+    pub fn attach(&mut self, context: u64, service: Box<dyn Service>) {
+        self.table.services.push((context, service));
+    }
+
+    pub fn detach(&mut self, context: u64) {
+        self.table.services.retain(|service| service.0 != context);
+    }
+
+    /// Tells the services that the process is leaving the job.
+    pub fn leave(&mut self) {
+        self.table.services.iter_mut().for_each(|service| service.1.leave());
+    }
+
+    /// Sends a packet to a peer's service, or returns `false` if there is no room yet.
+    pub fn post(&mut self, peer: usize, context: u64, len: usize, fill: Fill) -> Result<bool> {
+        self.wire.send(peer, Header { kind: SERVICE, target: context, ..Header::default() }, len, fill)
+    }
+
+    pub fn misfit(&self) -> (u64, u64) {
+        self.table.misfit
+    }
+
     /// Takes the outcome of a finished transfer, after which nothing touches its memory. Until
     /// then it gives the peer that the transfer waits for, if that is known.
     #[inline]
@@ -219,14 +273,32 @@ impl Endpoint {
     }
 
     /// Gives everything a turn, and returns whether anything happened. An error is one of the
-    /// device or of this process, and not of one transfer.
+    /// device or of this process, and not of one transfer. `broken` is told of each link that breaks.
     #[inline]
-    pub fn progress(&mut self) -> Result<bool> {
+    pub fn progress(&mut self, broken: impl Fn(usize, &Error)) -> Result<bool> {
         let connected = !self.inbox.is_empty() && self.open_inbox()?;
         let Self { wire, table, .. } = self;
-        let arrived = wire.poll(|arrival, accounts, tally| table.arrive(arrival, accounts, tally));
+        let arrived = wire.poll(|arrival, accounts, tally| {
+            if let Arrival::Broken { peer, error } = &arrival {
+                broken(*peer, error);
+            }
+            table.arrive(arrival, accounts, tally);
+        });
         let moved = !(table.active.is_empty() && table.replies.is_empty()) && table.advance_all(wire);
-        Ok(arrived? | connected | moved)
+        let served = !self.table.services.is_empty() && self.serve();
+        Ok(arrived? | connected | moved | served)
+    }
+
+    fn serve(&mut self) -> bool {
+        let (mut services, mut moved) = (std::mem::take(&mut self.table.services), false);
+        services.retain_mut(|(context, service)| {
+            service.advance(&mut |peer, bytes| {
+                self.post(peer, *context, bytes.len(), &mut |room| room.copy_from_slice(bytes))
+                    .inspect(|sent| moved |= sent)
+            })
+        });
+        self.table.services = services;
+        moved
     }
 
     #[cold]

@@ -8,12 +8,14 @@ mod endpoint;
 mod matching;
 mod packet;
 mod rdma;
+mod service;
 mod transfer;
 mod wire;
 
 use std::sync::Arc;
 
 pub(crate) use self::endpoint::{Endpoint, Handle};
+pub(crate) use self::service::{Outlet, Service};
 pub(crate) use self::wire::{Route, Wire};
 use crate::datatype::Region;
 use crate::memory::Registration;
@@ -48,6 +50,12 @@ pub(crate) struct Payload {
     pub region: Region,
     /// With keys, the device may work on the memory itself.
     pub keys: Option<Arc<dyn Registration>>,
+}
+
+/// Memory of a peer that this rank's device may read or write at any time. The region is never touched here.
+pub(crate) struct Remote {
+    pub region: Region,
+    pub key: u32,
 }
 
 /// Makes a receive store `own op incoming`, and not the incoming bytes.

@@ -20,3 +20,5 @@ pub(super) const DONE: u32 = 7;
 pub(super) const REFUSE: u32 = 8;
 /// Carries nothing but credits.
 pub(super) const CREDIT: u32 = 9;
+/// For the service of context `target`.
+pub(super) const SERVICE: u32 = 10;

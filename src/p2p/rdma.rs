@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 
+use super::Remote;
 use super::packet::{DONE, OFFER};
 use super::transfer::{Phase, Side};
 use super::wire::Wire;
@@ -71,7 +72,7 @@ impl Spares {
     pub fn keep(&mut self, phase: Phase) {
         match phase {
             Phase::Offering(offerer) => self.offerers.push(offerer),
-            Phase::Moving(mover) => self.movers.push(mover),
+            Phase::Moving(mover) => self.movers.push(Mover { exposed: None, ..mover }),
             _ => {}
         }
     }
@@ -183,7 +184,7 @@ impl Offerer {
 }
 
 /// What is left of an offered range.
-struct Remote {
+struct Piece {
     address: u64,
     len: usize,
     key: u32,
@@ -193,6 +194,8 @@ struct Remote {
 /// One chain of work requests.
 struct Batch {
     slot: Option<Slot>,
+    /// Its stretch of the stream.
+    range: std::ops::Range<usize>,
     /// The offers that it finishes.
     offers: usize,
 }
@@ -201,7 +204,9 @@ struct Batch {
 #[derive(Default)]
 pub(super) struct Mover {
     position: usize,
-    remote: VecDeque<Remote>,
+    remote: VecDeque<Piece>,
+    /// A window's memory, whose runs stand in for offers.
+    pub exposed: Option<Remote>,
     posted: VecDeque<Batch>,
     /// How many of the posted batches have completed.
     completed: usize,
@@ -215,7 +220,7 @@ impl Mover {
     pub fn take_offer(&mut self, header: &Header, payload: &[u8]) {
         let mut ranges = payload.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>).peekable();
         while let Some([address, len]) = ranges.next() {
-            self.remote.push_back(Remote {
+            self.remote.push_back(Piece {
                 address,
                 len: len as usize,
                 key: header.tag as u32,
@@ -236,9 +241,17 @@ impl Mover {
         self.position == side.receipt.len && self.posted.is_empty() && self.unreported == 0
     }
 
-    fn retire(&mut self, wire: &mut Wire) {
-        for Batch { slot, offers } in self.posted.drain(..std::mem::take(&mut self.completed)) {
-            slot.into_iter().for_each(|slot| wire.verbs().private.give(slot));
+    fn retire(&mut self, side: &Side, wire: &mut Wire) {
+        for Batch { slot, range, offers } in self.posted.drain(..std::mem::take(&mut self.completed)) {
+            if let Some(slot) = slot {
+                let pool = &mut wire.verbs().private;
+                if !side.sending && side.error.is_none() {
+                    pool.with_region(&slot, |staged| {
+                        crate::convertor::copy((&side.payload.region, range.start), (staged, 0), range.len())
+                    });
+                }
+                pool.give(slot);
+            }
             self.unreported += offers;
         }
     }
@@ -246,11 +259,17 @@ impl Mover {
     /// The peer hears of an offer only when its requests have completed. Otherwise it could finish
     /// and leave while an acknowledgement was still to be resent.
     pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
-        self.retire(wire);
+        self.retire(side, wire);
         let header = Header { len: self.unreported as u64, ..side.header(DONE) };
         if self.unreported > 0 && wire.send_empty(side.receipt.peer, header)? {
             self.unreported = 0;
             return Ok(true);
+        }
+        if let Some(Remote { region, key }) = self.exposed.as_ref().filter(|_| self.remote.is_empty()) {
+            region.each_run(self.position..region.len(), |address, len| {
+                self.remote.push_back(Piece { address: address.addr() as u64, len, key: *key, ends_offer: false });
+                if self.remote.len() == RANGES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            });
         }
         if self.remote.is_empty() { Ok(false) } else { self.post(side, wire) }
     }
@@ -300,21 +319,23 @@ impl Mover {
         let len = self.position - start;
         match &slot {
             Some(slot) => {
-                verbs.private.with_region(slot, |staged| crate::convertor::copy((staged, 0), (region, start), len));
+                if side.sending {
+                    verbs.private.with_region(slot, |staged| crate::convertor::copy((staged, 0), (region, start), len));
+                }
                 tally.staged_bytes.add(len);
             }
             None if side.sending => tally.zero_copy_bytes.add(len),
             None => tally.zero_copy_received_bytes.add(len),
         }
-        self.posted.push_back(Batch { slot, offers });
+        self.posted.push_back(Batch { slot, range: start..self.position, offers });
         // SAFETY: the transfer holds the keys and the slot, and is not done until the batch has
         // completed or the link has let go. Its call does not end before that.
         unsafe { verbs.post(peer, !side.sending, &self.requests, &mut self.list, side.own) }.map(|()| true)
     }
 
     /// Returns whether the device is done with this side's memory.
-    pub fn wind_down(&mut self, wire: &mut Wire) -> bool {
-        self.retire(wire);
+    pub fn wind_down(&mut self, side: &Side, wire: &mut Wire) -> bool {
+        self.retire(side, wire);
         self.posted.is_empty()
     }
 }

@@ -188,10 +188,10 @@ impl Transfer {
         let quiet = match &mut self.phase {
             Phase::Offering(offerer) => offerer.wind_down(wire),
             Phase::Moving(mover) => {
-                mover.wind_down(wire) && {
-                    replies.push((self.side.receipt.peer, self.side.header(REFUSE)));
-                    true
-                }
+                let quiet = mover.wind_down(&self.side, wire);
+                let owes_refusal = quiet && mover.exposed.is_none();
+                replies.extend(owes_refusal.then(|| (self.side.receipt.peer, self.side.header(REFUSE))));
+                quiet
             }
             _ => true,
         };

@@ -5,6 +5,7 @@ use super::*;
 fn check(command: &str) -> serde_json::Value {
     let summary: serde_json::Value = run(command).succeeds().parse().unwrap();
     assert!(summary["failures"] == 0 && summary["staged_bytes"].as_u64() > Some(0), "{command}: {summary}");
+    assert!(summary["window_ops"].as_u64() > Some(0), "{command}: {summary}");
     summary
 }
 
@@ -87,13 +88,20 @@ fn run_binds_ranks_to_cpus_of_their_own_when_they_fit() {
 
 #[test]
 fn bench_prints_a_checked_row_for_each_case() {
-    let csv =
-        run("zcoll bench unpack bcast_typed allreduce_typed --type 'vector(64,3,-5,f32)' --heap --csv").succeeds();
+    let csv = run(
+        "zcoll bench unpack bcast_typed allreduce_typed accumulate_typed --type 'vector(64,3,-5,f32)' --heap --csv",
+    )
+    .succeeds();
     let rows: Vec<Vec<_>> = csv.lines().map(|line| line.split(',').collect()).collect();
     assert_eq!(rows[0], ["suite", "case", "bytes", "ranks", "median_ns", "memcpy_ns"]);
     assert_eq!(
         rows[1..].iter().map(|row| row[..4].join(" ")).collect::<Vec<_>>(),
-        ["unpack custom 768 1", "bcast_typed custom 768 2", "allreduce_typed custom 768 2"]
+        [
+            "unpack custom 768 1",
+            "bcast_typed custom 768 2",
+            "allreduce_typed custom 768 2",
+            "accumulate_typed custom 768 2"
+        ]
     );
     assert!(rows[1..].iter().flat_map(|row| &row[4..]).all(|time| time.parse::<f64>().unwrap() > 0.0));
     assert_eq!(

@@ -17,8 +17,8 @@ use crate::convertor::{Place, copy};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::datatype::signature::compatible;
-use crate::engine::{Group, Wait};
-use crate::error::{Context, Error, Result};
+use crate::engine::{Group, Wait, Waiting};
+use crate::error::{Error, Result};
 use crate::memory::{Segment, heap};
 use crate::transport::shm::{Board, Post, Stamp};
 
@@ -94,21 +94,9 @@ impl Node {
 
     /// The first of `neighbours` makes the board, and the others wait for it.
     pub async fn open(group: &Group, neighbours: &[usize]) -> Result<Self> {
-        let (me, bell) = (neighbours.partition_point(|&rank| rank < group.rank), group.engine.bell.clone());
-        let board = if me == 0 {
-            let (board, descriptor) = Board::create(neighbours.len(), bell)?;
-            for &rank in &neighbours[1..] {
-                group.send_board(rank, descriptor.try_clone().cannot("share the board")?);
-            }
-            board
-        } else {
-            let maker = group.job_rank(neighbours[0]);
-            Board::open(
-                &group.until(true, || group.take_board().map_or(Wait::For(maker), Wait::Ready)).await??,
-                me,
-                bell,
-            )?
-        };
+        let segment = group.share(neighbours, Board::bytes_for(neighbours.len())).await?;
+        let board =
+            Board::new(segment, neighbours.partition_point(|&rank| rank < group.rank), group.engine.bell.clone());
         let ranks =
             neighbours.iter().map(|&rank| Neighbour { job_rank: group.job_rank(rank), post: Post::Copied, heap: None });
         let quick_looks = if group.engine.crowded { 0 } else { QUICK_LOOKS };
@@ -156,7 +144,7 @@ impl Node {
             return Ok(());
         }
         turn.group
-            .until(true, || {
+            .until(Waiting::Collective, || {
                 self.board.laggard(round).map_or(Wait::Ready(()), |rank| Wait::For(self.ranks[rank].job_rank))
             })
             .await
@@ -196,21 +184,20 @@ impl Node {
             return Ok(());
         }
         let (board, job_rank) = (&self.board, self.ranks[rank].job_rank);
-        let (stamp, post) =
-            turn.group.until(true, || board.peek(rank, round).map_or(Wait::For(job_rank), Wait::Ready)).await?;
+        let (stamp, post) = turn
+            .group
+            .until(Waiting::Collective, || board.peek(rank, round).map_or(Wait::For(job_rank), Wait::Ready))
+            .await?;
         if !turn.admits(stamp) {
             let plain = Error::Mismatch(format!("rank {job_rank} of the job is in another call"));
-            return Err(Box::pin(turn.group.disagree(job_rank, plain)).await);
+            return Err(Box::pin(turn.group.disagree(job_rank, Some(stamp), plain)).await);
         }
         let neighbour = &mut self.ranks[rank];
         neighbour.post = post;
         if let Post::Lent { offset, len } = post
             && neighbour.heap.as_ref().is_none_or(|heap| heap.0.len() < offset + len)
         {
-            let health = &turn.group.engine.health;
-            let descriptor =
-                turn.group.until(true, || health.heap_of(job_rank).map_or(Wait::For(job_rank), Wait::Ready)).await??;
-            let segment = Segment::open(&descriptor)?;
+            let segment = Segment::open(&*turn.group.heap_of(job_rank).await?)?;
             // SAFETY: the two are kept together, and only what is on loan is read.
             neighbour.heap = Some((unsafe { segment.region() }, segment));
         }

@@ -6,6 +6,7 @@ mod messages;
 mod offload;
 mod requests;
 mod verbs;
+mod windows;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Barrier, Mutex, PoisonError};

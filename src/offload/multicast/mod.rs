@@ -14,7 +14,7 @@ use self::packets::Packets;
 use super::{Allgather, Job, Provider, Task};
 use crate::counters::Tally;
 use crate::datatype::Region;
-use crate::engine::{Group, Pending, Transfers, Wait};
+use crate::engine::{Group, Pending, Transfers, Wait, Waiting};
 use crate::error::Result;
 use crate::p2p::{Payload, Tag};
 use crate::transport::verbs::Channel;
@@ -90,7 +90,7 @@ impl Multicast {
             // The word may have overtaken the packets.
             let (rank, mut quiet) = (group.job_rank(self.leaders[*place]), None);
             group
-                .until(true, || {
+                .until(Waiting::Collective, || {
                     self.packets.settle(job, blocks, &mut quiet).transpose().map_or(Wait::For(rank), Wait::Ready)
                 })
                 .await??;
@@ -197,7 +197,9 @@ impl Provider for Multicast {
         // Only this rank's own device is waited for.
         let here = group.engine.rank;
         group
-            .until(true, || self.packets.send(&job, &mut unsent).transpose().map_or(Wait::For(here), Wait::Ready))
+            .until(Waiting::Collective, || {
+                self.packets.send(&job, &mut unsent).transpose().map_or(Wait::For(here), Wait::Ready)
+            })
             .await??;
         if job.task == Task::Bcast {
             self.finish_bcast(group, &job).await

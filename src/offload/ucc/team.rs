@@ -10,7 +10,7 @@ use super::exchange::Exchange;
 use super::sys::*;
 use crate::datatype::Primitive::{self, *};
 use crate::datatype::signature::ANY;
-use crate::engine::{Group, Wait};
+use crate::engine::{Group, Wait, Waiting};
 use crate::error::{Error, Result, refuse};
 use crate::offload::{Allgather, Arithmetic, Job, Lease, Offers, Provider, Task};
 use crate::transport::shm::Stamp;
@@ -135,7 +135,7 @@ impl Team {
                 (_, UCC_INPROGRESS) => Wait::For(next),
                 (_, status) => Wait::Ready(opened.check("make a team", status)),
             };
-            leaders.engine.block_on(leaders.until(false, look))?
+            leaders.engine.block_on(leaders.until(Waiting::In("the start of UCC"), look))?
         })?;
         team.is_busy = false;
         Ok(team)
@@ -281,17 +281,17 @@ impl Provider for Team {
         // If the leaders disagree, UCC may refuse this at once. The check then has the better error.
         let posted = self.post_call(&job);
         if needs_check {
-            group.until(true, || self.look(CHECK, self.next)).await??;
+            group.until(Waiting::Collective, || self.look(CHECK, self.next)).await??;
             let [most, least, signature, complement] = self.shared.stamp;
             if most != !least || (signature != !complement && signature | complement != 0) {
                 return Err(group
-                    .disagree(self.next, Error::Mismatch("the leaders are in different calls".into()))
+                    .disagree(self.next, None, Error::Mismatch("the leaders are in different calls".into()))
                     .await);
             }
         }
         posted?;
         // Every leader is in the call now. One that leaves has finished it, or has failed the communicator.
-        group.until(true, || self.look(CALL, group.engine.rank)).await??;
+        group.until(Waiting::Collective, || self.look(CALL, group.engine.rank)).await??;
         for &request in &self.requests[if needs_check { CHECK } else { CALL }..] {
             // SAFETY: it has ended.
             if unsafe { self.context.opened.library.ucc_collective_finalize(request) } != UCC_OK {

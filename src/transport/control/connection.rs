@@ -10,6 +10,7 @@ use socket2::{Socket, TcpKeepalive};
 
 use super::Notice;
 use crate::bootstrap::net::is_transient;
+use crate::fork::CloseInChild;
 
 /// A host that answers nothing for this long is taken to be down. Its kernel answers for a rank
 /// that is merely slow or stopped.
@@ -17,6 +18,7 @@ const SILENCE: Duration = Duration::from_secs(8);
 const PROBE: Duration = Duration::from_secs(1);
 
 pub(super) struct Connection {
+    _mark: CloseInChild,
     pub socket: Socket,
     pub peer: usize,
     /// Whether the peer has spoken, and so would have said goodbye on this connection.
@@ -34,7 +36,16 @@ impl Connection {
         let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE).with_interval(PROBE));
         let _ = socket.set_tcp_user_timeout(Some(SILENCE));
         let incoming = bytemuck::Zeroable::zeroed();
-        Self { socket, peer, heard, outgoing: VecDeque::new(), incoming, filled: 0, descriptor: None }
+        Self {
+            _mark: CloseInChild::new(&socket),
+            socket,
+            peer,
+            heard,
+            outgoing: VecDeque::new(),
+            incoming,
+            filled: 0,
+            descriptor: None,
+        }
     }
 
     pub fn queue(&mut self, bytes: &[u8], descriptor: Option<OwnedFd>) {

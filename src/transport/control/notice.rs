@@ -21,7 +21,7 @@ pub(crate) enum Subject {
     Ready,
     /// The sender has been waiting for the receiver, in the call described.
     Waiting,
-    /// The answer to `Waiting` when nothing is wrong.
+    /// The answer to `Waiting` when nothing is wrong. It carries 1 if the sender has yet to reach that call.
     Alive,
     /// The answer to `Waiting` when the communicator has been dropped.
     Closed,
@@ -29,11 +29,17 @@ pub(crate) enum Subject {
     Failed,
     /// A rank has died.
     Died,
+    /// The sender needs the receiver's progress thread.
+    Wake,
+    /// Asks how far the receiver has got with shrinking a communicator.
+    RollCall,
+    /// The answer to `RollCall`.
+    Present,
 }
 
-const SUBJECTS: [Subject; 12] = {
+const SUBJECTS: [Subject; 15] = {
     use Subject::*;
-    [Goodbye, Ring, Board, Heap, Bell, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died]
+    [Goodbye, Ring, Board, Heap, Bell, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died, Wake, RollCall, Present]
 };
 
 #[derive(Clone, Copy, Pod, Zeroable)]

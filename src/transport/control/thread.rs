@@ -13,6 +13,7 @@ use super::connection::Connection;
 use super::{Command, Control, Event, Notice, Subject};
 use crate::bootstrap::gate::{Gate, Purpose};
 use crate::error::{Context, Result};
+use crate::fork::CloseInChild;
 
 /// How long closing waits for the last notices to leave.
 const LINGER: Duration = Duration::from_secs(2);
@@ -29,9 +30,10 @@ impl Thread {
         listeners: Vec<Socket>,
         report: impl FnMut(Event) + Send + 'static,
     ) -> Result<Self> {
+        let _marks = listeners.iter().map(CloseInChild::new).collect();
         let gate = Gate::new(control.key, control.rank, listeners, &[]);
         let (connections, departed, leaving) = Default::default();
-        let server = Server { control: control.clone(), gate, connections, departed, leaving, report };
+        let server = Server { control: control.clone(), _marks, gate, connections, departed, leaving, report };
         let handle = std::thread::Builder::new().name("zcoll-control".into()).spawn(move || server.run());
         Ok(Self { control, handle: Some(handle.cannot("start the control thread")?) })
     }
@@ -46,6 +48,7 @@ impl Drop for Thread {
 
 struct Server<F> {
     control: Arc<Control>,
+    _marks: Vec<CloseInChild>,
     gate: Gate,
     /// Two ranks that call each other at once have two. Each sends on the first that it has.
     connections: Vec<Connection>,

@@ -8,17 +8,14 @@
 //! Nothing here waits: callers poll.
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
 use super::courier::{Courier, claim};
 use super::{Bell, LINE};
 use crate::convertor::Place;
 use crate::datatype::Region;
-use crate::error::Result;
-use crate::memory::Segment;
+use crate::memory::{Segment, Word, fence};
 
 /// A rank's slots together are larger than a level-2 cache. A slot has then left its readers'
 /// caches by the time that it is written again, which makes long messages a third quicker.
@@ -70,17 +67,12 @@ impl Board {
     /// The bytes of one round. A post may take several consecutive rounds.
     pub const SLOT: usize = SLOT;
 
-    /// A board for `size` ranks as seen by the first, and the descriptor that the others open.
-    pub fn create(size: usize, bell: Arc<Bell>) -> Result<(Self, OwnedFd)> {
-        let (segment, descriptor) = Segment::create(size * PER_RANK)?;
-        Ok((Self::new(segment, 0, bell), descriptor))
+    /// The length of the segment for `size` ranks.
+    pub fn bytes_for(size: usize) -> usize {
+        size * PER_RANK
     }
 
-    pub fn open(descriptor: &OwnedFd, me: usize, bell: Arc<Bell>) -> Result<Self> {
-        Ok(Self::new(Segment::open(descriptor)?, me, bell))
-    }
-
-    fn new(segment: Segment, me: usize, bell: Arc<Bell>) -> Self {
+    pub fn new(segment: Segment, me: usize, bell: Arc<Bell>) -> Self {
         // SAFETY: the region is only lent out with the board borrowed, and the rounds are the protocol.
         let region = unsafe { segment.region() };
         Self {
@@ -211,11 +203,11 @@ impl Board {
     }
 
     #[inline]
-    fn count_of(&self, rank: usize) -> &AtomicU64 {
+    fn count_of(&self, rank: usize) -> &Word {
         &self.segment.words::<1>(rank * PER_RANK)[0]
     }
 
-    fn revoked(&self, rank: usize) -> &AtomicU64 {
+    fn revoked(&self, rank: usize) -> &Word {
         &self.segment.words::<1>(rank * PER_RANK + LINE)[0]
     }
 
@@ -225,7 +217,7 @@ impl Board {
     }
 
     #[inline]
-    fn cell(&self, rank: usize, round: u64) -> &[AtomicU64; 5] {
+    fn cell(&self, rank: usize, round: u64) -> &[Word; 5] {
         self.segment.words(Self::cell_offset(rank, round))
     }
 }

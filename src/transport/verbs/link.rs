@@ -61,7 +61,7 @@ pub(crate) struct VerbsLink {
     packets: Pool,
     /// Staging that a peer reads or writes. It comes back only when the peer has acted.
     pub offered: Pool,
-    /// Staging for this rank's own writes. It always comes back, so the two pools cannot deadlock.
+    /// Staging for this rank's own reads and writes. It always comes back, so the two pools cannot deadlock.
     pub private: Pool,
     pub registrar: Arc<dyn Registrar>,
     pub choice: Choice,

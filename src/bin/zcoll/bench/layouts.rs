@@ -10,7 +10,7 @@ use crate::args;
 pub struct Named {
     pub name: String,
     pub datatype: Datatype,
-    /// Whether `allreduce_typed` takes it.
+    /// Whether the suites that sum take it.
     pub is_summed: bool,
 }
 

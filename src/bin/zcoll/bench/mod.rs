@@ -50,6 +50,7 @@ enum Suite {
     Bcast,
     AllreduceTyped,
     BcastTyped,
+    AccumulateTyped,
     Allgather,
     Alltoall,
     Transpose,
@@ -95,7 +96,9 @@ impl Case<'_> {
 fn cases(suite: Suite, layouts: &[Named]) -> Vec<Case<'_>> {
     match suite {
         Suite::Pack | Suite::Unpack | Suite::BcastTyped => layouts.iter().map(Case::Typed).collect(),
-        Suite::AllreduceTyped => layouts.iter().filter(|named| named.is_summed).map(Case::Typed).collect(),
+        Suite::AllreduceTyped | Suite::AccumulateTyped => {
+            layouts.iter().filter(|named| named.is_summed).map(Case::Typed).collect()
+        }
         Suite::Transpose => {
             [16, 32, 64, 128].into_iter().flat_map(|side| [1, 2].map(|axis| Case::Transpose { side, axis })).collect()
         }
@@ -117,7 +120,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         suites.iter().flat_map(|&suite| cases(suite, &layouts).into_iter().map(move |case| (suite, case))).collect();
     ensure!(
         !work.is_empty() || suites == [Suite::Pairs],
-        "allreduce_typed sums layouts of f32 or f64, and none was given"
+        "allreduce_typed and accumulate_typed sum layouts of f32 or f64, and none was given"
     );
     let is_local = suites.iter().all(|suite| matches!(suite, Suite::Pack | Suite::Unpack));
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use zcoll::{Comm, Datatype, Op, Primitive, RecvConvertor, SendConvertor};
+use zcoll::{Buffer, Comm, Datatype, Op, Primitive, RecvConvertor, SendConvertor, Target};
 
 use super::Suite;
 use super::timing::{Bench, LINE, Memory, Row, fill};
@@ -28,6 +28,15 @@ impl Placed<'_> {
         self.runs.iter().flat_map(Range::clone).zip(packed).for_each(|(at, &byte)| image[at] = byte);
         image
     }
+
+    /// The same for a stream of floats whose element `i` is `value(i % 999)`.
+    fn numbered(&self, memory: &[u8], value: impl Fn(usize) -> usize) -> Vec<u8> {
+        let stream: Vec<_> = match self.datatype.uniform() {
+            Some((Primitive::F32, count)) => (0..count).flat_map(|i| (value(i % 999) as f32).to_ne_bytes()).collect(),
+            _ => (0..self.datatype.size() / 8).flat_map(|i| (value(i % 999) as f64).to_ne_bytes()).collect(),
+        };
+        self.written(memory, &stream)
+    }
 }
 
 pub fn measure(bench: &mut Bench, suite: Suite, datatype: &Datatype) -> Result<Row> {
@@ -51,6 +60,7 @@ pub fn measure(bench: &mut Bench, suite: Suite, datatype: &Datatype) -> Result<R
         Suite::Pack => pack(bench, &placed, &mut typed, &mut packed)?,
         Suite::Unpack => unpack(bench, &placed, &mut typed, &mut packed)?,
         Suite::BcastTyped => bcast(bench, &placed, &mut typed)?,
+        Suite::AccumulateTyped => accumulate(bench, &placed, &mut typed)?,
         _ => allreduce(bench, &placed, &mut typed, bench.memory(span)?)?,
     };
     ensure!(is_right, "rank {} got a wrong result", bench.world.rank());
@@ -97,15 +107,28 @@ fn allreduce(bench: &mut Bench, placed: &Placed, input: &mut [u8], mut output: M
     let row = bench.collective(datatype.size(), input, &placed.lines, |world, input| call(world, input, output))?;
 
     let (rank, size) = (bench.world.rank(), bench.world.size());
-    let stream = |value: &dyn Fn(usize) -> usize| match datatype.uniform() {
-        Some((Primitive::F32, count)) => {
-            (0..count).flat_map(|i| (value(i % 999) as f32).to_ne_bytes()).collect::<Vec<_>>()
-        }
-        _ => (0..datatype.size() / 8).flat_map(|i| (value(i % 999) as f64).to_ne_bytes()).collect(),
-    };
-    input.copy_from_slice(&placed.written(input, &stream(&|i| i + rank)));
+    input.copy_from_slice(&placed.numbered(input, |i| i + rank));
     fill(output, rank);
-    let expected = placed.written(output, &stream(&|i| i * size + size * (size - 1) / 2));
+    let expected = placed.numbered(output, |i| i * size + size * (size - 1) / 2);
     call(&mut bench.world, input, output)?;
     Ok((row, expected == output))
+}
+
+fn accumulate(bench: &mut Bench, placed: &Placed, input: &mut [u8]) -> Result<(Row, bool)> {
+    let (Placed { datatype, origin, .. }, rank, size) = (placed, bench.world.rank(), bench.world.size());
+    let (mut window, next) = (bench.world.window(Buffer::from_slice(input)?)?, (rank + 1) % size);
+    let call = |window: &mut zcoll::Window<u8>, input: &[u8]| {
+        window.accumulate(datatype.view_at(input, *origin, 1)?, Target::new(next, *origin).with(datatype), Op::Sum)?;
+        window.flush(next)
+    };
+    let row = bench.collective(datatype.size(), input, &placed.lines, |_, input| call(&mut window, input))?;
+
+    input.copy_from_slice(&placed.numbered(input, |i| i + rank));
+    let expected = window.local(|own| {
+        fill(own, rank);
+        own.copy_from_slice(&placed.numbered(own, |i| i));
+        placed.numbered(own, |i| 2 * i + (rank + size - 1) % size)
+    })?;
+    call(&mut window, input)?;
+    Ok((row, expected == *window.into_buffer()?))
 }

@@ -1,15 +1,17 @@
 //! `zcoll check`: every operation on random layouts that differ by rank, against a naive model.
 
 mod case;
+mod faults;
 mod shape;
 mod side;
 mod values;
+mod window;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
-use zcoll::{Call, Comm, Fabric, Op};
+use zcoll::{Call, Comm, Counters, Fabric, Op};
 
 use self::case::{Case, Fault};
 use self::values::mix;
@@ -31,6 +33,12 @@ pub struct Args {
     /// Fail unless the job uses this transport between nodes
     #[arg(long, value_name = "TRANSPORT", value_parser = ["verbs", "tcp", "shm"], ignore_case = true)]
     require: Option<String>,
+    /// Also kill ranks and mismatch calls, and see that each gives the right error in time
+    #[arg(long)]
+    faults: bool,
+    /// Given to the jobs that --faults starts
+    #[arg(long, hide = true)]
+    kill: Option<faults::Death>,
     /// Print one JSON object, with counts summed over the ranks
     #[arg(long)]
     json: bool,
@@ -39,6 +47,9 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<ExitCode> {
     ensure!(args.cases > 0, "a check of no cases would prove nothing; give --cases 1 or more");
     args.ranks.run(2, |mut world| {
+        if let Some(death) = args.kill {
+            return faults::suffer(world, death).map(|()| ExitCode::SUCCESS);
+        }
         let hosts = job::hosts(&mut world)?;
         describe(&mut world, &hosts, args)?;
         let (mut failures, progress) = (0, job::progress(&world, args.cases));
@@ -54,30 +65,42 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
         progress.finish_and_clear();
 
-        let counters = world.counters();
-        let mut totals = [failures, counters.zero_copy_bytes, counters.staged_bytes, counters.offloaded_calls, counters.repair_bytes];
-        world.allreduce(&mut totals, Op::Sum)?;
-        // The sum is the library's own work, so a rank's own failures count whatever it says.
-        let ([all_failures, zero_copy, staged, offloaded, repaired], cases) = (totals, args.cases);
-        let failures = failures.max(all_failures);
-        if world.rank() == 0 && args.json {
-            let summary = serde_json::json!({
-                "cases": cases,
-                "failures": failures,
-                "zero_copy_bytes": zero_copy,
-                "staged_bytes": staged,
-                "offloaded_calls": offloaded,
-                "repair_bytes": repaired,
-            });
-            writeln!(std::io::stdout(), "{summary}")?;
-        } else if world.rank() == 0 {
-            let (verdict, ranks) = (if failures == 0 { "ok" } else { "FAILED" }, world.size());
-            writeln!(std::io::stdout(), "{verdict}: {cases} cases on {ranks} ranks, {failures} failures; {zero_copy} bytes sent zero-copy, {staged} staged, {offloaded} calls offloaded")?;
-        }
-        // No rank's exit status may end the job before the summary is out.
-        world.barrier()?;
-        Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        let [survived, not_survived] = if args.faults { faults::run(&mut world, &hosts)? } else { [0; 2] };
+        summarise(&mut world, args, failures + not_survived, survived)
     })
+}
+
+fn summarise(world: &mut Comm, args: &Args, own_failures: u64, survived: u64) -> Result<ExitCode> {
+    let Counters { zero_copy_bytes, staged_bytes, offloaded_calls, repair_bytes, window_ops, .. } = world.counters();
+    let mut totals = [own_failures, zero_copy_bytes, staged_bytes, offloaded_calls, repair_bytes, window_ops];
+    world.allreduce(&mut totals, Op::Sum)?;
+    // The sum is the library's own work, so a rank's own failures count whatever it says.
+    let ([failures, zero_copy, staged, offloaded, repaired, window_ops], cases) = (totals, args.cases);
+    let failures = failures.max(own_failures);
+    if world.rank() == 0 && args.json {
+        let summary = serde_json::json!({
+            "cases": cases,
+            "failures": failures,
+            "zero_copy_bytes": zero_copy,
+            "staged_bytes": staged,
+            "offloaded_calls": offloaded,
+            "repair_bytes": repaired,
+            "window_ops": window_ops,
+            "faults_survived": survived,
+        });
+        writeln!(std::io::stdout(), "{summary}")?;
+    } else if world.rank() == 0 {
+        let (verdict, ranks) = (if failures == 0 { "ok" } else { "FAILED" }, world.size());
+        let faults = if args.faults { format!(", {survived} faults survived") } else { String::new() };
+        writeln!(
+            std::io::stdout(),
+            "{verdict}: {cases} cases on {ranks} ranks, {failures} failures; {zero_copy} bytes sent zero-copy, \
+             {staged} staged, {offloaded} calls offloaded, {window_ops} window operations{faults}"
+        )?;
+    }
+    // No rank's exit status may end the job before the summary is out.
+    world.barrier()?;
+    Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Prints each host's transport, device and rate, and holds the job to `--require`.
@@ -113,6 +136,7 @@ fn describe(world: &mut Comm, hosts: &[String], args: &Args) -> Result<()> {
 fn run_case(world: &mut Comm, seed: u64, number: usize) -> zcoll::Result<Vec<Fault>> {
     let run = |comm: &mut Comm, seed, twice| Case::new(seed, number, comm.rank(), comm.size())?.run(comm, twice);
     let faults = match number % 11 {
+        2 => [window::run(world, seed, number)?, run(world, seed, false)?],
         4 => [run(world, seed, true)?, None],
         6 => [run(world, seed, false)?, check_order(world)?],
         8 => {

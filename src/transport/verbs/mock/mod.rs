@@ -35,12 +35,14 @@ pub(crate) struct Config {
     pub max_registration: usize,
     /// The share of multicast packets that each member misses.
     pub loss: f64,
+    /// A work request takes up to this many ticks. Those of different queue pairs overtake each other.
+    pub delay: u64,
     pub seed: u64,
 }
 
 impl Config {
     pub const ROCE: Self =
-        Self { ethernet: true, max_message: 1 << 30, max_registration: usize::MAX, loss: 0.0, seed: 1 };
+        Self { ethernet: true, max_message: 1 << 30, max_registration: usize::MAX, loss: 0.0, delay: 5, seed: 1 };
     pub const INFINIBAND: Self = Self { ethernet: false, ..Self::ROCE };
 }
 
@@ -102,6 +104,11 @@ impl Fabric {
     pub fn live_objects(&self) -> usize {
         let wire = self.0.lock();
         wire.regions.len() + wire.pairs.len() + wire.members.len()
+    }
+
+    /// Stops or resumes the delivery of everything.
+    pub fn hold(&self, held: bool) {
+        self.0.lock().held = held;
     }
 
     /// Makes the `nth` work request from now run out of retries.

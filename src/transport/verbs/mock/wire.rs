@@ -66,6 +66,7 @@ pub(super) struct Wire {
     pub violations: Vec<String>,
     pub not_ready: usize,
     pub doomed: Option<usize>,
+    pub held: bool,
     names: u32,
     now: u64,
     pub rng: fastrand::Rng,
@@ -96,6 +97,7 @@ impl Wire {
             violations,
             not_ready: 0,
             doomed: None,
+            held: false,
             names: 0,
             now: 0,
             rng,
@@ -209,7 +211,8 @@ impl Wire {
             is_inline.then(|| entries.iter().flat_map(|entry| unsafe { bytes(range(entry)) }.to_vec()).collect());
         let doomed = self.doomed == Some(0);
         self.doomed = self.doomed.and_then(|nth| nth.checked_sub(1));
-        let (signalled, due) = (request.send_flags & IBV_SEND_SIGNALED != 0, self.now + self.rng.u64(1..6));
+        let (signalled, due) =
+            (request.send_flags & IBV_SEND_SIGNALED != 0, self.now + self.rng.u64(1..=self.config.delay));
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
         pair.taken += 1;
         let (id, opcode, remote) = (request.wr_id, request.opcode, (rdma.remote_addr, rdma.rkey));
@@ -218,7 +221,7 @@ impl Wire {
     }
 
     pub fn poll(&mut self, device: usize, out: &mut [ibv_wc]) -> usize {
-        self.now += 1;
+        self.now += u64::from(!self.held);
         for number in self.pairs.keys().copied().collect::<Vec<_>>() {
             while self.execute_next(number) {}
         }

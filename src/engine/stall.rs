@@ -1,0 +1,174 @@
+//! The one way in which an operation waits for another rank, and what it does when that takes long.
+
+use std::future::{Future, poll_fn};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::Group;
+use super::wait::{ADVANCED, PATIENCE};
+use crate::error::{Error, Result, warn};
+use crate::transport::shm::Stamp;
+
+/// An operation reads the clock once in this many polls.
+const POLLS_PER_CLOCK: u32 = 32;
+/// How often a stalled operation looks into the rank that it waits for.
+const STALL: Duration = Duration::from_millis(200);
+/// Up to this many ranks are all asked where they are, shortly before a warning or a timeout.
+const ROLL_CALL: usize = 256;
+
+/// What an operation found when it looked.
+pub(crate) enum Wait<T> {
+    Ready(T),
+    /// It needs this rank of the job to do something.
+    For(usize),
+    /// It needs any other rank to.
+    ForAnyone,
+}
+
+/// What a rank is waiting in.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Waiting {
+    /// Its latest collective, which the others should be in too.
+    Collective,
+    In(&'static str),
+}
+
+#[derive(Default)]
+struct Stall {
+    last_look: Option<Instant>,
+    looks: usize,
+    /// Time in which nobody polled does not count, as when this rank computed or was stopped.
+    waited: Duration,
+    has_warned: bool,
+    /// A rank that had left at the last look, and the packets that had come from it.
+    left: Option<(usize, u64)>,
+}
+
+/// Words for some ranks of the job.
+fn name_ranks(ranks: &[usize]) -> String {
+    let shown: Vec<_> = ranks.iter().take(16).map(usize::to_string).collect();
+    match ranks.len() {
+        0 => "any other rank".into(),
+        1 => format!("rank {} of the job", shown[0]),
+        all if all == shown.len() => format!("ranks {} of the job", shown.join(", ")),
+        all => format!("ranks {} and {} more of the job", shown.join(", "), all - shown.len()),
+    }
+}
+
+impl Group {
+    /// Waits until `look` is ready, the communicator has failed, or the rank waited for has left.
+    #[inline]
+    pub fn until<T>(&self, waiting: Waiting, mut look: impl FnMut() -> Wait<T>) -> impl Future<Output = Result<T>> {
+        let (mut polls, mut stall) = (0u32, None);
+        poll_fn(move |_| {
+            let awaited = match look() {
+                Wait::Ready(value) => return Poll::Ready(Ok(value)),
+                Wait::For(rank) => Some(rank),
+                Wait::ForAnyone => None,
+            };
+            self.check()?;
+            if polls == 0 {
+                ADVANCED.set(true);
+            }
+            polls = polls.wrapping_add(1);
+            if polls.is_multiple_of(POLLS_PER_CLOCK) {
+                self.look_into(stall.get_or_insert_default(), awaited, waiting)?;
+            }
+            Poll::Pending
+        })
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> + Clone {
+        self.members.iter().map(|&rank| rank as usize).filter(|&rank| rank != self.engine.rank)
+    }
+
+    #[cold]
+    fn look_into(&self, stall: &mut Stall, awaited: Option<usize>, waiting: Waiting) -> Result<()> {
+        let (engine, now) = (&self.engine, Instant::now());
+        let elapsed = now - *stall.last_look.get_or_insert(now);
+        if elapsed < STALL {
+            return Ok(());
+        }
+        (stall.last_look, stall.waited) = (Some(now), stall.waited + elapsed.min(4 * STALL));
+        stall.looks += 1;
+        self.mind_the_time(stall, awaited, waiting)?;
+        let arrived = |rank| engine.endpoint.lock().packets_from(rank);
+        let has_left = |rank| {
+            let closed = self.standing.closed.lock().get(&rank).copied();
+            engine.health.is_gone(rank) || closed.is_some_and(|sent| arrived(rank) >= sent)
+        };
+        // A wait for anyone asks each in turn.
+        let mut in_turn = self.others().cycle().skip(stall.looks % self.size()).take(self.size());
+        let anyone = || in_turn.find(|&rank| !has_left(rank)).or_else(|| self.others().next());
+        let Some(rank) = awaited.or_else(anyone) else { return Ok(()) };
+        if !has_left(rank) {
+            engine.health.ask(&self.standing, rank, waiting == Waiting::Collective);
+            return engine.health.broken_link(rank).map_or(Ok(()), |error| Err(self.fail(error)));
+        }
+        // What it sent before it left may still be on its way up, so it takes two looks with nothing between.
+        let seen = Some((rank, arrived(rank)));
+        if std::mem::replace(&mut stall.left, seen) != seen {
+            return Ok(());
+        }
+        let how = format!("has exited or dropped the communicator, while rank {} still waits for it", engine.rank);
+        Err(self.fail(Error::RankLost { rank, how }))
+    }
+
+    /// Warns or fails when the time for either has come.
+    fn mind_the_time(&self, stall: &mut Stall, awaited: Option<usize>, waiting: Waiting) -> Result<()> {
+        let (engine, history) = (&self.engine, &self.standing.history);
+        let warning = engine.settings.warn_after.filter(|_| !stall.has_warned);
+        let Some(due) = warning.into_iter().chain(engine.settings.timeout).min() else { return Ok(()) };
+        let calls_roll = waiting == Waiting::Collective && self.size() <= ROLL_CALL;
+        if stall.waited < due {
+            if calls_roll && stall.waited + 4 * STALL >= due {
+                self.others().for_each(|rank| engine.health.ask(&self.standing, rank, true));
+            }
+            return Ok(());
+        }
+        let absent = |&rank: &usize| calls_roll && engine.health.is_absent(&self.standing, rank);
+        let mut ranks: Vec<_> = self.others().filter(absent).collect();
+        ranks.extend(awaited.filter(|_| ranks.is_empty()));
+        let call = match (waiting, history.get(history.len().wrapping_sub(1))) {
+            (Waiting::In(call), _) => call.to_owned(),
+            (_, call) => format!("collective {}, {},", history.len(), call.unwrap_or_default()),
+        };
+        let is_timeout = engine.settings.timeout == Some(due);
+        stall.has_warned = true;
+        engine.report_wait(&call, &ranks, due, is_timeout).map_err(|error| self.fail(error))
+    }
+
+    /// Fails the communicator over a message from another call, which had this stamp. The sender
+    /// is asked what it called, so that the error shows both. If it has left, the stamp has to tell.
+    #[cold]
+    pub async fn disagree(&self, job_rank: usize, stamp: Option<Stamp>, plain: Error) -> Error {
+        let deadline = Instant::now() + PATIENCE;
+        let health = &self.engine.health;
+        let asking = self.until(Waiting::Collective, || {
+            health.ask(&self.standing, job_rank, true);
+            let hopeless = health.is_gone(job_rank) || self.standing.closed.lock().contains_key(&job_rank);
+            if hopeless || Instant::now() > deadline { Wait::Ready(()) } else { Wait::For(job_rank) }
+        });
+        let _ = asking.await;
+        let history = &self.standing.history;
+        let both = stamp.and_then(|stamp| history.explain(stamp.digest, stamp.signature));
+        self.fail(
+            both.map_or(plain, |(theirs, ours)| {
+                theirs.against(&ours, history.len(), [self.rank_of(job_rank), self.rank])
+            }),
+        )
+    }
+}
+
+impl super::Engine {
+    /// Gives the warning for a long wait, or the error.
+    pub(super) fn report_wait(&self, call: &str, ranks: &[usize], waited: Duration, is_timeout: bool) -> Result<()> {
+        let waited = humantime::format_duration(waited);
+        let text = format!("rank {} has waited {waited} in {call} for {}", self.rank, name_ranks(ranks));
+        if is_timeout {
+            return Err(Error::Timeout(format!("{text}; see what they are doing, or raise ZCOLL_TIMEOUT")));
+        }
+        warn(format_args!("{text}, and goes on waiting; ZCOLL_TIMEOUT would make this an error"));
+        Ok(())
+    }
+}

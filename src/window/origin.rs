@@ -1,0 +1,282 @@
+//! The origin's side of an access: on mapped memory, by RDMA, or in packets.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::access::{Access, GET, PUT, Terms};
+use super::memory::{COUNTERS, Mapped};
+use super::packet::*;
+use super::server::{Awaited, Shared};
+use super::types::Sent;
+use crate::counters::Tally;
+use crate::datatype::{Datatype, Region};
+use crate::engine::{AWAKE, Group, Pending, Transfers, Wait, Waiting};
+use crate::error::{Error, Result};
+use crate::memory::Access as Rights;
+use crate::p2p::{Payload, Remote};
+use crate::sge::{Policy, Reach};
+use crate::transport::shm::Refusal;
+
+/// The most bytes worked on under a latch, so that other ranks get their turns.
+const LATCHED: usize = 256 << 10;
+/// The most packets whose old contents are on their way back, which bounds the target's queue.
+const FETCHES: usize = 16;
+/// A packet holds a compare-and-swap whatever the eager limit.
+const SHORTEST_PACKET: usize = 256;
+
+const WAITING: Waiting = Waiting::In("an access to a window");
+
+/// How a rank's window is reached.
+pub(super) enum Route {
+    Own,
+    Neighbour(Mapped),
+    /// The key is there if the device can reach the memory.
+    Far {
+        address: usize,
+        key: Option<u32>,
+        line: Mutex<Line>,
+    },
+}
+
+/// The traffic to a far target. Operations hold it in turn, in the order in which they were started.
+#[derive(Default)]
+pub(super) struct Line {
+    issued: u64,
+    served: u64,
+    types: Sent,
+    /// Whether packets have gone that are not known to have been carried out.
+    is_dirty: bool,
+    last_woken: Option<Instant>,
+}
+
+pub(super) struct Origin {
+    pub group: Arc<Group>,
+    pub shared: Arc<Shared>,
+    /// The length and route of each rank's window.
+    pub targets: Vec<(usize, Route)>,
+    pub tally: Arc<Tally>,
+}
+
+/// A checked access and its buffers. One that it does not have is empty.
+pub(super) struct Job<'a> {
+    pub rank: usize,
+    pub terms: Terms,
+    pub access: Access,
+    pub datatype: &'a Datatype,
+    pub input: Region,
+    pub old: Region,
+}
+
+impl Origin {
+    #[inline]
+    pub fn mapped(&self, rank: usize) -> Option<&Mapped> {
+        match &self.targets[rank].1 {
+            Route::Own => Some(&self.shared.own.mapped),
+            Route::Neighbour(mapped) => Some(mapped),
+            Route::Far { .. } => None,
+        }
+    }
+
+    #[inline]
+    pub fn check(&self, rank: usize, terms: &Terms, datatype: &Datatype) -> Result<Access> {
+        match (self.mapped(rank), &self.targets[rank]) {
+            (Some(mapped), _) => mapped.check(terms, datatype),
+            // SAFETY: a far region only gives its runs to work requests.
+            (_, &(len, Route::Far { address, .. })) => unsafe {
+                terms.check(datatype, address, if terms.to_counters == 0 { len } else { COUNTERS })
+            },
+            _ => unreachable!("a window that is not mapped is far"),
+        }
+    }
+
+    /// Returns once the job's buffers are done with. Only a datatype that cannot be encoded is an
+    /// error that leaves the window usable.
+    #[inline]
+    pub async fn run(&self, job: &Job<'_>) -> Result<()> {
+        self.group.check()?;
+        match self.mapped(job.rank) {
+            _ if job.terms.len == 0 => Ok(()),
+            Some(mapped) => self.run_mapped(mapped, job).await,
+            None => Box::pin(async { self.turn(job.rank).await?.run(job).await }).await,
+        }
+    }
+
+    async fn run_mapped(&self, mapped: &Mapped, job: &Job<'_>) -> Result<()> {
+        let (group, step) = (&*self.group, LATCHED - LATCHED % job.access.unit);
+        for at in (0..job.terms.len).step_by(step) {
+            let take = || match mapped.latch().take(group.engine.rank) {
+                Ok(held) => Wait::Ready(Some(held)),
+                Err(Refusal::HeldBy(rank)) => Wait::For(rank),
+                Err(Refusal::Closed) => Wait::Ready(None),
+            };
+            let Some(_held) = group.until(WAITING, take).await? else {
+                let how = "has exited or failed, and its window is gone".into();
+                return Err(group.fail(Error::RankLost { rank: group.job_rank(job.rank), how }));
+            };
+            let old = (job.terms.fetches != 0).then_some((&job.old, at));
+            job.access.apply(at, step.min(job.terms.len - at), (&job.input, at), old)?;
+        }
+        self.tally.zero_copy_bytes.add(job.terms.len);
+        Ok(())
+    }
+
+    /// Waits until all that has been started towards a rank has been carried out there.
+    pub async fn flush(&self, rank: usize) -> Result<()> {
+        self.group.check()?;
+        if self.mapped(rank).is_none() {
+            self.turn(rank).await?.flush().await?;
+        }
+        Ok(())
+    }
+
+    async fn turn(&self, rank: usize) -> Result<Turn<'_>> {
+        let Route::Far { key, line, .. } = &self.targets[rank].1 else { unreachable!("only a far target has a line") };
+        let (peer, ticket) = (self.group.job_rank(rank), line.lock().issued);
+        line.lock().issued += 1;
+        self.group
+            .until(WAITING, || if line.lock().served == ticket { Wait::Ready(()) } else { Wait::For(peer) })
+            .await?;
+        Ok(Turn { origin: self, line, peer, key: *key })
+    }
+}
+
+/// An operation's hold on a line.
+struct Turn<'a> {
+    origin: &'a Origin,
+    line: &'a Mutex<Line>,
+    peer: usize,
+    key: Option<u32>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.origin.shared.awaited.lock().remove(&self.peer);
+        self.line.lock().served += 1;
+    }
+}
+
+impl Turn<'_> {
+    async fn run(&self, job: &Job<'_>) -> Result<()> {
+        let engine = &self.origin.group.engine;
+        let has_long_runs = Policy::new(&engine.settings).reach(job.access.region.layout()) == Reach::Remote;
+        match self.key.filter(|_| has_long_runs && matches!(job.terms.action, PUT | GET)) {
+            Some(key) if engine.endpoint.lock().can_read() => self.by_rdma(job, key).await,
+            _ => self.by_packets(job).await,
+        }
+    }
+
+    async fn by_rdma(&self, job: &Job<'_>, key: u32) -> Result<()> {
+        // The device would overtake packets that the target has yet to look at.
+        self.flush().await?;
+        let (group, writes, mut pending) = (&*self.origin.group, job.terms.action == PUT, Pending::default());
+        let (region, rights) = if writes { (&job.input, Rights::Read) } else { (&job.old, Rights::Local) };
+        let payload = Payload { region: region.clone(), keys: group.engine.register(region, rights) };
+        let mut transfers = Transfers::new(group, &mut pending, group.window_context());
+        transfers.access(job.rank, writes, payload, Remote { region: job.access.region.clone(), key });
+        self.until(|| match transfers.look(&mut None) {
+            Wait::Ready(outcome) => Some(outcome.map_err(|(error, _)| error)),
+            _ => None,
+        })
+        .await
+    }
+
+    async fn by_packets(&self, job: &Job<'_>) -> Result<()> {
+        let (slot, len, fetches) = (self.define(job.datatype).await?, job.terms.len, job.terms.fetches != 0);
+        let step = self.payload() - self.payload() % job.access.unit;
+        if fetches {
+            self.origin.shared.awaited.lock().insert(self.peer, Awaited { room: job.old.clone(), received: 0 });
+        }
+        for at in (0..len).step_by(step) {
+            if fetches {
+                self.received(at.saturating_sub(FETCHES * step)).await?;
+            }
+            let lead = Lead { kind: ACCESS, slot, at, len: step.min(len - at), terms: job.terms };
+            let input = job.access.input_len(lead.len);
+            self.send(lead, input, &mut |room| job.input.pack(if input == 0 { 0 } else { at }, room)).await?;
+        }
+        if fetches {
+            self.received(len).await?;
+        }
+        self.line.lock().is_dirty = !fetches;
+        Ok(())
+    }
+
+    /// The slot in which the target has a datatype, once it has been sent.
+    async fn define(&self, datatype: &Datatype) -> Result<u32> {
+        if let Some(slot) = self.line.lock().types.find(datatype) {
+            return Ok(slot);
+        }
+        let bytes = datatype.encode()?;
+        let evict = || self.line.lock().types.evict(bytes.len());
+        while let Some(slot) = evict() {
+            self.send(Lead { slot, ..Lead::of(DEFINE) }, 0, &mut |_| ()).await?;
+        }
+        let slot = self.line.lock().types.insert(datatype, bytes.len());
+        let lead = Lead { slot, terms: Terms { len: bytes.len(), ..Terms::default() }, ..Lead::of(DEFINE) };
+        for piece in bytes.chunks(self.payload()) {
+            self.send(lead, piece.len(), &mut |room| room.copy_from_slice(piece)).await?;
+        }
+        Ok(slot)
+    }
+
+    async fn flush(&self) -> Result<()> {
+        if std::mem::take(&mut self.line.lock().is_dirty) {
+            self.origin.shared.awaited.lock().insert(self.peer, Awaited::default());
+            self.send(Lead::of(FLUSH), 0, &mut |_| ()).await?;
+            self.received(1).await?;
+        }
+        Ok(())
+    }
+
+    /// The most bytes after a lead.
+    fn payload(&self) -> usize {
+        let engine = &self.origin.group.engine;
+        engine.endpoint.lock().capacity(self.peer).min(engine.settings.eager_limit.max(SHORTEST_PACKET)) - LEAD
+    }
+
+    async fn send(&self, lead: Lead, len: usize, fill: &mut (dyn FnMut(&mut [u8]) + Send)) -> Result<()> {
+        let (group, mut write) = (&self.origin.group, |room: &mut [u8]| {
+            room[..LEAD].copy_from_slice(bytemuck::bytes_of(&lead));
+            fill(&mut room[LEAD..]);
+        });
+        self.wake();
+        self.origin.tally.staged_bytes.add(len);
+        self.until(|| {
+            let sent = group.engine.endpoint.lock().post(self.peer, group.window_context(), LEAD + len, &mut write);
+            sent.map(|sent| sent.then_some(())).transpose()
+        })
+        .await
+    }
+
+    async fn received(&self, len: usize) -> Result<()> {
+        self.until(|| (self.origin.shared.awaited.lock()[&self.peer].received >= len).then_some(Ok(()))).await
+    }
+
+    /// Wakes the target's progress thread, unless it is sure to be awake.
+    fn wake(&self) {
+        let mut line = self.line.lock();
+        if line.last_woken.is_none_or(|last| last.elapsed() > AWAKE / 2) {
+            line.last_woken = Some(Instant::now());
+            self.origin.group.engine.health.wake(self.peer);
+        }
+    }
+
+    /// Waits for the target. Its thread is woken again whenever the wait has doubled, so that few
+    /// notices pile up for one that is stopped. An error fails the window.
+    async fn until(&self, mut look: impl FnMut() -> Option<Result<()>>) -> Result<()> {
+        let (group, mut clock) = (&self.origin.group, None);
+        let look = || {
+            look().map(Wait::Ready).unwrap_or_else(|| {
+                let (start, patience) = clock.get_or_insert_with(|| (Instant::now(), AWAKE / 2));
+                if start.elapsed() > *patience {
+                    *patience = 2 * start.elapsed();
+                    self.wake();
+                }
+                Wait::For(self.peer)
+            })
+        };
+        group.until(WAITING, look).await?.map_err(|error| group.fail(error))
+    }
+}
