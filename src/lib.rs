@@ -59,7 +59,7 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 
 pub use crate::bootstrap::launched;
-pub use crate::comm::{Call, Comm, Neighbours, Request, Scope, Started, Status, Storage, scope};
+pub use crate::comm::{Call, Comm, Job, Neighbours, Request, Scope, Started, Status, Storage, scope};
 pub use crate::convertor::local::{copy, reduce};
 pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;
@@ -67,7 +67,7 @@ pub use crate::datatype::{
     Bool, Contents, Datatype, Distribution, Element, Located, Order, PairValue, Parts, PartsView, PartsViewMut,
     Primitive, View, ViewMut, field_of,
 };
-pub use crate::engine::Fabric;
+pub use crate::engine::{Fabric, Idle};
 pub use crate::error::{Error, Result};
 pub use crate::isa::kernels;
 pub use crate::layout::{Cursor, Layout, Run};

@@ -55,6 +55,9 @@ macro_rules! settings {
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(pub(crate) $field: $type,)*
+            /// How often a stalled operation looks into the rank that it waits for. Tests shorten it.
+            pub(crate) stall: Duration,
+            pub(crate) forbids_tcp: bool,
             given: BTreeMap<&'static str, String>,
         }
 
@@ -69,6 +72,8 @@ macro_rules! settings {
                             Error::Setting(format!("{} is `{text}`, but must be {allowed}", $name))
                         })?
                     },)*
+                    stall: Duration::from_millis(200),
+                    forbids_tcp: false,
                     given,
                 })
             }
@@ -128,6 +133,9 @@ settings! {
         one_of(&[("auto", Offloading::Auto), ("off", Offloading::Off), ("ucc", Offloading::Ucc), ("multicast", Offloading::Multicast)]),
         "`auto`, `off`, `ucc` or `multicast`. `auto` takes UCC if its in-network layer starts";
     ucc_library: String = "ZCOLL_UCC_LIBRARY", "libucc.so.1", text, "The name or path of UCC's library";
+    mpi: String = "ZCOLL_MPI", "on", text,
+        "For the MPI library: `on`, `off`, `profile` or `verify`, and any collectives to keep to, such as `verify,bcast,allreduce`";
+    stats: bool = "ZCOLL_STATS", "0", switch, "For the MPI library: `1` prints what it has done, at finalize";
     log: tracing::Level = "ZCOLL_LOG", "warn",
         |text: &str| text.parse().map_err(|_| "error, warn, info, debug or trace"),
         "How much the `zcoll` command logs. Programs use their own `tracing` subscriber";
@@ -178,6 +186,21 @@ impl Settings {
     /// The level that `ZCOLL_LOG` asks for.
     pub fn log_level(&self) -> tracing::Level {
         self.log
+    }
+
+    /// The text of `ZCOLL_MPI`.
+    pub fn mpi(&self) -> &str {
+        &self.mpi
+    }
+
+    /// Whether `ZCOLL_STATS` is set.
+    pub fn stats(&self) -> bool {
+        self.stats
+    }
+
+    /// Makes start-up fail on every rank where it would use TCP between nodes. All ranks have to ask for it.
+    pub fn without_tcp(self) -> Self {
+        Self { forbids_tcp: true, ..self }
     }
 
     /// The settings that decide algorithms, which must therefore be the same on every rank.

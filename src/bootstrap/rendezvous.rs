@@ -50,7 +50,7 @@ pub(super) fn meet(settings: &Settings) -> Result<Tree> {
             refuse!(
                 Startup,
                 "rank 0 did not answer at {master}, ports {ports:?}, in {} s; check MASTER_ADDR, MASTER_PORT and WORLD_SIZE",
-                settings.startup_timeout
+                patience(settings).as_secs_f64()
             );
         };
         return Ok(Tree {

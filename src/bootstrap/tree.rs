@@ -21,6 +21,9 @@ pub(super) struct Tree {
     pub children: Vec<Edge>,
 }
 
+/// In place of a length, it says that the words for a fault follow.
+const FAULT: [u8; 4] = [0xff; 4];
+
 /// A blocking connection to another rank.
 pub(super) struct Edge {
     rank: usize,
@@ -28,7 +31,7 @@ pub(super) struct Edge {
 }
 
 pub(super) fn patience(settings: &Settings) -> Duration {
-    Duration::from_secs(settings.startup_timeout as u64)
+    Duration::from_secs(settings.startup_timeout as u64).min(settings.timeout.unwrap_or(Duration::MAX))
 }
 
 impl Edge {
@@ -66,6 +69,9 @@ impl Edge {
     fn receive(&self) -> Result<Vec<u8>> {
         let mut len = [0; 4];
         (&self.socket).read_exact(&mut len).map_err(|cause| self.lost(&cause))?;
+        if len == FAULT {
+            return Err(Error::Startup(String::from_utf8_lossy(&self.receive()?).into_owned()));
+        }
         let mut bytes = vec![0; u32::from_le_bytes(len) as usize];
         (&self.socket).read_exact(&mut bytes).map_err(|cause| self.lost(&cause))?;
         Ok(bytes)
@@ -89,7 +95,7 @@ pub(super) fn accept(mut gate: Gate, ranks: std::ops::Range<usize>, settings: &S
             refuse!(
                 Startup,
                 "ranks {missing:?} did not connect in {} s; check that they started, and ZCOLL_TCP_INTERFACE and ZCOLL_JOB_KEY",
-                settings.startup_timeout
+                patience(settings).as_secs_f64()
             );
         }
         let _ = poll(&mut gate.descriptors().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(), 100u8);
@@ -142,18 +148,34 @@ impl Tree {
             }
             Edge::open(socket, key, rank, parent, settings)
         });
+        // The launcher knows of a child that has died, which a parent would wait for in vain.
+        store.fence()?;
         let parent = parent.transpose()?;
         Ok(Self { rank, size, parent, children: accept(Gate::new(key, rank, listeners, &[]), children, settings)? })
     }
 
+    /// A fault is passed on to the neighbours, so that every rank names the one at its root.
     pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
+        self.gather_and_spread(mine).inspect_err(|error| {
+            let text = if let Error::Startup(text) = error { text.clone() } else { error.to_string() };
+            for edge in self.parent.iter().chain(&self.children) {
+                let _ = edge.write(&FAULT).and_then(|()| edge.send(text.as_bytes()));
+            }
+        })
+    }
+
+    fn gather_and_spread(&self, mine: &[u8]) -> Result<Vec<u8>> {
         // Upwards go records of a rank and its bytes, in any order.
         let mut records = [&(self.rank as u32).to_le_bytes(), mine].concat();
         for child in &self.children {
             records.extend(child.receive()?);
         }
         let all = match &self.parent {
-            Some(parent) => parent.send(&records).and_then(|()| parent.receive())?,
+            // If the parent has left, it may have said why.
+            Some(parent) => {
+                let sent = parent.send(&records);
+                parent.receive().and_then(|all| sent.map(|()| all))?
+            }
             None if records.len() != self.size * (4 + mine.len()) => Vec::new(),
             None => {
                 let mut sorted: Vec<_> = records.chunks(4 + mine.len()).filter_map(<[u8]>::split_first_chunk).collect();
@@ -233,6 +255,6 @@ mod tests {
             let ranks: Vec<_> = (0..SIZE).map(|rank| scope.spawn(move || join(rank))).collect();
             ranks.into_iter().map(|rank| rank.join().unwrap()).sum()
         });
-        assert!(calls <= 6 * SIZE, "{calls} calls");
+        assert!(calls <= 7 * SIZE, "{calls} calls");
     }
 }

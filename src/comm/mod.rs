@@ -1,6 +1,7 @@
 //! The public face: communicators, and the calls on them.
 
 mod call;
+mod embedding;
 mod messages;
 mod neighbours;
 mod provider;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 pub use self::call::Call;
 use self::call::Work;
+pub use self::embedding::Job;
 pub use self::messages::Status;
 pub use self::neighbours::Neighbours;
 use self::queue::Queue;

@@ -103,3 +103,29 @@ fn every_kernel_copies_its_runs_and_touches_nothing_else() {
         }
     }
 }
+
+#[test]
+fn every_reduction_stays_between_guard_pages() {
+    use crate::{Op, Primitive};
+    let mut rng = fastrand::Rng::with_seed(2);
+    for (code, &primitive) in (0..12).flat_map(|code| Primitive::ALL.iter().map(move |primitive| (code, primitive))) {
+        let Some(op) = Op::from_code(code).filter(|op| op.supports(primitive)) else { continue };
+        for (count, stride, at_end) in [(1, 1, true), (301, 1, true), (301, 1, false), (301, 2, true), (150, -3, false)]
+        {
+            let datatype = Datatype::from(primitive).vector(count, 1, stride).unwrap();
+            let (len, origin) = (datatype.true_extent() as usize, datatype.true_lb().unsigned_abs());
+            let [mut from, mut into] = [0; 2].map(|_| Guarded::new(len, at_end, &mut rng));
+            let mut expected = into.bytes().to_vec();
+            let from = datatype.view_at(from.bytes(), origin, 1).unwrap();
+            let mut by_bytes =
+                ReduceConvertor::new(datatype.view_mut_at(&mut expected, origin, 1).unwrap(), op.clone()).unwrap();
+            SendConvertor::new(&from)
+                .stage()
+                .unwrap()
+                .chunks(1)
+                .for_each(|byte| assert_eq!(by_bytes.reduce(byte), Ok(1)));
+            crate::reduce(from, datatype.view_mut_at(into.bytes(), origin, 1).unwrap(), op.clone()).unwrap();
+            assert!(into.bytes() == expected, "{op} on {datatype}");
+        }
+    }
+}

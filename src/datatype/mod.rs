@@ -10,6 +10,7 @@ mod form;
 mod notation;
 mod parts;
 mod primitive;
+mod raw;
 mod region;
 pub(crate) mod signature;
 mod view;

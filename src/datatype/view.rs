@@ -93,6 +93,24 @@ pub struct ViewMut<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
+impl View<'_> {
+    #[inline(always)]
+    pub(super) fn new(message: Message) -> Self {
+        Self { message, borrow: PhantomData }
+    }
+}
+
+impl ViewMut<'_> {
+    #[inline(always)]
+    pub(super) fn new(message: Message) -> Result<Self> {
+        if message.region.layout().overlaps()? {
+            Err(Error::Overlap)
+        } else {
+            Ok(Self { message, borrow: PhantomData })
+        }
+    }
+}
+
 impl Datatype {
     /// One instance, with offset 0 at the start of `buffer`.
     ///
@@ -112,7 +130,7 @@ impl Datatype {
     pub fn view_at<'a, T: Pod>(&self, buffer: &'a [T], origin: usize, count: usize) -> Result<View<'a>> {
         // SAFETY: the view holds the borrow, and `Pod` has no uninitialised bytes.
         let region = unsafe { Binding::new(buffer, origin).region(self.layout(count)?, true)? };
-        Ok(View { message: self.message(region, count), borrow: PhantomData })
+        Ok(View::new(self.message(region, count)))
     }
 
     /// [`view`](Self::view), to receive into.
@@ -126,10 +144,7 @@ impl Datatype {
     pub fn view_mut_at<'a, T: Pod>(&self, buffer: &'a mut [T], origin: usize, count: usize) -> Result<ViewMut<'a>> {
         // SAFETY: the view holds the exclusive borrow, and any bits are valid in `Pod`.
         let region = unsafe { Binding::new(&raw mut *buffer, origin).region(self.layout(count)?, true)? };
-        if region.layout().overlaps()? {
-            return Err(Error::Overlap);
-        }
-        Ok(ViewMut { message: self.message(region, count), borrow: PhantomData })
+        ViewMut::new(self.message(region, count))
     }
 
     #[inline(always)]

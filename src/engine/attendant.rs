@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::Health;
 use crate::error::{Context, Result};
@@ -25,12 +25,11 @@ pub(super) struct Attendant {
     handle: Option<JoinHandle<()>>,
 }
 
-/// Gives the transfers and services a turn unless another thread is doing so, and returns whether anything happened.
+/// Gives the transfers and services a turn if the endpoint could be had, and returns whether anything happened.
 #[inline]
-pub(super) fn turn(endpoint: &Mutex<Endpoint>, health: &Health) -> bool {
-    let outcome = endpoint
-        .try_lock()
-        .map_or(Ok(false), |mut endpoint| endpoint.progress(|peer, error| health.note_broken(peer, error)));
+pub(super) fn turn(endpoint: Option<MutexGuard<Endpoint>>, health: &Health) -> bool {
+    let outcome =
+        endpoint.map_or(Ok(false), |mut endpoint| endpoint.progress(|peer, error| health.note_broken(peer, error)));
     outcome.inspect_err(|error| health.fail_all(error)).unwrap_or(false)
 }
 
@@ -45,8 +44,12 @@ impl Attendant {
                 std::thread::park();
                 let mut busy = Instant::now();
                 while busy.elapsed() < AWAKE && !stopped.load(Relaxed) {
-                    // What the program's own thread is driving is left to it.
-                    if turn(&endpoint, &state) { busy = Instant::now() } else { std::thread::sleep(NAP) }
+                    // A user's closure runs only on a thread that has called zcoll.
+                    if turn(endpoint.try_lock().filter(|endpoint| !endpoint.may_run_closure()), &state) {
+                        busy = Instant::now()
+                    } else {
+                        std::thread::sleep(NAP)
+                    }
                 }
             }
         };
@@ -62,8 +65,7 @@ impl Attendant {
 impl Drop for Attendant {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);
-        // A user's op may call `exit` on the thread itself.
-        if let Some(handle) = self.handle.take().filter(|handle| handle.thread().id() != std::thread::current().id()) {
+        if let Some(handle) = self.handle.take() {
             handle.thread().unpark();
             let _ = handle.join();
         }

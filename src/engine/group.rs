@@ -37,7 +37,12 @@ impl Group {
     pub fn reserve(&self, ordinal: u64, colour: u64) -> Arc<Standing> {
         let hash =
             siphasher::sip::SipHasher13::new_with_keys(self.standing.context, ordinal).hash(&colour.to_le_bytes());
-        self.engine.health.open(hash - hash % KINDS_OF_TRAFFIC)
+        Self::open(&self.engine, hash)
+    }
+
+    /// Opens the context that a random number stands for.
+    pub fn open(engine: &Engine, random: u64) -> Arc<Standing> {
+        engine.health.open(random - random % KINDS_OF_TRAFFIC)
     }
 
     #[inline]

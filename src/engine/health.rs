@@ -180,7 +180,9 @@ impl Health {
 
     /// Wakes a rank's progress thread.
     pub fn wake(&self, rank: usize) {
-        self.control.send(rank, Notice::new(Subject::Wake, 0, ()));
+        if rank != self.control.rank {
+            self.control.send(rank, Notice::new(Subject::Wake, 0, ()));
+        }
     }
 
     pub(super) fn wake_here(&self) {
@@ -203,6 +205,11 @@ impl Health {
     pub(super) fn fail_all(&self, error: &Error) {
         let all: Vec<_> = self.state.lock().open.values().cloned().collect();
         all.iter().for_each(|standing| drop(self.fail(standing, error.clone())));
+    }
+
+    /// Fails every communicator, and tells nobody.
+    pub(super) fn fail_here(&self, error: &Error) {
+        self.state.lock().open.values().for_each(|standing| drop(standing.error.set(error.clone())));
     }
 
     fn pass_on(&self, failure: Notice) {
@@ -322,5 +329,19 @@ impl Health {
             state.open.values().filter(has_it).for_each(|standing| drop(standing.error.set(died(rank))));
             self.control.flood(Notice::new(Subject::Died, 0, rank as u64));
         }
+    }
+}
+
+#[cfg(test)]
+impl super::Engine {
+    /// Looks to the other ranks as if this one had been killed, and makes its own calls end.
+    pub fn crash(&self) {
+        self.control.crash();
+        drop(self.threads.lock().take());
+        (0..self.control.size()).for_each(|rank| self.health.bury(rank));
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.health.is_gone(self.rank)
     }
 }

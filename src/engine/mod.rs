@@ -26,6 +26,7 @@ pub(crate) use self::startup::Devices;
 pub use self::startup::Fabric;
 pub(crate) use self::task::{Signal, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
+pub use self::wait::Idle;
 pub(crate) use self::witness::Witness;
 use crate::counters::{Ledger, Tally};
 use crate::datatype::Region;
@@ -58,6 +59,7 @@ pub(crate) struct Engine {
     tasks: task::Tasks,
     pub endpoint: Arc<Mutex<Endpoint>>,
     process: Process,
+    pub idle: Mutex<Option<wait::Hook>>,
     threads: Mutex<Option<(attendant::Attendant, control::Thread)>>,
 }
 
@@ -106,7 +108,7 @@ impl Engine {
 
     /// Sees that what was sent has arrived, and says goodbye.
     pub fn close(&self) {
-        let Some(threads) = self.threads.lock().take() else { return };
+        let Some(threads) = (!self.is_inherited()).then(|| self.threads.lock().take()).flatten() else { return };
         let gone = |rank| self.health.is_gone(rank);
         // After a failure, a peer may never read what is left.
         let patience = self.health.has_seen_failure().then_some(wait::PATIENCE).or(self.settings.timeout);
@@ -115,6 +117,7 @@ impl Engine {
         endpoint().iter_mut().for_each(|links| links.leave());
         self.drive(false, patience, || endpoint().is_none_or(|mut links| links.is_delivered(&gone)).then_some(()));
         drop(threads);
+        self.health.fail_here(&crate::Error::Failed("this process has left the job".into()));
     }
 }
 

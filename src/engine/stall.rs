@@ -5,14 +5,14 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::Group;
-use super::wait::{ADVANCED, PATIENCE};
+use super::wait::{ADVANCED, INTERRUPTED, PATIENCE};
 use crate::error::{Error, Result, warn};
 use crate::transport::shm::Stamp;
 
 /// An operation reads the clock once in this many polls.
 const POLLS_PER_CLOCK: u32 = 32;
-/// How often a stalled operation looks into the rank that it waits for.
-const STALL: Duration = Duration::from_millis(200);
+/// A few looks' time.
+const NEARLY: Duration = Duration::from_millis(800);
 /// Up to this many ranks are all asked where they are, shortly before a warning or a timeout.
 const ROLL_CALL: usize = 256;
 
@@ -67,6 +67,9 @@ impl Group {
                 Wait::ForAnyone => None,
             };
             self.check()?;
+            if INTERRUPTED.get() {
+                return Poll::Ready(Err(self.fail(Error::Failed("a call was interrupted".into()))));
+            }
             if polls == 0 {
                 ADVANCED.set(true);
             }
@@ -86,10 +89,10 @@ impl Group {
     fn look_into(&self, stall: &mut Stall, awaited: Option<usize>, waiting: Waiting) -> Result<()> {
         let (engine, now) = (&self.engine, Instant::now());
         let elapsed = now - *stall.last_look.get_or_insert(now);
-        if elapsed < STALL {
+        if elapsed < engine.settings.stall {
             return Ok(());
         }
-        (stall.last_look, stall.waited) = (Some(now), stall.waited + elapsed.min(4 * STALL));
+        (stall.last_look, stall.waited) = (Some(now), stall.waited + elapsed.min(NEARLY));
         stall.looks += 1;
         self.mind_the_time(stall, awaited, waiting)?;
         let arrived = |rank| engine.endpoint.lock().packets_from(rank);
@@ -121,7 +124,7 @@ impl Group {
         let Some(due) = warning.into_iter().chain(engine.settings.timeout).min() else { return Ok(()) };
         let calls_roll = waiting == Waiting::Collective && self.size() <= ROLL_CALL;
         if stall.waited < due {
-            if calls_roll && stall.waited + 4 * STALL >= due {
+            if calls_roll && stall.waited + NEARLY >= due {
                 self.others().for_each(|rank| engine.health.ask(&self.standing, rank, true));
             }
             return Ok(());

@@ -258,6 +258,10 @@ impl Engine {
         outcome?;
         let verbs = all_have_verbs(&cards, &settings)?;
 
+        if let Some(why) = verbs.as_ref().err().filter(|_| shape.several_nodes && settings.forbids_tcp) {
+            let why = if settings.transport == Transport::Tcp { "ZCOLL_TRANSPORT is tcp" } else { why };
+            refuse!(Device, "the nodes have no RC verbs between them: {why}");
+        }
         let remote =
             |card: &Card| (card.port != 0).then(|| SocketAddr::new(Ipv6Addr::from(card.ip).to_canonical(), card.port));
         let address = |(card, hello): (&Card, &Hello)| Address {
@@ -328,6 +332,7 @@ impl Engine {
             tasks: Default::default(),
             endpoint,
             process: Process::current(),
+            idle: Mutex::default(),
             threads: Mutex::new(threads?),
         };
         Ok(Group::new(Arc::new(engine), world, (0..size as u32).collect()))

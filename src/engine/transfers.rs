@@ -102,6 +102,8 @@ impl<'a> Transfers<'a> {
         let engine = &self.group.engine;
         self.group.fail(Error::Failed("a call was abandoned before it had finished".into()));
         self.pending.iter().for_each(|pending| engine.endpoint.lock().abandon(pending.0));
+        // A peer that has gone back to computing can still say so.
+        self.pending.iter().filter_map(|pending| pending.1).for_each(|peer| engine.health.wake(peer));
         let mut settle = |force: bool| {
             let mut endpoint = engine.endpoint.lock();
             self.pending.retain(|pending| match endpoint.take(pending.0) {

@@ -13,6 +13,8 @@ use super::{Engine, attendant};
 
 /// Idle turns before the loop starts to yield the CPU. They take some tens of microseconds.
 const SPINS: u32 = 1000;
+/// While it spins, the idle hook runs once in this many turns.
+const SPINS_PER_HOOK: u32 = 256;
 /// How long it yields before it starts to sleep.
 const YIELDING: Duration = Duration::from_millis(2);
 /// A device or a socket does not ring the bell, so a sleep is an eighth of the wait so far, up to this.
@@ -23,7 +25,23 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 thread_local! {
     /// Set when an operation has got further on this thread, which keeps the loop from backing off.
     pub(super) static ADVANCED: Cell<bool> = const { Cell::new(false) };
+    /// Set for the one look that follows an [`Idle::Interrupt`].
+    pub(super) static INTERRUPTED: Cell<bool> = const { Cell::new(false) };
 }
+
+/// What a waiting thread does after its [idle hook](crate::Job::on_idle) has run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Idle {
+    /// It goes on waiting, and may sleep for up to a millisecond at a time.
+    Sleep,
+    /// It goes on waiting, and does no more than yield the CPU.
+    StayAwake,
+    /// It ends a blocking call with an error, which fails the communicator on every rank.
+    Interrupt,
+}
+
+pub(crate) type Hook = std::sync::Arc<dyn Fn() -> Idle + Send + Sync>;
 
 impl Engine {
     /// Runs an operation to its end.
@@ -40,7 +58,7 @@ impl Engine {
     /// Gives the transfers a turn, and with `tasks` the requests. Returns whether anything happened.
     /// What another thread is driving is left to it.
     pub fn progress(&self, tasks: bool) -> bool {
-        let moved = attendant::turn(&self.endpoint, &self.health);
+        let moved = attendant::turn(self.endpoint.try_lock(), &self.health);
         if tasks {
             self.tasks.drive();
         }
@@ -51,7 +69,7 @@ impl Engine {
     pub fn drive<T>(&self, tasks: bool, limit: Option<Duration>, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
         let spins = if self.crowded { 0 } else { SPINS };
-        let (mut idle, mut idle_since, mut armed) = (0, None, None);
+        let (mut idle, mut idle_since, mut armed) = (0u32, None, None);
         loop {
             let moved = self.progress(tasks);
             if let Some(value) = look() {
@@ -62,13 +80,25 @@ impl Engine {
             }
             if moved | ADVANCED.take() {
                 (idle, idle_since, armed) = (0, None, None);
-            } else if idle < spins {
-                idle += 1;
+                continue;
+            }
+            idle = idle.saturating_add(1);
+            // The hook is not for the waits by which a call winds down.
+            let hook = (tasks && (idle > spins || idle % SPINS_PER_HOOK == 0)).then(|| self.idle.lock().clone());
+            let wish = hook.flatten().map_or(Idle::Sleep, |hook| hook());
+            if wish == Idle::Interrupt {
+                INTERRUPTED.set(true);
+                let value = look();
+                INTERRUPTED.set(false);
+                if value.is_some() {
+                    return value;
+                }
+            } else if idle <= spins {
                 std::hint::spin_loop();
             } else {
                 let waited = idle_since.get_or_insert_with(Instant::now).elapsed();
                 match armed.take() {
-                    _ if waited < YIELDING => std::thread::yield_now(),
+                    _ if waited < YIELDING || wish == Idle::StayAwake => std::thread::yield_now(),
                     None => armed = Some(self.bell.arm()),
                     Some(armed) => self.bell.sleep(armed, LONGEST_SLEEP.min(waited / 8)),
                 }

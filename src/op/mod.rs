@@ -186,6 +186,10 @@ impl Reducer {
     /// An element has to fit in the smallest staging slot.
     pub const MAX_UNIT: usize = 8 << 10;
 
+    pub fn is_closure(&self) -> bool {
+        matches!(self.function, Function::User(_))
+    }
+
     pub fn is_commutative(&self) -> bool {
         !matches!(&self.function, Function::User(user) if !user.inner().commutative)
     }

@@ -53,6 +53,26 @@ impl Op {
     pub fn ordered<T: Element>(combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         Self::User(UserOp::new(false, combine))
     }
+
+    /// An op on packed elements of `unit` bytes, up to 8 KiB, whose type is known only at run time.
+    ///
+    /// `combine(left, right)` gets many whole elements at any alignment, and leaves the result in `right`.
+    pub fn on_bytes(
+        unit: usize,
+        commutative: bool,
+        combine: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static,
+    ) -> Self {
+        let function = Box::new(move |to: *mut u8, left: *const u8, right: *const u8, len: usize| {
+            // SAFETY: `apply`'s caller vouches for `len` bytes, and `to` is written only once the operands are done with.
+            unsafe {
+                let mut result = std::slice::from_raw_parts(right, len).to_vec();
+                combine(std::slice::from_raw_parts(left, len), &mut result);
+                copy_nonoverlapping(result.as_ptr(), to, len);
+            }
+        });
+        let signature = Signature::Uniform { primitive: crate::Primitive::Byte, count: unit };
+        Self::User(UserOp(Arc::new(Inner { commutative, unit, signature, element: "packed elements", function })))
+    }
 }
 
 impl UserOp {

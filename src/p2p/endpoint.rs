@@ -231,6 +231,14 @@ impl Endpoint {
         self.wire.send(peer, Header { kind: SERVICE, target: context, ..Header::default() }, len, fill)
     }
 
+    /// Whether a turn could apply a user's op.
+    pub fn may_run_closure(&self) -> bool {
+        self.table
+            .transfers
+            .iter()
+            .any(|(_, transfer)| transfer.side.fold.as_ref().is_some_and(|fold| fold.reducer.is_closure()))
+    }
+
     pub fn misfit(&self) -> (u64, u64) {
         self.table.misfit
     }

@@ -27,6 +27,21 @@ fn explain_draws_the_layout_and_gives_the_reason_for_its_path() {
 }
 
 #[test]
+fn explain_meets_a_monstrous_layout_in_100_mb() {
+    let explain = |layout: &str| run(&format!("{layout} >t; ulimit -v 100000; zcoll explain @t"));
+    explain("(yes 'dup(' | head -100000; echo f64; yes ')' | head -100000)")
+        .fails_with("more than 256 constructors deep");
+    explain("echo 'vector(4611686018427387904,4,5,f64)'").fails_with("do not fit in 64 bits");
+    for inner in ["1,2", "1,0", "1,-3"] {
+        assert!(
+            explain(&format!("echo 'hvector(1000000000,1,7,vector(1000000000,{inner},u8))'"))
+                .succeeds()
+                .contains("overlaps")
+        );
+    }
+}
+
+#[test]
 fn pack_and_unpack_are_inverses_and_leave_the_gaps() {
     let commands = "printf 0123456789 >typed; printf .......... >copy
         zcoll pack 'vector(2,1,-2,u8)' typed packed --origin 3 --count 2 && zcoll unpack 'vector(2,1,-2,u8)' packed copy --origin 3 --count 2

@@ -29,6 +29,13 @@ fn check_passes_between_uneven_nodes_under_every_algorithm() {
 }
 
 #[test]
+fn check_survives_the_faults_that_it_causes() {
+    for settings in ["", "ZCOLL_TRANSPORT=tcp"] {
+        assert_eq!(check(&format!("{settings} zcoll check -n 3 --faults --cases 3 --json"))["faults_survived"], 8);
+    }
+}
+
+#[test]
 fn check_joins_a_launchers_job() {
     check("zcoll run -n 3 -- zcoll check --cases 10 --json");
     let torchrun = |rank| {

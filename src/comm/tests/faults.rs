@@ -114,3 +114,104 @@ fn a_fault_at_start_up_is_the_same_error_on_every_rank() {
         }
     }
 }
+
+#[test]
+fn another_version_or_byte_order_is_named_at_start_up() {
+    type Tampering = fn(&mut [u8]);
+    let tamperings: [(Tampering, _); 2] = [(|word| word[1] += 1, "protocol version"), (<[u8]>::reverse, "byte order")];
+    for (tamper, words) in tamperings {
+        let error = Comm::from_allgather(0, 2, Settings::default(), |mine| {
+            let mut theirs = mine.to_vec();
+            tamper(&mut theirs);
+            std::io::Result::Ok([mine, &theirs].concat())
+        });
+        assert!(matches!(error, Err(Error::Startup(text)) if text.contains(words)));
+    }
+}
+
+#[test]
+fn a_root_that_only_sent_hears_on_closing_and_its_call_is_shown_even_if_it_has_left() {
+    let shows_both = |outcome: &Result<()>, sent: &str| matches!(outcome, Err(Error::Mismatch(text)) if text.contains(sent) && text.contains("bcast of 1000 f32 at root 0"));
+    for (setup, closes) in Setup::all().into_iter().flat_map(|setup| [(setup.clone(), false), (setup, true)]) {
+        let sent = Barrier::new(2);
+        setup.run(2, |mut world| {
+            let mut comm = world.dup().unwrap();
+            if comm.rank() == 0 {
+                comm.bcast(&mut [0f32; 1024], 0).unwrap();
+                let comm = closes.then_some(comm);
+                sent.wait();
+                assert!(comm.is_none_or(|comm| shows_both(&comm.close(), "bcast of 1024 f32")));
+            } else {
+                sent.wait();
+                let outcome = comm.bcast(&mut [0f32; 1000], 0);
+                assert!(shows_both(&outcome, "bcast of 1024 f32"), "{outcome:?}");
+            }
+            world.barrier().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_packet_that_is_lost_after_its_send_has_returned_is_an_error_for_its_receiver() {
+    let (setup, failed) = (Setup::verbs(Config::ROCE), Barrier::new(2));
+    setup.run(2, |mut comm| {
+        comm.barrier().unwrap();
+        failed.wait();
+        if comm.rank() == 0 {
+            setup.fabric().fail_request(0);
+            comm.send(&1, 1, 0).unwrap();
+        } else {
+            assert!(comm.recv(&mut 0, None, 0).unwrap_err().to_string().contains("cannot be reached"));
+        }
+        failed.wait();
+    });
+}
+
+#[test]
+fn a_timeout_names_the_call_and_every_rank_that_is_late() {
+    for setup in Setup::all() {
+        let timed_out = Barrier::new(4);
+        setup.with("ZCOLL_TIMEOUT", "0.7").run(4, |mut comm| {
+            let outcome = (comm.rank() % 2 == 0).then(|| comm.allreduce(&mut 1f32, Op::Sum));
+            timed_out.wait();
+            let Err(Error::Timeout(text)) = outcome.unwrap_or_else(|| comm.barrier()) else { panic!("no timeout") };
+            assert!(text.contains("700ms in collective 1, allreduce of 1 f32 with sum, for ranks 1, 3 of"), "{text}");
+        });
+    }
+}
+
+#[test]
+fn survivors_agree_however_many_die_while_they_shrink() {
+    for seed in 0..30 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (first, second, delay) = (rng.usize(..6), [0, 1, rng.usize(..6)][rng.usize(..3)], rng.u64(..15_000));
+        let mut setup = Setup::all()[seed as usize % 4].clone();
+        setup.is_hasty = true;
+        let (all_done, mut survivors) = (Barrier::new(6), (0..6).collect::<Vec<_>>());
+        survivors.retain(|rank| ![first, second].contains(rank));
+        setup.run(6, |mut comm| {
+            let (rank, engine) = (comm.rank(), comm.group.engine.clone());
+            std::thread::scope(|threads| {
+                threads.spawn(|| {
+                    if !survivors.contains(&rank) {
+                        std::thread::sleep(Duration::from_micros(if rank == first { 0 } else { delay }));
+                        setup.fabric.iter().for_each(|fabric| fabric.unplug(rank));
+                        engine.crash();
+                    }
+                });
+                let mut ranks = Vec::new();
+                while ranks != survivors && !engine.has_crashed() {
+                    ranks = vec![0; comm.size()];
+                    if comm.allgather(&rank, &mut ranks).is_err() {
+                        ranks.clear();
+                        match comm.shrink() {
+                            Ok(smaller) => comm = smaller,
+                            Err(error) => assert!(engine.has_crashed(), "{error}"),
+                        }
+                    }
+                }
+                all_done.wait();
+            });
+        });
+    }
+}

@@ -1,5 +1,6 @@
 //! Whole jobs with a thread for each rank, on every transport. Verbs runs on the strict mock.
 
+mod chaos;
 mod collectives;
 mod faults;
 mod messages;
@@ -23,6 +24,8 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 struct Setup {
     vars: Vec<(&'static str, String)>,
     fabric: Option<Fabric>,
+    /// Whether stalls are looked into at once, for tests that cause thousands.
+    is_hasty: bool,
 }
 
 impl Setup {
@@ -80,7 +83,8 @@ impl Setup {
                 barrier.wait();
                 Ok(all)
             });
-            let settings = Settings::from_vars(self.vars.iter().cloned().chain(extra(rank)))?;
+            let mut settings = Settings::from_vars(self.vars.iter().cloned().chain(extra(rank)))?;
+            settings.stall /= if self.is_hasty { 100 } else { 1 };
             Comm::start_rank(Job { rank, size, allgather }, settings, &|| {
                 Ok(self.fabric.iter().map(|fabric| fabric.device(rank)).collect())
             })?

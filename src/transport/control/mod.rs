@@ -50,9 +50,16 @@ pub(crate) enum Event {
 }
 
 enum Command {
-    Send { to: usize, notice: Notice, descriptor: Option<OwnedFd> },
+    Send {
+        to: usize,
+        notice: Notice,
+        descriptor: Option<OwnedFd>,
+    },
     Flood(Notice),
     Stop,
+    /// Ends with no goodbye.
+    #[cfg(test)]
+    Crash,
 }
 
 /// The side of the channel that any thread may use.
@@ -101,6 +108,11 @@ impl Control {
         let local = local.filter(|_| purpose == Purpose::Control).map(net::local_address);
         let address = local.or(remote.map(SockAddr::from)).ok_or(std::io::ErrorKind::AddrNotAvailable)?;
         Ok((net::dial(&address)?, self.key.knock(self.rank, to, purpose).into()))
+    }
+
+    #[cfg(test)]
+    pub fn crash(&self) {
+        self.command(Command::Crash);
     }
 
     fn command(&self, command: Command) {

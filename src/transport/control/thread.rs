@@ -152,6 +152,11 @@ impl<F: FnMut(Event)> Server<F> {
                 Command::Send { to, notice, descriptor } => self.queue(to, notice, descriptor),
                 Command::Flood(notice) => self.queue_for_all(notice),
                 Command::Stop => stop = true,
+                #[cfg(test)]
+                Command::Crash => {
+                    self.connections.clear();
+                    return true;
+                }
             }
         }
         stop

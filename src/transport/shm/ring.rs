@@ -11,17 +11,17 @@ use super::courier::{Courier, claim};
 use crate::memory::Segment;
 use crate::transport::{Fill, HEADER, Header};
 
-pub(super) const CAPACITY: usize = 16 << 10;
+pub(crate) const CAPACITY: usize = 16 << 10;
 const SLOT: usize = LINE + CAPACITY;
 /// The sequence number has the upper bits of a slot's first word, and the length the lower.
 const LEN_BITS: u32 = 16;
 
-pub(super) fn bytes_for(slots: usize) -> usize {
+pub(crate) fn bytes_for(slots: usize) -> usize {
     LINE + slots * SLOT
 }
 
 /// One end of a ring. Each ring has one end that only writes and one that only reads.
-pub(super) struct Ring {
+pub(crate) struct Ring {
     segment: Segment,
     slots: u64,
     /// The packets written or read, and where the next one's slot is.

@@ -56,6 +56,8 @@ pub(crate) struct Room {
 /// The order of the fields is the order of destruction: pairs, then queues, then their memory.
 pub(crate) struct VerbsLink {
     connections: Peers<Result<Connection>>,
+    /// Pairs in the error state. Destroying one could drop receives that it has taken from the shared queue.
+    flushed: Vec<Connection>,
     queues: Arc<dyn Queues>,
     receives: Pool,
     packets: Pool,
@@ -92,6 +94,7 @@ impl VerbsLink {
         let queues = hca.clone().create_queues(depth + sends, depth);
         let mut link = Self {
             connections: Peers::new(size),
+            flushed: Vec::new(),
             queues: queues.map_err(|cause| failure(&**hca, "create its queues", &cause))?,
             receives: Pool::new(&registrar, depth, PACKET, Access::Local)?,
             packets: Pool::new(&registrar, PACKET_SLOTS, PACKET, Access::Local)?,
@@ -290,7 +293,8 @@ impl VerbsLink {
             {}
         }
         let holds = std::mem::take(&mut connection.signalled);
-        drop(connection);
+        // Only destroying stops a pair that has not been seen to drain.
+        self.flushed.extend(Some(connection).filter(|_| self.backlog.iter().any(|done| done.wr_id == marker)));
         self.signals_left += holds.len();
         for (_, hold) in holds {
             if let Hold::Packet(slot) = hold {

@@ -106,6 +106,11 @@ impl Fabric {
         wire.regions.len() + wire.pairs.len() + wire.members.len()
     }
 
+    /// Ends a device's traffic for good, as the death of its process would.
+    pub fn unplug(&self, device: usize) {
+        self.0.lock().unplugged.push(device);
+    }
+
     /// Stops or resumes the delivery of everything.
     pub fn hold(&self, held: bool) {
         self.0.lock().held = held;

@@ -67,6 +67,7 @@ pub(super) struct Wire {
     pub not_ready: usize,
     pub doomed: Option<usize>,
     pub held: bool,
+    pub unplugged: Vec<usize>,
     names: u32,
     now: u64,
     pub rng: fastrand::Rng,
@@ -98,6 +99,7 @@ impl Wire {
             not_ready: 0,
             doomed: None,
             held: false,
+            unplugged: Vec::new(),
             names: 0,
             now: 0,
             rng,
@@ -293,7 +295,8 @@ impl Wire {
     /// `None` if the receiver is not ready.
     fn execute(&mut self, number: u32, work: &Work) -> Result<Option<ibv_wc_status>, ibv_wc_status> {
         let PairState { device, receiving: ours, sending, .. } = self.pairs[&number];
-        let peer = self.pairs.get(&ours.dest_qp_num).filter(|peer| peer.state != IBV_QPS_ERR && !work.doomed);
+        let is_cut = |far| work.doomed || self.unplugged.contains(&device) || self.unplugged.contains(&far);
+        let peer = self.pairs.get(&ours.dest_qp_num).filter(|peer| peer.state != IBV_QPS_ERR && !is_cut(peer.device));
         let &PairState { device: far, receiving: theirs, state, .. } = peer.ok_or(IBV_WC_RETRY_EXC_ERR)?;
         // SAFETY: any bytes are a GID.
         let by_gid =

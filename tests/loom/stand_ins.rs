@@ -1,0 +1,82 @@
+//! What the protocols use of the rest of the library.
+
+use std::cell::UnsafeCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub use loom::sync::atomic::{AtomicU64 as Word, fence};
+
+pub mod memory {
+    pub use super::{Segment, Word, fence};
+}
+
+pub mod datatype {
+    pub use super::Region;
+}
+
+pub mod convertor {
+    pub type Place<'a> = (&'a super::Region, usize);
+}
+
+pub mod transport {
+    pub type Header = [u64; 1];
+    pub const HEADER: usize = size_of::<Header>();
+    pub type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
+}
+
+#[derive(Default)]
+pub struct Bell;
+
+impl Bell {
+    pub fn ring(&self) {}
+}
+
+pub struct Region;
+
+impl Region {
+    pub fn pack(&self, _at: usize, _packed: &mut [u8]) {}
+
+    pub fn as_run(&self, _range: std::ops::Range<usize>) -> Option<*mut u8> {
+        None
+    }
+}
+
+/// Loom's atomics are dear, so there are only this many at the start of each half of a segment.
+const WORDS: usize = 48;
+
+#[derive(Clone)]
+pub struct Segment(Arc<Memory>);
+
+struct Memory {
+    bytes: UnsafeCell<Vec<u8>>,
+    len: usize,
+    words: HashMap<usize, Vec<Word>>,
+}
+
+// SAFETY: loom runs one thread at a time.
+unsafe impl Sync for Memory {}
+
+impl Segment {
+    pub fn new(len: usize) -> Self {
+        let words = [0, len / 2].map(|start| (start, (0..WORDS).map(|_| Word::new(0)).collect()));
+        Self(Arc::new(Memory { bytes: vec![0; len].into(), len, words: words.into() }))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        // SAFETY: only the address is taken.
+        unsafe { (*self.0.bytes.get()).as_mut_ptr() }
+    }
+
+    pub fn words<const N: usize>(&self, offset: usize) -> &[Word; N] {
+        let start = if offset < self.len() / 2 { 0 } else { self.len() / 2 };
+        self.0.words[&start][(offset - start) / 8..].first_chunk().unwrap()
+    }
+
+    pub unsafe fn region(&self) -> Region {
+        Region
+    }
+}
