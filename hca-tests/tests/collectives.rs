@@ -93,20 +93,22 @@ fn an_abandoned_receive_is_not_written_afterwards() {
         comm.barrier().unwrap();
         if comm.rank() == 0 {
             let mut send = comm.start([data], |[data]| Ok(Call::send(data, 1, 0)));
-            // It hears of the room only after the receiver has given up on it.
+            // It makes no call until the receiver has given up on it.
             resumed.wait();
-            assert!(matches!(send.wait(), Err(Error::RankLost { rank: 1, .. })));
+            let outcome = send.wait().and_then(|_| comm.barrier());
             resumed.wait();
+            assert!(matches!(outcome, Err(Error::RankLost { rank: 1, .. })));
         } else {
             let abandon = std::panic::AssertUnwindSafe(|| {
                 zcoll::scope(|scope| -> zcoll::Result<()> {
                     scope
                         .start(&mut comm, Call::recv(&mut data, 0, 0))?
-                        .wait_timeout(std::time::Duration::from_millis(500))?;
+                        .wait_timeout(std::time::Duration::from_millis(100))?;
                     std::panic::resume_unwind(Box::new(()))
                 })
             });
             assert!(std::panic::catch_unwind(abandon).is_err());
+            data.fill(2);
             resumed.wait();
             resumed.wait();
             assert!(data.iter().all(|&byte| byte == 2));

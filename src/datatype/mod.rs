@@ -136,7 +136,13 @@ impl Datatype {
     /// The compiled layout of `count` instances, one extent apart.
     #[inline(always)]
     pub fn layout(&self, count: usize) -> Result<Layout> {
-        if count == 1 { Ok(self.compiled().clone()) } else { self.repeated(count) }
+        match self.size().checked_mul(count) {
+            _ if count == 1 => Ok(self.compiled().clone()),
+            Some(len) if len <= isize::MAX as usize / 2 && self.lb() == 0 && self.is_dense() && self.true_lb() == 0 => {
+                Ok(Layout::run(0, len))
+            }
+            _ => self.repeated(count),
+        }
     }
 
     fn repeated(&self, count: usize) -> Result<Layout> {

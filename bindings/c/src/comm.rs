@@ -1,0 +1,184 @@
+//! Communicators, and messages between two ranks.
+
+use std::ffi::{c_int, c_void};
+
+use zcoll::{Comm, Result, Settings};
+
+use crate::status::{create, destroy, given, guard, zcoll_status};
+use crate::types::{view, view_mut, zcoll_type};
+
+/// A group of ranks.
+pub struct zcoll_comm(Comm);
+
+/// As a source or a tag, it takes any.
+pub const ZCOLL_ANY: i64 = -1;
+
+/// What a receive got.
+#[repr(C)]
+pub struct zcoll_received {
+    source: usize,
+    tag: u32,
+    bytes: usize,
+}
+
+/// Puts `len` bytes from each rank in `all`, in rank order, and returns 0 if it could.
+pub type zcoll_allgather_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, mine: *const c_void, all: *mut c_void, len: usize) -> c_int>;
+
+#[inline]
+pub fn inner(comm: Option<&mut zcoll_comm>) -> Result<&mut Comm> {
+    Ok(&mut given(comm, "the communicator")?.0)
+}
+
+fn or_any<T: TryFrom<i64>>(number: i64) -> Result<Option<T>> {
+    let refusal = |_| zcoll::Error::Argument(format!("{number} is no rank or tag; give one from 0, or ZCOLL_ANY"));
+    (number != ZCOLL_ANY).then(|| T::try_from(number).map_err(refusal)).transpose()
+}
+
+unsafe fn report(status: zcoll::Status, out: *mut zcoll_received) {
+    if !out.is_null() {
+        // SAFETY: the crate's contract.
+        unsafe { out.write(zcoll_received { source: status.source, tag: status.tag, bytes: status.bytes }) };
+    }
+}
+
+/// Collective. All the ranks of the launcher's job, or a job of one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_world(out: *mut *mut zcoll_comm) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe { create(out, || Comm::world().map(zcoll_comm)) }
+}
+
+/// Collective. A job of ranks that can already talk, as those of an MPI communicator can.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_from_allgather(
+    rank: usize,
+    size: usize,
+    allgather: zcoll_allgather_fn,
+    context: *mut c_void,
+    out: *mut *mut zcoll_comm,
+) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe {
+        create(out, || {
+            let allgather = given(allgather, "the allgather")?;
+            let comm = Comm::from_allgather(rank, size, Settings::from_env()?, |mine| {
+                let mut all = vec![0u8; mine.len() * size];
+                let code = allgather(context, mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len());
+                if code == 0 { Ok(all) } else { Err(format!("it returned {code}")) }
+            });
+            comm.map(zcoll_comm)
+        })
+    }
+}
+
+/// Collective. The same ranks, with calls of their own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_dup(comm: Option<&mut zcoll_comm>, out: *mut *mut zcoll_comm) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe { create(out, || inner(comm)?.dup().map(zcoll_comm)) }
+}
+
+/// Collective. The ranks that give the same colour, ordered by key.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_split(
+    comm: Option<&mut zcoll_comm>,
+    colour: u64,
+    key: i64,
+    out: *mut *mut zcoll_comm,
+) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe { create(out, || inner(comm)?.split(colour, key).map(zcoll_comm)) }
+}
+
+/// Collective among the survivors of a dead rank, who get a communicator that works.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_shrink(comm: Option<&mut zcoll_comm>, out: *mut *mut zcoll_comm) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe { create(out, || inner(comm)?.shrink().map(zcoll_comm)) }
+}
+
+/// This process's rank, or 0 for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn zcoll_comm_rank(comm: Option<&zcoll_comm>) -> usize {
+    comm.map_or(0, |comm| comm.0.rank())
+}
+
+/// The number of ranks, or 0 for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn zcoll_comm_size(comm: Option<&zcoll_comm>) -> usize {
+    comm.map_or(0, |comm| comm.0.size())
+}
+
+/// Collective. Frees a communicator, and fails if the ranks have differed in any call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_close(comm: *mut zcoll_comm) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe { guard(|| Box::from_raw(given(comm.as_mut(), "the communicator")?).0.close()) }
+}
+
+/// Frees a communicator without waiting for the other ranks, or does nothing with NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_free(comm: *mut zcoll_comm) {
+    // SAFETY: the crate's contract.
+    unsafe { destroy(comm) }
+}
+
+/// Sends a message.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_send(
+    comm: Option<&mut zcoll_comm>,
+    data: *const c_void,
+    count: usize,
+    of: Option<&zcoll_type>,
+    to: usize,
+    tag: u32,
+) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe { guard(|| inner(comm)?.send(view(data, count, of)?, to, tag)) }
+}
+
+/// Receives a message that fits the room. `received` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_recv(
+    comm: Option<&mut zcoll_comm>,
+    room: *mut c_void,
+    room_count: usize,
+    room_of: Option<&zcoll_type>,
+    from: i64,
+    tag: i64,
+    received: *mut zcoll_received,
+) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe {
+        guard(|| {
+            inner(comm)?
+                .recv(view_mut(room, room_count, room_of)?, or_any(from)?, or_any(tag)?)
+                .map(|status| report(status, received))
+        })
+    }
+}
+
+/// A send and a receive at once, with one tag.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_sendrecv(
+    comm: Option<&mut zcoll_comm>,
+    data: *const c_void,
+    count: usize,
+    of: Option<&zcoll_type>,
+    to: usize,
+    room: *mut c_void,
+    room_count: usize,
+    room_of: Option<&zcoll_type>,
+    from: i64,
+    tag: u32,
+    received: *mut zcoll_received,
+) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe {
+        guard(|| {
+            let (data, room) = (view(data, count, of)?, view_mut(room, room_count, room_of)?);
+            inner(comm)?.sendrecv(data, to, room, or_any(from)?, tag).map(|status| report(status, received))
+        })
+    }
+}

@@ -1,0 +1,169 @@
+//! The zcoll communicator behind each of the host's. It is made at the first collective, and kept in an attribute.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use zcoll::{Comm, Error, Idle, Job};
+
+use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, handle_at};
+use crate::mode::{Mode, SETUP};
+use crate::operand::RecentParts;
+use crate::stats::Reason;
+use crate::{loaded, say};
+
+pub struct Attached {
+    pub rank: usize,
+    pub size: usize,
+    /// `None` when profiling.
+    pub state: Option<State>,
+}
+
+pub struct State {
+    pub comm: Comm,
+    pub parts: RecentParts,
+}
+
+type Attribute = Result<Attached, Reason>;
+
+/// Goes up whenever a communicator is freed, after which its handle may mean another.
+static FREED: AtomicU64 = AtomicU64::new(0);
+/// The jobs in use, by the address of an attribute. At 0 is the largest so far, of which later
+/// communicators become parts if they can. Where they cannot, each starts a job of its own.
+static JOBS: Mutex<BTreeMap<usize, Job>> = Mutex::new(BTreeMap::new());
+/// A communicator on which nothing is ever sent, so that probing it always makes the host progress.
+static SILENT: OnceLock<Handle> = OnceLock::new();
+
+thread_local! {
+    static LAST: Cell<(Handle, u64, *mut Attribute)> = const { Cell::new((0, u64::MAX, null_mut())) };
+}
+
+/// The result is the caller's alone until its collective ends.
+#[inline]
+pub unsafe fn find<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Attached, Reason> {
+    let (comm, freed, mut last) = (clean(comm), FREED.load(Relaxed), LAST.get());
+    // SAFETY: the handle is valid, and its attribute lives until the communicator is freed.
+    unsafe {
+        if (last.0, last.1) != (comm, freed) {
+            last = (comm, freed, attribute(host, comm).ok_or(Reason::Arguments)?);
+            LAST.set(last);
+        }
+        (*last.2).as_mut().map_err(|why| *why)
+    }
+}
+
+unsafe extern "C" fn delete(_: Handle, _: c_int, attribute: Pointer, _: Pointer) -> c_int {
+    FREED.fetch_add(1, Relaxed);
+    let job = JOBS.lock().remove(&attribute.addr());
+    // SAFETY: it is the box that was stored, and the host gives it back once.
+    drop((unsafe { Box::from_raw(attribute.cast::<Attribute>()) }, job));
+    0
+}
+
+#[cold]
+unsafe fn attribute(host: &'static Host, comm: Handle) -> Option<*mut Attribute> {
+    static KEY: OnceLock<Option<c_int>> = OnceLock::new();
+    let (mpi, mut stored) = (&host.mpi, null_mut());
+    // SAFETY: the handle is valid if it is not null.
+    unsafe {
+        let key = (*KEY.get_or_init(|| ask(|key| (mpi.Comm_create_keyval)(copy_nothing, delete, key, null_mut()))))?;
+        if comm == host.comm_null || comm == 0 {
+            return None;
+        }
+        if ask(|found| (mpi.Comm_get_attr)(comm, key, &mut stored, found))? == 0 {
+            let attribute = Box::new(attach(host, comm));
+            if let Ok(Attached { state: Some(state), .. }) = &*attribute {
+                remember((&raw const *attribute).addr(), state.comm.job());
+            }
+            stored = Box::into_raw(attribute).cast();
+            (mpi.Comm_set_attr)(comm, key, stored);
+        }
+    }
+    Some(stored.cast())
+}
+
+fn remember(address: usize, job: Job) {
+    let mut jobs = JOBS.lock();
+    if jobs.get(&0).is_none_or(|largest| largest.size() < job.size()) {
+        jobs.insert(0, job.clone());
+    }
+    jobs.insert(address, job);
+}
+
+/// Collective, and every rank gets the same verdict.
+unsafe fn attach(host: &'static Host, comm: Handle) -> Attribute {
+    let (mpi, byte) = (&host.mpi, host.handle("BYTE"));
+    // SAFETY: the handle is valid.
+    let facts =
+        [mpi.Comm_test_inter, mpi.Comm_rank, mpi.Comm_size].map(|query| ask(|fact| unsafe { query(comm, fact) }));
+    let [Some(0), Some(rank), Some(size)] = facts.map(|fact| fact.map(|fact| fact as usize)) else {
+        return Err(Reason::Intercommunicator);
+    };
+    if SETUP.mode == Mode::Profile {
+        return if loaded::has_gpu_runtime() { Err(Reason::Gpu) } else { Ok(Attached { rank, size, state: None }) };
+    }
+    let allgather = |mine: &[u8]| {
+        let (mut all, len) = (vec![0u8; mine.len() * size], mine.len() as c_int);
+        // SAFETY: there is room for every rank's bytes.
+        let code =
+            unsafe { (mpi.Allgather)(mine.as_ptr().cast(), len, byte, all.as_mut_ptr().cast(), len, byte, comm) };
+        if code == 0 { Ok(all) } else { Err(format!("MPI error {code}")) }
+    };
+    let mine = [loaded::has_gpu_runtime().into(), SETUP.settings.is_some().into(), SETUP.mode as u32, SETUP.kinds];
+    let all: Vec<[u32; 4]> =
+        bytemuck::pod_collect_to_vec(&allgather(bytemuck::bytes_of(&mine)).or(Err(Reason::NoStart))?);
+    if all.iter().any(|theirs| theirs[0] == 1) {
+        return Err(Reason::Gpu);
+    }
+    let settings =
+        SETUP.settings.clone().filter(|_| all.iter().all(|theirs| *theirs == mine)).ok_or(Reason::Settings)?;
+
+    let largest = JOBS.lock().get(&0).cloned();
+    let made = Comm::from_allgather_in(largest.as_ref(), rank, size, settings, allgather);
+    let has_failed = allgather(&[made.is_err().into()]).map_or(true, |all| all.contains(&1));
+    match made {
+        Ok(comm) if !has_failed => {
+            keep_host_going(host, &comm.job());
+            Ok(Attached { rank, size, state: Some(State { comm, parts: RecentParts::default() }) })
+        }
+        Err(Error::Device(why)) if why.contains("no RC verbs") => Err(Reason::NoVerbs),
+        other => {
+            static SAID: std::sync::Once = std::sync::Once::new();
+            if let (0, Err(error)) = (rank, other) {
+                SAID.call_once(|| say(format_args!("{error}; calls go to the host MPI")));
+            }
+            Err(Reason::NoStart)
+        }
+    }
+}
+
+/// A rank that is waited for may itself be waiting, in a send, for this one's MPI to make progress.
+fn keep_host_going(host: &'static Host, job: &Job) {
+    let (any, no_status) = (host.constant("ANY_SOURCE") as c_int, host.constant("STATUS_IGNORE") as usize);
+    // SAFETY: the place has room for a handle. Splitting, unlike duplicating, runs no callback of the program's.
+    let silent = *SILENT.get_or_init(|| unsafe {
+        let mut place: Handle = 0;
+        (host.mpi.Comm_split)(host.comm_self, 0, 0, (&raw mut place).cast());
+        handle_at((&raw const place).cast(), 0)
+    });
+    job.on_idle(move || {
+        // SAFETY: the hook runs on a thread that is within an MPI call.
+        unsafe { (host.mpi.Iprobe)(any, 0, silent, &mut 0, std::ptr::without_provenance_mut(no_status)) };
+        Idle::StayAwake
+    });
+}
+
+pub fn is_first_in_world(host: &Host) -> bool {
+    // SAFETY: the host is running.
+    ask(|rank| unsafe { (host.mpi.Comm_rank)(host.handle("COMM_WORLD"), rank) }) == Some(0)
+}
+
+/// The program need not have freed its communicators.
+pub fn leave_all() {
+    let jobs = std::mem::take(&mut *JOBS.lock());
+    jobs.values().for_each(Job::leave);
+}

@@ -1,0 +1,212 @@
+//! The MPI underneath: its constants, and the functions of it that this library calls.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::transmute;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::{loaded, say};
+
+/// A pointer in Open MPI and an `int` in MPICH. Either is passed in a whole register.
+pub type Handle = usize;
+pub type Pointer = *mut c_void;
+pub type CopyAttribute = extern "C" fn(Handle, c_int, Pointer, Pointer, Pointer, &mut c_int) -> c_int;
+pub type DeleteAttribute = unsafe extern "C" fn(Handle, c_int, Pointer, Pointer) -> c_int;
+type Constants = HashMap<String, isize>;
+
+unsafe extern "C" {
+    safe static zcoll_host_is_open_mpi: c_int;
+    safe static zcoll_host_handle_size: c_int;
+    fn zcoll_host_constants(take: unsafe extern "C" fn(&mut Constants, *const c_char, isize), table: Pointer);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn zcoll_host_object(name: *const c_char) -> Pointer {
+    // SAFETY: host.c gives a string.
+    loaded::object(unsafe { CStr::from_ptr(name) }).unwrap_or_default()
+}
+
+/// Clears the part of a register that an `int` handle leaves undefined.
+#[inline]
+pub fn clean(handle: Handle) -> Handle {
+    if zcoll_host_handle_size == 4 { handle as u32 as Handle } else { handle }
+}
+
+/// Entry `index` of an array of handles.
+#[inline]
+pub unsafe fn handle_at(array: *const c_void, index: usize) -> Handle {
+    // SAFETY: the caller vouches for the array.
+    unsafe {
+        if zcoll_host_handle_size == 4 {
+            *array.cast::<u32>().add(index) as Handle
+        } else {
+            *array.cast::<Handle>().add(index)
+        }
+    }
+}
+
+macro_rules! functions {
+    ($($name:ident($($type:ty),*);)* @large $($large:ident($($large_type:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        pub struct Functions {
+            $(pub $name: unsafe extern "C-unwind" fn($($type),*) -> c_int,)*
+            $(pub $large: Option<unsafe extern "C-unwind" fn($($large_type),*) -> c_int>,)*
+        }
+
+        impl Functions {
+            #[allow(clippy::missing_transmute_annotations)]
+            fn find() -> Option<Self> {
+                // SAFETY: the standard gives each of these names this signature.
+                unsafe {
+                    Some(Self {
+                        $($name: transmute(loaded::function(stringify!($name))?),)*
+                        $($large: loaded::function(stringify!($large)).map(|found| transmute(found)),)*
+                    })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    Initialized(&mut c_int);
+    Finalized(&mut c_int);
+    Comm_rank(Handle, &mut c_int);
+    Comm_size(Handle, &mut c_int);
+    Comm_test_inter(Handle, &mut c_int);
+    Comm_split(Handle, c_int, c_int, Pointer);
+    Comm_call_errhandler(Handle, c_int);
+    Comm_create_keyval(CopyAttribute, DeleteAttribute, &mut c_int, Pointer);
+    Comm_get_attr(Handle, c_int, &mut Pointer, &mut c_int);
+    Comm_set_attr(Handle, c_int, Pointer);
+    Type_create_keyval(CopyAttribute, DeleteAttribute, &mut c_int, Pointer);
+    Type_get_attr(Handle, c_int, &mut Pointer, &mut c_int);
+    Type_set_attr(Handle, c_int, Pointer);
+    Type_size_x(Handle, &mut i64);
+    Type_get_extent_x(Handle, &mut i64, &mut i64);
+    Type_get_true_extent_x(Handle, &mut i64, &mut i64);
+    Type_get_envelope(Handle, &mut c_int, &mut c_int, &mut c_int, &mut c_int);
+    Type_get_contents(Handle, c_int, c_int, c_int, *mut c_int, *mut i64, Pointer);
+    Type_free(Pointer);
+    Op_commutative(Handle, &mut c_int);
+    Reduce_local(*const c_void, Pointer, c_int, Handle, Handle);
+    Pack(*const c_void, c_int, Handle, Pointer, c_int, &mut c_int, Handle);
+    Unpack(*const c_void, c_int, &mut c_int, Pointer, c_int, Handle, Handle);
+    Iprobe(c_int, c_int, Handle, &mut c_int, Pointer);
+    Allgather(*const c_void, c_int, Handle, Pointer, c_int, Handle, Handle);
+    @large
+    Type_get_envelope_c(Handle, &mut i64, &mut i64, &mut i64, &mut i64, &mut c_int);
+    Type_get_contents_c(Handle, i64, i64, i64, i64, *mut c_int, *mut i64, *mut i64, Pointer);
+}
+
+pub struct Host {
+    pub mpi: Functions,
+    constants: Constants,
+    pub in_place: usize,
+    pub comm_null: Handle,
+    pub comm_self: Handle,
+    pub type_null: Handle,
+}
+
+static HOST: OnceLock<Option<Host>> = OnceLock::new();
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
+
+/// Whether the MPI in this process is of the family whose header was compiled in. If not, it says so.
+fn is_the_one_built_for() -> bool {
+    let mut version = [0u8; 1 << 14];
+    if let Some(function) = loaded::function("Get_library_version") {
+        // SAFETY: this is its signature, and no MPI's text is as long as the room.
+        unsafe {
+            transmute::<Pointer, extern "C" fn(*mut u8, &mut c_int) -> c_int>(function)(version.as_mut_ptr(), &mut 0)
+        };
+    }
+    let version = String::from_utf8_lossy(&version);
+    let (family, fits) = match zcoll_host_is_open_mpi {
+        0 => (
+            "MPICH",
+            zcoll_host_handle_size == 4 && ["MPICH", "Intel(R) MPI"].iter().any(|name| version.contains(name)),
+        ),
+        _ => ("Open MPI", loaded::object(c"ompi_mpi_comm_world").is_some()),
+    };
+    let fits = fits && loaded::find(&["libmpi_abi.so"]).is_none();
+    if !fits {
+        let found = version.split(['\n', ',', '\0']).next().unwrap_or_default();
+        say(format_args!(
+            "this library was built for {family}, but the program runs on another MPI ({found}), so it does nothing; \
+             build it again with that MPI's mpicc"
+        ));
+    }
+    fits
+}
+
+/// The value that `call` stores, if it succeeds.
+#[inline]
+pub fn ask<T: Default>(call: impl FnOnce(&mut T) -> c_int) -> Option<T> {
+    let mut value = T::default();
+    (call(&mut value) == 0).then_some(value)
+}
+
+pub extern "C" fn copy_nothing(
+    _: Handle,
+    _: c_int,
+    _: Pointer,
+    _: Pointer,
+    _: Pointer,
+    is_copied: &mut c_int,
+) -> c_int {
+    *is_copied = 0;
+    0
+}
+
+impl Host {
+    /// `None` under the wrong MPI, and outside the time from initialising to finalising.
+    #[inline]
+    pub fn get() -> Option<&'static Self> {
+        let host = HOST.get_or_init(Self::find).as_ref()?;
+        (IS_RUNNING.load(Relaxed) || host.has_started()).then_some(host)
+    }
+
+    #[cold]
+    fn has_started(&self) -> bool {
+        // SAFETY: both may be called at any time.
+        let states = unsafe { [ask(|flag| (self.mpi.Initialized)(flag)), ask(|flag| (self.mpi.Finalized)(flag))] };
+        IS_RUNNING.store(states == [Some(1), Some(0)], Relaxed);
+        IS_RUNNING.load(Relaxed)
+    }
+
+    pub fn finalise() {
+        IS_RUNNING.store(false, Relaxed);
+    }
+
+    fn find() -> Option<Self> {
+        unsafe extern "C" fn take(table: &mut Constants, name: *const c_char, value: isize) {
+            // SAFETY: host.c gives a string.
+            table.insert(unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned(), value);
+        }
+        let (mpi, mut constants) = (is_the_one_built_for().then(Functions::find)??, Constants::new());
+        // SAFETY: it only hands the table to `take`.
+        unsafe { zcoll_host_constants(take, (&raw mut constants).cast()) };
+        let [comm_null, comm_self, type_null] =
+            ["COMM_NULL", "COMM_SELF", "DATATYPE_NULL"].map(|name| clean(constants[name] as Handle));
+        Some(Self { mpi, in_place: constants["IN_PLACE"] as usize, constants, comm_null, comm_self, type_null })
+    }
+
+    /// The constant `MPI_name`, which every MPI has.
+    pub fn constant(&self, name: &str) -> isize {
+        self.constants[name]
+    }
+
+    /// The handle `MPI_name`, or 0 if this MPI lacks it.
+    pub fn handle(&self, name: &str) -> Handle {
+        self.constants.get(name).map_or(0, |&value| clean(value as Handle))
+    }
+
+    /// Calls a communicator's error handler, and returns the code.
+    pub fn raise(&self, comm: Handle) -> c_int {
+        let code = self.constant("ERR_OTHER") as c_int;
+        // SAFETY: the communicator is one on which a call has just been made.
+        unsafe { (self.mpi.Comm_call_errhandler)(comm, code) };
+        code
+    }
+}

@@ -1,0 +1,69 @@
+//! The libraries in this process: where the host's symbols are, and whether a GPU runtime is among them.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+const HOSTS: [&str; 3] = ["libmpi.so", "libmpich.so", "libmpi_abi.so"];
+const GPU_RUNTIMES: [&str; 6] = ["libcuda.", "libcudart", "libamdhip", "libhsa-runtime", "libze_loader", "libsycl"];
+
+/// Shows `visit` each library until it returns `true`, and returns whether it did.
+#[inline]
+fn any<F: FnMut(&libc::dl_phdr_info) -> bool>(mut visit: F) -> bool {
+    unsafe extern "C" fn each<F: FnMut(&libc::dl_phdr_info) -> bool>(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: both are what was given below, or by the loader, for this call.
+        unsafe { (*visit.cast::<F>())(&*info).into() }
+    }
+    // SAFETY: the closure outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(each::<F>), (&raw mut visit).cast()) != 0 }
+}
+
+/// The path of a library whose file's name starts in one of these ways.
+pub fn find(starts: &[&str]) -> Option<CString> {
+    let mut found = None;
+    any(|library| {
+        // SAFETY: the loader gives a string.
+        let path = unsafe { CStr::from_ptr(library.dlpi_name) };
+        let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+        found = starts.iter().any(|start| file.starts_with(start.as_bytes())).then(|| path.to_owned());
+        found.is_some()
+    });
+    found
+}
+
+/// Whether a buffer could be in a GPU's memory. The names are read again only when a library has been loaded.
+#[inline]
+pub fn has_gpu_runtime() -> bool {
+    static LOADS: AtomicU64 = AtomicU64::new(0);
+    static FOUND: AtomicBool = AtomicBool::new(false);
+    let mut loads = 0;
+    any(|first| std::mem::replace(&mut loads, first.dlpi_adds) == 0);
+    if LOADS.load(std::sync::atomic::Ordering::Acquire) != loads {
+        FOUND.fetch_or(find(&GPU_RUNTIMES).is_some(), Relaxed);
+        LOADS.store(loads, std::sync::atomic::Ordering::Release);
+    }
+    FOUND.load(Relaxed)
+}
+
+/// Looks in `scope`, and then in the host itself, which Python loads out of the global scope.
+fn symbol(scope: *mut c_void, name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: the name is a string, and the library is one that is loaded already.
+    let within = |scope| Some(unsafe { libc::dlsym(scope, name.as_ptr()) }).filter(|found| !found.is_null());
+    // SAFETY: as above.
+    let host = || Some(unsafe { libc::dlopen(find(&HOSTS)?.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) });
+    within(scope).or_else(|| within(host().filter(|host| !host.is_null())?))
+}
+
+/// The host's own `PMPI_` function of this name.
+pub fn function(name: &str) -> Option<*mut c_void> {
+    symbol(libc::RTLD_NEXT, &CString::new(format!("PMPI_{name}")).ok()?)
+}
+
+/// One of the host's objects. The program may hold the copy that counts.
+pub fn object(name: &CStr) -> Option<*mut c_void> {
+    symbol(libc::RTLD_DEFAULT, name)
+}

@@ -1,0 +1,78 @@
+//! What `ZCOLL_MPI` and `ZCOLL_STATS` ask for.
+
+use std::sync::LazyLock;
+
+use zcoll::Settings;
+
+use crate::call::Kind;
+use crate::say;
+use crate::stats::Reason;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    On,
+    Off,
+    Profile,
+    Verify,
+}
+
+pub struct Setup {
+    pub mode: Mode,
+    /// A bit for each kind of call to take.
+    pub kinds: u32,
+    pub keeps_stats: bool,
+    /// `None` if a setting is bad. The rank then tells the others, and all stand aside.
+    pub settings: Option<Settings>,
+}
+
+pub static SETUP: LazyLock<Setup> = LazyLock::new(|| {
+    let read = Settings::from_env().map_err(|error| error.to_string()).and_then(|all| Ok((parse(all.mpi())?, all)));
+    match read.inspect_err(|error| say(format_args!("{error}; every call goes to the host MPI"))) {
+        Ok(((mode, kinds), all)) => Setup {
+            mode,
+            kinds,
+            keeps_stats: all.stats() || matches!(mode, Mode::Profile | Mode::Verify),
+            settings: Some(all.without_tcp()),
+        },
+        Err(_) => Setup { mode: Mode::On, kinds: !0, keeps_stats: false, settings: None },
+    }
+});
+
+fn parse(text: &str) -> Result<(Mode, u32), String> {
+    let (mut mode, mut kinds) = (Mode::On, 0);
+    for word in text.to_ascii_lowercase().split([',', ' ', ':', ';']).filter(|word| !word.is_empty()) {
+        match (word, Kind::ALL.iter().find(|kind| kind.name() == word.trim_start_matches("mpi_"))) {
+            (_, Some(&kind)) => kinds |= 1 << kind as u32,
+            ("on" | "1" | "true" | "yes", _) => mode = Mode::On,
+            ("off" | "0" | "false" | "no", _) => mode = Mode::Off,
+            ("profile", _) => mode = Mode::Profile,
+            ("verify", _) => mode = Mode::Verify,
+            _ => {
+                let names = Kind::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
+                return Err(format!(
+                    "ZCOLL_MPI has `{word}`, but takes on, off, profile or verify, and any of {names}"
+                ));
+            }
+        }
+    }
+    Ok((
+        mode,
+        if mode == Mode::Off {
+            0
+        } else if kinds == 0 {
+            !0
+        } else {
+            kinds
+        },
+    ))
+}
+
+impl Setup {
+    #[inline]
+    pub fn admits(&self, kind: Kind) -> Result<(), Reason> {
+        match self.kinds >> kind as u32 & 1 {
+            1 => Ok(()),
+            _ => Err(if self.mode == Mode::Off { Reason::Off } else { Reason::NotListed }),
+        }
+    }
+}

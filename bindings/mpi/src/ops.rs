@@ -1,0 +1,87 @@
+//! The host's ops as zcoll's.
+
+use std::ffi::c_int;
+use std::sync::{Arc, OnceLock};
+
+use zcoll::{Op, Primitive};
+
+use crate::host::{Handle, Host, Pointer, ask, clean};
+use crate::operand::Block;
+use crate::types::{Flavour, Type};
+
+const WIDEST_ELEMENT: usize = 8 << 10;
+
+/// A reduction that zcoll can make.
+pub struct Reduction {
+    pub op: Op,
+    /// What a built-in op works on. A program's own op works on bytes.
+    pub primitive: Option<Primitive>,
+}
+
+impl Reduction {
+    /// `None` if the host has to make it. The answer does not depend on where the type's elements lie.
+    #[inline]
+    pub unsafe fn new(host: &'static Host, op: Handle, of: &Arc<Type>) -> Option<Self> {
+        static PREDEFINED: OnceLock<Vec<(Handle, Option<Op>)>> = OnceLock::new();
+        let predefined = PREDEFINED.get_or_init(|| {
+            use Op::*;
+            let names = "SUM MAX MIN PROD LAND LOR LXOR BAND BOR BXOR MINLOC MAXLOC REPLACE NO_OP OP_NULL".split(' ');
+            let ops =
+                [Sum, Max, Min, Product, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MinLoc, MaxLoc];
+            names.enumerate().map(|(index, name)| (host.handle(name), ops.get(index).cloned())).collect()
+        });
+        // SAFETY: the handles are valid.
+        unsafe {
+            let Some((_, known)) = predefined.iter().find(|known| known.0 == clean(op)) else {
+                return Some(Self { op: programs_own(host, op, of.clone())?, primitive: None });
+            };
+            let (op, primitive) = (known.clone()?, of.imported(host, Flavour::Primitives, 0)?.uniform()?.0);
+            op.supports(primitive).then_some(Self { op, primitive: Some(primitive) })
+        }
+    }
+}
+
+/// The host applies it, since only the host knows in which language it is written.
+#[cold]
+unsafe fn programs_own(host: &'static Host, op: Handle, of: Arc<Type>) -> Option<Op> {
+    let unit = Some(of.size).filter(|size| (1..=WIDEST_ELEMENT).contains(size) && op != 0)?;
+    // SAFETY: the handle is valid.
+    let commutative = ask(|flag| unsafe { (host.mpi.Op_commutative)(op, flag) })? != 0;
+    Some(Op::on_bytes(unit, commutative, move |left, right| {
+        // The function gets elements as the program lays them out, a few at a time if they lie far apart.
+        let most = ((1 << 20) / of.extent.unsigned_abs().max(unit)).max(1);
+        for (left, right) in left.chunks(most * unit).zip(right.chunks_mut(most * unit)) {
+            let block = Block { of: Some(of.clone()), count: left.len() / unit, offset: 0 };
+            let [mut from, mut into] = [(); 2].map(|()| Scratch::new(&of, block.count));
+            // SAFETY: each scratch holds the block, and the op is valid until its collective ends.
+            let is_done = unsafe {
+                block.convert_anyhow(host, from.origin(), left.as_ptr().cast_mut().cast(), false).is_ok()
+                    && block.convert_anyhow(host, into.origin(), right.as_mut_ptr().cast(), false).is_ok()
+                    && (host.mpi.Reduce_local)(from.origin(), into.origin(), block.count as c_int, of.handle, op) == 0
+                    && block.convert_anyhow(host, into.origin(), right.as_mut_ptr().cast(), true).is_ok()
+            };
+            assert!(is_done, "the host could not apply the program's op");
+        }
+    }))
+}
+
+/// Room for some instances of a type, padding included, whose origin is aligned as `malloc` would.
+struct Scratch {
+    memory: Vec<u128>,
+    low: isize,
+}
+
+impl Scratch {
+    fn new(of: &Type, count: usize) -> Self {
+        let reach = (count as isize - 1) * of.extent;
+        let low = (of.true_lb + reach.min(0)) & !15;
+        // A function in C may copy whole structs. A set bound can be far from the data, and is then no padding.
+        let high = of.true_lb + of.true_extent + reach.max(0) + of.extent.abs().min(4096);
+        let before = ((of.true_lb - of.lb).clamp(0, 4096) + 15) & !15;
+        Self { memory: vec![0; ((high - low + before) as usize).div_ceil(16)], low: low - before }
+    }
+
+    fn origin(&mut self) -> Pointer {
+        self.memory.as_mut_ptr().wrapping_byte_offset(-self.low).cast()
+    }
+}

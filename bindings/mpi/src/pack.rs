@@ -1,0 +1,66 @@
+//! `MPI_Pack` and `MPI_Unpack`. Both hosts' format is the plain stream, as zcoll's is.
+
+use std::ffi::c_int;
+use std::time::Instant;
+
+use crate::call::Kind;
+use crate::host::{Handle, Host, Pointer, clean};
+use crate::mode::{Mode, SETUP};
+use crate::operand::Block;
+use crate::stats::{self, Outcome, Reason};
+use crate::{Inside, loaded};
+
+/// A buffer, a count and a type.
+type Typed = (Pointer, i64, Handle);
+/// A buffer and its length.
+type Packed = (Pointer, i64);
+
+#[inline]
+pub unsafe fn convert<N: Copy + Into<i64> + TryFrom<i64>>(
+    kind: Kind,
+    typed: Typed,
+    packed: Packed,
+    position: *mut N,
+    comm: Handle,
+    on_host: &dyn Fn() -> c_int,
+) -> c_int {
+    let Some((_inside, host)) = Inside::enter().filter(|(_, host)| clean(comm) != host.comm_null) else {
+        return on_host();
+    };
+    let start = SETUP.keeps_stats.then(Instant::now);
+    // SAFETY: the program's promises.
+    let taken = unsafe {
+        position.as_mut().ok_or(Reason::Arguments).and_then(|position| take(host, kind, typed, packed, position))
+    };
+    let (outcome, code) =
+        taken.map_or_else(|why| (Outcome::Passed(why), on_host()), |()| (Outcome::Handled("its kernels"), 0));
+    start.into_iter().for_each(|start| stats::record(kind, outcome, start.elapsed()));
+    code
+}
+
+#[inline]
+unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
+    host: &Host,
+    kind: Kind,
+    typed: Typed,
+    packed: Packed,
+    position: &mut N,
+) -> Result<(), Reason> {
+    SETUP.admits(kind)?;
+    match () {
+        _ if SETUP.settings.is_none() => return Err(Reason::Settings),
+        _ if loaded::has_gpu_runtime() => return Err(Reason::Gpu),
+        _ if SETUP.mode == Mode::Profile => return Err(Reason::Profile),
+        _ => {}
+    }
+    // SAFETY: the handle is valid if it is not null.
+    let (block, start) = (unsafe { Block::new(host, typed.1, typed.2) }.ok_or(Reason::Arguments)?, (*position).into());
+    let is_valid = |&end: &i64| start >= 0 && end <= packed.1 && block.of.is_some() && !packed.0.is_null();
+    let end = start.checked_add_unsigned(block.len() as u64).filter(is_valid).and_then(|end| N::try_from(end).ok());
+    let end = end.ok_or(Reason::Arguments)?;
+    // SAFETY: the stream fits its buffer.
+    unsafe { block.convert(host, typed.0, packed.0.byte_add(start as usize), kind == Kind::Pack) }
+        .ok_or(Reason::Layout)?;
+    *position = end;
+    Ok(())
+}

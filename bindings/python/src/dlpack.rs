@@ -1,0 +1,90 @@
+//! Reading a DLPack capsule.
+
+use std::ffi::c_void;
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+
+use crate::array::Strided;
+
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device: [i32; 2],
+    axes: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    offset: u64,
+}
+
+#[repr(C)]
+struct Versioned {
+    version: [u32; 2],
+    manager: [*mut c_void; 2],
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// Ordinary host memory, and that which CUDA or ROCm has pinned.
+const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+/// Read-only, or a copy, which there is no use in writing.
+const NOT_WRITABLE: u64 = 1 | 2;
+
+/// The capsule is left unconsumed, so it keeps the memory alive and frees the tensor itself.
+pub fn read<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Strided, Bound<'py, PyAny>)> {
+    let py = object.py();
+    // PyTorch does not export a tensor that tracks gradients. Its detached twin has the same memory.
+    let tracks = object.getattr_opt("requires_grad")?.map_or(Ok(false), |flag| flag.is_truthy())?;
+    let object = if tracks { object.call_method0("detach")? } else { object.clone() };
+    let capsule = match object.call_method("__dlpack__", (), Some(&[("max_version", (1, 0))].into_py_dict(py)?)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__")?,
+        other => other?,
+    };
+    // SAFETY: a capsule of either name holds that structure, whose arrays have an entry for each axis.
+    unsafe {
+        let (tensor, flags) = match pyo3::ffi::PyCapsule_IsValid(capsule.as_ptr(), c"dltensor_versioned".as_ptr()) {
+            0 => (pyo3::ffi::PyCapsule_GetPointer(capsule.as_ptr(), c"dltensor".as_ptr()).cast::<Tensor>().as_ref(), 0),
+            _ => {
+                let versioned = &*pyo3::ffi::PyCapsule_GetPointer(capsule.as_ptr(), c"dltensor_versioned".as_ptr())
+                    .cast::<Versioned>();
+                (Some(&versioned.tensor), versioned.flags)
+            }
+        };
+        let tensor = tensor.ok_or_else(|| PyErr::fetch(py))?;
+        if !HOST_DEVICES.contains(&tensor.device[0]) {
+            return Err(PyValueError::new_err(
+                "the array is on a device, and zcoll takes host memory only; copy it to the CPU",
+            ));
+        }
+        let list = |start: *const i64| (0..tensor.axes as usize).map(move |axis| *start.add(axis) as isize);
+        let (bits, width) = (tensor.bits, usize::from(tensor.bits / 8) * usize::from(tensor.lanes));
+        let primitive = match (tensor.code, bits) {
+            (0, 8 | 16 | 32 | 64) => format!("i{bits}"),
+            (1, 8 | 16 | 32 | 64) => format!("u{bits}"),
+            (2, 16 | 32 | 64) => format!("f{bits}"),
+            (4, 16) => "bf16".into(),
+            (5, 64 | 128) => format!("c{}", bits / 2),
+            (6, 8) => "bool".into(),
+            _ if bits % 8 == 0 => format!("contiguous({},byte)", bits / 8),
+            _ => {
+                return Err(PyValueError::new_err(format!(
+                    "elements of {bits} bits have no address; view them as bytes"
+                )));
+            }
+        };
+        let shape: Vec<_> = list(tensor.shape).map(|len| len as usize).collect();
+        let strides = match tensor.strides.is_null() {
+            false => list(tensor.strides).map(|stride| stride * width as isize).collect(),
+            true => (1..=shape.len()).map(|axis| (shape[axis..].iter().product::<usize>() * width) as isize).collect(),
+        };
+        let (address, element) = (
+            tensor.data.expose_provenance() + tensor.offset as usize,
+            format!("contiguous({},{primitive})", tensor.lanes),
+        );
+        Ok((Strided { address, element, shape, strides, is_writable: flags & NOT_WRITABLE == 0 }, capsule))
+    }
+}
