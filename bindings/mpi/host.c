@@ -17,7 +17,7 @@ const int zcoll_host_handle_size = sizeof(MPI_Datatype);
 #define K(name) take(table, #name, (intptr_t)MPI_##name);
 
 void zcoll_host_constants(void (*take)(void *, const char *, intptr_t), void *table) {
-    K(IN_PLACE) K(ANY_SOURCE) K(STATUS_IGNORE) K(ERR_OTHER) K(COMM_NULL) K(COMM_SELF) K(COMM_WORLD) K(DATATYPE_NULL)
+    K(IN_PLACE) K(STATUS_IGNORE) K(ERR_OTHER) K(COMM_NULL) K(COMM_SELF) K(COMM_WORLD) K(DATATYPE_NULL)
 
     K(OP_NULL) K(REPLACE) K(NO_OP) K(SUM) K(PROD) K(MIN) K(MAX) K(LAND) K(LOR) K(LXOR) K(BAND) K(BOR) K(BXOR)
     K(MINLOC) K(MAXLOC)

@@ -8,13 +8,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use zcoll::{Comm, Error, Idle, Job};
+use zcoll::{Comm, Error, Job};
 
-use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, handle_at};
+use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing};
 use crate::mode::{Mode, SETUP};
 use crate::operand::RecentParts;
 use crate::stats::Reason;
-use crate::{loaded, say};
+use crate::{loaded, progress, say};
 
 pub struct Attached {
     pub rank: usize,
@@ -35,8 +35,6 @@ static FREED: AtomicU64 = AtomicU64::new(0);
 /// The jobs in use, by the address of an attribute. At 0 is the largest so far, of which later
 /// communicators become parts if they can. Where they cannot, each starts a job of its own.
 static JOBS: Mutex<BTreeMap<usize, Job>> = Mutex::new(BTreeMap::new());
-/// A communicator on which nothing is ever sent, so that probing it always makes the host progress.
-static SILENT: OnceLock<Handle> = OnceLock::new();
 
 thread_local! {
     static LAST: Cell<(Handle, u64, *mut Attribute)> = const { Cell::new((0, u64::MAX, null_mut())) };
@@ -127,7 +125,7 @@ unsafe fn attach(host: &'static Host, comm: Handle) -> Attribute {
     let has_failed = allgather(&[made.is_err().into()]).map_or(true, |all| all.contains(&1));
     match made {
         Ok(comm) if !has_failed => {
-            keep_host_going(host, &comm.job());
+            comm.job().on_idle(|| progress::turn(host));
             Ok(Attached { rank, size, state: Some(State { comm, parts: RecentParts::default() }) })
         }
         Err(Error::Device(why)) if why.contains("no RC verbs") => Err(Reason::NoVerbs),
@@ -139,22 +137,6 @@ unsafe fn attach(host: &'static Host, comm: Handle) -> Attribute {
             Err(Reason::NoStart)
         }
     }
-}
-
-/// A rank that is waited for may itself be waiting, in a send, for this one's MPI to make progress.
-fn keep_host_going(host: &'static Host, job: &Job) {
-    let (any, no_status) = (host.constant("ANY_SOURCE") as c_int, host.constant("STATUS_IGNORE") as usize);
-    // SAFETY: the place has room for a handle. Splitting, unlike duplicating, runs no callback of the program's.
-    let silent = *SILENT.get_or_init(|| unsafe {
-        let mut place: Handle = 0;
-        (host.mpi.Comm_split)(host.comm_self, 0, 0, (&raw mut place).cast());
-        handle_at((&raw const place).cast(), 0)
-    });
-    job.on_idle(move || {
-        // SAFETY: the hook runs on a thread that is within an MPI call.
-        unsafe { (host.mpi.Iprobe)(any, 0, silent, &mut 0, std::ptr::without_provenance_mut(no_status)) };
-        Idle::StayAwake
-    });
 }
 
 pub fn is_first_in_world(host: &Host) -> bool {

@@ -10,7 +10,7 @@ use crate::call::Shape::{Counted, Displaced, Even, Typed};
 use crate::call::{Call, Kind, NOTHING};
 use crate::host::{Handle, Host, Pointer};
 use crate::narrow::{Argument, give_up, peers};
-use crate::{comms, dispatch, loaded, pack, stats};
+use crate::{comms, dispatch, loaded, pack, progress, stats};
 
 /// Exports a function under both names. In its body, `$on_host()` makes the same call of the host.
 macro_rules! export {
@@ -125,6 +125,7 @@ export!("", Barrier(comm: Handle), on_host =>
 // The program's callbacks may still make collective calls while the host finalises.
 export!("", Finalize(), on_host => {
     let is_first = Host::get().is_some_and(comms::is_first_in_world);
+    Host::get().into_iter().for_each(progress::finish);
     let code = on_host();
     Host::finalise();
     comms::leave_all();

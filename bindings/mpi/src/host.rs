@@ -13,6 +13,7 @@ pub type Handle = usize;
 pub type Pointer = *mut c_void;
 pub type CopyAttribute = extern "C" fn(Handle, c_int, Pointer, Pointer, Pointer, &mut c_int) -> c_int;
 pub type DeleteAttribute = unsafe extern "C" fn(Handle, c_int, Pointer, Pointer) -> c_int;
+type Callback = extern "C" fn() -> c_int;
 type Constants = HashMap<String, isize>;
 
 unsafe extern "C" {
@@ -75,7 +76,6 @@ functions! {
     Comm_rank(Handle, &mut c_int);
     Comm_size(Handle, &mut c_int);
     Comm_test_inter(Handle, &mut c_int);
-    Comm_split(Handle, c_int, c_int, Pointer);
     Comm_call_errhandler(Handle, c_int);
     Comm_create_keyval(CopyAttribute, DeleteAttribute, &mut c_int, Pointer);
     Comm_get_attr(Handle, c_int, &mut Pointer, &mut c_int);
@@ -93,7 +93,9 @@ functions! {
     Reduce_local(*const c_void, Pointer, c_int, Handle, Handle);
     Pack(*const c_void, c_int, Handle, Pointer, c_int, &mut c_int, Handle);
     Unpack(*const c_void, c_int, &mut c_int, Pointer, c_int, Handle, Handle);
-    Iprobe(c_int, c_int, Handle, &mut c_int, Pointer);
+    Grequest_start(Callback, Callback, Callback, Pointer, Pointer);
+    Grequest_complete(Handle);
+    Test(Pointer, &mut c_int, Pointer);
     Allgather(*const c_void, c_int, Handle, Pointer, c_int, Handle, Handle);
     @large
     Type_get_envelope_c(Handle, &mut i64, &mut i64, &mut i64, &mut i64, &mut c_int);

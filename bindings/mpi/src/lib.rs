@@ -18,6 +18,7 @@ mod operand;
 mod ops;
 mod pack;
 mod plan;
+mod progress;
 mod stats;
 mod types;
 mod verify;
