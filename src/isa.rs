@@ -40,3 +40,9 @@ pub fn kernels() -> &'static str {
         Isa::Avx2(_) => "avx2",
     }
 }
+
+/// The bytes of a core's level-2 cache, or a common size where the system does not say.
+pub(crate) fn level_2_cache() -> usize {
+    let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").unwrap_or_default();
+    parse_size::Config::new().with_binary().parse_size(text.trim()).map_or(1 << 20, |size| size as usize)
+}

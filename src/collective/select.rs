@@ -47,6 +47,8 @@ pub(super) struct Selector {
     pub unit: usize,
     /// Whether the order of combining may differ from rank order, and between elements.
     pub any_order: bool,
+    /// Measured sizes from which allreduce, bcast and allgather take each later family. They outrank the model.
+    pub switches: [Option<[usize; 2]>; 3],
 }
 
 impl Selector {
@@ -56,6 +58,8 @@ impl Selector {
             model: if matches!(engine.fabric, Fabric::Tcp { .. }) { Model::TCP } else { Model::VERBS },
             family: settings.algorithm,
             segment: settings.segment,
+            switches: [settings.allreduce_switches, settings.bcast_switches, settings.allgather_switches]
+                .map(|sizes| sizes.filter(|_| settings.switch_nodes.is_none_or(|nodes| nodes == ranks))),
             ranks,
             unit: reducer.map_or(1, |reducer| reducer.unit),
             any_order: !settings.reproducible && reducer.is_none_or(|reducer| reducer.is_commutative()),
@@ -73,6 +77,15 @@ impl Selector {
         let index =
             if self.family == Family::Auto { cheapest() } else { (self.family as usize - 1).min(costs.len() - 1) };
         [Family::Latency, Family::Bandwidth, Family::Ring][index]
+    }
+
+    /// This selector, held to the family that a collective's switches give for `len`.
+    fn switched(&self, collective: usize, len: usize) -> Self {
+        let measured = self.switches[collective].filter(|_| self.family == Family::Auto);
+        let family = |sizes: [usize; 2]| {
+            [Family::Latency, Family::Bandwidth, Family::Ring][sizes.partition_point(|&from| from <= len)]
+        };
+        Self { family: measured.map_or(self.family, family), ..*self }
     }
 
     fn by_segment(&self, len: usize, cost: impl Fn(usize) -> f64) -> f64 {
@@ -109,7 +122,7 @@ impl Selector {
             Self::by_halves(len, rounds, there_and_back) + uneven * there_and_back(len),
             RING_FAVOUR * (self.ranks - 1) as f64 * there_and_back(len / self.ranks),
         ];
-        self.pick(&costs[..if self.any_order { 3 } else { 2 }])
+        self.switched(0, len).pick(&costs[..if self.any_order { 3 } else { 2 }])
     }
 
     pub fn reduce(&self, len: usize) -> Family {
@@ -120,7 +133,7 @@ impl Selector {
 
     pub fn bcast(&self, len: usize) -> Family {
         let (net, rounds, pieces) = (self.model, self.ranks.next_power_of_two().ilog2(), self.segments(len));
-        self.pick(&[
+        self.switched(1, len).pick(&[
             // An eager message frees its sender before it arrives, so only the depth of the tree counts.
             if len <= Model::EAGER {
                 f64::from(self.ranks.ilog2()) * net.latency + f64::from(rounds) * len as f64 * net.per_byte
@@ -133,7 +146,8 @@ impl Selector {
     }
 
     pub fn allgather(&self, len: usize) -> Family {
-        self.pick(&[self.dissemination(len), RING_FAVOUR * (self.ranks - 1) as f64 * self.model.send(len / self.ranks)])
+        self.switched(2, len)
+            .pick(&[self.dissemination(len), RING_FAVOUR * (self.ranks - 1) as f64 * self.model.send(len / self.ranks)])
     }
 
     /// Whether shares go straight to their owners. Otherwise it is an allreduce of which each keeps its share.

@@ -51,6 +51,8 @@ pub(crate) struct Engine {
     pub health: Arc<Health>,
     /// Whether this host has more ranks than CPUs for them, so that spinning would only be in the way.
     pub crowded: bool,
+    /// The piece in which long messages go through the board. The ranks of a host agree on it.
+    pub node_segment: usize,
     /// The port and its device, on verbs.
     pub port: Option<Choice>,
     registrar: Option<Arc<dyn Registrar>>,

@@ -19,7 +19,7 @@ use crate::counters::{Ledger, Tally};
 use crate::error::{Context, Error, Result, refuse, warn};
 use crate::fork::Process;
 use crate::p2p::{Endpoint, Route, Wire};
-use crate::settings::{Settings, Transport};
+use crate::settings::{SHARED, Settings, Transport};
 use crate::sge::Policy;
 use crate::transport::control::{self, Address, Control, Notice, Subject};
 use crate::transport::shm::{Bell, ShmLink};
@@ -68,7 +68,9 @@ impl Fabric {
 #[repr(C)]
 struct Hello {
     host: u64,
-    settings: [u64; 6],
+    settings: [u64; SHARED],
+    /// The bytes of its level-2 cache.
+    cache: u64,
     /// The CPUs that the rank may run on.
     cpus: [u64; 16],
     /// Rank 0's is the job's.
@@ -118,7 +120,13 @@ fn hello(settings: &Settings) -> Result<Hello> {
     (0..CpuSet::count().min(1024))
         .filter(|&cpu| allowed.is_set(cpu) == Ok(true))
         .for_each(|cpu| cpus[cpu / 64] |= 1 << (cpu % 64));
-    Ok(Hello { host: net::host_id()?, settings: settings.shared().map(|each| each.1), cpus, key: net::random()? })
+    Ok(Hello {
+        host: net::host_id()?,
+        settings: settings.shared().map(|each| each.1),
+        cache: crate::isa::level_2_cache() as u64,
+        cpus,
+        key: net::random()?,
+    })
 }
 
 /// The version goes by itself, since any other exchange may change its size from one to the next.
@@ -316,7 +324,9 @@ impl Engine {
             ))
         };
         let threads: Result<_> = (size > 1).then(start_threads).transpose();
+        let cache = hellos.iter().filter(is_here).map(|hello| hello.cache as usize).min().unwrap_or(0);
         let engine = Self {
+            node_segment: settings.node_segment.unwrap_or(cache / 8),
             rank,
             settings,
             nodes,

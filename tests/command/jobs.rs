@@ -116,3 +116,30 @@ fn bench_prints_a_checked_row_for_each_case() {
         1 + 3
     );
 }
+
+#[test]
+fn bench_draws_a_plot_in_which_names_stay_text() {
+    let svg =
+        run(r"printf '<b>&\tf64\tf64\n' >l; zcoll bench pack bcast --layouts l --plot p.svg >/dev/null && cat p.svg")
+            .succeeds();
+    assert!(["&lt;b&gt;&amp;", "bcast", "memcpy", "GB/s", "<polyline"].iter().all(|part| svg.contains(part)), "{svg}");
+    run("zcoll bench --plot missing/p.svg").fails_with("cannot write missing/p.svg");
+}
+
+#[test]
+fn tune_writes_a_file_that_a_job_can_use_if_all_its_ranks_do() {
+    let folder = tempfile::tempdir().unwrap();
+    let run =
+        |command: &str| shell(folder.path(), &format!("export ZCOLL_TRANSPORT=tcp ZCOLL_RANKS_PER_NODE=2; {command}"));
+    let file = run("zcoll tune -n 3 -o t.toml >/dev/null && cat t.toml").succeeds();
+    assert!(
+        ["version = 1", "node_segment = ", "\nsegment = ", "switch_nodes = 2", "bcast_switches = ["]
+            .iter()
+            .all(|line| file.contains(line))
+    );
+    run("ZCOLL_TUNING=t.toml zcoll check -n 3 --cases 23").succeeds();
+    run("zcoll run -n 2 -- bash -c '((PMI_RANK)) && export ZCOLL_TUNING=t.toml; exec zcoll check'")
+        .fails_with("ZCOLL_TUNING differs");
+    let log = run("ZCOLL_ALLREDUCE_SWITCHES=0,0 ZCOLL_LOG=debug zcoll check -n 3 --cases 1").err;
+    assert!(log.lines().any(|line| line.contains("allreduce of 6 u64") && line.contains("algorithm Ring")), "{log}");
+}

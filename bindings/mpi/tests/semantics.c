@@ -29,7 +29,7 @@ static void one_stream_in_many_types(void) {
         if (rank == 0 || way == 0) MPI_Bcast(values, 2, MPI_DOUBLE, 0, WORLD);
         else if (way == 1) MPI_Bcast(values, 16, MPI_BYTE, 0, WORLD);
         else if (way == 2) MPI_Bcast(MPI_BOTTOM, 1, type, 0, WORLD);
-        else MPI_Bcast(packed, 16, MPI_PACKED, 0, WORLD), MPI_Unpack(packed, 16, &(int){0}, MPI_BOTTOM, 1, type, WORLD);
+        else MPI_Bcast(packed, 16, MPI_PACKED, 0, WORLD), MPI_Unpack(packed, 16, &(int){0}, values, 2, MPI_DOUBLE, WORLD);
         EXPECT(values[0] == 1.5 && values[1] == 2.5);
         MPI_Type_free(&type);
     }

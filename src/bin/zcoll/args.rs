@@ -45,3 +45,21 @@ pub fn notation(text: &str) -> Result<Datatype> {
         _ => error.into(),
     })
 }
+
+/// A file for the results of a long run. If it cannot be written that shows before the run, and an old one is kept until after it.
+pub struct Output<'a>(&'a Path);
+
+impl<'a> Output<'a> {
+    pub fn reserve(path: &'a Path) -> Result<Self> {
+        std::fs::File::options()
+            .append(true)
+            .create(true)
+            .open(path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self(path))
+    }
+
+    pub fn write(&self, text: &str) -> Result<()> {
+        std::fs::write(self.0, text).with_context(|| format!("cannot write {}", self.0.display()))
+    }
+}

@@ -1,4 +1,4 @@
-//! How `bench` and `check` get their ranks, and what they know of them.
+//! How `bench`, `check` and `tune` get their ranks, and what they know of them.
 
 use std::ffi::OsString;
 use std::io::Write;

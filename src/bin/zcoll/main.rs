@@ -8,6 +8,7 @@ mod info;
 mod job;
 mod pack;
 mod run;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,8 @@ enum Command {
     Bench(bench::Args),
     /// Check every operation on random layouts against a naive model
     Check(check::Args),
+    /// Measure thresholds, segment sizes and algorithm switch points, and write them to a file
+    Tune(tune::Args),
     /// Show devices, ports, limits, CPU features and the settings in force
     Info,
 }
@@ -44,6 +47,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Run(args) => run::main(&args),
         Command::Bench(args) => bench::main(&args),
         Command::Check(args) => check::main(&args),
+        Command::Tune(args) => tune::main(&args),
         Command::Explain(args) => explain::main(&args).map(|()| ExitCode::SUCCESS),
         Command::Pack(args) => pack::pack(&args).map(|()| ExitCode::SUCCESS),
         Command::Unpack(args) => pack::unpack(&args).map(|()| ExitCode::SUCCESS),

@@ -46,6 +46,8 @@ pub(super) struct Node {
     partial: Vec<u8>,
     has_lent: bool,
     quick_looks: u32,
+    /// The chunk of a long message, which is 1, 2 or 4 slots.
+    segment: usize,
     tally: Arc<Tally>,
 }
 
@@ -106,6 +108,7 @@ impl Node {
             partial: Vec::new(),
             has_lent: false,
             quick_looks,
+            segment: 1 << group.engine.node_segment.clamp(Board::SLOT, Self::LONGEST_POST).ilog2(),
             tally: group.engine.ledger.open(),
         })
     }
@@ -119,7 +122,8 @@ impl Node {
     /// A long message is cut coarser, so that a chunk holds whole tiles of a transpose.
     #[inline]
     fn chunks(&self, len: usize, unit: usize) -> Chunks {
-        let (chunk, width) = if len < 512 << 10 { (Board::SLOT, 1) } else { (Self::LONGEST_POST, 4) };
+        let width = if len < 8 * self.segment { 1 } else { self.segment / Board::SLOT };
+        let (chunk, width) = (width * Board::SLOT, width as u64);
         Chunks { pieces: Pieces::new(len, chunk, unit), first: self.board.first_round(width), width }
     }
 

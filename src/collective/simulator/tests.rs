@@ -26,7 +26,7 @@ fn combined(size: usize, len: usize, op: fn(Cell, Cell) -> Cell) -> Vec<Cell> {
 }
 
 fn selector(model: Model, ranks: usize, segment: usize) -> Selector {
-    Selector { model, family: Auto, segment, ranks, unit: 1, any_order: true }
+    Selector { model, family: Auto, segment, ranks, unit: 1, any_order: true, switches: [None; 3] }
 }
 
 fn network(seed: usize, op: fn(Cell, Cell) -> Cell) -> Network {

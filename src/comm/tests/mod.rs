@@ -2,6 +2,7 @@
 
 mod chaos;
 mod collectives;
+mod costs;
 mod faults;
 mod messages;
 mod offload;

@@ -1,8 +1,10 @@
 //! `zcoll bench`. `docs/performance.md` has the method.
 
+mod compile;
 mod layouts;
 mod pairs;
 mod plain;
+mod plot;
 mod report;
 mod timing;
 mod transpose;
@@ -17,7 +19,9 @@ use zcoll::Comm;
 
 use self::layouts::Named;
 use self::report::Report;
+pub use self::timing::middle;
 use self::timing::{Bench, Row};
+use crate::args::Output;
 use crate::job::Ranks;
 
 #[derive(clap::Args)]
@@ -36,6 +40,9 @@ pub struct Args {
     /// Put the data in Buffers, and not in private memory
     #[arg(long)]
     heap: bool,
+    /// Also draw the times and bandwidths
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
     /// Print CSV
     #[arg(long)]
     csv: bool,
@@ -54,6 +61,7 @@ enum Suite {
     Allgather,
     Alltoall,
     Transpose,
+    Compile,
     Pairs,
 }
 
@@ -72,13 +80,18 @@ fn suite(text: &str) -> Result<Suite, String> {
 enum Case<'a> {
     Plain(usize),
     Typed(&'a Named),
-    Transpose { side: usize, axis: usize },
+    /// An index list of this many entries.
+    Compile(usize),
+    Transpose {
+        side: usize,
+        axis: usize,
+    },
 }
 
 impl Case<'_> {
     fn name(&self) -> String {
         match self {
-            Self::Plain(bytes) => bytes.to_string(),
+            Self::Plain(number) | Self::Compile(number) => number.to_string(),
             Self::Typed(named) => named.name.clone(),
             Self::Transpose { side, axis } => format!("{}-{side}", ["x", "y", "z"][*axis]),
         }
@@ -87,6 +100,7 @@ impl Case<'_> {
     fn measure(&self, suite: Suite, bench: &mut Bench) -> Result<Row> {
         match *self {
             Self::Plain(bytes) => plain::measure(bench, suite, bytes),
+            Self::Compile(entries) => compile::measure(bench, entries),
             Self::Typed(named) => typed::measure(bench, suite, &named.datatype),
             Self::Transpose { side, axis } => transpose::measure(bench, side, axis),
         }
@@ -103,6 +117,7 @@ fn cases(suite: Suite, layouts: &[Named]) -> Vec<Case<'_>> {
             [16, 32, 64, 128].into_iter().flat_map(|side| [1, 2].map(|axis| Case::Transpose { side, axis })).collect()
         }
         Suite::Allreduce | Suite::Bcast | Suite::Allgather | Suite::Alltoall => plain::SIZES.map(Case::Plain).into(),
+        Suite::Compile => compile::ENTRIES.map(Case::Compile).into(),
         Suite::Pairs => Vec::new(),
     }
 }
@@ -116,18 +131,21 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let suites =
         if args.suites.is_empty() { vec![Suite::AllreduceTyped, Suite::BcastTyped] } else { args.suites.clone() };
     ensure!(suites.len() == 1 || !suites.contains(&Suite::Pairs), "pairs has a table of its own; run it alone");
+    ensure!(args.plot.is_none() || suites != [Suite::Pairs], "pairs has no plot; leave out --plot");
     let work: Vec<_> =
         suites.iter().flat_map(|&suite| cases(suite, &layouts).into_iter().map(move |case| (suite, case))).collect();
     ensure!(
         !work.is_empty() || suites == [Suite::Pairs],
         "allreduce_typed and accumulate_typed sum layouts of f32 or f64, and none was given"
     );
-    let is_local = suites.iter().all(|suite| matches!(suite, Suite::Pack | Suite::Unpack));
+    let is_local = suites.iter().all(|suite| matches!(suite, Suite::Pack | Suite::Unpack | Suite::Compile));
 
     args.ranks.run(if is_local { 1 } else { 2 }, |mut world: Comm| {
         if suites == [Suite::Pairs] {
             return pairs::main(&mut world, args.csv).map(|()| ExitCode::SUCCESS);
         }
+        let plot = args.plot.as_deref().filter(|_| world.rank() == 0).map(Output::reserve).transpose()?;
+        let mut results = Vec::<plot::Results>::new();
         let report = Report::start(&world, args.csv, args.heap, work.len())?;
         let mut bench = Bench { world, heap: args.heap };
         for (suite, case) in &work {
@@ -135,6 +153,13 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             report.begin(&suite_name, &name);
             let row = case.measure(*suite, &mut bench).with_context(|| format!("{suite_name} {name}"))?;
             report.print(&suite_name, &name, &row)?;
+            match results.last_mut().filter(|last| last.0 == suite_name) {
+                Some(last) => last.1.push((name, row)),
+                None => results.push((suite_name, vec![(name, row)])),
+            }
+        }
+        if let Some(file) = plot {
+            file.write(&plot::draw(&results)?)?;
         }
         Ok(ExitCode::SUCCESS)
     })

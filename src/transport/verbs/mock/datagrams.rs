@@ -71,7 +71,14 @@ impl Datagrams for GroupPair {
             (Some(len) <= least, "a datagram over a member's MTU"),
             (list.iter().all(|entry| entry.length > 0), "an empty entry"),
         ])?;
-        wire.log.push(Posted { device, is_inline: false, entries: list.iter().map(range).collect(), remote: None });
+        wire.log.push(Posted {
+            is_signalled: true,
+            rings_doorbell: true,
+            device,
+            is_inline: false,
+            entries: list.iter().map(range).collect(),
+            remote: None,
+        });
         wire.members[self.1].sends.push((id, list.to_vec()));
         Ok(())
     }

@@ -13,6 +13,9 @@ use super::{Config, MAX_READS, PKEYS, gids, lid, mtu};
 pub(crate) struct Posted {
     pub device: usize,
     pub is_inline: bool,
+    pub is_signalled: bool,
+    /// Whether it ends its chain.
+    pub rings_doorbell: bool,
     pub entries: Vec<Range<usize>>,
     /// For a read or a write.
     pub remote: Option<Range<usize>>,
@@ -207,14 +210,21 @@ impl Wire {
         ])?;
         let remote =
             (request.opcode != IBV_WR_SEND).then(|| rdma.remote_addr as usize..rdma.remote_addr as usize + len);
-        self.log.push(Posted { device, is_inline, entries: entries.iter().map(range).collect(), remote });
+        let (is_signalled, rings_doorbell) = (request.send_flags & IBV_SEND_SIGNALED != 0, request.next.is_null());
+        self.log.push(Posted {
+            device,
+            is_inline,
+            is_signalled,
+            rings_doorbell,
+            entries: entries.iter().map(range).collect(),
+            remote,
+        });
         // SAFETY: the caller's promise.
         let inline =
             is_inline.then(|| entries.iter().flat_map(|entry| unsafe { bytes(range(entry)) }.to_vec()).collect());
         let doomed = self.doomed == Some(0);
         self.doomed = self.doomed.and_then(|nth| nth.checked_sub(1));
-        let (signalled, due) =
-            (request.send_flags & IBV_SEND_SIGNALED != 0, self.now + self.rng.u64(1..=self.config.delay));
+        let (signalled, due) = (is_signalled, self.now + self.rng.u64(1..=self.config.delay));
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
         pair.taken += 1;
         let (id, opcode, remote) = (request.wr_id, request.opcode, (rdma.remote_addr, rdma.rkey));

@@ -1,10 +1,17 @@
 //! The `ZCOLL_*` variables. One table gives each its name, default and help.
 
+mod tuning;
+mod values;
+
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use self::values::*;
 use crate::error::{Error, Result, warn};
+
+/// How many settings have to agree between ranks.
+pub(crate) const SHARED: usize = 12;
 
 /// How ranks reach each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,8 +54,6 @@ pub struct Setting {
     pub help: &'static str,
 }
 
-type Parsed<T> = Result<T, String>;
-
 macro_rules! settings {
     ($($field:ident: $type:ty = $name:literal, $default:literal, $parse:expr, $help:literal;)*) => {
         /// The settings of one rank.
@@ -58,22 +63,26 @@ macro_rules! settings {
             /// How often a stalled operation looks into the rank that it waits for. Tests shorten it.
             pub(crate) stall: Duration,
             pub(crate) forbids_tcp: bool,
+            /// What the tuning file has.
+            tuned: Vec<(&'static str, String)>,
             given: BTreeMap<&'static str, String>,
         }
 
         const TABLE: &[(&str, &str, &str)] = &[$(($name, $default, $help),)*];
 
         impl Settings {
-            fn parse(given: BTreeMap<&'static str, String>) -> Result<Self> {
+            fn parse(given: BTreeMap<&'static str, String>, tuned: Vec<(&'static str, String)>) -> Result<Self> {
                 Ok(Self {
                     $($field: {
                         let text = given.get($name).map_or($default, String::as_str);
                         $parse(text).map_err(|allowed| {
-                            Error::Setting(format!("{} is `{text}`, but must be {allowed}", $name))
+                            let place = if tuned.contains(&($name, text.to_owned())) { " in the tuning file" } else { "" };
+                            Error::Setting(format!("{} is `{text}`{place}, but must be {allowed}", $name))
                         })?
                     },)*
                     stall: Duration::from_millis(200),
                     forbids_tcp: false,
+                    tuned,
                     given,
                 })
             }
@@ -127,6 +136,18 @@ settings! {
         "`auto`, `latency`, `bandwidth` or `ring`: the algorithms used between nodes";
     segment: usize = "ZCOLL_SEGMENT", "1MiB", bytes(1..=1 << 30),
         "The piece in which long messages are pipelined, and the size of an algorithm's temporary";
+    node_segment: Option<usize> = "ZCOLL_NODE_SEGMENT", "auto", or_auto(bytes(16 << 10..=64 << 10)),
+        "The piece in which long messages go through a node's shared memory. `auto` is an eighth of the level-2 cache";
+    switch_nodes: Option<usize> = "ZCOLL_SWITCH_NODES", "auto", or_auto(number(2..=1 << 20)),
+        "The number of nodes for which the next three hold. `auto` is any";
+    allreduce_switches: Option<[usize; 2]> = "ZCOLL_ALLREDUCE_SWITCHES", "auto", or_auto(two_sizes),
+        "The sizes from which allreduce takes `bandwidth` and `ring`, such as `64KiB,never`. `auto` goes by a cost model";
+    bcast_switches: Option<[usize; 2]> = "ZCOLL_BCAST_SWITCHES", "auto", or_auto(two_sizes),
+        "The same for bcast";
+    allgather_switches: Option<[usize; 2]> = "ZCOLL_ALLGATHER_SWITCHES", "auto", or_auto(two_sizes),
+        "The same for allgather, by the size of its output";
+    _tuning: Option<String> = "ZCOLL_TUNING", "auto", or_auto(text),
+        "A file from `zcoll tune`, whose values take the place of the defaults";
     reproducible: bool = "ZCOLL_REPRODUCIBLE", "0", switch,
         "`1` makes floating-point reductions independent of the element count";
     offload: Offloading = "ZCOLL_OFFLOAD", "auto",
@@ -167,7 +188,9 @@ impl Settings {
                 known => warn(format_args!("{name} is not a setting, and is ignored; the nearest is {known}")),
             }
         }
-        Self::parse(given)
+        let file = given.get("ZCOLL_TUNING").filter(|path| !path.eq_ignore_ascii_case("auto"));
+        let tuned = file.map(|path| tuning::read(path)).transpose()?.unwrap_or_default();
+        Self::parse(tuned.iter().cloned().chain(given).collect(), tuned)
     }
 
     /// Every setting with its value. The job's key is hidden.
@@ -204,8 +227,16 @@ impl Settings {
     }
 
     /// The settings that decide algorithms, which must therefore be the same on every rank.
-    pub(crate) fn shared(&self) -> [(&'static str, u64); 6] {
+    pub(crate) fn shared(&self) -> [(&'static str, u64); SHARED] {
+        let digest =
+            |value: &dyn std::fmt::Debug| siphasher::sip::SipHasher13::new().hash(format!("{value:?}").as_bytes());
         [
+            ("the file in ZCOLL_TUNING", digest(&self.tuned)),
+            ("ZCOLL_NODE_SEGMENT", digest(&self.node_segment)),
+            ("ZCOLL_SWITCH_NODES", digest(&self.switch_nodes)),
+            ("ZCOLL_ALLREDUCE_SWITCHES", digest(&self.allreduce_switches)),
+            ("ZCOLL_BCAST_SWITCHES", digest(&self.bcast_switches)),
+            ("ZCOLL_ALLGATHER_SWITCHES", digest(&self.allgather_switches)),
             ("ZCOLL_TRANSPORT", self.transport as u64),
             ("ZCOLL_RANKS_PER_NODE", self.ranks_per_node.unwrap_or(0) as u64),
             ("ZCOLL_ALGORITHM", self.algorithm as u64),
@@ -218,68 +249,7 @@ impl Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self::parse(BTreeMap::new()).expect("the defaults parse")
-    }
-}
-
-fn text(value: &str) -> Parsed<String> {
-    Ok(value.to_owned())
-}
-
-fn or_auto<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Option<T>> {
-    move |value| {
-        let given = (!value.eq_ignore_ascii_case("auto")).then(|| parse(value));
-        given.transpose().map_err(|allowed| format!("auto or {allowed}"))
-    }
-}
-
-fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
-    move |value| {
-        let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
-        let names = || choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", ");
-        found.map(|choice| choice.1).ok_or_else(|| format!("one of {}", names()))
-    }
-}
-
-fn switch(value: &str) -> Parsed<bool> {
-    let (on, off) = (true, false);
-    one_of(&[("1", on), ("0", off), ("on", on), ("off", off), ("true", on), ("false", off), ("yes", on), ("no", off)])(
-        value,
-    )
-}
-
-fn number(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
-    move |value| {
-        let value = value.to_ascii_lowercase().replace('_', "");
-        let parsed = value.strip_prefix("0x").map_or_else(|| value.parse(), |digits| usize::from_str_radix(digits, 16));
-        parsed.ok().filter(|n| range.contains(n)).ok_or(format!("a number from {} to {}", range.start(), range.end()))
-    }
-}
-
-fn bytes(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
-    move |value| {
-        let size = parse_size::Config::new().with_binary().parse_size(value).ok().map(|size| size as usize);
-        let allowed = || format!("a size such as 64KiB, from {} to {} bytes", range.start(), range.end());
-        size.filter(|size| range.contains(size)).ok_or_else(allowed)
-    }
-}
-
-/// A bare number is seconds, and 0 is no limit.
-fn time(value: &str) -> Parsed<Option<Duration>> {
-    let value = value.to_ascii_lowercase();
-    let parsed = match value.parse() {
-        _ if ["off", "none", "never"].contains(&value.as_str()) => return Ok(None),
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(&value).ok(),
-    };
-    parsed.map(|time| Some(time).filter(|time| !time.is_zero())).ok_or("off, or a time such as 30, 30s or 5m".into())
-}
-
-fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
-    let (low, high) = value.split_once(['-', ':']).unwrap_or((value, value));
-    match (low.trim().parse(), high.trim().parse()) {
-        (Ok(low), Ok(high)) if 0 < low && low <= high => Ok(low..=high),
-        _ => Err("a port, or a range such as 40000-40999".into()),
+        Self::parse(BTreeMap::new(), Vec::new()).expect("the defaults parse")
     }
 }
 
@@ -321,7 +291,7 @@ mod tests {
     fn the_manual_has_every_row() {
         for (name, default, help) in TABLE {
             let row = format!("| `{name}` | `{default}` | {help} |");
-            assert!(include_str!("../docs/settings.md").contains(&row), "docs/settings.md lacks\n{row}");
+            assert!(include_str!("../../docs/settings.md").contains(&row), "docs/settings.md lacks\n{row}");
         }
     }
 }

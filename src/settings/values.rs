@@ -1,0 +1,76 @@
+//! Reading a setting's value. An error is the values that are allowed.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+type Parsed<T> = Result<T, String>;
+
+pub fn text(value: &str) -> Parsed<String> {
+    Ok(value.to_owned())
+}
+
+pub fn or_auto<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Option<T>> {
+    move |value| {
+        let given = (!value.eq_ignore_ascii_case("auto")).then(|| parse(value));
+        given.transpose().map_err(|allowed| format!("auto or {allowed}"))
+    }
+}
+
+pub fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
+    move |value| {
+        let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
+        let names = || choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", ");
+        found.map(|choice| choice.1).ok_or_else(|| format!("one of {}", names()))
+    }
+}
+
+pub fn switch(value: &str) -> Parsed<bool> {
+    let (on, off) = (true, false);
+    one_of(&[("1", on), ("0", off), ("on", on), ("off", off), ("true", on), ("false", off), ("yes", on), ("no", off)])(
+        value,
+    )
+}
+
+pub fn number(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
+    move |value| {
+        let value = value.to_ascii_lowercase().replace('_', "");
+        let parsed = value.strip_prefix("0x").map_or_else(|| value.parse(), |digits| usize::from_str_radix(digits, 16));
+        parsed.ok().filter(|n| range.contains(n)).ok_or(format!("a number from {} to {}", range.start(), range.end()))
+    }
+}
+
+pub fn bytes(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
+    move |value| {
+        let size = parse_size::Config::new().with_binary().parse_size(value).ok().map(|size| size as usize);
+        let allowed = || format!("a size such as 64KiB, from {} to {} bytes", range.start(), range.end());
+        size.filter(|size| range.contains(size)).ok_or_else(allowed)
+    }
+}
+
+/// A bare number is seconds, and 0 is no limit.
+pub fn time(value: &str) -> Parsed<Option<Duration>> {
+    let value = value.to_ascii_lowercase();
+    let parsed = match value.parse() {
+        _ if ["off", "none", "never"].contains(&value.as_str()) => return Ok(None),
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&value).ok(),
+    };
+    parsed.map(|time| Some(time).filter(|time| !time.is_zero())).ok_or("off, or a time such as 30, 30s or 5m".into())
+}
+
+pub fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
+    let (low, high) = value.split_once(['-', ':']).unwrap_or((value, value));
+    match (low.trim().parse(), high.trim().parse()) {
+        (Ok(low), Ok(high)) if 0 < low && low <= high => Ok(low..=high),
+        _ => Err("a port, or a range such as 40000-40999".into()),
+    }
+}
+
+/// Two sizes, either of which may be `never`.
+pub fn two_sizes(value: &str) -> Parsed<[usize; 2]> {
+    let size = |text: &str| {
+        if text.trim().eq_ignore_ascii_case("never") { Some(usize::MAX) } else { bytes(0..=1 << 40)(text.trim()).ok() }
+    };
+    let pair = value.split_once(',').and_then(|(a, b)| Some([size(a)?, size(b)?]));
+    pair.filter(|[a, b]| a <= b).ok_or("two rising sizes, such as 64KiB,1MiB or 64KiB,never".into())
+}
