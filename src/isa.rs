@@ -41,8 +41,10 @@ pub fn kernels() -> &'static str {
     }
 }
 
-/// The bytes of a core's level-2 cache, or a common size where the system does not say.
-pub(crate) fn level_2_cache() -> usize {
-    let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").unwrap_or_default();
-    parse_size::Config::new().with_binary().parse_size(text.trim()).map_or(1 << 20, |size| size as usize)
+/// The bytes of the cache at level 2 or 3, or a common size where the system does not say.
+pub(crate) fn cache_size(level: usize) -> usize {
+    let text =
+        std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size")).unwrap_or_default();
+    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
+    size.map_or(if level == 2 { 1 << 20 } else { 32 << 20 }, |size| size as usize)
 }

@@ -6,13 +6,11 @@ use super::executor::{Stage, Temps};
 use super::node::{Node, Short, Turn};
 use super::offloaded::Offloaded;
 use super::topology::Topology;
+use crate::datatype::signature::ANY;
 use crate::engine::{Group, Kind, Pending};
 use crate::error::Result;
 use crate::offload::Offload;
-use crate::transport::shm::Stamp;
-
-/// Longer blocks of an alltoall go rank to rank, whose rings do not fill up with other ranks' blocks.
-const BOARD_ALLTOALL: usize = 2 << 10;
+use crate::transport::shm::{Board, Stamp};
 
 /// What a communicator's collectives work with. They take turns to hold it, in the order in
 /// which they were called, and one that fails drops it.
@@ -71,8 +69,13 @@ impl Lane {
                     let own = plan.input.as_ref().map(|input| input.region());
                     return node.allgather(turn, own, output.region(), |rank| output.range(rank, size)).await;
                 }
-                (Alltoall, _) if input.len() <= (BOARD_ALLTOALL * size).min(Node::LONGEST_POST) => {
+                (Alltoall, _) if input.len() - input.len() / size <= Board::SLOT => {
                     return node.alltoall(turn, input.region(), output.region()).await;
+                }
+                (Alltoall | Alltoallv, _) if size <= Node::MOST_FOR_ALLTOALLV => {
+                    // The parts of a `v` form have signatures of their own.
+                    let signature = if plan.kind == Alltoall { plan.signature } else { ANY };
+                    return node.alltoallv(Turn { group, stamp: Stamp { digest, signature } }, input, output).await;
                 }
                 _ => {}
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::datatype::signature::ANY;
 use crate::datatype::{Message, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
 use crate::engine::Group;
 use crate::memory::{Access, Registration};
@@ -46,6 +47,12 @@ impl Operand {
             Some(parts) => parts.range(index),
             None => index * (self.len() / count)..(index + 1) * (self.len() / count),
         }
+    }
+
+    /// The fingerprint of a part. Equal parts have none of their own, and are checked as a whole.
+    #[inline]
+    pub fn fingerprint(&self, index: usize) -> u64 {
+        self.parts.as_ref().map_or(ANY, |parts| parts.fingerprint(index))
     }
 
     /// Part `index` of `count`, with its own layout if it has one.

@@ -42,6 +42,9 @@ impl Plan {
         if let Some(op) = &self.op {
             self.reducer = Some(op.bind(&self.input().message)?);
         }
+        if self.output.len() >= group.engine.streamed_from && (self.input.is_some() || self.op.is_none()) {
+            self.output.message.region.stream();
+        }
         let (kind, input, output) = (self.kind, self.input(), &self.output);
         let rooted = matches!(kind, Bcast | Reduce | Gather | Gatherv | Scatter | Scatterv);
         if rooted && self.root >= group.size() {
@@ -162,8 +165,7 @@ impl Stream {
 
     /// This rank's part.
     fn part(operand: &Operand, group: &Group) -> Self {
-        let fingerprint = operand.parts.as_ref().map_or(ANY, |parts| parts.fingerprint(group.rank));
-        Self { len: operand.range(group.rank, group.size()).len(), fingerprint }
+        Self { len: operand.range(group.rank, group.size()).len(), fingerprint: operand.fingerprint(group.rank) }
     }
 }
 

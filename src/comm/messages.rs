@@ -95,8 +95,10 @@ impl Messages {
             Self::Neighbours { edges, sends, receives } => {
                 let mut transfers = Transfers::new(group, pending, group.neighbour_context());
                 let part = |operand: &Operand, index, rank, access| {
-                    let signature = operand.parts.as_ref().map_or(0, |parts| parts.fingerprint(index));
-                    (signature, operand.payload(group, Some(rank), Some(index), operand.part(index, 0), access))
+                    (
+                        operand.fingerprint(index),
+                        operand.payload(group, Some(rank), Some(index), operand.part(index, 0), access),
+                    )
                 };
                 for (index, &(from, tag)) in edges.receives().iter().enumerate() {
                     let (signature, payload) = part(receives, index, from, Access::Write);

@@ -1,5 +1,6 @@
 //! Convertors: between a typed buffer and its packed stream, a piece at a time.
 
+mod fold;
 mod kernel;
 pub(crate) mod local;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+pub(crate) use self::kernel::streaming::copy as copy_past_cache;
 pub use self::local::ReduceConvertor;
 pub(crate) use self::local::Update;
 pub(crate) use self::transfer::{Place, combine, copy};

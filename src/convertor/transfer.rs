@@ -3,18 +3,21 @@
 use std::cell::Cell;
 use std::ptr::copy_nonoverlapping;
 
+use super::fold::{Fold, Operand};
 use super::kernel::Kernels;
 use super::walk::Walk;
 use crate::datatype::Region;
 use crate::error::Result;
 use crate::isa::Isa;
-use crate::op::Reducer;
+use crate::op::{Fused, Reducer};
 
 /// A region, and a position in it.
 pub(crate) type Place<'a> = (&'a Region, usize);
 
 /// The temporary for one operand. It is long enough to hold a tile of a transpose.
 const SCRATCH: usize = 64 << 10;
+/// On its way to a streamed region, this much stays in the level-1 cache.
+const STREAMED_STEP: usize = Reducer::MAX_UNIT;
 /// A run this long repays a seek, so it is worked on where it lies.
 const LONG_RUN: usize = 2 << 10;
 
@@ -43,10 +46,15 @@ impl Region {
         unsafe {
             match self.layout().shape() {
                 _ if len == 0 => {}
+                _ if !PACK && self.is_streamed() => {
+                    let walk = Walk::<PACK> { fold: None, kernels: Kernels::streaming(), readable_gaps: false };
+                    walk.range(self.layout(), self.base(), skip, len, packed);
+                }
                 None if PACK => copy_nonoverlapping(self.base().add(skip), packed, len),
                 None => copy_nonoverlapping(packed, self.base().add(skip), len),
                 Some(_) => {
-                    let walk = Walk::<PACK> { kernels: Kernels::of(isa), readable_gaps: self.readable_gaps() };
+                    let walk =
+                        Walk::<PACK> { fold: None, kernels: Kernels::of(isa), readable_gaps: self.readable_gaps() };
                     walk.range(self.layout(), self.base(), skip, len, packed);
                 }
             }
@@ -72,6 +80,16 @@ fn long_run((region, at): Place, len: &mut usize, unit: usize) -> Option<*mut u8
     })
 }
 
+/// The same for a destination. One that is streamed is left to the walk, which stores past the cache.
+fn long_run_to_write(place: Place, len: &mut usize, unit: usize) -> Option<*mut u8> {
+    if place.0.is_streamed() {
+        *len = (*len).min(STREAMED_STEP - STREAMED_STEP % unit);
+        None
+    } else {
+        long_run(place, len, unit)
+    }
+}
+
 fn with_scratch<R>(work: impl FnOnce([*mut u8; 2]) -> R) -> R {
     thread_local! {
         static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
@@ -91,7 +109,7 @@ pub(crate) fn copy(to: Place, from: Place, len: usize) {
     unsafe {
         if let Some(packed) = contiguous(from, len) {
             to.0.walk::<false>(Isa::best(), to.1, packed, len);
-        } else if let Some(packed) = contiguous(to, len) {
+        } else if let Some(packed) = contiguous(to, len).filter(|_| !to.0.is_streamed()) {
             from.0.walk::<true>(Isa::best(), from.1, packed, len);
         } else {
             copy_scattered(to, from, len);
@@ -108,7 +126,7 @@ fn copy_scattered(to: Place, from: Place, len: usize) {
             unsafe {
                 if let Some(packed) = long_run(from, &mut step, 1) {
                     to.0.walk::<false>(isa, to.1, packed, step);
-                } else if let Some(packed) = long_run(to, &mut step, 1) {
+                } else if let Some(packed) = long_run_to_write(to, &mut step, 1) {
                     from.0.walk::<true>(isa, from.1, packed, step);
                 } else {
                     step = step.min(SCRATCH);
@@ -126,9 +144,61 @@ fn copy_scattered(to: Place, from: Place, len: usize) {
 pub(crate) fn combine(reducer: &Reducer, to: Place, left: Place, right: Place, len: usize) -> Result<()> {
     match (contiguous(to, len), contiguous(left, len), contiguous(right, len)) {
         // SAFETY: each is a run of `len` bytes of its region.
-        (Some(to), Some(left), Some(right)) => unsafe { reducer.apply(to, left, right, len) },
-        _ => combine_scattered(reducer, [to, left, right], len),
+        (Some(run), Some(left), Some(right)) if !to.0.is_streamed() => unsafe { reducer.apply(run, left, right, len) },
+        (run, ..) => match reducer.fused().filter(|_| run.is_none() && len > 0 && suits_one_walk(to, [left, right])) {
+            Some(fused) => {
+                combine_in_place(fused, to, [left, right], len);
+                Ok(())
+            }
+            None => combine_scattered(reducer, [to, left, right], len),
+        },
     }
+}
+
+/// Whether the two are at the same place in the same layout.
+fn is_alike((a, in_a): Place, (b, in_b): Place) -> bool {
+    a.layout().is_like(b.layout()) && a.start() + in_a == b.start() + in_b
+}
+
+/// Between a transpose and a stream, the tiled copy kernels more than repay the scratch.
+fn suits_one_walk(to: Place, operands: [Place; 2]) -> bool {
+    !to.0.layout().is_transposing() || operands.into_iter().all(|operand| is_alike(operand, to))
+}
+
+/// Walks the result's layout once. Only an operand with a third layout is packed first.
+fn combine_in_place(fused: &'static Fused, (to, at): Place, operands: [Place; 2], len: usize) {
+    let distance = |to: *mut u8, from: *mut u8| to.expose_provenance().wrapping_sub(from.addr()) as isize;
+    // `packed` has the address of each operand that is not alike.
+    let walk = |done: usize, len: usize, packed: [Option<*mut u8>; 2]| {
+        // With no stream the walk still steps through one, and the result's span is as long.
+        let stream = packed[0].or(packed[1]).unwrap_or_else(|| std::ptr::with_exposed_provenance_mut(to.span().start));
+        let operand = |i: usize| match packed[i] {
+            Some(address) => Operand::Packed(distance(address, stream)),
+            None => Operand::Typed(distance(operands[i].0.base(), to.base())),
+        };
+        let fold = Fold { fused, operands: [operand(0), operand(1)] };
+        let walk = Walk::<false> { fold: Some(&fold), kernels: Kernels::of(Isa::Portable), readable_gaps: false };
+        // SAFETY: the range is within all three regions.
+        unsafe { walk.range(to.layout(), to.base(), to.start() + at + done, len, stream) }
+    };
+    assert!(at + len <= to.len() && operands.iter().all(|(region, from)| from + len <= region.len()));
+    let runs = operands.map(|place| contiguous(place, len));
+    let is_scattered = [0, 1].map(|i| runs[i].is_none() && !is_alike(operands[i], (to, at)));
+    if is_scattered == [false; 2] {
+        return walk(0, len, runs);
+    }
+    with_scratch(|scratch| {
+        for done in (0..len).step_by(SCRATCH) {
+            let step = SCRATCH.min(len - done);
+            let packed = |i: usize| {
+                // SAFETY: the scratch holds a step.
+                is_scattered[i]
+                    .then(|| unsafe { operands[i].0.walk::<true>(Isa::best(), operands[i].1 + done, scratch[i], step) })
+                    .map_or(runs[i].map(|run| run.wrapping_add(done)), |()| Some(scratch[i]))
+            };
+            walk(done, step, [packed(0), packed(1)]);
+        }
+    });
 }
 
 fn combine_scattered(reducer: &Reducer, places: [Place; 3], len: usize) -> Result<()> {
@@ -137,7 +207,11 @@ fn combine_scattered(reducer: &Reducer, places: [Place; 3], len: usize) -> Resul
         while done < len {
             let mut step = most.min(len - done);
             let [to, left, right] = places.map(|(region, at)| (region, at + done));
-            let direct = [to, left, right].map(|place| long_run(place, &mut step, reducer.unit));
+            let direct = [
+                long_run_to_write(to, &mut step, reducer.unit),
+                long_run(left, &mut step, reducer.unit),
+                long_run(right, &mut step, reducer.unit),
+            ];
             // SAFETY: each address is that of a run of `step` bytes, or of a scratch that holds them.
             unsafe {
                 let packed = |(region, at): Place, scratch| {

@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use super::fold::Fold;
 use super::kernel::{Axis, Kernels};
 use crate::layout::{Layout, Shape, locate};
 
@@ -17,8 +18,9 @@ const RECORD_TILE: usize = 4 << 10;
 const TRANSPOSE_TILE: usize = 2 * CACHE_LINE;
 
 /// A copy from memory to the stream, or without `PACK` the other way.
-#[derive(Clone, Copy)]
-pub(super) struct Walk<const PACK: bool> {
+pub(super) struct Walk<'a, const PACK: bool> {
+    /// Makes an unpacking walk reduce.
+    pub fold: Option<&'a Fold>,
     pub kernels: &'static Kernels,
     pub readable_gaps: bool,
 }
@@ -56,13 +58,13 @@ impl Items<'_> {
     }
 }
 
-impl<const PACK: bool> Walk<PACK> {
+impl<const PACK: bool> Walk<'_, PACK> {
     /// Copies `len` bytes of the stream of `layout`, from packed byte `skip` on.
     ///
     /// # Safety
     /// The layout's first byte is at `memory`, and the range is within its stream and not empty.
     /// Its runs, and `len` bytes at `packed`, are valid for the copy and do not overlap.
-    pub unsafe fn range(self, layout: &Layout, memory: *mut u8, skip: usize, len: usize, packed: *mut u8) {
+    pub unsafe fn range(&self, layout: &Layout, memory: *mut u8, skip: usize, len: usize, packed: *mut u8) {
         // SAFETY: each arm hands on parts of the range, with their own addresses.
         unsafe {
             match layout.shape() {
@@ -80,8 +82,17 @@ impl<const PACK: bool> Walk<PACK> {
                     if head < len {
                         let (last, start) = locate(ends, skip + len - 1);
                         let between = first + 1..last;
-                        let kernel = self.kernels.runs[usize::from(PACK)];
-                        kernel(memory, &offsets[between.clone()], packed.add(head), ends[first], &ends[between]);
+                        let (places, stops) = (&offsets[between.clone()], &ends[between]);
+                        match self.fold() {
+                            Some(fold) => fold.runs(memory, places, packed.add(head), ends[first], stops),
+                            None => self.kernels.runs[usize::from(PACK)](
+                                memory,
+                                places,
+                                packed.add(head),
+                                ends[first],
+                                stops,
+                            ),
+                        }
                         self.run(memory.wrapping_offset(offsets[last]), packed.add(start - skip), skip + len - start);
                     }
                 }
@@ -103,7 +114,7 @@ impl<const PACK: bool> Walk<PACK> {
 
     /// Cuts a range into the end of one item, whole items, and the start of another.
     #[inline]
-    unsafe fn cut(self, items: Items, item: &Layout, memory: *mut u8, skip: usize, len: usize, packed: *mut u8) {
+    unsafe fn cut(&self, items: Items, item: &Layout, memory: *mut u8, skip: usize, len: usize, packed: *mut u8) {
         // SAFETY: the three pieces make up the range.
         unsafe {
             if len == items.count() * item.size {
@@ -127,7 +138,7 @@ impl<const PACK: bool> Walk<PACK> {
         }
     }
 
-    unsafe fn whole(self, mut items: Items, item: &Layout, mut memory: *mut u8, mut packed: *mut u8) {
+    unsafe fn whole(&self, mut items: Items, item: &Layout, mut memory: *mut u8, mut packed: *mut u8) {
         // SAFETY: each way copies every item once. The gaps that `shuffle` loads are readable.
         unsafe {
             let mut pitch = item.span().len().max(CACHE_LINE);
@@ -171,16 +182,17 @@ impl<const PACK: bool> Walk<PACK> {
 
     /// Copies `part` of each of the items, which lie `step` apart in the stream, with the loop over
     /// the items innermost.
-    unsafe fn across(self, items: Items, step: usize, part: &Layout, memory: *mut u8, packed: *mut u8) {
+    unsafe fn across(&self, items: Items, step: usize, part: &Layout, memory: *mut u8, packed: *mut u8) {
         // SAFETY: each arm copies every piece of `part` once for each item.
         unsafe {
             let piece = |child: &Layout, offset, at| {
                 self.across(items, step, child, memory.wrapping_offset(offset), packed.add(at))
             };
             match (part.shape(), items) {
-                (None, Items::Listed(offsets)) => {
-                    self.kernels.listed[usize::from(PACK)](memory, offsets, packed, step, part.size)
-                }
+                (None, Items::Listed(offsets)) => match self.fold() {
+                    Some(fold) => fold.listed(memory, offsets, packed, step, part.size),
+                    None => self.kernels.listed[usize::from(PACK)](memory, offsets, packed, step, part.size),
+                },
                 (None, Items::Strided { count, stride }) => {
                     self.grid(memory, packed, part.size, Self::axis(count, stride, step), Axis::ONCE);
                 }
@@ -189,7 +201,7 @@ impl<const PACK: bool> Walk<PACK> {
                 {
                     let (over_items, over_rows) =
                         (Self::axis(count, stride, step), Self::axis(rows, pitch, child.size));
-                    match (stride == child.size as isize, PACK) {
+                    match (stride == child.size as isize && self.fold().is_none(), PACK) {
                         (true, true) => (self.kernels.transpose)(packed, memory, child.size, over_rows, over_items),
                         (true, false) => (self.kernels.transpose)(memory, packed, child.size, over_items, over_rows),
                         (false, _) => self.grid(memory, packed, child.size, over_items, over_rows),
@@ -215,18 +227,28 @@ impl<const PACK: bool> Walk<PACK> {
         }
     }
 
+    #[inline(always)]
+    fn fold(&self) -> Option<&Fold> {
+        self.fold.filter(|_| !PACK)
+    }
+
     fn axis(count: usize, in_memory: isize, in_stream: usize) -> Axis {
         let (to, from) = if PACK { (in_stream as isize, in_memory) } else { (in_memory, in_stream as isize) };
         Axis { count, to, from }
     }
 
-    unsafe fn grid(self, memory: *mut u8, packed: *mut u8, len: usize, inner: Axis, outer: Axis) {
+    unsafe fn grid(&self, memory: *mut u8, packed: *mut u8, len: usize, inner: Axis, outer: Axis) {
         let (to, from) = if PACK { (packed, memory) } else { (memory, packed) };
         // SAFETY: the axes were made for this direction.
-        unsafe { (self.kernels.grid)(to, from, len, inner, outer) }
+        unsafe {
+            match self.fold() {
+                Some(fold) => fold.grid(memory, packed, len, inner, outer),
+                None => (self.kernels.grid)(to, from, len, inner, outer),
+            }
+        }
     }
 
-    unsafe fn run(self, memory: *mut u8, packed: *mut u8, len: usize) {
+    unsafe fn run(&self, memory: *mut u8, packed: *mut u8, len: usize) {
         // SAFETY: one block.
         unsafe { self.grid(memory, packed, len, Axis::ONCE, Axis::ONCE) }
     }

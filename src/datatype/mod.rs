@@ -25,7 +25,7 @@ pub use self::contents::{Contents, Distribution, Order};
 pub use self::element::{Bool, Element, Located, PairValue, field_of};
 pub use self::parts::{Parts, PartsView, PartsViewMut};
 pub use self::primitive::Primitive;
-pub(crate) use self::region::Region;
+pub(crate) use self::region::{Region, SHORTEST_STREAMED};
 pub(crate) use self::view::{Binding, Message};
 pub use self::view::{View, ViewMut};
 use crate::error::{Error, Result};

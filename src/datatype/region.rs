@@ -16,9 +16,16 @@ pub(crate) struct Region {
     layout: Layout,
     start: usize,
     len: usize,
-    /// 1 if the gaps between the runs may be loaded from. It is a word so that regions copy quickly.
-    readable_gaps: usize,
+    /// Of the two below. It is a word so that regions copy quickly.
+    flags: usize,
 }
+
+/// The gaps between the runs may be loaded from.
+const READABLE_GAPS: usize = 1;
+/// It is too long to stay in the cache, and will not be read before the call ends.
+const STREAMED: usize = 2;
+/// In a shorter run, too many cache lines are only partly written for that to pay.
+pub(crate) const SHORTEST_STREAMED: usize = 512;
 
 impl Region {
     /// # Safety
@@ -26,7 +33,7 @@ impl Region {
     /// The provenance of `origin` has been exposed.
     #[inline]
     pub unsafe fn new(origin: usize, layout: Layout, readable_gaps: bool) -> Self {
-        Self { origin, len: layout.size, layout, start: 0, readable_gaps: readable_gaps.into() }
+        Self { origin, len: layout.size, layout, start: 0, flags: if readable_gaps { READABLE_GAPS } else { 0 } }
     }
 
     /// # Safety
@@ -58,7 +65,7 @@ impl Region {
     #[inline]
     pub(super) unsafe fn within(&self, layout: Layout) -> Self {
         // SAFETY: the promise made for the whole covers the part.
-        unsafe { Self::new(self.origin, layout, self.readable_gaps()) }
+        Self { flags: self.flags, ..unsafe { Self::new(self.origin, layout, false) } }
     }
 
     #[inline]
@@ -79,11 +86,21 @@ impl Region {
 
     #[inline]
     pub fn readable_gaps(&self) -> bool {
-        self.readable_gaps != 0
+        self.flags & READABLE_GAPS != 0
     }
 
     pub fn keep_out_of_gaps(&mut self) {
-        self.readable_gaps = 0;
+        self.flags &= !READABLE_GAPS;
+    }
+
+    #[inline]
+    pub fn is_streamed(&self) -> bool {
+        self.flags & STREAMED != 0
+    }
+
+    /// Makes long stores to it bypass the cache.
+    pub fn stream(&mut self) {
+        self.flags |= if self.layout.mean_run() >= SHORTEST_STREAMED { STREAMED } else { 0 };
     }
 
     /// The address of the layout's first packed byte.

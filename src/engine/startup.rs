@@ -123,7 +123,7 @@ fn hello(settings: &Settings) -> Result<Hello> {
     Ok(Hello {
         host: net::host_id()?,
         settings: settings.shared().map(|each| each.1),
-        cache: crate::isa::level_2_cache() as u64,
+        cache: crate::isa::cache_size(2) as u64,
         cpus,
         key: net::random()?,
     })
@@ -326,6 +326,7 @@ impl Engine {
         let threads: Result<_> = (size > 1).then(start_threads).transpose();
         let cache = hellos.iter().filter(is_here).map(|hello| hello.cache as usize).min().unwrap_or(0);
         let engine = Self {
+            streamed_from: if shape.several_nodes { usize::MAX } else { crate::isa::cache_size(3) / 4 },
             node_segment: settings.node_segment.unwrap_or(cache / 8),
             rank,
             settings,

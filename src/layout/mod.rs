@@ -99,6 +99,11 @@ impl Layout {
         self.node.as_ref().map(|node| &node.shape)
     }
 
+    /// Whether neighbouring items interleave in short runs, as the columns of a matrix do.
+    pub(crate) fn is_transposing(&self) -> bool {
+        matches!(self.shape(), Some(Shape::Stride { stride, child, .. }) if stride.unsigned_abs() < child.span().len().min(64) && child.runs() > 16)
+    }
+
     /// The offset just past the last packed byte.
     #[inline]
     fn end(&self) -> isize {

@@ -118,7 +118,7 @@ impl Layout {
     }
 
     /// Whether the two are known to differ in position alone. Lists are compared by identity.
-    fn is_like(&self, other: &Self) -> bool {
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
         let (Some(a), Some(b)) = (&self.node, &other.node) else {
             return self.size == other.size && self.node.is_none() && other.node.is_none();
         };

@@ -14,7 +14,12 @@ pub(super) type Kernel = unsafe fn(*mut u8, *const u8, *const u8, usize);
 /// Whole blocks are loaded before any is stored, so the compiler can vectorise although `to` may
 /// be an operand.
 #[inline(always)]
-unsafe fn portable<T: Pod, R: Rule<T>, const N: usize>(to: *mut u8, left: *const u8, right: *const u8, len: usize) {
+pub(super) unsafe fn portable<T: Pod, R: Rule<T>, const N: usize>(
+    to: *mut u8,
+    left: *const u8,
+    right: *const u8,
+    len: usize,
+) {
     let (to, left, right, count) = (to.cast::<T>(), left.cast::<T>(), right.cast::<T>(), len / size_of::<T>());
     let mut i = 0;
     // SAFETY: every access is unaligned and within the `count` elements that the caller vouches for.
@@ -24,10 +29,18 @@ unsafe fn portable<T: Pod, R: Rule<T>, const N: usize>(to: *mut u8, left: *const
                 (left.add(i).cast::<[T; N]>().read_unaligned(), right.add(i).cast::<[T; N]>().read_unaligned());
             to.add(i).cast::<[T; N]>().write_unaligned(R::block(a, b));
             i += N;
+            // Without this the compiler vectorises across blocks, by gathering lanes, which is three times slower.
+            std::hint::black_box(());
         }
-        while i < count {
+        while N > 4 && i + 4 <= count {
+            let (a, b) =
+                (left.add(i).cast::<[T; 4]>().read_unaligned(), right.add(i).cast::<[T; 4]>().read_unaligned());
+            to.add(i).cast::<[T; 4]>().write_unaligned(R::block(a, b));
+            i += 4;
+        }
+        // The compiler would otherwise prepare a long vector loop for the last three.
+        for i in (i..count).take(N.min(4)) {
             to.add(i).write_unaligned(R::one(left.add(i).read_unaligned(), right.add(i).read_unaligned()));
-            i += 1;
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Reduction operators, and their kernels over packed bytes.
 
+mod fused;
 mod kernel;
 mod rules;
 #[cfg(test)]
 mod tests;
 mod user;
 
+pub(crate) use self::fused::{Fused, Sweep};
 pub use self::user::UserOp;
 use crate::datatype::signature::{Signature, compatible};
 use crate::datatype::{Makeup, Message, Primitive};
@@ -125,9 +127,11 @@ impl Op {
             (Self::Replace | Self::NoOp, _) => {
                 refuse!(Argument, "{self} is for accumulates, and is no reduction; use bcast")
             }
-            (_, Makeup::Nothing) => (1, Function::Builtin(|_, _, _, _| ())),
+            (_, Makeup::Nothing) => (1, Function::Builtin(|_, _, _, _| (), None)),
             (op, Makeup::Only(primitive)) => match kernel::select(op, primitive, Isa::best()) {
-                Some(kernel) => (primitive.size(), Function::Builtin(kernel)),
+                Some(kernel) => {
+                    (primitive.size(), Function::Builtin(kernel, fused::select(op, primitive, Isa::best())))
+                }
                 None => return Err(op.undefined_on(primitive)),
             },
             (op, Makeup::Mixed) => {
@@ -178,13 +182,18 @@ pub(crate) struct Reducer {
 
 #[derive(Clone)]
 enum Function {
-    Builtin(kernel::Kernel),
+    Builtin(kernel::Kernel, Option<&'static Fused>),
     User(UserOp),
 }
 
 impl Reducer {
     /// An element has to fit in the smallest staging slot.
     pub const MAX_UNIT: usize = 8 << 10;
+
+    /// The loops that work on layouts where they lie, if the op has them.
+    pub fn fused(&self) -> Option<&'static Fused> {
+        if let Function::Builtin(_, fused) = self.function { fused } else { None }
+    }
 
     pub fn is_closure(&self) -> bool {
         matches!(self.function, Function::User(_))
@@ -204,7 +213,7 @@ impl Reducer {
         // SAFETY: the caller's promise is the one that both need.
         unsafe {
             match &self.function {
-                Function::Builtin(kernel) => kernel(to, left, right, len),
+                Function::Builtin(kernel, _) => kernel(to, left, right, len),
                 Function::User(user) => user.apply(to, left, right, len)?,
             }
         }

@@ -16,6 +16,10 @@ pub mod datatype {
 
 pub mod convertor {
     pub type Place<'a> = (&'a super::Region, usize);
+
+    pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
+        to.copy_from_slice(from);
+    }
 }
 
 pub mod transport {

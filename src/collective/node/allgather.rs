@@ -31,9 +31,7 @@ impl Node {
         range: impl Fn(usize) -> Range<usize>,
     ) -> Result<()> {
         for rank in self.others() {
-            if !self.fetch_quickly(turn, rank, round) {
-                self.fetch(turn, rank, round).await?;
-            }
+            self.fetch(turn, rank, round).await?;
             self.take(turn, rank, round, output, range(rank))?;
         }
         Ok(())

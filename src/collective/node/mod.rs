@@ -5,6 +5,7 @@
 
 mod allgather;
 mod alltoall;
+mod alltoallv;
 mod bcast;
 mod reduce;
 
@@ -57,6 +58,9 @@ struct Neighbour {
     post: Post,
     /// Its heap, once it has lent from it.
     heap: Option<(Region, Segment)>,
+    /// In an alltoallv, where its block lies in this rank's stream, and this rank's in its.
+    sent: Range<usize>,
+    due: Range<usize>,
 }
 
 /// How a call's stream is cut, and which rounds the pieces take.
@@ -99,8 +103,13 @@ impl Node {
         let segment = group.share(neighbours, Board::bytes_for(neighbours.len())).await?;
         let board =
             Board::new(segment, neighbours.partition_point(|&rank| rank < group.rank), group.engine.bell.clone());
-        let ranks =
-            neighbours.iter().map(|&rank| Neighbour { job_rank: group.job_rank(rank), post: Post::Copied, heap: None });
+        let ranks = neighbours.iter().map(|&rank| Neighbour {
+            job_rank: group.job_rank(rank),
+            post: Post::Copied,
+            heap: None,
+            sent: 0..0,
+            due: 0..0,
+        });
         let quick_looks = if group.engine.crowded { 0 } else { QUICK_LOOKS };
         Ok(Self {
             board,

@@ -7,6 +7,7 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod portable;
+pub(crate) mod streaming;
 
 use crate::isa::Isa;
 use crate::layout::Layout;
@@ -44,6 +45,10 @@ pub(super) struct Kernels {
 }
 
 impl Kernels {
+    pub fn streaming() -> &'static Self {
+        &streaming::KERNELS
+    }
+
     #[inline]
     pub fn of(isa: Isa) -> &'static Self {
         match isa {

@@ -116,28 +116,62 @@ impl Board {
     /// The place of a rank's post of `len` bytes.
     #[inline]
     pub fn place(&self, rank: usize, round: u64, len: usize) -> Place<'_> {
-        let slot = rank * PER_RANK + SLOTS_AT + (round % CELLS) as usize * SLOT;
-        (&self.region, if len <= INLINE { Self::cell_offset(rank, round) + INLINE_AT } else { slot })
+        if len <= INLINE { (&self.region, Self::cell_offset(rank, round) + INLINE_AT) } else { self.slot(rank, round) }
+    }
+
+    /// The place of a long post, and of any that [`post_in_slot`](Self::post_in_slot) has made.
+    #[inline]
+    pub fn slot(&self, rank: usize, round: u64) -> Place<'_> {
+        (&self.region, rank * PER_RANK + SLOTS_AT + (round % CELLS) as usize * SLOT)
+    }
+
+    /// Publishes `len` bytes that `fill` writes, for readers that do not know how many they are.
+    #[inline]
+    pub fn post_in_slot(&mut self, round: u64, stamp: Stamp, len: usize, fill: impl FnOnce(&mut [u8])) {
+        self.deliver(round, len, None, fill);
+        self.publish(round, stamp, Post::Copied);
+    }
+
+    /// `source` has the bytes if they are one run.
+    #[inline]
+    fn deliver(&mut self, round: u64, len: usize, source: Option<&[u8]>, fill: impl FnOnce(&mut [u8])) {
+        let at = self.slot(self.me, round).1;
+        assert!(at + len <= self.segment.len());
+        // SAFETY: the slot lies in the board, and no rank reads it until it is published.
+        let slot = unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(at), len) };
+        self.courier.deliver((round % CELLS) as usize, slot, source, fill);
     }
 
     /// Packs `range` of a region into this rank's place for a round, and publishes it.
     #[inline]
     pub fn post(&mut self, round: u64, stamp: Stamp, from: &Region, range: Range<usize>) {
-        let len = range.len();
-        let at = self.place(self.me, round, len).1;
-        assert!(at + len <= self.segment.len());
-        // SAFETY: the place lies in the board, and no rank reads it until it is published.
-        let place = unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(at), len) };
+        // SAFETY: it is a run of the region.
+        let run = from.as_run(range.clone()).map(|run| unsafe { std::slice::from_raw_parts(run, range.len()) });
+        self.post_with(round, stamp, range.len(), run, |room| from.pack(range.start, room));
+    }
+
+    /// The same for `len` bytes that `fill` writes. `source` has them if they are one run.
+    #[inline]
+    pub fn post_with(
+        &mut self,
+        round: u64,
+        stamp: Stamp,
+        len: usize,
+        source: Option<&[u8]>,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
         if len <= INLINE {
             // A waiting reader takes the line away between any two stores, so they are made in one burst.
             let mut packed = [0; INLINE];
-            from.pack(range.start, &mut packed[..len]);
-            let words = self.segment.words::<{ INLINE / 8 }>(at).iter().zip(packed.as_chunks().0);
+            fill(&mut packed[..len]);
+            let words = self
+                .segment
+                .words::<{ INLINE / 8 }>(self.place(self.me, round, len).1)
+                .iter()
+                .zip(packed.as_chunks().0);
             words.take(len.div_ceil(8)).for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
         } else {
-            // SAFETY: it is a run of the region.
-            let run = from.as_run(range.clone()).map(|run| unsafe { std::slice::from_raw_parts(run, len) });
-            self.courier.deliver((round % CELLS) as usize, place, run, |room| from.pack(range.start, room));
+            self.deliver(round, len, source, fill);
         }
         self.publish(round, stamp, Post::Copied);
         // The next post is likely to be like this one.

@@ -6,6 +6,8 @@
 
 use std::time::Instant;
 
+use crate::convertor::copy_past_cache as bypass;
+
 /// A shorter payload is over before the choice matters.
 const SHORTEST: usize = 2 << 10;
 /// Bypassing makes the reader's loads dearer, so it has to save the writer this many times over.
@@ -76,28 +78,6 @@ impl Courier {
             choice.laps_bypassed < TRIAL_LAPS || choice.bypassing.is_some_and(|best| ordinary > ADVANTAGE * best);
         choice.has_timed_bypass = !is_control;
     }
-}
-
-/// Copies with stores that bypass the cache, and orders them before whatever is stored next.
-#[cfg(target_arch = "x86_64")]
-fn bypass(to: &mut [u8], from: &[u8]) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-    assert_eq!(to.len(), from.len());
-    // SAFETY: any bits are valid in a vector, and each load is of 16 bytes of `from`.
-    unsafe {
-        let (head, lanes, tail) = to.align_to_mut::<__m128i>();
-        head.copy_from_slice(&from[..head.len()]);
-        tail.copy_from_slice(&from[from.len() - tail.len()..]);
-        for (lane, source) in lanes.iter_mut().zip(from[head.len()..].chunks_exact(16)) {
-            _mm_stream_si128(lane, _mm_loadu_si128(source.as_ptr().cast()));
-        }
-        _mm_sfence();
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn bypass(to: &mut [u8], from: &[u8]) {
-    to.copy_from_slice(from);
 }
 
 /// Starts to fetch a line for writing, so that the store which needs it will not wait.
