@@ -82,8 +82,11 @@ fn every_kernel_copies_its_runs_and_touches_nothing_else() {
                 let origin = typed.bytes().as_mut_ptr().expose_provenance().wrapping_add(origin);
                 // SAFETY: the layout spans `typed` exactly, and `stream` has `len` bytes.
                 unsafe {
-                    let (region, packed) =
+                    let (mut region, packed) =
                         (Region::new(origin, datatype.compiled().clone(), true), stream.bytes().as_mut_ptr());
+                    if matches!(isa, Isa::Portable) && at_end {
+                        region.stream();
+                    }
                     if pack {
                         region.walk::<true>(isa, start, packed, len)
                     } else {
@@ -127,5 +130,48 @@ fn every_reduction_stays_between_guard_pages() {
             crate::reduce(from, datatype.view_mut_at(into.bytes(), origin, 1).unwrap(), op.clone()).unwrap();
             assert!(into.bytes() == expected, "{op} on {datatype}");
         }
+    }
+}
+
+#[test]
+fn any_three_layouts_combine_in_place_or_streamed() {
+    const COUNT: usize = 24_000;
+    let mut rng = fastrand::Rng::with_seed(3);
+    let list: Vec<_> = (0..COUNT / 3).map(|i| (i * 7 + i * i % 4).to_string()).collect();
+    let layouts = [
+        "contiguous(24000,i64)".into(),
+        "vector(24000,1,2,i64)".into(),
+        "vector(12000,2,3,i64)".into(),
+        "vector(240,100,101,i64)".into(),
+        "vector(8,3000,3001,i64)".into(),
+        "contiguous(150,resized(0,8,vector(160,1,150,i64)))".into(),
+        "indexed([9000,1,14999],[20000,0,2],i64)".into(),
+        format!("indexed_block(3,[{}],i64)", list.join(",")),
+    ]
+    .map(|text: String| text.parse::<Datatype>().unwrap());
+    for _ in 0..300 {
+        let to = rng.choice(&layouts).unwrap();
+        let mut operand = || if rng.bool() { to } else { rng.choice(&layouts).unwrap() };
+        let types = [to, operand(), operand()];
+        let mut memory = types.map(|each| (0..each.true_extent() / 8).map(|_| rng.i64(-99..99)).collect::<Vec<_>>());
+        let len = rng.usize(1..=COUNT);
+        let (start, is_shifted) = (rng.usize(..=COUNT - len), rng.bool());
+        let starts = [start, start, if is_shifted { rng.usize(..=COUNT - len) } else { start }];
+        let [into, left, right] = [0, 1, 2].map(|i| {
+            let all = types[i].compiled().cursor().flat_map(|run| (run.offset as usize / 8..).take(run.len / 8));
+            all.skip(starts[i]).take(len).collect::<Vec<_>>()
+        });
+        let mut expected = memory[0].clone();
+        (0..len).for_each(|i| expected[into[i]] = memory[1][left[i]] + memory[2][right[i]]);
+
+        let mut views = types.iter().zip(&mut memory).map(|(each, data)| each.view_mut(data).unwrap());
+        let mut messages = [(); 3].map(|()| views.next().unwrap().message);
+        if rng.bool() {
+            messages[0].region.stream();
+        }
+        let (reducer, [to, left, right]) =
+            (crate::Op::Sum.bind(&messages[0]).unwrap(), [0, 1, 2].map(|i| (&messages[i].region, starts[i] * 8)));
+        transfer::combine(&reducer, to, left, right, len * 8).unwrap();
+        assert!(memory[0] == expected, "{len} from {starts:?} of {:?}", types.map(Datatype::true_extent));
     }
 }

@@ -160,9 +160,9 @@ fn is_alike((a, in_a): Place, (b, in_b): Place) -> bool {
     a.layout().is_like(b.layout()) && a.start() + in_a == b.start() + in_b
 }
 
-/// Between a transpose and a stream, the tiled copy kernels more than repay the scratch.
+/// Between a layout and a stream, a special copy kernel more than repays the scratch.
 fn suits_one_walk(to: Place, operands: [Place; 2]) -> bool {
-    !to.0.layout().is_transposing() || operands.into_iter().all(|operand| is_alike(operand, to))
+    !to.0.layout().has_special_kernel() || operands.into_iter().all(|operand| is_alike(operand, to))
 }
 
 /// Walks the result's layout once. Only an operand with a third layout is packed first.

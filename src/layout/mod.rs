@@ -99,9 +99,16 @@ impl Layout {
         self.node.as_ref().map(|node| &node.shape)
     }
 
-    /// Whether neighbouring items interleave in short runs, as the columns of a matrix do.
-    pub(crate) fn is_transposing(&self) -> bool {
-        matches!(self.shape(), Some(Shape::Stride { stride, child, .. }) if stride.unsigned_abs() < child.span().len().min(64) && child.runs() > 16)
+    /// Whether a copy kernel far outruns a plain loop: on a transpose, a list of short blocks, or blocks of under a word.
+    pub(crate) fn has_special_kernel(&self) -> bool {
+        match self.shape() {
+            Some(Shape::Stride { stride, child, .. }) => {
+                child.size < 8 || stride.unsigned_abs() < child.span().len().min(64) && child.runs() > 16
+            }
+            Some(Shape::Index { child, .. }) => child.size < 64,
+            Some(Shape::Concat { parts, .. }) => parts[0].has_special_kernel(),
+            _ => false,
+        }
     }
 
     /// The offset just past the last packed byte.

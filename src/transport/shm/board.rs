@@ -145,8 +145,9 @@ impl Board {
     /// Packs `range` of a region into this rank's place for a round, and publishes it.
     #[inline]
     pub fn post(&mut self, round: u64, stamp: Stamp, from: &Region, range: Range<usize>) {
-        // SAFETY: it is a run of the region.
-        let run = from.as_run(range.clone()).map(|run| unsafe { std::slice::from_raw_parts(run, range.len()) });
+        let run = from.as_run(range.clone()).filter(|_| range.len() > INLINE);
+        // SAFETY: it is a run of the region, and not an empty one, which may have no address.
+        let run = run.map(|run| unsafe { std::slice::from_raw_parts(run, range.len()) });
         self.post_with(round, stamp, range.len(), run, |room| from.pack(range.start, room));
     }
 

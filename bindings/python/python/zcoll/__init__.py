@@ -29,4 +29,4 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
     lens = [int(length) for length in np.atleast_1d(np.asarray(shape))]
     if any(length < 0 for length in lens):
         raise ValueError(f"the shape {shape} has a negative length")
-    return np.ndarray(lens, element, buffer=Memory(math.prod(lens) * element.itemsize))
+    return np.ndarray(lens, element, buffer=memoryview(Memory(math.prod(lens) * element.itemsize)))
