@@ -51,11 +51,7 @@ impl Lane {
                 (Barrier | Allreduce | Reduce, Some(reducer)) => {
                     let (root, input, output) =
                         ((plan.kind == Reduce).then_some(plan.root), input.region(), output.region());
-                    return match if root.is_none() {
-                        node.try_short(turn, reducer, input, output)?
-                    } else {
-                        Short::NotPosted
-                    } {
+                    return match node.try_short(turn, reducer, input, output, root)? {
                         Short::Done => Ok(()),
                         Short::Posted => node.finish_short(turn, reducer, input, output).await,
                         Short::NotPosted => node.reduce(turn, reducer, input, output, root).await,

@@ -23,6 +23,11 @@ pub enum Short {
 }
 
 impl Node {
+    #[inline]
+    fn is_short(&self, len: usize) -> bool {
+        len * (self.board.size - 1) <= READ_ALL
+    }
+
     /// With a root, only its output is touched.
     #[inline]
     pub async fn reduce(
@@ -33,7 +38,7 @@ impl Node {
         output: &Region,
         root: Option<usize>,
     ) -> Result<()> {
-        if self.board.size == 2 || input.len() * (self.board.size - 1) <= READ_ALL {
+        if self.board.size == 2 || self.is_short(input.len()) {
             self.reduce_whole(turn, reducer, input, output, root).await
         } else {
             self.reduce_shares(turn, reducer, input, output, root).await
@@ -43,9 +48,16 @@ impl Node {
     /// Posts a short allreduce and finishes it on the spot, if the other ranks' posts come at once.
     /// Otherwise [`finish_short`](Self::finish_short) has to be awaited.
     #[inline]
-    pub fn try_short(&mut self, turn: Turn, reducer: &Reducer, input: &Region, output: &Region) -> Result<Short> {
+    pub fn try_short(
+        &mut self,
+        turn: Turn,
+        reducer: &Reducer,
+        input: &Region,
+        output: &Region,
+        root: Option<usize>,
+    ) -> Result<Short> {
         let (round, len) = (self.board.first_round(1), input.len());
-        if len * (self.board.size - 1) > READ_ALL || self.board.laggard(Board::room_for(round + 1)).is_some() {
+        if root.is_some() || !self.is_short(len) || self.board.laggard(Board::room_for(round + 1)).is_some() {
             return Ok(Short::NotPosted);
         }
         self.post(turn, round, input, 0..len, None);

@@ -195,8 +195,9 @@ fn survivors_agree_however_many_die_while_they_shrink() {
                 threads.spawn(|| {
                     if !survivors.contains(&rank) {
                         std::thread::sleep(Duration::from_micros(if rank == first { 0 } else { delay }));
-                        setup.fabric.iter().for_each(|fabric| fabric.unplug(rank));
+                        // The other way round it would for a moment be alive and cut off, which fails a shrink.
                         engine.crash();
+                        setup.fabric.iter().for_each(|fabric| fabric.unplug(rank));
                     }
                 });
                 let mut ranks = Vec::new();
@@ -206,7 +207,7 @@ fn survivors_agree_however_many_die_while_they_shrink() {
                         ranks.clear();
                         match comm.shrink() {
                             Ok(smaller) => comm = smaller,
-                            Err(error) => assert!(engine.has_crashed(), "{error}"),
+                            Err(error) => assert!(!survivors.contains(&rank), "{error}"),
                         }
                     }
                 }

@@ -73,7 +73,7 @@ fn by_size(area: &Area, suite: &str, unit: &str, cases: &[(String, Row)], values
         .build_cartesian_2d(around(sizes()).log_scale(), around(values.iter().flatten().copied()).log_scale())?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .x_desc("bytes")
         .y_desc(unit)
         .x_label_formatter(&number)
@@ -99,7 +99,7 @@ fn by_case(area: &Area, suite: &str, unit: &str, cases: &[(String, Row)], values
         cases.get((rows - 1 - row) as usize).map_or(String::new(), |case| case.0.replace(char::is_control, " "))
     };
     let mut mesh = chart.configure_mesh();
-    mesh.max_light_lines(0)
+    mesh.light_line_style(TRANSPARENT)
         .x_desc(unit)
         .x_label_formatter(&number)
         .y_labels(cases.len() + 4)
