@@ -33,9 +33,9 @@ fn posted<T>(
 fn counts_for_each_mib() {
     // A layout, whether it is in a `Buffer`, and the most doorbells for each MiB.
     let cases = [
-        ("contiguous(1048576,f64)", true, 2.0),
-        ("contiguous(1048576,f64)", false, 2.0),
-        ("vector(256,4096,8192,f64)", true, 5.0),
+        ("contiguous(1048576,f64)", true, 1.0),
+        ("contiguous(1048576,f64)", false, 1.0),
+        ("vector(256,4096,8192,f64)", true, 4.0),
         ("vector(4096,256,384,f64)", true, 40.0),
         ("vector(1048576,1,2,f64)", true, 40.0),
     ];
