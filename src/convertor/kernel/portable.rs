@@ -16,17 +16,17 @@ pub(super) static KERNELS: Kernels = Kernels {
 
 /// From here up the C library's `memcpy` has paid for its call and its own choice of method.
 const LIBRARY_COPY: usize = 64 << 10;
+/// The blocks in one turn of the loop that deals out words.
+const DEALT: usize = 8;
 
-/// Copies `len` bytes as one move of `N`, or with `TWICE` as two that overlap. `N` is 0 for a loop.
+/// Copies `len` bytes as a move of `N` and one of `TAIL`, which may overlap it. `N` is 0 for a loop.
 #[inline(always)]
-unsafe fn block<const N: usize, const TWICE: bool>(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: `by_size!` picks an `N` that is at most `len`, and 0 only above 128.
+unsafe fn block<const N: usize, const TAIL: usize>(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: `by_size!` picks an `N` and a `TAIL` of at most `len`, and an `N` of 0 only above 128.
     unsafe {
         if N > 0 {
             copy_nonoverlapping(from, to, N);
-            if TWICE {
-                copy_nonoverlapping(from.add(len - N), to.add(len - N), N);
-            }
+            copy_nonoverlapping(from.add(len - TAIL), to.add(len - TAIL), TAIL);
         } else if len >= LIBRARY_COPY {
             copy_nonoverlapping(from, to, len);
         } else {
@@ -47,20 +47,26 @@ unsafe fn block<const N: usize, const TWICE: bool>(to: *mut u8, from: *const u8,
 macro_rules! by_size {
     ($len:expr, $function:ident $(::<$extra:ident>)? ($($argument:expr),*)) => {
         match $len {
-            1 => $function::<1, false $(, $extra)?>($($argument),*),
-            2 => $function::<2, false $(, $extra)?>($($argument),*),
-            3 => $function::<2, true $(, $extra)?>($($argument),*),
-            4 => $function::<4, false $(, $extra)?>($($argument),*),
-            5..=7 => $function::<4, true $(, $extra)?>($($argument),*),
-            8 => $function::<8, false $(, $extra)?>($($argument),*),
-            9..=15 => $function::<8, true $(, $extra)?>($($argument),*),
-            16 => $function::<16, false $(, $extra)?>($($argument),*),
-            17..=31 => $function::<16, true $(, $extra)?>($($argument),*),
-            32 => $function::<32, false $(, $extra)?>($($argument),*),
-            33..=64 => $function::<32, true $(, $extra)?>($($argument),*),
-            65..=128 => $function::<64, true $(, $extra)?>($($argument),*),
+            1 => $function::<1, 0 $(, $extra)?>($($argument),*),
+            2 => $function::<2, 0 $(, $extra)?>($($argument),*),
+            3 => $function::<2, 1 $(, $extra)?>($($argument),*),
+            4 => $function::<4, 0 $(, $extra)?>($($argument),*),
+            5..=7 => $function::<4, 4 $(, $extra)?>($($argument),*),
+            8 => $function::<8, 0 $(, $extra)?>($($argument),*),
+            9..=12 => $function::<8, 4 $(, $extra)?>($($argument),*),
+            13..=15 => $function::<8, 8 $(, $extra)?>($($argument),*),
+            16 => $function::<16, 0 $(, $extra)?>($($argument),*),
+            17..=24 => $function::<16, 8 $(, $extra)?>($($argument),*),
+            25..=31 => $function::<16, 16 $(, $extra)?>($($argument),*),
+            32 => $function::<32, 0 $(, $extra)?>($($argument),*),
+            33..=40 => $function::<32, 8 $(, $extra)?>($($argument),*),
+            41..=48 => $function::<32, 16 $(, $extra)?>($($argument),*),
+            49..=64 => $function::<32, 32 $(, $extra)?>($($argument),*),
+            65..=80 => $function::<64, 16 $(, $extra)?>($($argument),*),
+            81..=96 => $function::<64, 32 $(, $extra)?>($($argument),*),
+            97..=128 => $function::<64, 64 $(, $extra)?>($($argument),*),
             0 => {}
-            _ => $function::<0, false $(, $extra)?>($($argument),*),
+            _ => $function::<0, 0 $(, $extra)?>($($argument),*),
         }
     };
 }
@@ -68,7 +74,7 @@ macro_rules! by_size {
 #[inline(always)]
 pub(super) unsafe fn grid(to: *mut u8, from: *const u8, len: usize, inner: Axis, outer: Axis) {
     #[inline(always)]
-    unsafe fn sized<const N: usize, const TWICE: bool>(
+    unsafe fn sized<const N: usize, const TAIL: usize>(
         to: *mut u8,
         from: *const u8,
         len: usize,
@@ -77,9 +83,25 @@ pub(super) unsafe fn grid(to: *mut u8, from: *const u8, len: usize, inner: Axis,
     ) {
         for row in 0..outer.count as isize {
             let (mut to, mut from) = (to.wrapping_offset(row * outer.to), from.wrapping_offset(row * outer.from));
-            for _ in 0..inner.count {
+            let mut left = inner.count;
+            // Tiny blocks that are adjacent at the source are loaded a word at a time, and dealt out.
+            while TAIL == 0 && matches!(N, 1 | 2 | 4) && inner.from == N as isize && left >= DEALT {
+                for _ in 0..DEALT * N / 8 {
+                    // SAFETY: the word is `8 / N` of the blocks named, and each goes to its place.
+                    unsafe {
+                        let word = from.cast::<u64>().read_unaligned().to_le();
+                        for shift in (0..64).step_by(8 * N) {
+                            copy_nonoverlapping((word >> shift).to_le_bytes().as_ptr(), to, N);
+                            to = to.wrapping_offset(inner.to);
+                        }
+                    }
+                    from = from.wrapping_add(8);
+                }
+                left -= DEALT;
+            }
+            for _ in 0..left {
                 // SAFETY: this is one of the blocks named.
-                unsafe { block::<N, TWICE>(to, from, len) };
+                unsafe { block::<N, TAIL>(to, from, len) };
                 (to, from) = (to.wrapping_offset(inner.to), from.wrapping_offset(inner.from));
             }
         }
@@ -162,7 +184,7 @@ pub(super) unsafe fn listed<const PACK: bool>(
     len: usize,
 ) {
     #[inline(always)]
-    unsafe fn sized<const N: usize, const TWICE: bool, const PACK: bool>(
+    unsafe fn sized<const N: usize, const TAIL: usize, const PACK: bool>(
         memory: *mut u8,
         offsets: &[isize],
         mut packed: *mut u8,
@@ -173,7 +195,7 @@ pub(super) unsafe fn listed<const PACK: bool>(
             let (to, from) =
                 if PACK { (packed, memory.wrapping_offset(offset)) } else { (memory.wrapping_offset(offset), packed) };
             // SAFETY: this is one of the blocks named.
-            unsafe { block::<N, TWICE>(to, from, len) };
+            unsafe { block::<N, TAIL>(to, from, len) };
             packed = packed.wrapping_add(step);
         }
     }
@@ -196,14 +218,14 @@ pub(super) unsafe fn runs<const PACK: bool>(
         // SAFETY: this is one of the runs named, and no run is empty.
         unsafe {
             match len {
-                129.. => block::<0, false>(to, from, len),
-                65.. => block::<64, true>(to, from, len),
-                32.. => block::<32, true>(to, from, len),
-                16.. => block::<16, true>(to, from, len),
-                8.. => block::<8, true>(to, from, len),
-                4.. => block::<4, true>(to, from, len),
-                2.. => block::<2, true>(to, from, len),
-                _ => block::<1, false>(to, from, len),
+                129.. => block::<0, 0>(to, from, len),
+                65.. => block::<64, 64>(to, from, len),
+                32.. => block::<32, 32>(to, from, len),
+                16.. => block::<16, 16>(to, from, len),
+                8.. => block::<8, 8>(to, from, len),
+                4.. => block::<4, 4>(to, from, len),
+                2.. => block::<2, 2>(to, from, len),
+                _ => block::<1, 0>(to, from, len),
             }
         }
         (packed, start) = (packed.wrapping_add(len), end);
