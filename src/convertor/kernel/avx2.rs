@@ -1,4 +1,4 @@
-//! The copy loops with 32-byte registers, and byte shuffles for short strides.
+//! The copy loops with 32-byte registers, transposes within them, and byte shuffles for short strides.
 //! The contract is in the parent module.
 
 use std::arch::x86_64::*;
@@ -24,7 +24,55 @@ unsafe fn grid(to: *mut u8, from: *const u8, len: usize, inner: Axis, outer: Axi
 #[target_feature(enable = "avx2")]
 unsafe fn transpose(to: *mut u8, from: *const u8, len: usize, inner: Axis, outer: Axis) {
     // SAFETY: the contract is passed on.
-    unsafe { portable::transpose(to, from, len, inner, outer) }
+    unsafe {
+        match len {
+            4 => transpose_in_registers::<4>(to, from, inner, outer),
+            8 => transpose_in_registers::<2>(to, from, inner, outer),
+            16 => transpose_in_registers::<1>(to, from, inner, outer),
+            _ => portable::transpose(to, from, len, inner, outer),
+        }
+    }
+}
+
+/// For blocks of which `N` fill a lane. A tile is four by four squares, each a lane wide.
+#[target_feature(enable = "avx2")]
+unsafe fn transpose_in_registers<const N: usize>(to: *mut u8, from: *const u8, inner: Axis, outer: Axis) {
+    // Interleaving the two halves of the rows, log2(N) times over, transposes the square in each lane.
+    let flip = |mut rows: [__m256i; N]| {
+        for _ in 0..N.ilog2() {
+            let before = rows;
+            for i in 0..N / 2 {
+                let (a, b) = (before[i], before[i + N / 2]);
+                (rows[2 * i], rows[2 * i + 1]) = match N {
+                    2 => (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)),
+                    _ => (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)),
+                };
+            }
+        }
+        rows
+    };
+    // SAFETY: a whole tile has `4 * N` rows of four lanes, at its source and at its destination.
+    unsafe {
+        portable::in_tiles(to, from, LANE / N, inner, outer, 4 * N, |to, from| {
+            let mut squares = [[[_mm256_setzero_si256(); N]; 2]; 4];
+            for row in 0..4 * N {
+                let line = from.offset(row as isize * inner.from).cast::<__m256i>();
+                squares[row / N][0][row % N] = _mm256_loadu_si256(line);
+                squares[row / N][1][row % N] = _mm256_loadu_si256(line.add(1));
+            }
+            for half in 0..2 {
+                let [a, b, c, d] =
+                    [flip(squares[0][half]), flip(squares[1][half]), flip(squares[2][half]), flip(squares[3][half])];
+                for i in 0..N {
+                    let line = |lane| to.offset(((2 * half + lane) * N + i) as isize * outer.to).cast::<[__m256i; 2]>();
+                    let low = |left, right| _mm256_permute2x128_si256::<0x20>(left, right);
+                    let high = |left, right| _mm256_permute2x128_si256::<0x31>(left, right);
+                    line(0).write_unaligned([low(a[i], b[i]), low(c[i], d[i])]);
+                    line(1).write_unaligned([high(a[i], b[i]), high(c[i], d[i])]);
+                }
+            }
+        });
+    }
 }
 
 #[target_feature(enable = "avx2")]

@@ -110,21 +110,14 @@ pub(super) unsafe fn grid(to: *mut u8, from: *const u8, len: usize, inner: Axis,
     unsafe { by_size!(len, sized(to, from, len, inner, outer)) }
 }
 
-/// Goes through square tiles a cache line wide. Each line is loaded once and stored once, so rows
-/// a power of two apart, which share a cache set, do not evict each other half used.
 #[inline(always)]
 pub(super) unsafe fn transpose(to: *mut u8, from: *const u8, len: usize, inner: Axis, outer: Axis) {
     #[inline(always)]
-    unsafe fn tiles<T: Copy, const SIDE: usize>(to: *mut u8, from: *const u8, inner: Axis, outer: Axis) -> usize {
-        let tile = |i: usize, j: usize| {
-            let (i, j) = (i as isize, j as isize);
-            let (to, from) = (
-                to.wrapping_offset(i * inner.to + j * outer.to),
-                from.wrapping_offset(i * inner.from + j * outer.from),
-            );
-            let mut rows = [MaybeUninit::<[T; SIDE]>::uninit(); SIDE];
-            // SAFETY: a row of a whole tile is `SIDE` adjacent blocks, and all are loaded first.
-            unsafe {
+    unsafe fn of<T: Copy, const SIDE: usize>(to: *mut u8, from: *const u8, inner: Axis, outer: Axis) {
+        // SAFETY: a row of a whole tile is `SIDE` adjacent blocks, and all are loaded first.
+        unsafe {
+            in_tiles(to, from, size_of::<T>(), inner, outer, SIDE, |to, from| {
+                let mut rows = [MaybeUninit::<[T; SIDE]>::uninit(); SIDE];
                 for (k, row) in rows.iter_mut().enumerate() {
                     row.write(from.offset(k as isize * inner.from).cast::<[T; SIDE]>().read_unaligned());
                 }
@@ -134,44 +127,62 @@ pub(super) unsafe fn transpose(to: *mut u8, from: *const u8, len: usize, inner: 
                         to.add(k).write_unaligned(row.assume_init_ref()[column]);
                     }
                 }
-            }
-        };
-        // The longer axis goes outside, so that the shorter one's lines are finished together.
-        let (across, down) = (inner.count / SIDE, outer.count / SIDE);
-        for a in 0..across.max(down) {
-            for b in 0..across.min(down) {
-                let (i, j) = if across >= down { (a, b) } else { (b, a) };
-                tile(i * SIDE, j * SIDE);
-            }
+            });
         }
-        SIDE
     }
-    // SAFETY: the tiles, the strip beside them and the strip below them are the blocks named.
+    // SAFETY: the contract is passed on.
     unsafe {
-        let side = match len {
-            1 => tiles::<u8, 16>(to, from, inner, outer),
-            2 => tiles::<u16, 16>(to, from, inner, outer),
-            4 => tiles::<u32, 16>(to, from, inner, outer),
-            8 => tiles::<u64, 8>(to, from, inner, outer),
-            16 => tiles::<[u8; 16], 4>(to, from, inner, outer),
-            _ => usize::MAX,
-        };
-        let (across, down) = (inner.count / side * side, outer.count / side * side);
-        let strips = [(across, inner.count - across, 0, down), (0, inner.count, down, outer.count - down)];
-        for (i, width, j, height) in strips {
-            let (i, j) = (i as isize, j as isize);
-            let (to, from) = (
-                to.wrapping_offset(i * inner.to + j * outer.to),
-                from.wrapping_offset(i * inner.from + j * outer.from),
-            );
-            let (a, b) = (Axis { count: width, ..inner }, Axis { count: height, ..outer });
-            let (short, long) = if width <= height { (a, b) } else { (b, a) };
-            if short.count > 0 {
-                // A loop of one or two is all overhead.
-                let (inner, outer) = if short.count <= 2 { (long, short) } else { (short, long) };
-                (KERNELS.grid)(to, from, len, inner, outer);
-            }
+        match len {
+            1 => of::<u8, 16>(to, from, inner, outer),
+            2 => of::<u16, 16>(to, from, inner, outer),
+            4 => of::<u32, 16>(to, from, inner, outer),
+            8 => of::<u64, 8>(to, from, inner, outer),
+            16 => of::<[u8; 16], 4>(to, from, inner, outer),
+            _ => strip(to, from, len, inner, outer),
         }
+    }
+}
+
+/// Transposes in square tiles a cache line wide. Each line is loaded once and stored once, so rows
+/// a power of two apart, which share a cache set, do not evict each other half used.
+#[inline(always)]
+pub(super) unsafe fn in_tiles(
+    to: *mut u8,
+    from: *const u8,
+    len: usize,
+    inner: Axis,
+    outer: Axis,
+    side: usize,
+    tile: impl Fn(*mut u8, *const u8),
+) {
+    let corner = |i: usize, j: usize| {
+        let (i, j) = ((i * side) as isize, (j * side) as isize);
+        (to.wrapping_offset(i * inner.to + j * outer.to), from.wrapping_offset(i * inner.from + j * outer.from))
+    };
+    // The longer axis goes outside, so that the shorter one's lines are finished together.
+    let (across, down) = (inner.count / side, outer.count / side);
+    for a in 0..across.max(down) {
+        for b in 0..across.min(down) {
+            let (to, from) = if across >= down { corner(a, b) } else { corner(b, a) };
+            tile(to, from);
+        }
+    }
+    let beside = (corner(across, 0), inner.count % side, down * side);
+    let below = (corner(0, down), inner.count, outer.count % side);
+    for ((to, from), width, height) in [beside, below] {
+        // SAFETY: the tiles and these two strips are the blocks named.
+        unsafe { strip(to, from, len, Axis { count: width, ..inner }, Axis { count: height, ..outer }) };
+    }
+}
+
+/// The part of a transpose that no whole tile covers.
+unsafe fn strip(to: *mut u8, from: *const u8, len: usize, a: Axis, b: Axis) {
+    let (short, long) = if a.count <= b.count { (a, b) } else { (b, a) };
+    if short.count > 0 {
+        // A loop of one or two is all overhead.
+        let (inner, outer) = if short.count <= 2 { (long, short) } else { (short, long) };
+        // SAFETY: the contract is passed on.
+        unsafe { (KERNELS.grid)(to, from, len, inner, outer) };
     }
 }
 
