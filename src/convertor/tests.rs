@@ -134,6 +134,18 @@ fn every_reduction_stays_between_guard_pages() {
 }
 
 #[test]
+fn a_sum_between_layouts_gives_the_canonical_nan_wherever_it_falls() {
+    for (block, nan_at) in (1..=5).flat_map(|block| (0..9 * block).map(move |at| (block, at))) {
+        let datatype = Datatype::of::<f64>().vector(9, block, 6).unwrap();
+        let (place, mut from, mut into) = (nan_at / block * 6 + nan_at % block, [1.0; 54], [2.0f64; 54]);
+        from[place] = f64::NAN;
+        crate::reduce(datatype.view(&from).unwrap(), datatype.view_mut(&mut into).unwrap(), crate::Op::Sum).unwrap();
+        let expected = |i| if i == place { !0 } else { (2.0 + f64::from(i % 6 < block)).to_bits() };
+        assert_eq!(into.map(f64::to_bits), std::array::from_fn(expected), "element {nan_at} in blocks of {block}");
+    }
+}
+
+#[test]
 fn any_three_layouts_combine_in_place_or_streamed() {
     const COUNT: usize = 24_000;
     let mut rng = fastrand::Rng::with_seed(3);

@@ -46,13 +46,26 @@ unsafe fn blocks<T: Pod, R: Rule<T>, const N: usize, const LANES: usize>(
 ) {
     // SAFETY: the caller vouches for the blocks.
     unsafe {
-        let reduce = |[_, left, right]: Three<*mut u8>| {
-            R::block(left.cast::<[T; N]>().read_unaligned(), right.cast::<[T; N]>().read_unaligned())
+        let reduce = |[_, left, right]: Three<*mut u8>, is_doubtful: &mut bool| {
+            let (mut left, right) = (left.cast::<[T; N]>().read_unaligned(), right.cast::<[T; N]>().read_unaligned());
+            // Pairs make a vector, and an odd element is left to scalar code.
+            let odd = (N % 2 == 1).then(|| R::hasty(left[N - 1], right[N - 1]));
+            left = R::block(left, right);
+            if let Some((result, doubt)) = odd {
+                (left[N - 1], *is_doubtful) = (result, *is_doubtful | doubt);
+            }
+            left
         };
         let groups = if N == 0 { 0 } else { count / GROUP };
         for _ in 0..groups {
-            let places = [next(), next(), next(), next()];
-            let results = [reduce(places[0]), reduce(places[1]), reduce(places[2]), reduce(places[3])];
+            let (places @ [a, b, c, d], doubt) = ([next(), next(), next(), next()], &mut false);
+            let results = [reduce(a, doubt), reduce(b, doubt), reduce(c, doubt), reduce(d, doubt)];
+            if *doubt {
+                for [to, left, right] in places {
+                    with_care::<T, R>(to, left, right, size_of::<[T; N]>());
+                }
+                continue;
+            }
             for i in 0..GROUP {
                 places[i][0].cast::<[T; N]>().write_unaligned(results[i]);
             }
@@ -64,6 +77,13 @@ unsafe fn blocks<T: Pod, R: Rule<T>, const N: usize, const LANES: usize>(
             flat::<T, R, LANES>(to, left, right, if N == 0 { len } else { size_of::<[T; N]>() });
         }
     }
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn with_care<T: Pod, R: Rule<T>>(to: *mut u8, left: *const u8, right: *const u8, len: usize) {
+    // SAFETY: the caller vouches for the block.
+    unsafe { flat::<T, R, 1>(to, left, right, len) }
 }
 
 #[inline(always)]

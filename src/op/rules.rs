@@ -14,6 +14,12 @@ use half::{bf16, f16};
 pub(super) trait Rule<T: Pod> {
     fn one(left: T, right: T) -> T;
 
+    /// A result that is quicker in scalar code, and whether it may differ from that of `one`.
+    #[inline(always)]
+    fn hasty(left: T, right: T) -> (T, bool) {
+        (Self::one(left, right), false)
+    }
+
     #[inline(always)]
     fn block<const N: usize>(mut left: [T; N], right: [T; N]) -> [T; N] {
         for i in 0..N {
@@ -35,6 +41,19 @@ pub(super) struct BitOr;
 pub(super) struct BitXor;
 
 macro_rules! rule {
+    ($rule:ty: $($type:ty),+ => canonical $operator:tt) => {$(
+        impl Rule<$type> for $rule {
+            #[inline(always)]
+            fn one(left: $type, right: $type) -> $type {
+                (left $operator right).canonical()
+            }
+
+            #[inline(always)]
+            fn hasty(left: $type, right: $type) -> ($type, bool) {
+                (left $operator right, (left $operator right).is_nan())
+            }
+        }
+    )+};
     ($rule:ty: $($type:ty),+ => |$left:pat_param, $right:pat_param| $body:expr) => {$(
         impl Rule<$type> for $rule {
             #[inline(always)]
@@ -57,8 +76,8 @@ rule!(BitXor: u8 => |a, b| a ^ b);
 rule!(Min: u8, u16, u32, u64, i8, i16, i32, i64 => |a, b| a.min(b));
 rule!(Max: u8, u16, u32, u64, i8, i16, i32, i64 => |a, b| a.max(b));
 
-rule!(Sum: f32, f64 => |a, b| (a + b).canonical());
-rule!(Product: f32, f64 => |a, b| (a * b).canonical());
+rule!(Sum: f32, f64 => canonical +);
+rule!(Product: f32, f64 => canonical *);
 rule!(Min: f32, f64 => |a, b| if (a <= b) | a.is_nan() { a } else { b });
 rule!(Max: f32, f64 => |a, b| if (a >= b) | a.is_nan() { a } else { b });
 rule!(Product: [f32; 2], [f64; 2] => |[a, b], [c, d]| [(a * c - b * d).canonical(), (a * d + b * c).canonical()]);

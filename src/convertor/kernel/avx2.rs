@@ -60,7 +60,7 @@ unsafe fn transpose_in_registers<const N: usize>(to: *mut u8, from: *const u8, i
                 squares[row / N][0][row % N] = _mm256_loadu_si256(line);
                 squares[row / N][1][row % N] = _mm256_loadu_si256(line.add(1));
             }
-            for half in 0..2 {
+            for half in [0, 1] {
                 let [a, b, c, d] =
                     [flip(squares[0][half]), flip(squares[1][half]), flip(squares[2][half]), flip(squares[3][half])];
                 for i in 0..N {
