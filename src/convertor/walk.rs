@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use super::fold::Fold;
-use super::kernel::{Axis, Kernels};
+use super::kernel::{Axis, FEWEST_SHUFFLED, Kernels};
 use crate::layout::{Layout, Shape, locate};
 
 const CACHE_LINE: usize = 64;
@@ -69,6 +69,11 @@ impl<const PACK: bool> Walk<'_, PACK> {
         unsafe {
             match layout.shape() {
                 None => self.run(memory.wrapping_add(skip), packed, len),
+                Some(&Shape::Stride { count, stride, ref child })
+                    if len == layout.size && count < FEWEST_SHUFFLED && child.shape().is_none() =>
+                {
+                    self.grid(memory, packed, child.size, Self::axis(count, stride, child.size), Axis::ONCE);
+                }
                 Some(&Shape::Stride { count, stride, ref child }) => {
                     self.cut(Items::Strided { count, stride }, child, memory, skip, len, packed);
                 }

@@ -8,6 +8,7 @@
 
 mod call;
 mod comms;
+mod direct;
 mod exports;
 mod host;
 mod import;
@@ -87,6 +88,11 @@ unsafe fn take(
     // SAFETY: the program's promises, one of which is that no other collective is running on the communicator.
     unsafe {
         let attached = comms::find(host, call.comm)?;
+        if let (Mode::On, Some(state)) = (SETUP.mode, &mut attached.state)
+            && let Some(result) = direct::run(host, call, &mut state.comm)
+        {
+            return Ok((Outcome::Handled(state.comm.fabric().name()), result.map(|()| 0)));
+        }
         let plan = Plan::new(host, call, attached.rank, attached.size)?;
         let Some(state) = &mut attached.state else { return Err(Reason::Profile) };
         let result = match SETUP.mode {

@@ -22,7 +22,7 @@ pub struct Block {
 
 impl Block {
     /// `None` if the arguments are not valid.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(host: &Host, count: i64, handle: usize) -> Option<Self> {
         // SAFETY: the handle is valid if it is not null.
         let (of, count) = (unsafe { Type::find(host, handle) }, usize::try_from(count).ok()?);
@@ -48,7 +48,7 @@ impl Block {
     }
 
     /// Copies between the block and `packed` with our kernels, if they can do it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn convert(&self, host: &Host, base: Pointer, packed: Pointer, packs: bool) -> Option<()> {
         // SAFETY: the caller vouches for both sides.
         unsafe {

@@ -13,6 +13,8 @@ use crate::mode::{Mode, SETUP};
 
 /// Why a call went to the host.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+// A tag narrower than a word stalls every move of a `Result`.
+#[repr(usize)]
 pub enum Reason {
     Off,
     NotListed,

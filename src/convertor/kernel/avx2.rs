@@ -4,7 +4,7 @@
 use std::arch::x86_64::*;
 use std::ops::ControlFlow;
 
-use super::{Axis, Kernels, portable};
+use super::{Axis, FEWEST_SHUFFLED, Kernels, portable};
 use crate::layout::Layout;
 
 pub(super) static KERNELS: Kernels = Kernels {
@@ -91,15 +91,13 @@ unsafe fn runs<const PACK: bool>(memory: *mut u8, offsets: &[isize], packed: *mu
 const LANE: usize = 16;
 /// The most lanes loaded for one that is stored.
 const MOST_LOADS: usize = 4;
-/// Fewer items do not repay working out the masks.
-const FEWEST_ITEMS: usize = 128;
 
 /// Takes as many items as fill one lane, loads the lanes that they lie in, and shuffles each
 /// lane's bytes to their place in the stream. A register holds two such groups.
 #[target_feature(enable = "avx2")]
 unsafe fn shuffle(packed: *mut u8, memory: *const u8, count: usize, stride: usize, item: &Layout) -> usize {
     let span = item.span();
-    if count < FEWEST_ITEMS || item.size > LANE || span.len() > stride.min(MOST_LOADS * LANE) {
+    if count < FEWEST_SHUFFLED || item.size > LANE || span.len() > stride.min(MOST_LOADS * LANE) {
         return 0;
     }
     let group = (LANE / item.size).min((MOST_LOADS * LANE - span.len()) / stride + 1);

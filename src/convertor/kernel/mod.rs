@@ -12,6 +12,9 @@ pub(crate) mod streaming;
 use crate::isa::Isa;
 use crate::layout::Layout;
 
+/// Fewer items do not repay working out the masks of a shuffle.
+pub(super) const FEWEST_SHUFFLED: usize = 128;
+
 /// One loop: how often it goes round, and how far the destination and the source move each time.
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
