@@ -47,6 +47,8 @@ impl Lane {
         if let Some(node) = self.node.as_mut().filter(|_| self.topology.is_one_node()) {
             let (turn, size) = (Turn { group, stamp: Stamp { digest, signature: plan.signature } }, group.size());
             tracing::debug!("rank {}: {}: provider none, in shared memory", group.rank, plan.summary);
+            // The board combines a short scan or reduce-scatter in another order than a long one has.
+            let any_order = !group.engine.settings.reproducible;
             match (plan.kind, &plan.reducer) {
                 (Barrier | Allreduce | Reduce, Some(reducer)) => {
                     let (root, input, output) =
@@ -72,6 +74,20 @@ impl Lane {
                     // The parts of a `v` form have signatures of their own.
                     let signature = if plan.kind == Alltoall { plan.signature } else { ANY };
                     return node.alltoallv(Turn { group, stamp: Stamp { digest, signature } }, input, output).await;
+                }
+                (Gather, _) if input.len() <= Board::SLOT => {
+                    return node.gather(turn, input.region(), output.region(), plan.root).await;
+                }
+                (Scatter, _) if output.len() <= Board::SLOT / size => {
+                    return node.scatter(turn, input.region(), output.region(), plan.root).await;
+                }
+                (Scan | Exscan, Some(reducer)) if any_order && node.is_short(input.len()) => {
+                    let count = group.rank + usize::from(plan.kind == Scan);
+                    return node.scan(turn, reducer, input.region(), output.region(), count).await;
+                }
+                (ReduceScatter | ReduceScatterv, Some(reducer)) if any_order && input.len() <= Board::SLOT => {
+                    let share = input.range(group.rank, size);
+                    return node.reduce_scatter(turn, reducer, input.region(), output.region(), share).await;
                 }
                 _ => {}
             }

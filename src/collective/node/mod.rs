@@ -7,6 +7,7 @@ mod allgather;
 mod alltoall;
 mod alltoallv;
 mod bcast;
+mod brief;
 mod reduce;
 
 use std::ops::Range;

@@ -24,7 +24,7 @@ pub enum Short {
 
 impl Node {
     #[inline]
-    fn is_short(&self, len: usize) -> bool {
+    pub fn is_short(&self, len: usize) -> bool {
         len * (self.board.size - 1) <= READ_ALL
     }
 
@@ -186,7 +186,7 @@ impl Node {
     /// this rank's place for `rounds[1]`.
     #[inline]
     #[allow(clippy::too_many_arguments)]
-    fn fold(
+    pub(super) fn fold(
         &mut self,
         turn: Turn,
         reducer: &Reducer,

@@ -113,6 +113,19 @@ fn reproducible_sums_do_not_depend_on_the_count() {
 }
 
 #[test]
+fn reproducible_scans_and_shares_on_one_node_do_not_depend_on_the_count() {
+    Setup::shm().with("ZCOLL_REPRODUCIBLE", 1).run(4, |mut comm| {
+        let [short, long] = [1, 100_000].map(|count| {
+            let (mut all, mut share) = (vec![[1e8f32, 1.0, -1e8, 1.0][comm.rank()]; 4 * count], vec![0f32; count]);
+            comm.reduce_scatter(&all, &mut share, Op::Sum).unwrap();
+            comm.scan(&mut all, Op::Sum).unwrap();
+            [share[0], all[0]]
+        });
+        assert_eq!(short, long);
+    });
+}
+
+#[test]
 fn an_ordered_op_keeps_rank_order_when_nodes_interleave() {
     #[derive(Clone, Copy, Debug, PartialEq)]
     struct Digits {

@@ -30,6 +30,33 @@ fn ranks_that_disagree_see_both_calls() {
 }
 
 #[test]
+fn a_rank_that_receives_hears_of_another_count_or_primitive_in_any_short_collective() {
+    fn call<T: bytemuck::Pod + crate::Element>(comm: &mut Comm, name: &str, count: usize) -> Result<()> {
+        let (mut one, mut all) = (vec![T::zeroed(); count], vec![T::zeroed(); 2 * count]);
+        match name {
+            "gather" => comm.gather(&one, &mut all, 1),
+            "scatter" => comm.scatter(&all, &mut one, 0),
+            "scan" => comm.scan(&mut one, Op::Sum),
+            _ => comm.reduce_scatter(&all, &mut one, Op::Sum),
+        }
+    }
+    for name in ["gather", "scatter", "scan", "reduce_scatter"] {
+        for count in [None, Some(5), Some(100_000)] {
+            let outcomes = Setup::shm().run(2, |mut comm| {
+                let outcome = match (comm.rank(), count) {
+                    (1, _) => call::<f32>(&mut comm, name, 4),
+                    (_, None) => call::<i32>(&mut comm, name, 4),
+                    (_, Some(count)) => call::<f32>(&mut comm, name, count),
+                };
+                assert!(matches!(comm.barrier(), Err(Error::Mismatch(_))), "{name} of {count:?}");
+                outcome
+            });
+            assert!(matches!(&outcomes[1], Err(Error::Mismatch(text)) if text.contains(name)), "{outcomes:?}");
+        }
+    }
+}
+
+#[test]
 fn a_rank_that_drops_the_communicator_or_leaves_is_named() {
     for (setup, leaves) in Setup::all().into_iter().flat_map(|setup| [(setup.clone(), false), (setup, true)]) {
         setup.run(3, |mut world| {
