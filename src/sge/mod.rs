@@ -86,10 +86,11 @@ const LONGEST_ENTRY: usize = 1 << 30;
 /// Appends up to `max_sge` entries for the start of `range`, and returns the bytes that they cover.
 pub(crate) fn gather(region: &Region, range: Range<usize>, lkey: u32, max_sge: usize, list: &mut Vec<Sge>) -> usize {
     let (mut room, mut bytes) = (max_sge, 0);
-    region.each_run(range, |address, len| {
-        for start in (0..len).step_by(LONGEST_ENTRY) {
-            let length = (len - start).min(LONGEST_ENTRY);
-            list.push(Sge { addr: (address.expose_provenance() + start) as u64, length: length as u32, lkey });
+    region.each_run(range, |mut address, mut left| {
+        while left > 0 {
+            let length = left.min(LONGEST_ENTRY);
+            list.push(Sge { addr: address.expose_provenance() as u64, length: length as u32, lkey });
+            (address, left) = (address.wrapping_add(length), left - length);
             (room, bytes) = (room - 1, bytes + length);
             if room == 0 {
                 return ControlFlow::Break(());
