@@ -6,8 +6,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-// A tag narrower than a word stalls every move of a `Result`.
-#[repr(usize)]
 pub enum Error {
     /// The arguments of a datatype constructor describe no type, or one past zcoll's limits.
     #[error("{0}")]

@@ -48,12 +48,11 @@ impl Engine {
     #[inline]
     pub fn block_on<T>(&self, operation: impl Future<Output = T>) -> T {
         let mut operation = pin!(operation);
-        let mut poll = || operation.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-        if let Poll::Ready(value) = poll() {
-            return value;
-        }
-        let look = || if let Poll::Ready(value) = poll() { Some(value) } else { None };
-        self.drive(true, None, look).expect("there is no time limit")
+        let mut look = || match operation.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(value) => Some(value),
+            Poll::Pending => None,
+        };
+        look().or_else(|| self.drive(true, None, look)).expect("there is no time limit")
     }
 
     /// Gives the transfers a turn, and with `tasks` the requests. Returns whether anything happened.
