@@ -23,7 +23,7 @@ impl Node {
 
     /// Copies every other rank's post of a round to its range of the output.
     #[inline]
-    async fn take_each(
+    pub(super) async fn take_each(
         &mut self,
         turn: Turn<'_>,
         round: u64,

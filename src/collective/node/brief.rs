@@ -25,10 +25,10 @@ impl Node {
 
     pub async fn gather(&mut self, turn: Turn<'_>, input: &Region, output: &Region, root: usize) -> Result<()> {
         let (is_root, len) = (self.board.me == root, input.len());
-        let round = self.meet(turn, (!is_root).then_some(input), 0..if is_root { self.board.size } else { 0 }).await?;
+        let round = self.meet(turn, (!is_root).then_some(input), 0..0).await?;
         if is_root {
             copy((output, root * len), (input, 0), len);
-            self.others().try_for_each(|rank| self.take(turn, rank, round, output, rank * len..(rank + 1) * len))?;
+            self.take_each(turn, round, output, |rank| rank * len..(rank + 1) * len).await?;
         }
         self.board.done_until(round + 1);
         Ok(())
