@@ -5,7 +5,7 @@ use std::ptr::copy_nonoverlapping;
 
 use super::fold::{Fold, Operand};
 use super::kernel::Kernels;
-use super::walk::Walk;
+use super::walk::{Walk, has_special_kernel};
 use crate::datatype::Region;
 use crate::error::Result;
 use crate::isa::Isa;
@@ -162,7 +162,7 @@ fn is_alike((a, in_a): Place, (b, in_b): Place) -> bool {
 
 /// Between a layout and a stream, a special copy kernel more than repays the scratch.
 fn suits_one_walk(to: Place, operands: [Place; 2]) -> bool {
-    !to.0.layout().has_special_kernel() || operands.into_iter().all(|operand| is_alike(operand, to))
+    !has_special_kernel(to.0.layout()) || operands.into_iter().all(|operand| is_alike(operand, to))
 }
 
 /// Walks the result's layout once. Only an operand with a third layout is packed first.

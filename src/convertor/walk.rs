@@ -17,6 +17,18 @@ const RECORD_TILE: usize = 4 << 10;
 /// A tile of a transpose covers two cache lines of each row, which is what the prefetcher fetches.
 const TRANSPOSE_TILE: usize = 2 * CACHE_LINE;
 
+/// Whether a copy kernel far outruns a plain loop: on a transpose, a list of short blocks, or blocks of under a word.
+pub(super) fn has_special_kernel(layout: &Layout) -> bool {
+    match layout.shape() {
+        Some(Shape::Stride { stride, child, .. }) => {
+            child.size < 8 || stride.unsigned_abs() < child.span().len().min(CACHE_LINE) && child.runs() > RECORD_RUNS
+        }
+        Some(Shape::Index { child, .. }) => child.size < CACHE_LINE,
+        Some(Shape::Concat { parts, .. }) => has_special_kernel(&parts[0]),
+        _ => false,
+    }
+}
+
 /// A copy from memory to the stream, or without `PACK` the other way.
 pub(super) struct Walk<'a, const PACK: bool> {
     /// Makes an unpacking walk reduce.

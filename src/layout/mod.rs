@@ -99,18 +99,6 @@ impl Layout {
         self.node.as_ref().map(|node| &node.shape)
     }
 
-    /// Whether a copy kernel far outruns a plain loop: on a transpose, a list of short blocks, or blocks of under a word.
-    pub(crate) fn has_special_kernel(&self) -> bool {
-        match self.shape() {
-            Some(Shape::Stride { stride, child, .. }) => {
-                child.size < 8 || stride.unsigned_abs() < child.span().len().min(64) && child.runs() > 16
-            }
-            Some(Shape::Index { child, .. }) => child.size < 64,
-            Some(Shape::Concat { parts, .. }) => parts[0].has_special_kernel(),
-            _ => false,
-        }
-    }
-
     /// The offset just past the last packed byte.
     #[inline]
     fn end(&self) -> isize {
