@@ -40,6 +40,9 @@ pub struct Args {
     /// Put the data in Buffers, and not in private memory
     #[arg(long)]
     heap: bool,
+    /// Where in a page each buffer starts. Large blocks from malloc start at 16
+    #[arg(long, value_name = "BYTES", default_value = "16", value_parser = crate::args::bytes, allow_negative_numbers = true)]
+    offset: usize,
     /// Also draw the times and bandwidths
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
@@ -132,6 +135,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         if args.suites.is_empty() { vec![Suite::AllreduceTyped, Suite::BcastTyped] } else { args.suites.clone() };
     ensure!(suites.len() == 1 || !suites.contains(&Suite::Pairs), "pairs has a table of its own; run it alone");
     ensure!(args.plot.is_none() || suites != [Suite::Pairs], "pairs has no plot; leave out --plot");
+    ensure!(args.offset < 4096, "--offset is a place in a page; give 0 to 4095");
+    ensure!(
+        args.offset.is_multiple_of(8) || !suites.iter().any(|suite| matches!(suite, Suite::Allreduce | Suite::Transpose)),
+        "allreduce and transpose time slices of f64; give an --offset that is a multiple of 8"
+    );
     let work: Vec<_> =
         suites.iter().flat_map(|&suite| cases(suite, &layouts).into_iter().map(move |case| (suite, case))).collect();
     ensure!(
@@ -147,7 +155,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         let plot = args.plot.as_deref().filter(|_| world.rank() == 0).map(Output::reserve).transpose()?;
         let mut results = Vec::<plot::Results>::new();
         let report = Report::start(&world, args.csv, args.heap, work.len())?;
-        let mut bench = Bench { world, heap: args.heap };
+        let mut bench = Bench { world, heap: args.heap, offset: args.offset };
         for (suite, case) in &work {
             let (name, suite_name) = (case.name(), suite.name());
             report.begin(&suite_name, &name);

@@ -19,6 +19,8 @@ const BUDGET: Duration = Duration::from_millis(150);
 pub struct Bench {
     pub world: Comm,
     pub heap: bool,
+    /// Where in a page each buffer starts.
+    pub offset: usize,
 }
 
 /// What was measured for one case.
@@ -31,22 +33,22 @@ pub struct Row {
     pub zero_copy: Option<f64>,
 }
 
-/// Zeroed bytes that start on a page, all touched.
-pub enum Memory {
-    Private(MmapMut),
-    Heap(Buffer<u8>),
+/// Zeroed bytes, all touched, that start some way into a page.
+pub struct Memory {
+    pages: Box<dyn DerefMut<Target = [u8]>>,
+    offset: usize,
 }
 
 impl Memory {
-    fn private(len: usize) -> Result<Self> {
+    fn private(len: usize, offset: usize) -> Result<Self> {
         let machine = nix::sys::sysinfo::sysinfo()?.ram_total() as usize;
         ensure!(
             len <= machine / 8,
             "a buffer of {len} bytes is over an eighth of this machine's memory; time a smaller layout"
         );
-        let mut memory = MmapMut::map_anon(len).with_context(|| format!("cannot allocate {len} bytes"))?;
-        memory.fill(0);
-        Ok(Self::Private(memory))
+        let mut pages = MmapMut::map_anon(offset + len).with_context(|| format!("cannot allocate {len} bytes"))?;
+        pages.fill(0);
+        Ok(Self { pages: Box::new(pages), offset })
     }
 }
 
@@ -54,19 +56,13 @@ impl Deref for Memory {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        match self {
-            Self::Private(memory) => memory,
-            Self::Heap(memory) => memory,
-        }
+        &self.pages[self.offset..]
     }
 }
 
 impl DerefMut for Memory {
     fn deref_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Private(memory) => memory,
-            Self::Heap(memory) => memory,
-        }
+        &mut self.pages[self.offset..]
     }
 }
 
@@ -105,8 +101,8 @@ fn warm(bytes: usize, mut work: impl FnMut() -> zcoll::Result<()>) -> Result<f64
     })
 }
 
-fn memcpy(bytes: usize) -> Result<f64> {
-    let (from, mut to) = (Memory::private(bytes)?, Memory::private(bytes)?);
+fn memcpy(bytes: usize, offset: usize) -> Result<f64> {
+    let (from, mut to) = (Memory::private(bytes, offset)?, Memory::private(bytes, offset)?);
     let (from, to) = (&*from, &mut *to);
     warm(bytes, || {
         black_box(&mut *to).copy_from_slice(from);
@@ -116,14 +112,14 @@ fn memcpy(bytes: usize) -> Result<f64> {
 
 impl Bench {
     pub fn memory(&self, len: usize) -> Result<Memory> {
-        let private = Memory::private(len)?;
-        Ok(if self.heap { Memory::Heap(Buffer::from_slice(&private)?) } else { private })
+        let private = Memory::private(len, self.offset)?;
+        Ok(if self.heap { Memory { pages: Box::new(Buffer::from_slice(&private.pages)?), ..private } } else { private })
     }
 
     /// Times work that needs no other rank, warm and back to back. Only rank 0 is timed.
     pub fn local(&mut self, bytes: usize, work: impl FnMut() -> zcoll::Result<()>) -> Result<Row> {
         let (median_ns, memcpy_ns) =
-            if self.world.rank() == 0 { (warm(bytes, work)?, memcpy(bytes)?) } else { (0.0, 0.0) };
+            if self.world.rank() == 0 { (warm(bytes, work)?, memcpy(bytes, self.offset)?) } else { (0.0, 0.0) };
         self.world.barrier()?;
         Ok(Row { bytes, ranks: 1, median_ns, memcpy_ns, zero_copy: None })
     }
@@ -160,6 +156,6 @@ impl Bench {
         let mut totals = [moved.zero_copy_bytes + moved.zero_copy_received_bytes, moved.staged_bytes];
         world.allreduce(&mut totals, Op::Sum)?;
         let zero_copy = (totals != [0; 2]).then(|| totals[0] as f64 / (totals[0] + totals[1]) as f64);
-        Ok(Row { bytes, ranks: world.size(), median_ns, memcpy_ns: memcpy(bytes)?, zero_copy })
+        Ok(Row { bytes, ranks: world.size(), median_ns, memcpy_ns: memcpy(bytes, self.offset)?, zero_copy })
     }
 }
