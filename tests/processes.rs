@@ -61,6 +61,22 @@ fn a_rank_that_exits_or_panics_is_named() {
 }
 
 #[test]
+fn the_first_cause_reaches_a_rank_whose_neighbours_have_all_left() {
+    jobs(7, 6, BOTH, || {
+        let mut world = Comm::world().unwrap();
+        match world.rank() {
+            1 => std::process::exit(0),
+            // Rank 1 was their only link to the others, which fail and exit before these two call.
+            3 | 4 => std::thread::sleep(Duration::from_millis(1500)),
+            _ => {}
+        }
+        let source = if matches!(world.rank(), 3 | 4) { 6 } else { 1 };
+        let outcome = world.recv(&mut 0u8, source, 0);
+        assert!(matches!(outcome, Err(Error::RankLost { rank: 1, .. })), "{outcome:?}");
+    });
+}
+
+#[test]
 fn a_rank_that_is_killed_during_start_up_is_named() {
     let delays = [0, 300, 600, 1000, 1500, 2500, 4000].map(|micros| format!("DELAY={micros}"));
     jobs(3, 2, &delays.each_ref().map(String::as_str), || {

@@ -67,7 +67,9 @@ impl Messages {
                 transfers.look(&mut receipt)
             }
         };
-        group.until(Waiting::In("a send or a receive"), look).await?.map_err(|(error, _)| group.fail(error))?;
+        if let Err((error, _)) = group.until(Waiting::In("a send or a receive"), look).await? {
+            return Err(Box::pin(group.fail_transfer(error)).await);
+        }
         let receipt = receipt.filter(|_| matches!(self, Self::Tagged { .. }));
         Ok(receipt.map(|receipt| Receipt { peer: group.rank_of(receipt.peer), ..receipt }).unwrap_or_default())
     }

@@ -104,17 +104,33 @@ impl Group {
         let mut in_turn = self.others().cycle().skip(stall.looks % self.size()).take(self.size());
         let anyone = || in_turn.find(|&rank| !has_left(rank)).or_else(|| self.others().next());
         let Some(rank) = awaited.or_else(anyone) else { return Ok(()) };
-        if !has_left(rank) {
+        let lost = if has_left(rank) {
+            let how = format!("has exited or dropped the communicator, while rank {} still waits for it", engine.rank);
+            Some(Error::RankLost { rank, how })
+        } else {
             engine.health.ask(&self.standing, rank, waiting == Waiting::Collective);
-            return engine.health.broken_link(rank).map_or(Ok(()), |error| Err(self.fail(error)));
-        }
-        // What it sent before it left may still be on its way up, so it takes two looks with nothing between.
+            engine.health.broken_link(rank)
+        };
+        let Some(error) = lost else { return Ok(()) };
+        // What it sent, or why it left, may still be on its way, so it takes two looks with nothing between.
         let seen = Some((rank, arrived(rank)));
         if std::mem::replace(&mut stall.left, seen) != seen {
             return Ok(());
         }
-        let how = format!("has exited or dropped the communicator, while rank {} still waits for it", engine.rank);
-        Err(self.fail(Error::RankLost { rank, how }))
+        Err(self.fail(error))
+    }
+
+    /// Fails the communicator over a transfer's error. A link also breaks when its peer leaves
+    /// because of an earlier failure, so word of that gets some time to come first.
+    #[cold]
+    pub async fn fail_transfer(&self, error: Error) -> Error {
+        if let Error::RankLost { rank, .. } = error {
+            let deadline = Instant::now() + self.engine.settings.stall;
+            self.engine.health.ask(&self.standing, rank, false);
+            let look = || if Instant::now() < deadline { Wait::For(rank) } else { Wait::Ready(()) };
+            let _ = self.until(Waiting::In("a transfer whose link has broken"), look).await;
+        }
+        self.fail(error)
     }
 
     /// Warns or fails when the time for either has come.

@@ -91,7 +91,7 @@ impl<'a> Transfers<'a> {
                 let (digest, signature) = group.engine.endpoint.lock().misfit();
                 Err(Box::pin(group.disagree(peer, Some(Stamp { digest, signature }), error)).await)
             }
-            Err((error, _)) => Err(group.fail(error)),
+            Err((error, _)) => Err(Box::pin(group.fail_transfer(error)).await),
         }
     }
 

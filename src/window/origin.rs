@@ -277,6 +277,9 @@ impl Turn<'_> {
                 Wait::For(self.peer)
             })
         };
-        group.until(WAITING, look).await?.map_err(|error| group.fail(error))
+        match group.until(WAITING, look).await? {
+            Ok(()) => Ok(()),
+            Err(error) => Err(Box::pin(group.fail_transfer(error)).await),
+        }
     }
 }

@@ -97,7 +97,7 @@ impl Control {
         self.command(Command::Send { to, notice, descriptor: Some(descriptor) });
     }
 
-    /// Sends a notice on every open connection. Those always include a tree that spans the job.
+    /// Sends a notice on every open connection. Those include a tree that spans the ranks still in the job.
     pub fn flood(&self, notice: Notice) {
         self.command(Command::Flood(notice));
     }

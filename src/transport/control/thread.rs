@@ -1,6 +1,6 @@
 //! The thread that serves the control channel.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,6 +17,8 @@ use crate::fork::CloseInChild;
 
 /// How long closing waits for the last notices to leave.
 const LINGER: Duration = Duration::from_secs(2);
+/// How many flooded notices are kept, for the ranks behind one that leaves without passing them on.
+const KEPT_FLOODS: usize = 64;
 
 /// Dropping it says goodbye to the other ranks, and ends the thread.
 pub(crate) struct Thread {
@@ -32,8 +34,18 @@ impl Thread {
     ) -> Result<Self> {
         let _marks = listeners.iter().map(CloseInChild::new).collect();
         let gate = Gate::new(control.key, control.rank, listeners, &[]);
-        let (connections, departed, leaving) = Default::default();
-        let server = Server { control: control.clone(), _marks, gate, connections, departed, leaving, report };
+        let (connections, departed, leaving, flooded, bypassed) = Default::default();
+        let server = Server {
+            control: control.clone(),
+            _marks,
+            gate,
+            connections,
+            departed,
+            leaving,
+            flooded,
+            bypassed,
+            report,
+        };
         let handle = std::thread::Builder::new().name("zcoll-control".into()).spawn(move || server.run());
         Ok(Self { control, handle: Some(handle.cannot("start the control thread")?) })
     }
@@ -56,7 +68,17 @@ struct Server<F> {
     /// Ranks seen to go, and whether abruptly. They are reported a round later, after whatever
     /// they sent on other connections.
     leaving: Vec<(usize, bool)>,
+    /// The latest floods.
+    flooded: VecDeque<Notice>,
+    /// The departed ranks whose neighbours in the tree get this rank's floods.
+    bypassed: HashSet<usize>,
     report: F,
+}
+
+/// A rank's parent and children in the tree that spans the job.
+fn tree_neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    let parent = rank.checked_sub(1).map(|before| before / 2);
+    parent.into_iter().chain(2 * rank + 1..size.min(2 * rank + 3))
 }
 
 impl<F: FnMut(Event)> Server<F> {
@@ -77,7 +99,9 @@ impl<F: FnMut(Event)> Server<F> {
                     (self.report)(Event::Gone { rank, abruptly });
                 }
             }
-            if self.obey() {
+            let stops = self.obey();
+            self.bypass_departed();
+            if stops {
                 deadline = Some(Instant::now() + LINGER);
                 self.queue_for_all(Notice::new(Subject::Goodbye, 0, ()));
             }
@@ -150,7 +174,7 @@ impl<F: FnMut(Event)> Server<F> {
         while let Some(command) = self.control.commands.pop() {
             match command {
                 Command::Send { to, notice, descriptor } => self.queue(to, notice, descriptor),
-                Command::Flood(notice) => self.queue_for_all(notice),
+                Command::Flood(notice) => self.flood(notice),
                 Command::Stop => stop = true,
                 #[cfg(test)]
                 Command::Crash => {
@@ -168,6 +192,38 @@ impl<F: FnMut(Event)> Server<F> {
         }
     }
 
+    fn flood(&mut self, notice: Notice) {
+        // A child may not have called yet.
+        for rank in tree_neighbours(self.control.rank, self.control.size()) {
+            self.connection_to(rank);
+        }
+        self.queue_for_all(notice);
+        self.flooded.truncate(KEPT_FLOODS - 1);
+        self.flooded.push_front(notice);
+    }
+
+    /// A rank that leaves cuts the tree. So once there is something to flood, this rank takes over its neighbours.
+    fn bypass_departed(&mut self) {
+        if self.flooded.is_empty() {
+            return;
+        }
+        let (here, size) = (self.control.rank, self.control.size());
+        let mut edge: Vec<_> =
+            self.bypassed.iter().chain([&here]).flat_map(|&rank| tree_neighbours(rank, size)).collect();
+        while let Some(rank) = edge.pop() {
+            if self.has_left(rank) && self.bypassed.insert(rank) {
+                for next in tree_neighbours(rank, size).filter(|&next| next != here) {
+                    self.flooded.clone().into_iter().rev().for_each(|notice| self.queue(next, notice, None));
+                    edge.push(next);
+                }
+            }
+        }
+    }
+
+    fn has_left(&self, rank: usize) -> bool {
+        self.departed.contains(&rank) || self.leaving.iter().any(|left| left.0 == rank)
+    }
+
     fn queue_for_all(&mut self, notice: Notice) {
         self.connections.iter_mut().for_each(|connection| connection.queue(bytemuck::bytes_of(&notice), None));
     }
@@ -176,7 +232,7 @@ impl<F: FnMut(Event)> Server<F> {
         if let Some(index) = self.connections.iter().position(|connection| connection.peer == peer) {
             return self.connections.get_mut(index);
         }
-        if self.departed.contains(&peer) || self.leaving.iter().any(|left| left.0 == peer) {
+        if self.has_left(peer) {
             return None;
         }
         match self.control.dial(peer, Purpose::Control) {

@@ -137,7 +137,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     ensure!(args.plot.is_none() || suites != [Suite::Pairs], "pairs has no plot; leave out --plot");
     ensure!(args.offset < 4096, "--offset is a place in a page; give 0 to 4095");
     ensure!(
-        args.offset.is_multiple_of(8) || !suites.iter().any(|suite| matches!(suite, Suite::Allreduce | Suite::Transpose)),
+        args.offset.is_multiple_of(8)
+            || !suites.iter().any(|suite| matches!(suite, Suite::Allreduce | Suite::Transpose)),
         "allreduce and transpose time slices of f64; give an --offset that is a multiple of 8"
     );
     let work: Vec<_> =
