@@ -35,9 +35,24 @@ pub(crate) fn local_address(name: u64) -> SockAddr {
     SockAddr::unix(format!("\0zcoll-{name:016x}")).expect("the name is short")
 }
 
+/// Makes a TCP socket, or those that a listener accepts, send a burst as soon as it can.
+///
+/// BBR spreads a burst out at the rate that it has seen so far, which the pauses between
+/// collectives keep low. Any process may have Reno in its place. A site's other choices stand.
+fn favour_bursts(socket: &Socket) -> std::io::Result<()> {
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        // A route can lock the choice, which only costs speed.
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+    socket.set_tcp_nodelay(true)
+}
+
 fn listen(address: &SockAddr) -> std::io::Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
+    if !address.is_unix() {
+        favour_bursts(&socket)?;
+    }
     socket.bind(address)?;
     socket.listen(BACKLOG)?;
     Ok(socket)
@@ -102,7 +117,7 @@ pub(crate) fn own_address(settings: &Settings) -> Result<IpAddr> {
 pub(crate) fn dial(address: &SockAddr) -> std::io::Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM, None)?;
     if !address.is_unix() {
-        socket.set_tcp_nodelay(true)?;
+        favour_bursts(&socket)?;
         socket.set_nonblocking(true)?;
     }
     loop {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::datatype::signature::ANY;
 use crate::datatype::{Message, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
-use crate::engine::Group;
+use crate::engine::{Engine, Group};
 use crate::memory::{Access, Registration};
 use crate::p2p::Payload;
 use crate::sge::Policy;
@@ -20,7 +20,7 @@ pub(crate) struct Operand {
     pub message: Message,
     /// Without these, the parts are equal stretches of the stream.
     pub parts: Option<Parts>,
-    /// Each is tried once, so a persistent call registers once.
+    /// What no cache keeps is tried once, so a persistent call registers once.
     registered: Mutex<Vec<Registered>>,
 }
 
@@ -76,16 +76,28 @@ impl Operand {
         access: Access,
     ) -> Payload {
         let engine = &group.engine;
-        let over_verbs = rank.is_none_or(|rank| engine.is_over_verbs(group.job_rank(rank)));
-        if !over_verbs || Policy::new(&engine.settings).is_eager_on_verbs(region.len()) {
-            return Payload { region, keys: None };
-        }
+        let is_staged = Policy::new(&engine.settings).is_eager_on_verbs(region.len())
+            || rank.is_some_and(|rank| !engine.is_over_verbs(group.job_rank(rank)));
+        let keys = if is_staged { None } else { self.keys(engine, part, &region, access) };
+        Payload { region, keys }
+    }
+
+    fn keys(
+        &self,
+        engine: &Engine,
+        part: Option<usize>,
+        region: &Region,
+        access: Access,
+    ) -> Option<Arc<dyn Registration>> {
         let (mut registered, part) = (self.registered.lock(), part.filter(|_| self.parts.is_some()));
-        let index = registered.iter().position(|known| known.0 == part).unwrap_or_else(|| {
-            registered.push((part, engine.register(&region, access)));
-            registered.len() - 1
-        });
-        Payload { region, keys: registered[index].1.clone() }
+        if let Some(known) = registered.iter().find(|known| known.0 == part) {
+            return known.1.clone();
+        }
+        let found = engine.register(region, access);
+        // The cache is asked each time, since only it knows when its keys go stale.
+        let (is_kept, keys) = (found.as_ref().is_some_and(|found| found.is_kept), found.map(|found| found.keys));
+        registered.extend((!is_kept).then(|| (part, keys.clone())));
+        keys
     }
 }
 

@@ -15,18 +15,19 @@ pub(super) struct Model {
     pub latency: f64,
     pub per_byte: f64,
     pub per_reduced_byte: f64,
+    /// A longer message is announced and answered before it moves.
+    pub eager: usize,
 }
 
 impl Model {
     /// A 100 Gb/s RDMA fabric.
-    pub const VERBS: Self = Self { latency: 1500.0, per_byte: 0.08, per_reduced_byte: 0.05 };
-    /// 10 Gb/s Ethernet through the kernel.
-    pub const TCP: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05 };
-    /// A longer message is announced and answered before it moves.
-    pub const EAGER: usize = crate::sge::VERBS_PACKET;
+    pub const VERBS: Self =
+        Self { latency: 1500.0, per_byte: 0.08, per_reduced_byte: 0.05, eager: crate::sge::VERBS_EAGER };
+    /// 10 Gb/s Ethernet through the kernel. The start of a long message hides the wait for the answer.
+    pub const TCP: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05, eager: usize::MAX };
 
     fn send(self, bytes: usize) -> f64 {
-        self.latency * if bytes <= Self::EAGER { 1.0 } else { 3.0 } + bytes as f64 * self.per_byte
+        self.latency * if bytes <= self.eager { 1.0 } else { 3.0 } + bytes as f64 * self.per_byte
     }
 
     fn fold(self, bytes: usize) -> f64 {
@@ -102,11 +103,15 @@ impl Selector {
         (self.ranks.ilog2(), if self.ranks.is_power_of_two() { 0.0 } else { 1.0 })
     }
 
+    /// While only one pair has folded, its rank finds its partners' eager messages waiting. That saves a send.
+    fn hidden(&self, len: usize) -> f64 {
+        let is_hidden = len <= self.model.eager && self.ranks == (1 << self.ranks.ilog2()) + 1;
+        if is_hidden { self.model.send(len) } else { 0.0 }
+    }
+
     fn doubling(&self, len: usize) -> f64 {
         let (net, (rounds, uneven)) = (self.model, self.rounds());
-        // While only one pair has folded, its rank finds its partners' eager messages waiting.
-        let is_hidden = len <= Model::EAGER && self.ranks == (1 << rounds) + 1;
-        f64::from(rounds) * net.fold(len) + uneven * (net.fold(len) + if is_hidden { 0.0 } else { net.send(len) })
+        f64::from(rounds) * net.fold(len) + uneven * (net.fold(len) + net.send(len) - self.hidden(len))
     }
 
     fn dissemination(&self, len: usize) -> f64 {
@@ -128,19 +133,17 @@ impl Selector {
     pub fn reduce(&self, len: usize) -> Family {
         let (net, (rounds, uneven), len) = (self.model, self.rounds(), len.min(self.segment));
         let halving = Self::by_halves(len, rounds, |bytes| net.fold(bytes) + net.send(bytes));
-        self.pick(&[f64::from(rounds) * net.fold(len), halving].map(|cost| cost + uneven * net.fold(len)))
+        self.pick(&[f64::from(rounds) * net.fold(len) - uneven * self.hidden(len), halving].map(|cost| cost + uneven * net.fold(len)))
     }
 
     pub fn bcast(&self, len: usize) -> Family {
         let (net, rounds, pieces) = (self.model, self.ranks.next_power_of_two().ilog2(), self.segments(len));
+        // An eager message frees its sender before it arrives, so only the depth of the tree counts.
+        let eager_tree = |bytes: usize| f64::from(self.ranks.ilog2()) * net.latency + bytes as f64 * net.per_byte;
+        let allgather = self.dissemination(len);
         self.switched(1, len).pick(&[
-            // An eager message frees its sender before it arrives, so only the depth of the tree counts.
-            if len <= Model::EAGER {
-                f64::from(self.ranks.ilog2()) * net.latency + f64::from(rounds) * len as f64 * net.per_byte
-            } else {
-                f64::from(rounds) * net.send(len)
-            },
-            2.0 * self.dissemination(len),
+            if len <= net.eager { eager_tree(rounds as usize * len) } else { f64::from(rounds) * net.send(len) },
+            allgather + if len / 2 <= net.eager { eager_tree(len - len / self.ranks) } else { allgather },
             (self.ranks + pieces.count() - 2) as f64 * net.send(len.min(pieces.piece)),
         ])
     }

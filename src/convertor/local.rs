@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::Elements;
 use super::transfer::{self, Place};
 use crate::datatype::signature::{Signature, compatible};
 use crate::datatype::{Message, Region, View, ViewMut};
@@ -89,9 +90,7 @@ pub fn reduce<'a>(from: impl Into<View<'a>>, into: impl Into<ViewMut<'a>>, op: O
 pub struct ReduceConvertor<'a> {
     region: Region,
     update: Update,
-    /// The bytes that have been reduced, and the start of an element whose rest is to come.
-    done: usize,
-    partial: Vec<u8>,
+    elements: Elements,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -100,12 +99,12 @@ impl<'a> ReduceConvertor<'a> {
     pub fn new(view: impl Into<ViewMut<'a>>, op: Op) -> Result<Self> {
         let message = view.into().message;
         let update = Update::new(&op, &message)?;
-        Ok(Self { region: message.region, update, done: 0, partial: Vec::new(), borrow: PhantomData })
+        Ok(Self { region: message.region, update, elements: Elements::default(), borrow: PhantomData })
     }
 
     /// The packed byte that comes next.
     pub fn position(&self) -> usize {
-        self.done + self.partial.len()
+        self.elements.position()
     }
 
     /// The bytes from the position to the end of the stream.
@@ -115,16 +114,9 @@ impl<'a> ReduceConvertor<'a> {
 
     /// Takes `piece` as the next bytes, and returns how many it took. It fails only if a closure panics.
     pub fn reduce(&mut self, piece: &[u8]) -> Result<usize> {
-        let (taken, unit) = (piece.len().min(self.remaining()), self.update.unit());
-        let (head, rest) = piece[..taken].split_at(((unit - self.partial.len()) % unit).min(taken));
-        let (whole, tail) = rest.split_at(rest.len() - rest.len() % unit);
-        self.partial.extend_from_slice(head);
-        let finished = self.partial.len() / unit * unit;
-        for bytes in [&self.partial[..finished], whole] {
-            Region::lend(bytes, |from| self.update.apply((&self.region, self.done), (from, 0), bytes.len()))?;
-            self.done += bytes.len();
-        }
-        self.partial.splice(..finished, tail.iter().copied());
+        let taken = piece.len().min(self.remaining());
+        let store = |at, from: &Region| self.update.apply((&self.region, at), (from, 0), from.len());
+        self.elements.feed(&piece[..taken], self.update.unit(), store)?;
         Ok(taken)
     }
 }

@@ -1,5 +1,6 @@
 //! Convertors: between a typed buffer and its packed stream, a piece at a time.
 
+mod elements;
 mod fold;
 mod kernel;
 pub(crate) mod local;
@@ -12,10 +13,11 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+pub(crate) use self::elements::Elements;
 pub(crate) use self::kernel::streaming::copy as copy_past_cache;
 pub use self::local::ReduceConvertor;
 pub(crate) use self::local::Update;
-pub(crate) use self::transfer::{Place, combine, copy};
+pub(crate) use self::transfer::{Place, append, combine, copy, copy_bytes};
 use crate::datatype::{Binding, Datatype, Region, View, ViewMut};
 use crate::error::{Context, Result, refuse};
 

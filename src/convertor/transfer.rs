@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ptr::copy_nonoverlapping;
 
 use super::fold::{Fold, Operand};
-use super::kernel::Kernels;
+use super::kernel::{Kernels, OWN_COPY};
 use super::walk::{Walk, has_special_kernel};
 use crate::datatype::Region;
 use crate::error::Result;
@@ -50,15 +50,32 @@ impl Region {
                     let walk = Walk::<PACK> { fold: None, kernels: Kernels::streaming(), readable_gaps: false };
                     walk.range(self.layout(), self.base(), skip, len, packed);
                 }
-                None if PACK => copy_nonoverlapping(self.base().add(skip), packed, len),
-                None => copy_nonoverlapping(packed, self.base().add(skip), len),
-                Some(_) => {
+                None if PACK && len < OWN_COPY.start => copy_nonoverlapping(self.base().add(skip), packed, len),
+                None if len < OWN_COPY.start => copy_nonoverlapping(packed, self.base().add(skip), len),
+                _ => {
                     let walk =
                         Walk::<PACK> { fold: None, kernels: Kernels::of(isa), readable_gaps: self.readable_gaps() };
                     walk.range(self.layout(), self.base(), skip, len, packed);
                 }
             }
         }
+    }
+}
+
+/// `copy_from_slice` for payload, at a speed that does not depend on where the two lie in their pages.
+#[inline]
+pub(crate) fn copy_bytes(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    Region::lend(from, |from| from.pack(0, to));
+}
+
+/// `extend_from_slice` for payload, likewise.
+pub(crate) fn append(to: &mut Vec<u8>, from: &[u8]) {
+    to.reserve(from.len());
+    // SAFETY: there is room for the bytes, and the walk writes them all.
+    unsafe {
+        Region::lend(from, |region| region.walk::<true>(Isa::best(), 0, to.as_mut_ptr().add(to.len()), from.len()));
+        to.set_len(to.len() + from.len());
     }
 }
 

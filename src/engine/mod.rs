@@ -12,6 +12,7 @@ mod transfers;
 mod wait;
 mod witness;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -30,8 +31,9 @@ pub use self::wait::Idle;
 pub(crate) use self::witness::Witness;
 use crate::counters::{Ledger, Tally};
 use crate::datatype::Region;
+use crate::error::Result;
 use crate::fork::Process;
-use crate::memory::{Access, Registrar, Registration, heap};
+use crate::memory::{Access, Cache, Keys, Registrar, Registration, heap};
 use crate::p2p::Endpoint;
 use crate::settings::Settings;
 use crate::sge::Policy;
@@ -57,7 +59,7 @@ pub(crate) struct Engine {
     pub streamed_from: usize,
     /// The port and its device, on verbs.
     pub port: Option<Choice>,
-    registrar: Option<Arc<dyn Registrar>>,
+    cache: Option<Arc<Cache>>,
     /// Registrations are made on any thread.
     tally: Mutex<Arc<Tally>>,
     tasks: task::Tasks,
@@ -71,7 +73,7 @@ impl Engine {
     /// Whether a rank of the job is reached through the RDMA device.
     #[inline]
     pub fn is_over_verbs(&self, rank: usize) -> bool {
-        self.registrar.is_some() && self.nodes[rank] != self.nodes[self.rank]
+        self.cache.is_some() && self.nodes[rank] != self.nodes[self.rank]
     }
 
     /// The way that a region's bytes would take on verbs.
@@ -79,29 +81,33 @@ impl Engine {
         Policy::new(&self.settings).path(region.layout(), heap::offset_of(&region.span()).is_some())
     }
 
-    /// Keys for a region's whole layout, if it is to go zero-copy. A `Buffer` keeps its own. A plain
-    /// slice is registered for as long as the keys are held, and staged if that fails.
-    pub fn register(&self, region: &Region, access: Access) -> Option<Arc<dyn Registration>> {
-        let registrar = self.registrar.as_ref()?;
+    /// Keys for a region's whole layout, if it is to go zero-copy. It is staged if registering fails.
+    pub fn register(&self, region: &Region, access: Access) -> Option<Keys> {
+        let cache = self.cache.as_ref()?;
         let goes_zero_copy = |registered| Policy::new(&self.settings).path(region.layout(), registered).is_zero_copy();
         if !goes_zero_copy(true) {
             return None;
         }
-        let outcome = heap::registration(&region.span(), registrar).or_else(|| {
-            goes_zero_copy(false).then(|| Ok((registrar.clone().register(region.span(), access)?, true)))
-        })?;
-        let (keys, is_new) = outcome.inspect_err(|error| tracing::info!("staging a buffer: {error}")).ok()?;
-        self.tally.lock().registrations.add(usize::from(is_new));
-        Some(keys)
+        let outcome = self
+            .keys_of_buffer(&region.span())
+            .or_else(|| goes_zero_copy(false).then(|| cache.keys_for(region, access)))?;
+        self.counted(outcome, "staging a buffer")
     }
 
     /// Keys by which other ranks' devices reach these addresses of a `Buffer`, if it can be registered.
-    pub fn expose(&self, addresses: &std::ops::Range<usize>) -> Option<Arc<dyn Registration>> {
-        let outcome = heap::registration(addresses, self.registrar.as_ref()?)?;
-        let (keys, is_new) =
-            outcome.inspect_err(|error| tracing::info!("serving a window by messages: {error}")).ok()?;
-        self.tally.lock().registrations.add(usize::from(is_new));
-        Some(keys)
+    pub fn expose(&self, addresses: &Range<usize>) -> Option<Arc<dyn Registration>> {
+        self.counted(self.keys_of_buffer(addresses)?, "serving a window by messages").map(|found| found.keys)
+    }
+
+    fn keys_of_buffer(&self, addresses: &Range<usize>) -> Option<Result<Keys>> {
+        let outcome = heap::registration(addresses, &(self.cache.clone()? as Arc<dyn Registrar>))?;
+        Some(outcome.map(|(keys, is_new)| Keys { keys, is_new, is_kept: true }))
+    }
+
+    fn counted(&self, outcome: Result<Keys>, otherwise: &str) -> Option<Keys> {
+        let found = outcome.inspect_err(|error| tracing::info!("{otherwise}: {error}")).ok()?;
+        self.tally.lock().registrations.add(usize::from(found.is_new));
+        Some(found)
     }
 
     /// Whether this is a forked child's copy, which may only be leaked.

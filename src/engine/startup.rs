@@ -27,7 +27,7 @@ use crate::transport::tcp::TcpLink;
 use crate::transport::verbs::{Choice, Hca, VerbsLink};
 
 /// Raised whenever ranks of two builds could misread each other.
-const PROTOCOL: u64 = 2;
+const PROTOCOL: u64 = 3;
 
 /// How a rank reaches other nodes.
 #[derive(Clone, Debug, PartialEq)]
@@ -278,13 +278,13 @@ impl Engine {
         };
         let control = Control::new(rank, hellos[0].key, cards.iter().zip(&hellos).map(address).collect())?;
         let port = opened.verbs.as_ref().filter(|_| verbs.is_ok()).map(|link| link.choice.clone());
-        let (route, fabric, registrar) = match (opened.verbs, verbs, remote(&card)) {
+        let (route, fabric, registrations) = match (opened.verbs, verbs, remote(&card)) {
             (Some(mut link), Ok(()), _) => {
                 link.attach(control.clone());
                 let Choice { hca, port, .. } = &link.choice;
                 let fabric = Fabric::Verbs { device: hca.device().name.clone(), port: port.number, rate: port.rate };
-                let registrar = link.registrar.clone();
-                (Route::Verbs(Box::new(link)), fabric, Some(registrar))
+                let registrations = link.cache.clone();
+                (Route::Verbs(Box::new(link)), fabric, Some(registrations))
             }
             (_, Err(why), Some(address)) => {
                 if rank == 0 && settings.transport == Transport::Auto {
@@ -339,7 +339,7 @@ impl Engine {
             health,
             crowded: on_host > cpus as usize,
             port,
-            registrar,
+            cache: registrations,
             tasks: Default::default(),
             endpoint,
             process: Process::current(),

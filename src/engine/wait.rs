@@ -11,8 +11,11 @@ use std::time::{Duration, Instant};
 
 use super::{Engine, attendant};
 
-/// Idle turns before the loop starts to yield the CPU. They take some tens of microseconds.
-const SPINS: u32 = 1000;
+/// How long the loop spins before it starts to yield the CPU. It goes by the clock, since a turn
+/// takes from ten nanoseconds to a system call.
+const SPINNING: Duration = Duration::from_micros(30);
+/// While it spins, it reads the clock once in this many turns.
+const SPINS_PER_CLOCK: u32 = 8;
 /// While it spins, the idle hook runs once in this many turns.
 const SPINS_PER_HOOK: u32 = 256;
 /// How long it yields before it starts to sleep.
@@ -68,8 +71,7 @@ impl Engine {
     /// Makes progress until `look` has a value or the limit has passed: spinning, then yielding, then sleeping.
     pub fn drive<T>(&self, tasks: bool, limit: Option<Duration>, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        let spins = if self.crowded { 0 } else { SPINS };
-        let (mut idle, mut idle_since, mut armed) = (0u32, None, None);
+        let (mut idle, mut idle_since, mut waited, mut armed) = (0u32, None, Duration::ZERO, None);
         loop {
             let moved = self.progress(tasks);
             if let Some(value) = look() {
@@ -79,12 +81,16 @@ impl Engine {
                 return None;
             }
             if moved | ADVANCED.take() {
-                (idle, idle_since, armed) = (0, None, None);
+                (idle, idle_since, waited, armed) = (0, None, Duration::ZERO, None);
                 continue;
             }
-            idle = idle.saturating_add(1);
+            idle = idle.wrapping_add(1);
+            let spins = !self.crowded && waited < SPINNING;
+            if !spins || idle % SPINS_PER_CLOCK == 0 {
+                waited = idle_since.get_or_insert_with(Instant::now).elapsed();
+            }
             // The hook is not for the waits by which a call winds down.
-            let hook = (tasks && (idle > spins || idle % SPINS_PER_HOOK == 0)).then(|| self.idle.lock().clone());
+            let hook = (tasks && (!spins || idle % SPINS_PER_HOOK == 0)).then(|| self.idle.lock().clone());
             let wish = hook.flatten().map_or(Idle::Sleep, |hook| hook());
             if wish == Idle::Interrupt {
                 INTERRUPTED.set(true);
@@ -93,10 +99,9 @@ impl Engine {
                 if value.is_some() {
                     return value;
                 }
-            } else if idle <= spins {
+            } else if spins {
                 std::hint::spin_loop();
             } else {
-                let waited = idle_since.get_or_insert_with(Instant::now).elapsed();
                 match armed.take() {
                     _ if waited < YIELDING || wish == Idle::StayAwake => std::thread::yield_now(),
                     None => armed = Some(self.bell.arm()),

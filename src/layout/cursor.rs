@@ -91,6 +91,21 @@ impl Iterator for Cursor<'_> {
     }
 }
 
+/// Visits a copy of `child` at each place, the first from packed byte `skip` on.
+#[inline(always)]
+fn visit_copies(
+    child: &Layout,
+    mut places: impl Iterator<Item = isize>,
+    skip: usize,
+    piece: &mut impl FnMut(isize, usize) -> ControlFlow<()>,
+) -> ControlFlow<()> {
+    places.by_ref().take(1).try_for_each(|place| visit(child, place, skip, piece))?;
+    match (child.shape(), child.size) {
+        (None, len) => places.try_for_each(|place| piece(place, len)),
+        _ => places.try_for_each(|place| visit(child, place, 0, piece)),
+    }
+}
+
 /// Visits the pieces of `layout`, whose first byte is at `base`, from packed byte `skip` on.
 /// Neighbouring pieces may be adjacent in memory.
 fn visit(
@@ -102,16 +117,12 @@ fn visit(
     match layout.shape() {
         None => piece(base + skip as isize, layout.size - skip)?,
         Some(Shape::Stride { count, stride, child }) => {
-            let mut within = skip % child.size;
-            for i in skip / child.size..*count {
-                visit(child, base + i as isize * stride, std::mem::take(&mut within), piece)?;
-            }
+            let places = (skip / child.size..*count).map(|i| base + i as isize * stride);
+            visit_copies(child, places, skip % child.size, piece)?;
         }
         Some(Shape::Index { offsets, child }) => {
-            let mut within = skip % child.size;
-            for offset in &offsets[skip / child.size..] {
-                visit(child, base + offset, std::mem::take(&mut within), piece)?;
-            }
+            let places = offsets[skip / child.size..].iter().map(|offset| base + offset);
+            visit_copies(child, places, skip % child.size, piece)?;
         }
         Some(Shape::Runs { offsets, ends }) => {
             let (from, mut start) = locate(ends, skip);

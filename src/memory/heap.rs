@@ -1,7 +1,7 @@
 //! The process's shared heap: one sparse file, of which each `Buffer` maps a stretch.
 //!
-//! Buffers are found by address. That cannot go stale, as a cache of registrations can, since the
-//! heap itself makes and removes every mapping in its table.
+//! Buffers are found by address. That cannot go stale, since the heap
+//! itself makes and removes every mapping in its table.
 
 use std::collections::BTreeMap;
 use std::fs::File;

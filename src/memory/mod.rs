@@ -1,8 +1,11 @@
 //! Memory that others can reach: the device through a registration, and the node's ranks through a mapping.
 
 mod buffer;
+mod cache;
 pub(crate) mod heap;
+mod kept;
 mod segment;
+mod unmapping;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,6 +13,7 @@ use std::sync::Arc;
 pub(crate) use std::sync::atomic::{AtomicU64 as Word, fence};
 
 pub use self::buffer::Buffer;
+pub(crate) use self::cache::{Cache, Keys};
 pub(crate) use self::segment::Segment;
 use crate::error::Result;
 

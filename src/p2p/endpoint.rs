@@ -1,33 +1,18 @@
-//! All of a rank's transfers, and the turn that moves them on.
+//! Starting and ending transfers, and the turn that moves them on.
 
 use std::sync::Arc;
 
 use crossbeam::queue::SegQueue;
-use slab::Slab;
 
-use super::matching::Matcher;
+use super::matching::Unexpected;
 use super::packet::*;
-use super::rdma::Spares;
-use super::transfer::{Phase, Transfer, send_eagerly};
-use super::wire::{Accounts, Route, Wire};
+use super::table::{Handle, Start, Table, index};
+use super::transfer::{Phase, send_eagerly};
+use super::wire::{Route, Wire};
 use super::{Envelope, Fold, Payload, Receipt, Remote, Service, Tag};
-use crate::counters::Tally;
 use crate::error::{Error, Result};
 use crate::transport::control::{Event, Subject};
 use crate::transport::{Arrival, Fill, Header, unreachable};
-
-/// Names a transfer. The upper half is a serial number, so a late packet finds no newer transfer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Handle(u64);
-
-fn index(handle: u64) -> usize {
-    handle as u32 as usize
-}
-
-#[inline]
-fn find(transfers: &mut Slab<Transfer>, handle: u64) -> Option<&mut Transfer> {
-    transfers.get_mut(index(handle)).filter(|transfer| transfer.side.own == handle)
-}
 
 pub(crate) struct Endpoint {
     /// First, so that the queue pairs are gone before any transfer lets go of its memory.
@@ -35,125 +20,6 @@ pub(crate) struct Endpoint {
     table: Table,
     /// What the control thread has received for the links.
     inbox: Arc<SegQueue<Event>>,
-}
-
-#[derive(Default)]
-struct Table {
-    transfers: Slab<Transfer>,
-    serial: u32,
-    matcher: Matcher,
-    spares: Spares,
-    /// The transfers that need turns, oldest first.
-    active: Vec<usize>,
-    /// The peers of sends whose first packet had to wait. Later sends wait behind them.
-    held_up: Vec<usize>,
-    /// Packets that are owed by transfers which no longer exist.
-    replies: Vec<(usize, Header)>,
-    /// By context.
-    services: Vec<(u64, Box<dyn Service>)>,
-    /// The tag and the signature of the last message that did not fit its receive.
-    misfit: (u64, u64),
-}
-
-impl Table {
-    #[inline]
-    fn insert(&mut self, envelope: Envelope, sending: bool, payload: Payload, fold: Option<Fold>) -> Handle {
-        self.serial = self.serial.wrapping_add(1);
-        let entry = self.transfers.vacant_entry();
-        let handle = u64::from(self.serial) << 32 | entry.key() as u64;
-        entry.insert(Transfer::new(envelope, sending, payload, fold, handle));
-        Handle(handle)
-    }
-
-    #[inline]
-    fn begin(
-        &mut self,
-        index: usize,
-        peer: usize,
-        header: &Header,
-        payload: &[u8],
-        accounts: &mut Accounts,
-        tally: &Tally,
-    ) {
-        self.transfers[index].begin(peer, header, payload, tally);
-        if self.transfers[index].side.error.is_some() {
-            self.misfit = (header.tag, header.signature);
-        }
-        if header.kind == EAGER {
-            accounts.release(peer, payload.len());
-        } else if !matches!(self.transfers[index].phase, Phase::Done) {
-            self.active.push(index);
-        }
-    }
-
-    fn arrive(&mut self, arrival: Arrival, accounts: &mut Accounts, tally: &Tally) {
-        match arrival {
-            Arrival::Packet { header: Header { kind: CREDIT, .. }, .. } => {}
-            Arrival::Packet { peer, header: Header { kind: SERVICE, target, .. }, payload } => {
-                let service = self.services.iter_mut().find(|service| service.0 == target);
-                service.into_iter().for_each(|service| service.1.receive(peer, payload, tally));
-            }
-            Arrival::Packet { peer, header: header @ Header { kind: EAGER | REQUEST, .. }, payload } => {
-                if let Some(index) = self.matcher.arrive(peer, &header, payload) {
-                    self.begin(index, peer, &header, payload, accounts, tally);
-                }
-            }
-            Arrival::Packet { peer, header, payload } => {
-                let heeded = find(&mut self.transfers, header.target)
-                    .is_some_and(|transfer| transfer.hear(&header, payload, &mut self.spares, tally));
-                if !heeded && header.kind == OFFER {
-                    self.replies.push((peer, Header { kind: REFUSE, target: header.source, ..Header::default() }));
-                }
-            }
-            Arrival::Moved { token } => {
-                if let Some(Transfer { phase: Phase::Moving(mover), .. }) = find(&mut self.transfers, token) {
-                    mover.complete();
-                }
-            }
-            Arrival::Broken { peer, error } => self.break_off(|other| other == peer, &error),
-        }
-    }
-
-    fn break_off(&mut self, lost: impl Fn(usize) -> bool, error: &Error) {
-        for (index, transfer) in self.transfers.iter_mut().filter(|(_, transfer)| lost(transfer.side.receipt.peer)) {
-            transfer.break_off(error);
-            if self.matcher.withdraw(index) {
-                transfer.phase = Phase::Done;
-            }
-        }
-    }
-
-    /// Gives one transfer a turn, and returns whether it got anywhere.
-    #[inline]
-    fn advance(&mut self, index: usize, wire: &mut Wire) -> bool {
-        let transfer = &mut self.transfers[index];
-        let (peer, is_announcing) =
-            (transfer.side.receipt.peer, |transfer: &Transfer| matches!(transfer.phase, Phase::Announcing));
-        if is_announcing(transfer) && transfer.side.error.is_none() && self.held_up.contains(&peer) {
-            return false;
-        }
-        let moved = transfer.advance(wire, &mut self.spares, &mut self.replies);
-        if is_announcing(transfer) {
-            self.held_up.push(peer);
-        }
-        moved
-    }
-
-    fn advance_all(&mut self, wire: &mut Wire) -> bool {
-        self.held_up.clear();
-        let moved = (0..self.active.len()).fold(false, |moved, turn| self.advance(self.active[turn], wire) | moved);
-        self.active.retain(|&index| !matches!(self.transfers[index].phase, Phase::Done));
-        self.replies.retain(|&(peer, header)| wire.send_empty(peer, header) == Ok(false));
-        moved
-    }
-
-    /// Gives a transfer its first turn, and more later if it needs them.
-    fn activate(&mut self, index: usize, wire: &mut Wire) {
-        self.advance(index, wire);
-        if !matches!(self.transfers[index].phase, Phase::Done) {
-            self.active.push(index);
-        }
-    }
 }
 
 impl Endpoint {
@@ -182,10 +48,11 @@ impl Endpoint {
     pub fn receive(&mut self, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
         let Self { wire, table, .. } = self;
         let handle = table.insert(envelope, false, payload, fold);
-        if let Some(early) = table.matcher.post(&envelope, index(handle.0)) {
-            table.begin(index(handle.0), early.peer, &early.header, &early.payload, &mut wire.accounts, &wire.tally);
-            table.matcher.recycle(early.payload);
-            if early.header.kind == REQUEST {
+        if let Some(Unexpected { peer, header, payload, rest }) = table.matcher.post(&envelope, index(handle.0)) {
+            let start = Start { peer, header: &header, payload: &payload, rest };
+            table.begin(index(handle.0), start, &mut wire.accounts, &wire.tally);
+            table.matcher.recycle(payload);
+            if header.kind != EAGER {
                 table.advance_all(wire);
             }
         }
@@ -286,11 +153,12 @@ impl Endpoint {
     pub fn progress(&mut self, broken: impl Fn(usize, &Error)) -> Result<bool> {
         let connected = !self.inbox.is_empty() && self.open_inbox()?;
         let Self { wire, table, .. } = self;
+        let policy = wire.policy;
         let arrived = wire.poll(|arrival, accounts, tally| {
             if let Arrival::Broken { peer, error } = &arrival {
                 broken(*peer, error);
             }
-            table.arrive(arrival, accounts, tally);
+            table.arrive(arrival, &policy, accounts, tally);
         });
         let moved = !(table.active.is_empty() && table.replies.is_empty()) && table.advance_all(wire);
         let served = !self.table.services.is_empty() && self.serve();
@@ -333,8 +201,8 @@ impl Endpoint {
     pub fn purge(&mut self, is_open: impl Fn(u64) -> bool) {
         self.table.matcher.retain(|early| {
             let keep = is_open(early.header.target);
-            if !keep && early.header.kind == EAGER {
-                self.wire.accounts.release(early.peer, early.payload.len());
+            if !keep {
+                self.wire.accounts.release(early.peer, early.header.kind, early.payload.len() + early.rest);
             }
             keep
         });

@@ -3,16 +3,21 @@
 use std::collections::VecDeque;
 
 use super::{Envelope, Tag};
+use crate::convertor::append;
 use crate::transport::Header;
 
 /// The most payload buffers kept for reuse, so that a warm receive does not allocate.
 const SPARE_BUFFERS: usize = 64;
+/// Only a quarter of them may be longer than this.
+const SPARE_LEN: usize = 16 << 10;
 
 /// A message that came before its receive.
 pub(super) struct Unexpected {
     pub peer: usize,
     pub header: Header,
     pub payload: Vec<u8>,
+    /// The bytes of its first packet that have yet to come.
+    pub rest: usize,
 }
 
 pub(super) struct Matcher {
@@ -33,7 +38,7 @@ fn matches(wanted: &Envelope, peer: usize, header: &Header) -> bool {
 impl Default for Matcher {
     fn default() -> Self {
         let mut spare = Vec::with_capacity(SPARE_BUFFERS);
-        spare.resize_with(SPARE_BUFFERS / 4, || Vec::with_capacity(16 << 10));
+        spare.resize_with(SPARE_BUFFERS / 4, || Vec::with_capacity(SPARE_LEN));
         Self {
             posted: VecDeque::with_capacity(SPARE_BUFFERS),
             unexpected: VecDeque::with_capacity(SPARE_BUFFERS),
@@ -53,18 +58,28 @@ impl Matcher {
     }
 
     /// The earliest receive for a message. If there is none, the message is kept.
-    pub fn arrive(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Option<usize> {
+    pub fn arrive(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
         let found = self.posted.iter().position(|(wanted, _)| matches(wanted, peer, header));
         if found.is_none() {
             let mut kept = self.spare.pop().unwrap_or_default();
-            kept.extend_from_slice(payload);
-            self.unexpected.push_back(Unexpected { peer, header: *header, payload: kept });
+            kept.reserve_exact(payload.len() + rest);
+            append(&mut kept, payload);
+            self.unexpected.push_back(Unexpected { peer, header: *header, payload: kept, rest });
         }
         self.posted.remove(found?).map(|(_, transfer)| transfer)
     }
 
+    /// Keeps more of the first packet of a peer's latest message, unless that has been dropped.
+    pub fn extend(&mut self, peer: usize, payload: &[u8]) {
+        if let Some(early) = self.unexpected.iter_mut().rfind(|early| early.peer == peer && early.rest > 0) {
+            append(&mut early.payload, payload);
+            early.rest -= payload.len();
+        }
+    }
+
     pub fn recycle(&mut self, mut payload: Vec<u8>) {
-        if self.spare.len() < SPARE_BUFFERS {
+        let is_cheap = payload.capacity() <= SPARE_LEN || self.spare.len() < SPARE_BUFFERS / 4;
+        if is_cheap && self.spare.len() < SPARE_BUFFERS {
             payload.clear();
             self.spare.push(payload);
         }
@@ -85,7 +100,7 @@ impl Matcher {
     pub fn unexpected_bytes(&self) -> usize {
         self.unexpected
             .iter()
-            .filter(|early| early.header.kind == super::packet::EAGER)
+            .filter(|early| early.header.kind != super::packet::ANNOUNCE)
             .map(|early| early.payload.len())
             .sum()
     }

@@ -2,19 +2,25 @@
 //!
 //! A short message goes at once in one packet, if the receiver has room for it. Any other is
 //! announced, and moves when it has been matched: as a stream of packets, or on verbs by RDMA.
+//! On TCP the announcement carries the start of the stream, which hides the round trip.
 //! Nothing here waits or reads a clock. Ranks are those of the job.
 
+mod credits;
 mod endpoint;
 mod matching;
 mod packet;
 mod rdma;
 mod service;
+mod stream;
+mod table;
 mod transfer;
 mod wire;
 
 use std::sync::Arc;
 
-pub(crate) use self::endpoint::{Endpoint, Handle};
+pub(crate) use self::endpoint::Endpoint;
+pub(crate) use self::table::Handle;
+
 pub(crate) use self::service::{Outlet, Service};
 pub(crate) use self::wire::{Route, Wire};
 use crate::datatype::Region;

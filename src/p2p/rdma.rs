@@ -2,24 +2,36 @@
 //!
 //! A work request has one remote range and a list of local ones. So the side with the longer
 //! pieces offers, and the side with the shorter runs fills the lists. A side whose runs are too
-//! short for either stages, in slots that count as long pieces.
+//! short for either stages, in slots that count as long pieces. A receiver offers several slots
+//! ahead, and the write that fills one is marked, which tells the receiver with no further packet.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 
 use super::Remote;
 use super::packet::{DONE, OFFER};
+use super::table::index;
 use super::transfer::{Phase, Side};
 use super::wire::Wire;
+use crate::convertor::{Place, copy};
 use crate::error::Result;
 use crate::sge::{Reach, Sge, gather};
 use crate::transport::Header;
-use crate::transport::verbs::{Request, Slot};
+use crate::transport::verbs::{Chain, Hold, LONGEST_SLOT, Request, Room, Staged};
 
 /// The offers that may be open at once, which lets packing and reducing overlap with the wire.
 const OPEN_OFFERS: usize = 4;
+/// The most that one transfer has in slots, which is half of the pool.
+const MOST_STAGED: usize = 3 * LONGEST_SLOT;
+const SHORTEST_SLOT: usize = 32 << 10;
 /// The ranges in one offer.
 const RANGES: usize = 128;
+
+/// The slots of a staged side. Longer ones take fewer doorbells, but there have to be several for any overlap.
+fn slot_len(side: &Side) -> usize {
+    let len = (side.receipt.len / OPEN_OFFERS).next_multiple_of(SHORTEST_SLOT).clamp(SHORTEST_SLOT, LONGEST_SLOT);
+    len - len % side.unit()
+}
 
 fn reach(side: &Side, wire: &Wire) -> Reach {
     match side.payload.keys {
@@ -33,7 +45,7 @@ pub(super) fn piece(side: &Side, wire: &mut Wire) -> usize {
     match reach(side, wire) {
         _ if !wire.verbs().can_read() => 0,
         Reach::Remote => side.payload.region.mean_run(),
-        Reach::Staged => wire.verbs().offered.slot_len().min(side.receipt.len),
+        Reach::Staged => slot_len(side).min(side.receipt.len),
         Reach::Local => 0,
     }
 }
@@ -63,9 +75,9 @@ impl Spares {
     }
 
     pub fn mover(&mut self) -> Mover {
-        let Mover { mut remote, posted, requests, list, .. } = self.movers.pop().unwrap_or_default();
+        let Mover { mut remote, posted, chain, .. } = self.movers.pop().unwrap_or_default();
         remote.clear();
-        Mover { remote, posted, requests, list, ..Mover::default() }
+        Mover { remote, posted, chain, ..Mover::default() }
     }
 
     /// Takes a state that has finished or wound down.
@@ -80,7 +92,7 @@ impl Spares {
 
 struct Offer {
     len: usize,
-    slot: Option<Slot>,
+    slot: Option<Staged>,
 }
 
 /// The side whose memory is read or written.
@@ -92,8 +104,8 @@ pub(super) struct Offerer {
     open: VecDeque<Offer>,
     /// How many of the open offers the peer has finished with.
     dealt_with: usize,
-    /// A slot that is ready, and whose offer has yet to go.
-    prepared: Option<Slot>,
+    /// How many of the last are slots whose offers have yet to go.
+    unsent: usize,
     /// The peer will touch none of the offers again.
     released: bool,
 }
@@ -112,75 +124,90 @@ impl Offerer {
     }
 
     pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
-        let room = self.end < side.receipt.len && self.open.len() < OPEN_OFFERS && !self.released;
-        if room && self.offer(side, wire)? {
-            return Ok(true);
-        }
-        let Some(Offer { len, slot }) = (self.dealt_with > 0).then(|| self.open.pop_front()).flatten() else {
-            return Ok(false);
+        let offered = match side.payload.keys.as_ref().filter(|_| reach(side, wire) == Reach::Remote) {
+            _ if self.released => false,
+            Some(keys) => self.offer_runs(side, wire, keys.remote_key())?,
+            None => self.offer_slots(side, wire)?,
         };
-        let (at, tally) = (self.start, wire.tally.clone());
+        let Some(Offer { len, slot }) = (!offered && self.dealt_with > 0).then(|| self.open.pop_front()).flatten()
+        else {
+            return Ok(offered);
+        };
+        let (at, tally) = (self.start, &wire.tally);
         (self.start, self.dealt_with) = (at + len, self.dealt_with - 1);
         let Some(slot) = slot else {
             if side.sending { &tally.zero_copy_bytes } else { &tally.zero_copy_received_bytes }.add(len);
             return Ok(true);
         };
-        let pool = &mut wire.verbs().offered;
-        let stored = if side.sending {
-            Ok(())
-        } else {
-            pool.with_region(&slot, |staged| side.store(at, (staged, 0), len, &tally))
-        };
-        pool.give(slot);
+        let stored = if side.sending { Ok(()) } else { side.store(at, (slot.region(), 0), len, tally) };
+        wire.verbs().offered.give(slot);
         stored.map(|()| true)
     }
 
-    fn offer(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
-        let (region, rest) = (&side.payload.region, self.end..side.receipt.len);
-        let (mut ranges, mut count) = ([[0usize; 2]; RANGES], 0);
-        let key = match &side.payload.keys {
-            Some(keys) if reach(side, wire) == Reach::Remote => {
-                region.each_run(rest, |address, len| {
-                    ranges[count] = [address.expose_provenance(), len];
-                    count += 1;
-                    if count == RANGES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-                });
-                keys.remote_key()
-            }
-            _ => {
-                let (tally, pool) = (wire.tally.clone(), &mut wire.verbs().offered);
-                let len = rest.len().min(pool.slot_len() - pool.slot_len() % side.unit());
-                if self.prepared.is_none() {
-                    self.prepared = pool.take();
-                    if let Some(slot) = self.prepared.as_ref().filter(|_| side.sending) {
-                        pool.with_region(slot, |staged| crate::convertor::copy((staged, 0), (region, rest.start), len));
-                        tally.staged_bytes.add(len);
-                    }
-                }
-                let Some(slot) = &self.prepared else { return Ok(false) };
-                (ranges[0], count) = ([pool.address(slot).expose_provenance(), len], 1);
-                pool.keys().remote_key()
-            }
-        };
-        let (header, list) = (Header { tag: key.into(), ..side.header(OFFER) }, bytemuck::cast_slice(&ranges[..count]));
-        if !wire.send(side.receipt.peer, header, list.len(), &mut |room| room.copy_from_slice(list))? {
+    fn may_open(&self, side: &Side) -> bool {
+        self.end < side.receipt.len && self.open.len() < OPEN_OFFERS
+    }
+
+    fn offer_runs(&mut self, side: &Side, wire: &mut Wire, key: u32) -> Result<bool> {
+        if !self.may_open(side) {
             return Ok(false);
         }
-        let len = ranges[..count].iter().map(|range| range[1]).sum();
-        self.open.push_back(Offer { len, slot: self.prepared.take() });
-        self.end += len;
-        Ok(true)
+        let (mut ranges, mut count) = ([[0; 2]; RANGES], 0);
+        side.payload.region.each_run(self.end..side.receipt.len, |address, len| {
+            ranges[count] = [address.expose_provenance(), len];
+            count += 1;
+            if count == RANGES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        let sent = send_offer(side, wire, key, &ranges[..count], false)?;
+        if sent {
+            let len = ranges[..count].iter().map(|range| range[1]).sum();
+            self.open.push_back(Offer { len, slot: None });
+            self.end += len;
+        }
+        Ok(sent)
+    }
+
+    /// A receiver offers all the slots that it may have in one packet. A sender offers each as soon as it is packed.
+    fn offer_slots(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
+        while self.may_open(side) && !(side.sending && self.unsent > 0) {
+            let len = slot_len(side).min(side.receipt.len - self.end);
+            let fits = self.end + len - self.start <= MOST_STAGED;
+            let Some(slot) = fits.then(|| wire.verbs().offered.take(len)).flatten() else { break };
+            if side.sending {
+                copy((slot.region(), 0), (&side.payload.region, self.end), len);
+                wire.tally.staged_bytes.add(len);
+            }
+            self.open.push_back(Offer { len, slot: Some(slot) });
+            (self.end, self.unsent) = (self.end + len, self.unsent + 1);
+        }
+        if self.unsent == 0 {
+            return Ok(false);
+        }
+        let mut ranges = [[0; 2]; OPEN_OFFERS];
+        for (range, Offer { len, slot }) in ranges.iter_mut().zip(self.open.range(self.open.len() - self.unsent..)) {
+            *range = [slot.as_ref().map_or(0, |slot| slot.address().expose_provenance()), *len];
+        }
+        let key = wire.verbs().offered.remote_key;
+        let sent = send_offer(side, wire, key, &ranges[..self.unsent], true)?;
+        self.unsent *= usize::from(!sent);
+        Ok(sent)
     }
 
     /// Returns whether the peer is done with this side's memory, and then gives back the slots.
     pub fn wind_down(&mut self, wire: &mut Wire) -> bool {
-        let quiet = self.released || self.dealt_with == self.open.len();
+        let quiet = self.released || self.dealt_with + self.unsent >= self.open.len();
         if quiet {
-            let slots = self.open.drain(..).filter_map(|offer| offer.slot).chain(self.prepared.take());
-            slots.for_each(|slot| wire.verbs().offered.give(slot));
+            self.open.drain(..).filter_map(|offer| offer.slot).for_each(|slot| wire.verbs().offered.give(slot));
         }
         quiet
     }
+}
+
+/// With `apart`, each range is an offer of its own.
+fn send_offer(side: &Side, wire: &mut Wire, key: u32, ranges: &[[usize; 2]], apart: bool) -> Result<bool> {
+    let (header, list) =
+        (Header { tag: key.into(), len: apart.into(), ..side.header(OFFER) }, bytemuck::cast_slice(ranges));
+    wire.send(side.receipt.peer, header, list.len(), &mut |room| room.copy_from_slice(list))
 }
 
 /// What is left of an offered range.
@@ -193,7 +220,7 @@ struct Piece {
 
 /// One chain of work requests.
 struct Batch {
-    slot: Option<Slot>,
+    slot: Option<Staged>,
     /// Its stretch of the stream.
     range: std::ops::Range<usize>,
     /// The offers that it finishes.
@@ -212,8 +239,7 @@ pub(super) struct Mover {
     completed: usize,
     /// Finished offers that the peer has yet to hear of.
     unreported: usize,
-    requests: Vec<Request>,
-    list: Vec<Sge>,
+    chain: Chain,
 }
 
 impl Mover {
@@ -224,7 +250,7 @@ impl Mover {
                 address,
                 len: len as usize,
                 key: header.tag as u32,
-                ends_offer: ranges.peek().is_none(),
+                ends_offer: header.len == 1 || ranges.peek().is_none(),
             });
         }
     }
@@ -244,24 +270,20 @@ impl Mover {
     fn retire(&mut self, side: &Side, wire: &mut Wire) {
         for Batch { slot, range, offers } in self.posted.drain(..std::mem::take(&mut self.completed)) {
             if let Some(slot) = slot {
-                let pool = &mut wire.verbs().private;
                 if !side.sending && side.error.is_none() {
-                    pool.with_region(&slot, |staged| {
-                        crate::convertor::copy((&side.payload.region, range.start), (staged, 0), range.len())
-                    });
+                    copy((&side.payload.region, range.start), (slot.region(), 0), range.len());
                 }
-                pool.give(slot);
+                wire.verbs().outgoing.give(slot);
             }
             self.unreported += offers;
         }
     }
 
-    /// The peer hears of an offer only when its requests have completed. Otherwise it could finish
-    /// and leave while an acknowledgement was still to be resent.
     pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
         self.retire(side, wire);
-        let header = Header { len: self.unreported as u64, ..side.header(DONE) };
-        if self.unreported > 0 && wire.send_empty(side.receipt.peer, header)? {
+        // While reads are under way, one notice does for two offers.
+        let is_due = self.unreported > usize::from(!self.posted.is_empty());
+        if is_due && wire.send_empty(side.receipt.peer, Header { len: self.unreported as u64, ..side.header(DONE) })? {
             self.unreported = 0;
             return Ok(true);
         }
@@ -275,62 +297,74 @@ impl Mover {
     }
 
     /// Walks the local runs and the remote ranges together, and starts a new request at each range.
-    fn post(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
-        let (peer, region, tally) = (side.receipt.peer, &side.payload.region, wire.tally.clone());
-        let direct = side.payload.keys.as_ref().filter(|_| reach(side, wire) > Reach::Staged);
-        let verbs = wire.verbs();
-        let room = verbs.room(peer, !side.sending)?;
-        if room.requests == 0 {
-            return Ok(false);
-        }
-        let slot = if direct.is_none() { verbs.private.take() } else { None };
-        let most = match (&slot, direct) {
-            (Some(_), _) => verbs.private.slot_len(),
-            (None, Some(_)) => usize::MAX,
-            (None, None) => return Ok(false),
-        };
-        let (start, mut offers) = (self.position, 0);
-        self.requests.clear();
-        self.list.clear();
+    /// `local` holds the stream from `base` on. Returns whether the chain ends an offer.
+    fn build(&mut self, (local, base): Place, lkey: u32, room: &Room) -> bool {
+        let Chain { requests, list } = &mut self.chain;
+        requests.clear();
+        list.clear();
         while let Some(remote) = self.remote.front_mut() {
-            let (done, first) = (self.position - start, self.list.len());
-            let wanted = remote.len.min(room.max_message).min(most - done);
-            let len = match (&slot, direct) {
-                (Some(slot), _) => verbs.private.with_region(slot, |staged| {
-                    gather(staged, done..done + wanted, verbs.private.keys().local_key(), 1, &mut self.list)
-                }),
-                (None, keys) => {
-                    let key = keys.map_or(0, |keys| keys.local_key());
-                    gather(region, self.position..self.position + wanted, key, room.max_sge, &mut self.list)
-                }
-            };
-            self.requests.push(Request { address: remote.address, key: remote.key, entries: first..self.list.len() });
+            let (at, first) = (self.position - base, list.len());
+            let wanted = remote.len.min(room.max_message).min(local.len() - at);
+            let len = gather(local, at..at + wanted, room.max_sge, list, Sge::under(lkey));
+            requests.push(Request { address: remote.address, key: remote.key, entries: first..list.len() });
             (remote.address, remote.len, self.position) =
                 (remote.address + len as u64, remote.len - len, self.position + len);
-            if remote.len == 0 {
-                offers += usize::from(remote.ends_offer);
-                self.remote.pop_front();
-            }
             // A chain stops at the end of an offer, so that the peer gets each slot back as soon as it can.
-            if offers > 0 || self.requests.len() == room.requests || done + len == most {
+            if remote.len == 0 && self.remote.pop_front().is_some_and(|remote| remote.ends_offer) {
+                return true;
+            } else if requests.len() == room.requests || at + len == local.len() {
                 break;
             }
         }
-        let len = self.position - start;
+        false
+    }
+
+    fn post(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
+        let (peer, region, start) = (side.receipt.peer, &side.payload.region, self.position);
+        let direct = side.payload.keys.as_ref().filter(|_| reach(side, wire) > Reach::Staged);
+        let verbs = wire.verbs();
+        let room = verbs.room(peer, !side.sending)?;
+        let (slot, ends_offer) = match direct {
+            _ if room.requests == 0 => return Ok(false),
+            Some(keys) => (None, self.build((region, 0), keys.local_key(), &room)),
+            None => {
+                let Some(slot) = verbs.slot_for(peer, slot_len(side).min(side.receipt.len - start)) else {
+                    return Ok(false);
+                };
+                let ends_offer = self.build((slot.region(), start), verbs.outgoing.local_key, &room);
+                (Some(slot), ends_offer)
+            }
+        };
+        let (range, tally) = (start..self.position, &wire.tally);
         match &slot {
             Some(slot) => {
                 if side.sending {
-                    verbs.private.with_region(slot, |staged| crate::convertor::copy((staged, 0), (region, start), len));
+                    copy((slot.region(), 0), (region, start), range.len());
                 }
-                tally.staged_bytes.add(len);
+                tally.staged_bytes.add(range.len());
             }
-            None if side.sending => tally.zero_copy_bytes.add(len),
-            None => tally.zero_copy_received_bytes.add(len),
+            None if side.sending => tally.zero_copy_bytes.add(range.len()),
+            None => tally.zero_copy_received_bytes.add(range.len()),
         }
-        self.posted.push_back(Batch { slot, range: start..self.position, offers });
-        // SAFETY: the transfer holds the keys and the slot, and is not done until the batch has
-        // completed or the link has let go. Its call does not end before that.
-        unsafe { verbs.post(peer, !side.sending, &self.requests, &mut self.list, side.own) }.map(|()| true)
+        // A mark on the last write lets the peer finish and leave, and an acknowledgement that was lost
+        // would then never come. So a side that has to wait for its completion reports that one afterwards.
+        let waits = slot.is_none() || self.exposed.is_some();
+        let is_marked = side.sending && ends_offer && !(waits && range.end == side.receipt.len);
+        let hold = match slot {
+            Some(slot) if !waits => Hold::Slot(slot),
+            slot => {
+                self.posted.push_back(Batch { slot, range, offers: usize::from(ends_offer && !is_marked) });
+                Hold::Token(side.own)
+            }
+        };
+        let mark = is_marked.then_some(index(side.remote) as u32);
+        // SAFETY: the link holds the slot. Or the transfer holds it and the keys, and is not done until
+        // the batch has completed or the link has let go. Its call does not end before that.
+        unsafe { wire.verbs().post(peer, !side.sending, &mut self.chain, mark, hold) }?;
+        if is_marked {
+            wire.count_packet(peer);
+        }
+        Ok(true)
     }
 
     /// Returns whether the device is done with this side's memory.

@@ -2,6 +2,7 @@
 
 use super::packet::*;
 use super::rdma::{self, Mover, Offerer, Spares};
+use super::stream::{Receiver, Sender};
 use super::wire::Wire;
 use super::{Envelope, Fold, Payload, Receipt, Tag};
 use crate::convertor::{Place, combine, copy};
@@ -11,24 +12,19 @@ use crate::datatype::signature::{Signature, begins, compatible};
 use crate::error::{Error, Result, refuse};
 use crate::transport::Header;
 
-/// The most packets streamed in one turn, so that two ranks that send to each other also receive.
-const BURST: usize = 4;
-
 pub(super) enum Phase {
     /// A send whose first packet has yet to go.
     Announcing,
-    /// A send that waits to hear how to go on.
+    /// A send that waits to hear how RDMA is to move it.
     Announced,
     /// A receive that waits for a message.
     Posted,
-    /// A receive that has yet to answer an announcement. The sender could offer pieces of this length.
+    /// A receive that has yet to say how RDMA is to move it. The sender could offer pieces of this length.
     Matched {
         piece: usize,
     },
-    /// Packets carry the bytes. They are cut at multiples of `unit`.
-    Streaming {
-        unit: usize,
-    },
+    Sending(Sender),
+    Receiving(Receiver),
     Offering(Offerer),
     Moving(Mover),
     /// Everything is with the link, which still needs polling to send it.
@@ -54,7 +50,6 @@ pub(super) struct Transfer {
     pub envelope: Envelope,
     pub side: Side,
     pub phase: Phase,
-    position: usize,
 }
 
 impl Side {
@@ -82,7 +77,7 @@ impl Side {
 }
 
 /// Sends a message in one packet, if there is room.
-#[inline]
+#[inline(always)]
 pub(super) fn send_eagerly(wire: &mut Wire, peer: usize, envelope: &Envelope, region: &Region) -> Result<bool> {
     let sent = wire.send(peer, envelope.header(EAGER, region.len()), region.len(), &mut |room| region.pack(0, room))?;
     wire.tally.staged_bytes.add(if sent { region.len() } else { 0 });
@@ -119,7 +114,7 @@ impl Transfer {
     pub fn new(envelope: Envelope, sending: bool, payload: Payload, fold: Option<Fold>, own: u64) -> Self {
         let receipt = Receipt { peer: envelope.peer.unwrap_or(usize::MAX), tag: 0, len: payload.region.len() };
         let side = Side { sending, payload, fold, receipt, own, remote: 0, error: None };
-        Self { envelope, side, phase: if sending { Phase::Announcing } else { Phase::Posted }, position: 0 }
+        Self { envelope, side, phase: if sending { Phase::Announcing } else { Phase::Posted } }
     }
 
     /// Gives a receive the first packet of its message.
@@ -130,10 +125,20 @@ impl Transfer {
         self.phase = Phase::Done;
         if let Err(error) = self.envelope.admit(peer, header, side.payload.region.len()) {
             side.error = Some(error);
-        } else if header.kind == EAGER {
+        } else if header.kind == EAGER && payload.len() == side.receipt.len {
             side.error = Region::lend(payload, |bytes| side.store(0, (bytes, 0), payload.len(), tally)).err();
-        } else {
+        } else if header.kind == ANNOUNCE {
             self.phase = Phase::Matched { piece: bytemuck::pod_read_unaligned(payload) };
+        } else {
+            self.phase = Phase::Receiving(Receiver::new(header.kind == REQUEST));
+            self.take(payload, tally);
+        }
+    }
+
+    /// Gives a receive the next bytes of its stream.
+    pub fn take(&mut self, payload: &[u8], tally: &Tally) {
+        if let (Phase::Receiving(receiver), None) = (&mut self.phase, &self.side.error) {
+            self.side.error = receiver.take(&self.side, payload, tally).err();
         }
     }
 
@@ -143,17 +148,13 @@ impl Transfer {
         if matches!(self.phase, Phase::Announced) && side.error.is_none() {
             side.remote = header.source;
             self.phase = match header.kind {
-                CLEAR => Phase::Streaming { unit: header.len as usize },
                 PULL => Phase::Offering(spares.offerer()),
                 _ => Phase::Moving(spares.mover()),
             };
         }
         match (&mut self.phase, header.kind) {
-            (Phase::Streaming { .. }, DATA) if side.error.is_none() => {
-                side.error =
-                    Region::lend(payload, |bytes| side.store(self.position, (bytes, 0), payload.len(), tally)).err();
-                self.position += payload.len();
-            }
+            (Phase::Sending(sender), CLEAR) => (sender.is_cleared, side.remote) = (true, header.source),
+            (_, DATA) => self.take(payload, tally),
             (Phase::Moving(mover), OFFER) => mover.take_offer(header, payload),
             (Phase::Offering(offerer), DONE) => offerer.dealt_with(header.len as usize),
             (Phase::Offering(offerer), REFUSE) => offerer.release(),
@@ -186,6 +187,10 @@ impl Transfer {
             }
         }
         let quiet = match &mut self.phase {
+            Phase::Sending(sender) => {
+                sender.wind_down(&self.side, wire);
+                true
+            }
             Phase::Offering(offerer) => offerer.wind_down(wire),
             Phase::Moving(mover) => {
                 let quiet = mover.wind_down(&self.side, wire);
@@ -208,41 +213,36 @@ impl Transfer {
             Phase::Announcing if wire.may_go_eagerly(peer, len) => {
                 send_eagerly(wire, peer, &self.envelope, region)?.then_some(Phase::Draining)
             }
-            Phase::Announcing => {
-                let piece = if wire.is_over_verbs(peer) { rdma::piece(side, wire) } else { 0 };
-                let header = Header { source: side.own, ..self.envelope.header(REQUEST, len) };
+            Phase::Announcing if wire.is_over_verbs(peer) && len > 0 => {
+                let piece = rdma::piece(side, wire);
+                let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
                 wire.send(peer, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
                     .then_some(Phase::Announced)
             }
-            &mut Phase::Matched { piece } if wire.is_over_verbs(peer) && len > 0 => {
-                match rdma::should_pull(side, piece, wire) {
-                    true => wire.send_empty(peer, side.header(PULL))?.then(|| Phase::Moving(spares.mover())),
-                    false => Some(Phase::Offering(spares.offerer())),
-                }
+            Phase::Announcing => Sender::start(side, wire, self.envelope.header(REQUEST, len))?.map(Phase::Sending),
+            &mut Phase::Matched { piece } => match rdma::should_pull(side, piece, wire) {
+                true => wire.send_empty(peer, side.header(PULL))?.then(|| Phase::Moving(spares.mover())),
+                false => Some(Phase::Offering(spares.offerer())),
+            },
+            Phase::Sending(sender) if sender.is_finished(side) => Some(Phase::Draining),
+            Phase::Sending(sender) => {
+                let moved = sender.advance(side, wire)?;
+                return Ok(if sender.is_finished(side) { Step::Again } else { Step::yield_if(moved) });
             }
-            Phase::Matched { .. } => {
-                let header = Header { len: side.unit() as u64, ..side.header(CLEAR) };
-                wire.send_empty(peer, header)?.then_some(Phase::Streaming { unit: side.unit() })
+            Phase::Receiving(receiver) if receiver.owes_answer => {
+                receiver.owes_answer = !wire.send_empty(peer, side.header(CLEAR))?;
+                return Ok(Step::again_if(!receiver.owes_answer));
             }
-            Phase::Streaming { .. } if self.position == len => Some(Phase::Draining),
-            &mut Phase::Streaming { unit } if side.sending => {
-                let (capacity, start) = (wire.link(peer).capacity(), self.position);
-                for _ in 0..BURST {
-                    let (at, piece) = (self.position, (capacity - capacity % unit).min(len - self.position));
-                    if piece == 0 || !wire.send(peer, side.header(DATA), piece, &mut |room| region.pack(at, room))? {
-                        break;
-                    }
-                    self.position += piece;
-                }
-                wire.tally.staged_bytes.add(self.position - start);
-                return Ok(if self.position == len { Step::Again } else { Step::yield_if(self.position > start) });
+            // The last byte of a stream shows that the answer has gone.
+            Phase::Receiving(receiver) => {
+                receiver.is_finished(side).then_some(if len > 0 { Phase::Done } else { Phase::Draining })
             }
-            Phase::Offering(offerer) if offerer.is_finished(side) => Some(Phase::Draining),
+            Phase::Offering(offerer) if offerer.is_finished(side) => Some(Phase::Done),
             Phase::Offering(offerer) => return offerer.advance(side, wire).map(Step::again_if),
-            Phase::Moving(mover) if mover.is_finished(side) => Some(Phase::Draining),
+            Phase::Moving(mover) if mover.is_finished(side) => Some(Phase::Done),
             Phase::Moving(mover) => return mover.advance(side, wire).map(Step::again_if),
             Phase::Draining => wire.link(peer).is_handed_over(peer).then_some(Phase::Done),
-            Phase::Announced | Phase::Posted | Phase::Streaming { .. } | Phase::Done => None,
+            Phase::Announced | Phase::Posted | Phase::Done => None,
         };
         Ok(Step::again_if(next.map(|phase| spares.keep(std::mem::replace(&mut self.phase, phase))).is_some()))
     }

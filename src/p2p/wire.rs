@@ -1,23 +1,17 @@
-//! The links as one, with the credits that bound unexpected data.
+//! The links as one, with the accounts of what passes over them.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::packet::{CREDIT, EAGER};
+use super::credits::{Accounts, WINDOW, cost};
+use super::packet::CREDIT;
 use crate::counters::Tally;
 use crate::error::Result;
-use crate::sge::Policy;
+use crate::sge::{Policy, VERBS_EAGER};
 use crate::transport::shm::ShmLink;
-use crate::transport::tcp::TcpLink;
+use crate::transport::tcp::{Stretch, TcpLink};
 use crate::transport::verbs::VerbsLink;
 use crate::transport::{Arrival, Fill, Header, Link, Peers};
-
-/// The bytes of eager messages that one rank may have unreceived at another. Past that it
-/// announces them, and they wait in its own memory.
-const WINDOW: usize = 256 << 10;
-/// What a message costs beyond its payload, so that empty ones are bounded too.
-const OVERHEAD: usize = 128;
 
 /// How this rank reaches those of other nodes.
 pub(crate) enum Route {
@@ -25,38 +19,6 @@ pub(crate) enum Route {
     Nowhere,
     Verbs(Box<VerbsLink>),
     Tcp(TcpLink),
-}
-
-#[derive(Default)]
-struct Account {
-    /// Of this rank's window at the peer.
-    spent: usize,
-    /// Of the peer's window here, received and not yet returned.
-    owed: usize,
-    packets_in: u64,
-}
-
-pub(super) struct Accounts {
-    peers: Peers<Account>,
-    /// Peers that are owed half their window, and so a packet of their own.
-    due: Vec<usize>,
-}
-
-impl Accounts {
-    #[inline]
-    fn of(&mut self, peer: usize) -> &mut Account {
-        let Ok(account) = self.peers.get_or_make(peer, || Ok::<_, Infallible>(Account::default()));
-        account
-    }
-
-    /// An eager message has left this rank's hands.
-    pub fn release(&mut self, peer: usize, len: usize) {
-        let account = self.of(peer);
-        account.owed += len + OVERHEAD;
-        if account.owed >= WINDOW / 2 && !self.due.contains(&peer) {
-            self.due.push(peer);
-        }
-    }
 }
 
 pub(crate) struct Wire {
@@ -109,21 +71,29 @@ impl Wire {
         }
     }
 
+    /// The link to a peer, if it is TCP.
     #[inline]
-    pub(super) fn may_go_eagerly(&mut self, peer: usize, len: usize) -> bool {
-        len <= self.policy.eager_limit.min(self.link(peer).capacity())
-            && self.accounts.of(peer).spent + len + OVERHEAD <= WINDOW
+    pub(super) fn tcp(&mut self, peer: usize) -> Option<&mut TcpLink> {
+        match &mut self.route {
+            Route::Tcp(tcp) if self.nodes[peer] != self.node => Some(tcp),
+            _ => None,
+        }
     }
 
+    /// Whether a message may go unasked, by [`send`](Self::send).
     #[inline]
+    pub(super) fn may_go_eagerly(&mut self, peer: usize, len: usize) -> bool {
+        let longest = if self.is_over_verbs(peer) { VERBS_EAGER } else { self.link(peer).capacity() };
+        len <= self.policy.eager_limit.min(longest) && self.accounts.of(peer).affords(len)
+    }
+
+    /// Sends a packet of up to the link's capacity, or an eager message.
+    #[inline(always)]
     pub(super) fn send(&mut self, peer: usize, mut header: Header, len: usize, fill: Fill) -> Result<bool> {
         header.credits = self.accounts.of(peer).owed as u32;
         let sent = self.link(peer).try_send(peer, &header, len, fill)?;
         if sent {
-            let account = self.accounts.of(peer);
-            account.owed = 0;
-            account.spent += if header.kind == EAGER { len + OVERHEAD } else { 0 };
-            self.packets_out[peer].store(self.packets_out[peer].load(Relaxed) + 1, Relaxed);
+            self.note_sent(peer, &header, len);
         }
         Ok(sent)
     }
@@ -132,29 +102,54 @@ impl Wire {
         self.send(peer, header, 0, &mut |_| ())
     }
 
+    /// Starts a packet on a stream, and returns how much of its payload was taken. Only TCP leaves any.
+    pub(super) fn start(&mut self, peer: usize, mut header: Header, payload: Stretch) -> Result<Option<usize>> {
+        let (region, range) = (payload.region, payload.range.clone());
+        header.credits = self.accounts.of(peer).owed as u32;
+        let taken = match self.tcp(peer) {
+            Some(tcp) => tcp.try_start(peer, &header, payload)?,
+            None => {
+                let fill = &mut |room: &mut [u8]| region.pack(range.start, room);
+                self.link(peer).try_send(peer, &header, range.len(), fill)?.then_some(range.len())
+            }
+        };
+        Ok(taken.inspect(|_| self.note_sent(peer, &header, range.len())))
+    }
+
+    #[inline(always)]
+    fn note_sent(&mut self, peer: usize, header: &Header, len: usize) {
+        let account = self.accounts.of(peer);
+        account.owed = 0;
+        account.spent += cost(header.kind, len);
+        self.count_packet(peer);
+    }
+
+    /// Counts something that the peer will count when it has come.
+    #[inline(always)]
+    pub(super) fn count_packet(&self, peer: usize) {
+        self.packets_out[peer].store(self.packets_out[peer].load(Relaxed) + 1, Relaxed);
+    }
+
     #[inline]
     pub(super) fn poll(&mut self, mut report: impl FnMut(Arrival, &mut Accounts, &Tally)) -> Result<bool> {
         let (accounts, tally) = (&mut self.accounts, &*self.tally);
-        let mut report = |arrival: Arrival<'_>| {
-            if let Arrival::Packet { peer, header, .. } = &arrival {
-                let account = accounts.of(*peer);
-                account.spent -= header.credits as usize;
-                account.packets_in += 1;
-            }
-            report(arrival, accounts, tally);
-        };
+        let mut report = |arrival: Arrival<'_>| report(arrival, accounts, tally);
         let local = self.shm.poll(&mut report)?;
         let remote = match &mut self.route {
             Route::Nowhere => false,
             Route::Verbs(verbs) => verbs.poll(&mut report)?,
             Route::Tcp(tcp) => tcp.poll(&mut report)?,
         };
-        while let Some(&peer) = self.accounts.due.last() {
+        // On the network a packet takes time, so credits wait for one that goes anyway, or for an idle turn.
+        while let Some(peer) = self
+            .accounts
+            .due
+            .pop_if(|&mut peer| !remote && self.accounts.peers.get(peer).is_some_and(|account| account.rest == 0))
+        {
             // If there is no room the credits go with a later packet. The peer can still announce.
-            if self.accounts.of(peer).owed > 0 {
+            if self.accounts.of(peer).owed >= WINDOW / 2 {
                 let _ = self.send_empty(peer, Header { kind: CREDIT, ..Header::default() });
             }
-            self.accounts.due.pop();
         }
         Ok(local | remote)
     }

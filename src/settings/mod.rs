@@ -123,14 +123,16 @@ settings! {
         "A wait this long gets one warning, with the call and the ranks waited for";
     timeout: Option<Duration> = "ZCOLL_TIMEOUT", "off", time,
         "A wait this long is an error, which fails the communicator: `30`, `30s`, `5m` or `off`";
-    eager_limit: usize = "ZCOLL_EAGER_LIMIT", "16KiB", bytes(0..=64 << 10),
-        "The longest message sent before its receiver is ready, up to a packet: 8 KiB on verbs, 16 in shared memory, 64 on TCP";
+    eager_limit: usize = "ZCOLL_EAGER_LIMIT", "256KiB", bytes(0..=256 << 10),
+        "The most of a message that is sent before its receiver is ready. Shared memory sends up to 16 KiB, and verbs 64";
     local_run: usize = "ZCOLL_LOCAL_RUN", "2KiB", bytes(1..=1 << 40),
-        "The shortest mean run that goes into a scatter-gather list";
+        "The shortest mean run that goes into a scatter-gather list, for the device or for a socket";
     remote_run: usize = "ZCOLL_REMOTE_RUN", "16KiB", bytes(1..=1 << 40),
         "The shortest mean run that a peer may read or write directly";
     register_min: usize = "ZCOLL_REGISTER_MIN", "64KiB", bytes(0..=1 << 40),
         "The shortest message for which a plain slice is registered";
+    register_cache: usize = "ZCOLL_REGISTER_CACHE", "4GiB", bytes(0..=1 << 50),
+        "The most bytes of plain slices that stay registered between calls. `0` registers them for each call";
     algorithm: Family = "ZCOLL_ALGORITHM", "auto",
         one_of(&[("auto", Family::Auto), ("latency", Family::Latency), ("bandwidth", Family::Bandwidth), ("ring", Family::Ring)]),
         "`auto`, `latency`, `bandwidth` or `ring`: the algorithms used between nodes";

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ops::{ControlFlow, Range};
 
 pub use self::path::Path;
-pub(crate) use self::path::{Policy, Reach, VERBS_PACKET};
+pub(crate) use self::path::{Policy, Reach, VERBS_EAGER};
 use crate::datatype::{Region, View};
 use crate::error::{Result, refuse};
 
@@ -21,6 +21,14 @@ pub struct Sge {
     pub length: u32,
     /// The local key of the memory region that holds them.
     pub lkey: u32,
+}
+
+impl Sge {
+    /// Makes entries that have this key.
+    #[inline]
+    pub(crate) fn under(lkey: u32) -> impl Fn(*mut u8, usize) -> Self {
+        move |address, len| Self { addr: address.expose_provenance() as u64, length: len as u32, lkey }
+    }
 }
 
 /// Cuts a view into scatter-gather lists, one for each work request.
@@ -75,7 +83,7 @@ impl<'a> Flattener<'a> {
         let start = self.position;
         let len = (self.region.len() - start).min(bytes).min(self.max_message);
         self.list.clear();
-        self.position += gather(&self.region, start..start + len, self.lkey, self.max_sge, &mut self.list);
+        self.position += gather(&self.region, start..start + len, self.max_sge, &mut self.list, Sge::under(self.lkey));
         (!self.list.is_empty()).then_some((start, &self.list))
     }
 }
@@ -83,20 +91,29 @@ impl<'a> Flattener<'a> {
 /// An entry's length has 32 bits, and some devices read its top bit as a flag.
 const LONGEST_ENTRY: usize = 1 << 30;
 
-/// Appends up to `max_sge` entries for the start of `range`, and returns the bytes that they cover.
-pub(crate) fn gather(region: &Region, range: Range<usize>, lkey: u32, max_sge: usize, list: &mut Vec<Sge>) -> usize {
-    let (mut room, mut bytes) = (max_sge, 0);
+/// Appends up to `most` entries for the start of `range`, and returns the bytes that they cover.
+/// `entry` makes one from an address and a length.
+#[inline]
+pub(crate) fn gather<E>(
+    region: &Region,
+    range: Range<usize>,
+    most: usize,
+    list: &mut Vec<E>,
+    entry: impl Fn(*mut u8, usize) -> E,
+) -> usize {
+    let (full, mut bytes) = (list.len().saturating_add(most), 0);
     region.each_run(range, |mut address, mut left| {
-        while left > 0 {
+        loop {
             let length = left.min(LONGEST_ENTRY);
-            list.push(Sge { addr: address.expose_provenance() as u64, length: length as u32, lkey });
-            (address, left) = (address.wrapping_add(length), left - length);
-            (room, bytes) = (room - 1, bytes + length);
-            if room == 0 {
+            list.push(entry(address, length));
+            bytes += length;
+            if list.len() == full {
                 return ControlFlow::Break(());
+            } else if left == length {
+                return ControlFlow::Continue(());
             }
+            (address, left) = (address.wrapping_add(length), left - length);
         }
-        ControlFlow::Continue(())
     });
     bytes
 }

@@ -3,8 +3,8 @@
 use crate::layout::Layout;
 use crate::settings::Settings;
 
-/// The payload of a packet on verbs. Every receive slot has room for it, and all are locked memory.
-pub(crate) const VERBS_PACKET: usize = 8 << 10;
+/// The longest message that goes unasked on verbs. Past it, two copies cost more than a round trip.
+pub(crate) const VERBS_EAGER: usize = 64 << 10;
 /// Registering pins every page of the span, which costs about a quarter of copying it.
 const SPARSEST_SPAN: usize = 4;
 
@@ -29,13 +29,15 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
+    #[inline]
     pub fn new(settings: &Settings) -> Self {
         let Settings { eager_limit, local_run, remote_run, register_min, .. } = *settings;
         Self { eager_limit, local_run, remote_run, register_min }
     }
 
+    #[inline]
     pub fn is_eager_on_verbs(&self, len: usize) -> bool {
-        len <= self.eager_limit.min(VERBS_PACKET)
+        len <= self.eager_limit.min(VERBS_EAGER)
     }
 
     /// For registered memory with this layout.
@@ -52,7 +54,7 @@ impl Policy {
     pub fn path(&self, layout: &Layout, registered: bool) -> Path {
         let (size, run, span) = (layout.size(), layout.mean_run(), layout.span().len());
         if self.is_eager_on_verbs(size) {
-            Path::Eager { limit: self.eager_limit.min(VERBS_PACKET) }
+            Path::Eager { limit: self.eager_limit.min(VERBS_EAGER) }
         } else if self.reach(layout) == Reach::Staged {
             Path::ShortRuns { run, threshold: self.local_run }
         } else if !registered && size < self.register_min {
@@ -80,7 +82,7 @@ impl Policy {
 pub enum Path {
     /// The device works on the user's memory, through scatter-gather lists.
     ZeroCopy { run: usize },
-    /// Staged: the message is packed into one packet and sent at once.
+    /// Staged: the message is packed and sent at once.
     Eager { limit: usize },
     /// Staged: the mean run is below the threshold.
     ShortRuns { run: usize, threshold: usize },
@@ -111,7 +113,9 @@ impl std::fmt::Display for Path {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::ZeroCopy { run } => write!(f, "zero-copy: runs of {run} B on average go into scatter-gather lists"),
-            Self::Eager { limit } => write!(f, "staged: up to {limit} B go at once in one packet (ZCOLL_EAGER_LIMIT)"),
+            Self::Eager { limit } => {
+                write!(f, "staged: up to {limit} B go at once, with no round trip (ZCOLL_EAGER_LIMIT)")
+            }
             Self::ShortRuns { run, threshold } => {
                 write!(f, "staged: the mean run, {run} B, is under {threshold} B (ZCOLL_LOCAL_RUN)")
             }

@@ -1,6 +1,6 @@
 //! The ways in which bytes get from one rank to another.
 //!
-//! A [`Link`] carries small packets, reliably and in order for each peer. Verbs also moves bytes
+//! A [`Link`] carries packets, reliably and in order for each peer. Verbs also moves bytes
 //! between ranks' memories, and shared memory also has the board on which a node's collectives run.
 
 pub(crate) mod control;
@@ -10,6 +10,7 @@ pub(crate) mod verbs;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::datatype::Region;
 use crate::error::{Error, Result};
 
 /// What a packet starts with. The point-to-point layer gives the fields their meaning.
@@ -30,27 +31,30 @@ const HEADER: usize = size_of::<Header>();
 
 /// Something that a link has to report.
 pub(crate) enum Arrival<'a> {
-    Packet {
-        peer: usize,
-        header: Header,
-        payload: &'a [u8],
-    },
+    /// A packet, or the start of a long one. Its `rest` comes before any other packet from that peer.
+    Packet { peer: usize, header: Header, payload: &'a [u8], rest: usize },
+    /// The next bytes of a long packet.
+    More { peer: usize, payload: &'a [u8] },
+    /// The link can put the next bytes of a long packet in their place itself. If `read` is not
+    /// called, they come as `More`.
+    Readable { peer: usize, read: Read<'a> },
+    /// The peer's write with this mark has landed, and so have those before it.
+    Written { peer: usize, mark: u32 },
     /// The reads or writes that were posted with this token have completed.
-    Moved {
-        token: u64,
-    },
+    Moved { token: u64 },
     /// Nothing more will pass to or from the peer, and the device has let go of all that was posted for it.
-    Broken {
-        peer: usize,
-        error: Error,
-    },
+    Broken { peer: usize, error: Error },
 }
+
+/// Stores what has come of a long packet from a position in a region on. It returns how many bytes
+/// it had to copy, and how many more went there with no copy.
+pub(crate) type Read<'a> = &'a mut dyn FnMut(&Region, usize) -> (usize, usize);
 
 /// Writes a packet's payload.
 pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 
 pub(crate) trait Link {
-    /// The longest payload.
+    /// The longest payload that is sure to arrive in one piece.
     fn capacity(&self) -> usize;
 
     /// Sends a packet with `len` bytes of payload, or returns `false` if there is no room yet or
@@ -102,6 +106,15 @@ impl<T> Peers<T> {
                 Ok(state)
             }
         }
+    }
+
+    #[inline]
+    pub fn get_or_default(&mut self, peer: usize) -> &mut T
+    where
+        T: Default,
+    {
+        let Ok(state) = self.get_or_make(peer, || Ok::<_, std::convert::Infallible>(T::default()));
+        state
     }
 
     /// The peers that have state.

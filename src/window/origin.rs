@@ -172,7 +172,8 @@ impl Turn<'_> {
         self.flush().await?;
         let (group, writes, mut pending) = (&*self.origin.group, job.terms.action == PUT, Pending::default());
         let (region, rights) = if writes { (&job.input, Rights::Read) } else { (&job.old, Rights::Local) };
-        let payload = Payload { region: region.clone(), keys: group.engine.register(region, rights) };
+        let payload =
+            Payload { region: region.clone(), keys: group.engine.register(region, rights).map(|found| found.keys) };
         let mut transfers = Transfers::new(group, &mut pending, group.window_context());
         transfers.access(job.rank, writes, payload, Remote { region: job.access.region.clone(), key });
         self.until(|| match transfers.look(&mut None) {

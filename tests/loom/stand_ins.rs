@@ -20,6 +20,8 @@ pub mod convertor {
     pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
         to.copy_from_slice(from);
     }
+
+    pub use copy_past_cache as copy_bytes;
 }
 
 pub mod transport {

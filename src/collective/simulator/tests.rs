@@ -187,7 +187,7 @@ fn the_simulator_finds_a_deadlock() {
 }
 
 fn timed(model: Model, size: usize, part: usize, algorithm: impl AsyncFn(&mut Simulated) -> Result<()>) -> Vec<Rank> {
-    let network = Network { model, eager: Some(Model::EAGER), jitter: 0.02, seed: 1, part, op: None };
+    let network = Network { model, eager: Some(model.eager), jitter: 0.02, seed: 1, part, op: None };
     simulate(network, size, |_| Default::default(), algorithm)
 }
 

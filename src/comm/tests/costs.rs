@@ -36,8 +36,8 @@ fn counts_for_each_mib() {
         ("contiguous(1048576,f64)", true, 1.0),
         ("contiguous(1048576,f64)", false, 1.0),
         ("vector(256,4096,8192,f64)", true, 4.0),
-        ("vector(4096,256,384,f64)", true, 40.0),
-        ("vector(1048576,1,2,f64)", true, 40.0),
+        ("vector(4096,256,384,f64)", true, 10.0),
+        ("vector(1048576,1,2,f64)", true, 10.0),
     ];
     println!(
         "| Layout on both sides | Memory | Doorbells | Work requests | Completions | Registrations | MiB copied |"
@@ -50,7 +50,7 @@ fn counts_for_each_mib() {
             comm.bcast(datatype.view_mut(data).unwrap(), 0).unwrap();
         });
         let count = |wanted: fn(&Posted) -> bool| posted.iter().filter(|each| wanted(each)).count();
-        let completions = count(|each| each.is_signalled) + count(|each| each.remote.is_none());
+        let completions = count(|each| each.is_signalled) + count(|each| each.is_received);
         let total = |counter: fn(&Counters) -> u64| ranks.iter().map(counter).sum::<u64>() as usize;
         let counts = [
             count(|each| each.rings_doorbell),
@@ -62,7 +62,7 @@ fn counts_for_each_mib() {
         let each = counts.map(|count| count as f64 / (datatype.size() / MIB) as f64);
         let memory = if in_heap { "`Buffer`" } else { "slice" };
         println!("| `{text}` | {memory} | {} |", each.map(|count| format!("{count:.1}")).join(" | "));
-        assert!(each[0] <= most && (counts[3] == 0) == in_heap, "{text}: {each:?}");
+        assert!(each[0] <= most && counts[3] == 0, "{text}: {each:?}");
     }
 }
 

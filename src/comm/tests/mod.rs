@@ -6,7 +6,9 @@ mod costs;
 mod faults;
 mod messages;
 mod offload;
+mod registration;
 mod requests;
+mod streams;
 mod verbs;
 mod windows;
 

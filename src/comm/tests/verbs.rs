@@ -90,7 +90,7 @@ fn a_message_is_split_at_the_ports_limit() {
 
 #[test]
 fn a_slice_that_cannot_be_registered_is_staged() {
-    let (outcomes, _) = run(Config { max_registration: 3 << 20, ..Config::ROCE }, [RUNS_32K, CONTIGUOUS], false, false);
+    let (outcomes, _) = run(Config { locked_memory: 6 << 20, ..Config::ROCE }, [RUNS_32K, CONTIGUOUS], false, false);
     assert_eq!(outcomes.iter().map(|outcome| outcome.counters.staged_bytes).collect::<Vec<_>>(), [BYTES, 0]);
 }
 
@@ -108,14 +108,35 @@ fn small_messages_go_inline_and_others_eagerly() {
 }
 
 #[test]
-fn a_buffer_is_registered_once_and_a_slice_for_each_call() {
-    Setup::verbs(Config::ROCE).run(2, |mut comm| {
-        let (mut buffer, mut slice) = (Buffer::<u8>::zeroed(1 << 20).unwrap(), vec![0u8; 1 << 20]);
-        (0..3).for_each(|turn| comm.bcast(&mut buffer[turn << 10..], 0).unwrap());
-        assert_eq!(comm.counters().registrations, 1);
-        (0..3).for_each(|_| comm.bcast(&mut slice, 0).unwrap());
-        assert_eq!(comm.counters().registrations, 4);
+fn a_message_of_tens_of_kib_takes_one_doorbell_and_no_answer() {
+    let (setup, sent) = (Setup::verbs(Config::ROCE), Barrier::new(2));
+    setup.run(2, |mut comm| {
+        let (mut data, expected) = (vec![0u32; 15_000], (0..15_000).collect::<Vec<_>>());
+        comm.barrier().unwrap();
+        sent.wait();
+        if comm.rank() == 0 {
+            let before = setup.fabric().posted().len();
+            comm.send(&expected, 1, 0).unwrap();
+            assert_eq!(setup.fabric().posted()[before..].iter().filter(|each| each.rings_doorbell).count(), 1);
+            sent.wait();
+        } else {
+            sent.wait();
+            comm.recv(&mut data, 0, 0).unwrap();
+            assert!(data == expected);
+        }
     });
+}
+
+#[test]
+fn each_staged_piece_is_one_marked_write_and_outlives_its_senders_buffer() {
+    let (setup, short) = (Setup::verbs(Config { delay: 2000, ..Config::ROCE }), layout(SHORT));
+    setup.run(2, |mut world| {
+        let (mut comm, mut data) = (world.dup().unwrap(), filled(&short, |i| (i + world.rank()) as f64));
+        comm.bcast(short.view_mut(&mut data).unwrap(), 0).unwrap();
+        assert!(std::mem::take(&mut data) == filled(&short, |i| i as f64));
+    });
+    let writes: Vec<_> = setup.fabric().posted().into_iter().filter(|each| each.remote.is_some()).collect();
+    assert!(writes.len() == 8 && writes.iter().all(|each| each.is_received));
 }
 
 #[test]

@@ -88,8 +88,8 @@ fn a_target_that_makes_no_call_still_serves_and_accesses_keep_their_order() {
 #[test]
 fn long_runs_go_by_rdma_unless_the_window_cannot_be_registered() {
     let (rows, narrow) = (layout("vector(64,4096,8192,f64)"), layout("vector(1024,256,384,f64)"));
-    for (max_registration, direct) in [(usize::MAX, 2 << 20), (3 << 20, 0)] {
-        let setup = Setup::verbs(Config { max_registration, ..Config::INFINIBAND });
+    for (locked_memory, direct) in [(usize::MAX, 2 << 20), (7 << 20, 0)] {
+        let setup = Setup::verbs(Config { locked_memory, ..Config::INFINIBAND });
         let counters = setup.run(2, |mut comm| {
             let (mut window, target) = (zeros(&mut comm, 64 * 8192), Target::new(1, 0).with(&rows));
             let (data, mut room) = (filled(&narrow, |i| i as f64), filled(&narrow, |_| 0.0));

@@ -9,6 +9,7 @@ mod avx2;
 mod portable;
 pub(crate) mod streaming;
 
+pub(super) use self::portable::OWN_COPY;
 use crate::isa::Isa;
 use crate::layout::Layout;
 

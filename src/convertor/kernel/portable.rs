@@ -2,6 +2,7 @@
 //! compile the same loops again with wider registers. The contract is in the parent module.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
 
 use super::{Axis, Kernels};
@@ -14,8 +15,11 @@ pub(super) static KERNELS: Kernels = Kernels {
     shuffle: |_, _, _, _, _| 0,
 };
 
-/// From here up the C library's `memcpy` has paid for its call and its own choice of method.
-const LIBRARY_COPY: usize = 64 << 10;
+/// The lengths that the C library does not get to copy. On x86-64 it takes `rep movsb` from 2 KiB up
+/// to the size of a level-2 cache, which AMD's cores run up to 20 times slower when the destination
+/// lies a few bytes further into its page than the source.
+pub(in crate::convertor) const OWN_COPY: Range<usize> =
+    2 << 10..if cfg!(target_arch = "x86_64") { 4 << 20 } else { 64 << 10 };
 /// The blocks in one turn of the loop that deals out words.
 const DEALT: usize = 8;
 
@@ -27,8 +31,8 @@ unsafe fn block<const N: usize, const TAIL: usize>(to: *mut u8, from: *const u8,
         if N > 0 {
             copy_nonoverlapping(from, to, N);
             copy_nonoverlapping(from.add(len - TAIL), to.add(len - TAIL), TAIL);
-        } else if len >= LIBRARY_COPY {
-            copy_nonoverlapping(from, to, len);
+        } else if len >= OWN_COPY.start {
+            long_block(to, from, len);
         } else {
             // A store that straddles two cache lines costs double, so the loop's are aligned.
             copy_nonoverlapping(from, to, 32);
@@ -40,6 +44,25 @@ unsafe fn block<const N: usize, const TAIL: usize>(to: *mut u8, from: *const u8,
             }
             copy_nonoverlapping(from.add(len - 64), to.add(len - 64), 64);
         }
+    }
+}
+
+/// Loads two cache lines' worth before it stores any, so that no load waits for a store whose address
+/// merely ends in the same bits.
+#[inline(always)]
+unsafe fn long_block(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: the block is longer than any one move, and each move lies within it.
+    unsafe {
+        if len >= OWN_COPY.end {
+            return copy_nonoverlapping(from, to, len);
+        }
+        copy_nonoverlapping(from, to, 64);
+        let mut at = 64 - to.addr() % 64;
+        while at + 128 < len {
+            copy_nonoverlapping(from.add(at), to.add(at), 128);
+            at += 128;
+        }
+        copy_nonoverlapping(from.add(len - 128), to.add(len - 128), 128);
     }
 }
 

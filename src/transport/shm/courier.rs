@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use crate::convertor::copy_past_cache as bypass;
+use crate::convertor::{copy_bytes, copy_past_cache as bypass};
 
 /// A shorter payload is over before the choice matters.
 const SHORTEST: usize = 2 << 10;
@@ -60,7 +60,7 @@ impl Courier {
         }
         let start = Instant::now();
         if is_control {
-            slot.copy_from_slice(scratch)
+            copy_bytes(slot, scratch)
         } else {
             bypass(slot, scratch)
         }

@@ -64,7 +64,8 @@ impl Link for ShmLink {
     fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {
         let mut any = false;
         for &mut (peer, ref mut ring) in &mut self.incoming {
-            let mut read = || ring.try_read(|header, payload| report(Arrival::Packet { peer, header, payload }));
+            let mut read =
+                || ring.try_read(|header, payload| report(Arrival::Packet { peer, header, payload, rest: 0 }));
             any |= (0..BURST).take_while(|_| read()).count() > 0;
         }
         if any {

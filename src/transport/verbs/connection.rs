@@ -8,12 +8,12 @@ use bytemuck::{Pod, Zeroable};
 
 use super::hca::{QueuePair, Queues};
 use super::sys::*;
-use super::{Choice, Slot};
+use super::{Choice, Staged};
 use crate::settings::Settings;
 
 const SEND_QUEUE: usize = 128;
 /// The inline sizes to ask for, in turn. No verb tells a device's limit.
-const INLINE: [u32; 4] = [256, 128, 64, 0];
+pub(super) const INLINE: [u32; 4] = [256, 128, 64, 0];
 /// A peer whose receive queue is empty is tried again after 0.06 ms, for ever: it may be computing.
 const RNR_TIMER: u8 = 5;
 const RNR_RETRY_FOR_EVER: u8 = 7;
@@ -35,10 +35,18 @@ pub(super) struct Address {
 }
 
 /// What is let go of when a signalled work request completes.
-pub(super) enum Hold {
+pub(crate) enum Hold {
     Nothing,
-    Packet(Slot),
+    /// A slot of the outgoing pool, which goes back by itself.
+    Slot(Staged),
+    /// It is reported.
     Token(u64),
+}
+
+impl Hold {
+    fn blocks(&self) -> usize {
+        if let Self::Slot(slot) = self { slot.blocks() } else { 0 }
+    }
 }
 
 pub(super) struct Connection {
@@ -55,8 +63,8 @@ pub(super) struct Connection {
     pub unsignalled: usize,
     /// For each signalled request in order, how many requests its completion stands for.
     pub signalled: VecDeque<(usize, Hold)>,
-    /// The packet slots among the holds.
-    pub packets: usize,
+    /// The blocks of the slots among the holds.
+    pub blocks: usize,
 }
 
 impl Connection {
@@ -101,7 +109,7 @@ impl Connection {
             outstanding: 0,
             unsignalled: 0,
             signalled,
-            packets: 0,
+            blocks: 0,
         })
     }
 
@@ -158,11 +166,13 @@ impl Connection {
     }
 
     /// How many more work requests may be posted. One place is kept for [`flush`](Self::flush).
+    #[inline]
     pub fn room(&self) -> usize {
         if self.ready == [true; 2] { self.depth - 1 - self.outstanding } else { 0 }
     }
 
     /// Whether the next request has to be signalled, so that the send queue empties.
+    #[inline]
     pub fn is_due_a_signal(&self) -> bool {
         self.unsignalled + 1 >= (self.depth / 8).max(1)
     }
@@ -171,12 +181,13 @@ impl Connection {
     ///
     /// # Safety
     /// As for [`QueuePair::post_send`]. There is room for them all.
+    #[inline(always)]
     pub unsafe fn post(&mut self, requests: &mut [ibv_send_wr], hold: Option<Hold>) -> io::Result<()> {
         let count = requests.len();
         (self.outstanding, self.unsignalled) = (self.outstanding + count, self.unsignalled + count);
         if let Some(hold) = hold {
             requests[count - 1].send_flags |= IBV_SEND_SIGNALED;
-            self.packets += usize::from(matches!(hold, Hold::Packet(_)));
+            self.blocks += hold.blocks();
             self.signalled.push_back((std::mem::take(&mut self.unsignalled), hold));
         }
         let first = requests.as_mut_ptr();
@@ -191,7 +202,7 @@ impl Connection {
     pub fn complete(&mut self) -> Hold {
         let (count, hold) = self.signalled.pop_front().unwrap_or((0, Hold::Nothing));
         self.outstanding -= count;
-        self.packets -= usize::from(matches!(hold, Hold::Packet(_)));
+        self.blocks -= hold.blocks();
         hold
     }
 

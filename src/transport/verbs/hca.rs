@@ -18,6 +18,8 @@ pub(crate) trait Hca: Send + Sync {
     /// The entries of a port's GID table that are in use.
     fn gids(&self, port: u8) -> Vec<Gid>;
     fn pkeys(&self, port: u8) -> Vec<u16>;
+    /// Whether a fork leaves this process the pages that it has registered, and gives the child copies.
+    fn keeps_pages_across_fork(&self) -> bool;
     fn register(
         self: Arc<Self>,
         addresses: Range<usize>,

@@ -2,6 +2,7 @@
 //! and a queue pair for each peer, connected on first use.
 
 mod channel;
+mod completions;
 mod connection;
 mod device;
 mod hca;
@@ -11,13 +12,18 @@ mod link;
 pub(crate) mod mock;
 mod pool;
 mod port;
+mod posting;
+mod staging;
 #[allow(warnings, clippy::all, clippy::restriction)]
 mod sys;
 
 pub(crate) use self::channel::{Channel, Datagram};
+pub(crate) use self::connection::Hold;
 pub use self::device::{Device, Gid, Port, devices};
 pub(crate) use self::hca::Hca;
 pub(crate) use self::library::open_all;
-pub(crate) use self::link::{Request, VerbsLink};
-pub(crate) use self::pool::{Pool, Slot};
+pub(crate) use self::link::{LONGEST_SLOT, VerbsLink};
+use self::pool::{Pool, Slot};
 pub(crate) use self::port::Choice;
+pub(crate) use self::posting::{Chain, Request, Room};
+pub(crate) use self::staging::Staged;

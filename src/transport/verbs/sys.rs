@@ -221,6 +221,18 @@ pub const IBV_WC_DRIVER1: ibv_wc_opcode = 135;
 pub const IBV_WC_DRIVER2: ibv_wc_opcode = 136;
 pub const IBV_WC_DRIVER3: ibv_wc_opcode = 137;
 pub type ibv_wc_opcode = ::core::ffi::c_uint;
+pub const IBV_WC_GRH: ibv_wc_flags = 1;
+pub const IBV_WC_WITH_IMM: ibv_wc_flags = 2;
+pub const IBV_WC_IP_CSUM_OK: ibv_wc_flags = 4;
+pub const IBV_WC_WITH_INV: ibv_wc_flags = 8;
+pub const IBV_WC_TM_SYNC_REQ: ibv_wc_flags = 16;
+pub const IBV_WC_TM_MATCH: ibv_wc_flags = 32;
+pub const IBV_WC_TM_DATA_VALID: ibv_wc_flags = 64;
+pub type ibv_wc_flags = ::core::ffi::c_uint;
+pub const IBV_FORK_DISABLED: ibv_fork_status = 0;
+pub const IBV_FORK_ENABLED: ibv_fork_status = 1;
+pub const IBV_FORK_UNNEEDED: ibv_fork_status = 2;
+pub type ibv_fork_status = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_wc {

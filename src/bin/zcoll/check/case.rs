@@ -95,7 +95,7 @@ impl Case {
             Rng::with_seed(mix(seed, number, 0)),
             Rng::with_seed(mix(seed, number, rank + 1)),
         );
-        // Tiny, long with long runs, long with short runs, near the eager limit, and long with runs that differ by rank.
+        // Tiny, long with long runs, long with short runs, near an eager limit, and long with runs that differ by rank.
         let class = number % 5;
         let reduces = matches!(operation, Allreduce | Reduce | ReduceScatter | ReduceScatterv | Scan | Exscan);
         let values = Values::random(&mut shared, size, reduces, matches!(class, 1 | 4));
@@ -103,7 +103,10 @@ impl Case {
         let shrink = if is_split { size.div_ceil(4) } else { size.div_ceil(32) };
         let count = match class {
             0 => shared.usize(..20),
-            3 => shared.usize(1..12_000) / values.size,
+            3 => {
+                let longest = if shared.bool() { 12_000 } else { 80_000 / shrink };
+                shared.usize(1..longest.max(2)) / values.size
+            }
             _ => {
                 (shared.usize(3..=if is_split { 4 } else { 12 }) << 15)
                     / values.size.next_power_of_two()

@@ -19,10 +19,13 @@ use crate::settings::Settings;
 
 /// `_ibv_query_gid_ex`, which old libraries lack.
 type QueryGid = unsafe extern "C" fn(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+type ForkStatus = unsafe extern "C" fn() -> ibv_fork_status;
 
 struct Verbs {
     library: Library,
     query_gid: Option<QueryGid>,
+    /// `ibv_is_fork_initialized`, which they lack too.
+    fork_status: Option<ForkStatus>,
 }
 
 static VERBS: LazyLock<Result<Verbs>> = LazyLock::new(|| {
@@ -30,7 +33,8 @@ static VERBS: LazyLock<Result<Verbs>> = LazyLock::new(|| {
     let loaded = unsafe {
         libloading::Library::new("libibverbs.so.1").and_then(|handle| {
             let query_gid = handle.get::<QueryGid>(b"_ibv_query_gid_ex\0").ok().map(|symbol| *symbol);
-            Ok(Verbs { library: Library::from_library(handle)?, query_gid })
+            let fork_status = handle.get::<ForkStatus>(b"ibv_is_fork_initialized\0").ok().map(|symbol| *symbol);
+            Ok(Verbs { library: Library::from_library(handle)?, query_gid, fork_status })
         })
     };
     loaded.map_err(|cause| {
@@ -169,6 +173,11 @@ impl Hca for Context {
             u16::from_be(pkey)
         };
         (0..self.port(port).map_or(0, |state| state.pkey_tbl_len)).map(entry).collect()
+    }
+
+    fn keeps_pages_across_fork(&self) -> bool {
+        // SAFETY: it takes nothing.
+        self.verbs.fork_status.is_some_and(|status| unsafe { status() } == IBV_FORK_UNNEEDED)
     }
 
     fn register(

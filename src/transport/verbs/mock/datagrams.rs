@@ -73,6 +73,7 @@ impl Datagrams for GroupPair {
         ])?;
         wire.log.push(Posted {
             is_signalled: true,
+            is_received: true,
             rings_doorbell: true,
             device,
             is_inline: false,

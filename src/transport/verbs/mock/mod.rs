@@ -31,8 +31,9 @@ const PKEYS: [u16; 3] = [0xffff, 0, 0x8005];
 pub(crate) struct Config {
     pub ethernet: bool,
     pub max_message: usize,
-    /// Registrations longer than this fail, as they do past the locked-memory limit.
-    pub max_registration: usize,
+    /// The bytes that each device's registrations may come to, as under a locked-memory limit.
+    pub locked_memory: usize,
+    pub keeps_pages_across_fork: bool,
     /// The share of multicast packets that each member misses.
     pub loss: f64,
     /// A work request takes up to this many ticks. Those of different queue pairs overtake each other.
@@ -41,8 +42,15 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    pub const ROCE: Self =
-        Self { ethernet: true, max_message: 1 << 30, max_registration: usize::MAX, loss: 0.0, delay: 5, seed: 1 };
+    pub const ROCE: Self = Self {
+        ethernet: true,
+        max_message: 1 << 30,
+        locked_memory: usize::MAX,
+        keeps_pages_across_fork: true,
+        loss: 0.0,
+        delay: 5,
+        seed: 1,
+    };
     pub const INFINIBAND: Self = Self { ethernet: false, ..Self::ROCE };
 }
 
@@ -156,6 +164,10 @@ impl Hca for Adapter {
 
     fn pkeys(&self, _port: u8) -> Vec<u16> {
         PKEYS.into()
+    }
+
+    fn keeps_pages_across_fork(&self) -> bool {
+        self.fabric.0.lock().config.keeps_pages_across_fork
     }
 
     fn register(

@@ -14,6 +14,8 @@ pub(crate) struct Posted {
     pub device: usize,
     pub is_inline: bool,
     pub is_signalled: bool,
+    /// Whether it takes a receive at the peer, and so completes there too.
+    pub is_received: bool,
     /// Whether it ends its chain.
     pub rings_doorbell: bool,
     pub entries: Vec<Range<usize>>,
@@ -55,6 +57,7 @@ struct Work {
     entries: Vec<ibv_sge>,
     inline: Option<Vec<u8>>,
     remote: (u64, u32),
+    immediate: u32,
     due: u64,
     doomed: bool,
 }
@@ -78,6 +81,14 @@ pub(super) struct Wire {
 
 pub(super) fn range(entry: &ibv_sge) -> Range<usize> {
     entry.addr as usize..entry.addr as usize + entry.length as usize
+}
+
+fn is_send(opcode: ibv_wr_opcode) -> bool {
+    matches!(opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM)
+}
+
+fn has_immediate(opcode: ibv_wr_opcode) -> bool {
+    matches!(opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM)
 }
 
 /// # Safety
@@ -119,7 +130,9 @@ impl Wire {
     pub fn register(&mut self, device: usize, addresses: Range<usize>, access: ibv_access_flags) -> io::Result<u32> {
         let may_write = access & IBV_ACCESS_REMOTE_WRITE == 0 || access & IBV_ACCESS_LOCAL_WRITE != 0;
         self.require(&[(may_write, "remote write without local write"), (!addresses.is_empty(), "an empty region")])?;
-        if addresses.len() > self.config.max_registration {
+        let locked =
+            self.regions.values().filter(|region| region.device == device).map(|region| region.addresses.len());
+        if locked.sum::<usize>() + addresses.len() > self.config.locked_memory {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         self.names += 1;
@@ -193,8 +206,10 @@ impl Wire {
     /// The request's list is valid, and for an inline send so is the memory in it.
     pub unsafe fn post_send(&mut self, number: u32, request: &ibv_send_wr) -> io::Result<()> {
         // SAFETY: the caller's promise. Any bits are valid in the union's fields.
-        let (entries, rdma): (Vec<_>, _) =
-            unsafe { ((0..request.num_sge as usize).map(|i| *request.sg_list.add(i)).collect(), request.wr.rdma) };
+        let (entries, rdma, immediate): (Vec<_>, _, _) = unsafe {
+            let entries = (0..request.num_sge as usize).map(|i| *request.sg_list.add(i));
+            (entries.collect(), request.wr.rdma, request.__bindgen_anon_1.imm_data)
+        };
         let PairState { device, capacity, state, taken, .. } = self.pairs[&number];
         let (len, is_inline) = (
             entries.iter().map(|entry| entry.length as usize).sum::<usize>(),
@@ -208,13 +223,13 @@ impl Wire {
             (len <= self.config.max_message, "a message that is too long"),
             (!is_inline || len <= capacity.max_inline_data as usize, "too much inline data"),
         ])?;
-        let remote =
-            (request.opcode != IBV_WR_SEND).then(|| rdma.remote_addr as usize..rdma.remote_addr as usize + len);
+        let remote = (!is_send(request.opcode)).then(|| rdma.remote_addr as usize..rdma.remote_addr as usize + len);
         let (is_signalled, rings_doorbell) = (request.send_flags & IBV_SEND_SIGNALED != 0, request.next.is_null());
         self.log.push(Posted {
             device,
             is_inline,
             is_signalled,
+            is_received: is_send(request.opcode) || has_immediate(request.opcode),
             rings_doorbell,
             entries: entries.iter().map(range).collect(),
             remote,
@@ -228,7 +243,7 @@ impl Wire {
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
         pair.taken += 1;
         let (id, opcode, remote) = (request.wr_id, request.opcode, (rdma.remote_addr, rdma.rkey));
-        pair.queue.push_back(Work { id, opcode, signalled, entries, inline, remote, due, doomed });
+        pair.queue.push_back(Work { id, opcode, signalled, entries, inline, remote, immediate, due, doomed });
         Ok(())
     }
 
@@ -332,18 +347,15 @@ impl Wire {
                 .map(|entry| self.reach(device, entry.lkey, range(entry), local_access))
                 .collect::<Result<_, _>>()?,
         };
-        let mut remote = if work.opcode == IBV_WR_SEND {
-            let Some((id, entry)) = self.queues.entry(far).or_default().receives.pop_front() else {
-                self.not_ready += 1;
-                return if sending.rnr_retry == 7 { Ok(None) } else { Err(IBV_WC_RNR_RETRY_EXC_ERR) };
-            };
+        let is_received = is_send(work.opcode) || has_immediate(work.opcode);
+        let receive = is_received.then(|| self.queues.entry(far).or_default().receives.pop_front()).flatten();
+        if is_received && receive.is_none() {
+            self.not_ready += 1;
+            return if sending.rnr_retry == 7 { Ok(None) } else { Err(IBV_WC_RNR_RETRY_EXC_ERR) };
+        }
+        let mut remote = if let Some((_, entry)) = receive.filter(|_| is_send(work.opcode)) {
             self.require(&[(len <= entry.length as usize, "a send longer than its receive")])
                 .map_err(|_| IBV_WC_REM_INV_REQ_ERR)?;
-            self.complete(
-                far,
-                ibv_wc { wr_id: id, byte_len: len as u32, qp_num: ours.dest_qp_num, ..Default::default() },
-                0,
-            );
             self.reach(far, entry.lkey, range(&entry), IBV_ACCESS_LOCAL_WRITE)?
         } else {
             let (start, access) =
@@ -353,6 +365,14 @@ impl Wire {
         for piece in local {
             let there = remote.split_off_mut(..piece.len()).expect("the lengths were checked");
             if is_read { piece.copy_from_slice(there) } else { there.copy_from_slice(piece) }
+        }
+        if let Some((wr_id, _)) = receive {
+            let mut done = ibv_wc { wr_id, byte_len: len as u32, qp_num: ours.dest_qp_num, ..Default::default() };
+            done.opcode = if is_send(work.opcode) { IBV_WC_RECV } else { IBV_WC_RECV_RDMA_WITH_IMM };
+            // Without the flag, hardware leaves whatever it likes in the field.
+            (done.wc_flags, done.__bindgen_anon_1.imm_data) =
+                if has_immediate(work.opcode) { (IBV_WC_WITH_IMM, work.immediate) } else { (0, self.rng.u32(..2)) };
+            self.complete(far, done, 0);
         }
         Ok(Some(IBV_WC_SUCCESS))
     }

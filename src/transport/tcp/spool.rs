@@ -1,0 +1,92 @@
+//! Bytes on their way into or out of a socket. A connection holds memory for them only while there are some.
+
+use std::ops::Range;
+
+use super::{LONGEST_PACKET, PREFIX};
+
+/// The most spools' memory kept for reuse.
+const KEPT: usize = 8;
+const LINE: usize = 64;
+
+/// What the connections share.
+#[derive(Default)]
+pub(super) struct Spares {
+    memory: Vec<Vec<u8>>,
+    pub list: Vec<Run>,
+}
+
+/// An entry of a list for the kernel.
+#[repr(transparent)]
+pub(super) struct Run(libc::iovec);
+
+// SAFETY: a list is written afresh before each use.
+unsafe impl Send for Run {}
+
+impl Run {
+    /// The entries of one list. The kernel takes up to 1,024.
+    pub const MOST: usize = 512;
+
+    pub fn new(address: *mut u8, len: usize) -> Self {
+        Self(libc::iovec { iov_base: address.cast(), iov_len: len })
+    }
+}
+
+/// The list as `sendmsg` and `recvmsg` take it.
+pub(super) fn message(list: &mut [Run]) -> libc::msghdr {
+    // SAFETY: zeros are a message with no address and no control data.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (list.as_mut_ptr().cast(), list.len() as _);
+    message
+}
+
+/// A queue of up to a whole packet. Only the pages that it comes to use are ever touched.
+#[derive(Default)]
+pub(super) struct Spool {
+    memory: Vec<u8>,
+    held: Range<usize>,
+}
+
+impl Spool {
+    pub fn bytes(&self) -> &[u8] {
+        &self.memory[self.held.clone()]
+    }
+
+    /// The `len` bytes after those held.
+    pub fn room(&mut self, spares: &mut Spares, len: usize) -> &mut [u8] {
+        if self.memory.is_empty() {
+            self.memory = spares.memory.pop().unwrap_or_else(|| vec![0; LINE + PREFIX + LONGEST_PACKET]);
+            self.held = self.first_line()..self.first_line();
+        } else if self.held.start > LONGEST_PACKET / 8 || self.held.end + len > self.memory.len() {
+            let first = self.first_line();
+            self.memory.copy_within(self.held.clone(), first);
+            self.held = first..first + self.held.len();
+        }
+        &mut self.memory[self.held.end..][..len]
+    }
+
+    fn first_line(&self) -> usize {
+        self.memory.as_ptr().addr().wrapping_neg() % LINE
+    }
+
+    /// Adds the first `len` bytes of the room to those held.
+    pub fn keep(&mut self, len: usize) {
+        self.held.end += len;
+    }
+
+    /// Adds `len` bytes that `fill` writes.
+    pub fn push(&mut self, spares: &mut Spares, len: usize, fill: impl FnOnce(&mut [u8])) {
+        fill(self.room(spares, len));
+        self.keep(len);
+    }
+
+    /// Drops the first `len` bytes.
+    pub fn pop(&mut self, spares: &mut Spares, len: usize) {
+        self.held.start += len;
+        if self.held.is_empty() {
+            let Self { memory, .. } = std::mem::take(self);
+            if !memory.is_empty() && spares.memory.len() < KEPT {
+                spares.memory.push(memory);
+            }
+        }
+    }
+}

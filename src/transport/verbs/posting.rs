@@ -1,0 +1,172 @@
+//! Packets, reads and writes as work requests.
+//!
+//! A packet longer than a receive is a chain of sends with immediate data. The first has the header,
+//! and the number of bytes that follow as its immediate. The others have 0.
+
+use std::io;
+use std::ops::Range;
+
+use super::connection::{Hold, INLINE};
+use super::link::{FRAGMENT, OUTGOING_BLOCKS, max_sge};
+use super::sys::*;
+use super::{Staged, VerbsLink};
+use crate::error::{Error, Result};
+use crate::sge::{Sge, VERBS_EAGER};
+use crate::transport::{Fill, HEADER, Header};
+
+/// A peer that is not receiving can hold up only about this much of the outgoing pool. It is
+/// enough for a second slot to be packed while the first is on the wire.
+const BLOCKS_PER_PEER: usize = OUTGOING_BLOCKS * 3 / 8;
+/// A packet starts this far into its slot, so that its payload starts on a cache line.
+const PACKET_AT: usize = 64 - HEADER;
+
+/// One read or write: a remote range, and which entries of a list it scatters to or gathers from.
+pub(crate) struct Request {
+    pub address: u64,
+    pub key: u32,
+    pub entries: Range<usize>,
+}
+
+/// Reads or writes that take one doorbell.
+#[derive(Default)]
+pub(crate) struct Chain {
+    pub requests: Vec<Request>,
+    pub list: Vec<Sge>,
+}
+
+/// What may be posted to a peer now.
+pub(crate) struct Room {
+    pub requests: usize,
+    pub max_sge: usize,
+    pub max_message: usize,
+}
+
+/// Room to build work requests in. Its pointers are used only while they are posted.
+pub(super) struct Scratch {
+    requests: Vec<ibv_send_wr>,
+    inline: [u8; INLINE[0] as usize],
+}
+
+// SAFETY: the pointers are written afresh before each use.
+unsafe impl Send for Scratch {}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self { requests: Vec::new(), inline: [0; _] }
+    }
+}
+
+#[inline(always)]
+fn work_request(peer: usize, opcode: ibv_wr_opcode, list: *mut Sge, entries: usize) -> ibv_send_wr {
+    ibv_send_wr { wr_id: peer as u64, sg_list: list.cast(), num_sge: entries as i32, opcode, ..Default::default() }
+}
+
+impl VerbsLink {
+    pub fn room(&mut self, peer: usize, reading: bool) -> Result<Room> {
+        let device = self.choice.hca.device();
+        let (max_sge, may_signal) =
+            (max_sge(device).min(if reading { device.max_sge_rd } else { usize::MAX }), self.signals_left > 0);
+        let connection = self.connection(peer)?;
+        // Half of the send queue is kept for packets, which let the peer go on.
+        let requests = if may_signal { connection.room() / 2 } else { 0 };
+        Ok(Room { requests, max_sge, max_message: connection.max_message })
+    }
+
+    /// A slot of the outgoing pool, unless the peer has its share already.
+    pub fn slot_for(&mut self, peer: usize, len: usize) -> Option<Staged> {
+        self.connections.get(peer)?.as_ref().ok().filter(|connection| connection.blocks < BLOCKS_PER_PEER)?;
+        self.outgoing.take(len)
+    }
+
+    /// Posts reads or writes within the [`room`](Self::room). The peer is told a write's `mark` once the chain has landed.
+    ///
+    /// # Safety
+    /// The memory in the chain's list lies in the slot that is held. Or it stays valid and registered
+    /// until the token is reported, or the peer is reported broken, or it is severed.
+    pub unsafe fn post(
+        &mut self,
+        peer: usize,
+        reading: bool,
+        chain: &mut Chain,
+        mark: Option<u32>,
+        hold: Hold,
+    ) -> Result<()> {
+        let (requests, entries) = (&mut self.scratch.requests, chain.list.as_mut_ptr());
+        let opcode = if reading { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
+        requests.clear();
+        requests.extend(chain.requests.iter().map(|request| {
+            let mut posted =
+                work_request(peer, opcode, entries.wrapping_add(request.entries.start), request.entries.len());
+            (posted.wr.rdma.remote_addr, posted.wr.rdma.rkey) = (request.address, request.key);
+            posted
+        }));
+        if let Some((last, mark)) = requests.last_mut().zip(mark) {
+            (last.opcode, last.__bindgen_anon_1.imm_data) = (IBV_WR_RDMA_WRITE_WITH_IMM, mark);
+        }
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.post_scratch(peer, chain.list.len(), hold) }
+    }
+
+    /// # Safety
+    /// The requests in the scratch are valid to post, and `hold` keeps their memory so.
+    unsafe fn post_scratch(&mut self, peer: usize, entries: usize, hold: Hold) -> Result<()> {
+        let Some(Ok(connection)) = self.connections.get_mut(peer) else { unreachable!("it has had room") };
+        self.tally.work_requests.add(self.scratch.requests.len());
+        self.tally.entries.add(entries);
+        self.signals_left -= 1;
+        // SAFETY: the caller's promise.
+        unsafe { connection.post(&mut self.scratch.requests, Some(hold)) }.map_err(|cause| self.refused(peer, &cause))
+    }
+
+    /// Part of a chain may have been taken, so the pair has to be stopped.
+    #[cold]
+    fn refused(&mut self, peer: usize, cause: &io::Error) -> Error {
+        let error = self.failure("post a work request", cause);
+        self.sever(peer, error.clone());
+        error
+    }
+
+    #[inline(always)]
+    pub(super) fn send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill, signal: bool) -> Result<bool> {
+        let Some(Ok(connection)) = self.connections.get_mut(peer) else { return self.connection(peer).map(|_| false) };
+        if connection.room() <= len / FRAGMENT || self.signals_left == 0 {
+            return Ok(false);
+        } else if HEADER + len > connection.inline {
+            return self.send_from_slot(peer, header, len, fill);
+        }
+        let (signal, packet) = (signal || connection.is_due_a_signal(), &mut self.scratch.inline[..HEADER + len]);
+        packet[..HEADER].copy_from_slice(bytemuck::bytes_of(header));
+        fill(&mut packet[HEADER..]);
+        let mut entry = Sge::under(self.outgoing.local_key)(packet.as_mut_ptr(), packet.len());
+        let request = ibv_send_wr { send_flags: IBV_SEND_INLINE, ..work_request(peer, IBV_WR_SEND, &mut entry, 1) };
+        self.tally.work_requests.add(1);
+        self.tally.entries.add(1);
+        self.signals_left -= usize::from(signal);
+        // SAFETY: inline bytes are copied during the call.
+        match unsafe { connection.post(&mut [request], signal.then_some(Hold::Nothing)) } {
+            Ok(()) => Ok(true),
+            Err(cause) => Err(self.refused(peer, &cause)),
+        }
+    }
+
+    fn send_from_slot(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
+        let Some(slot) = self.slot_for(peer, PACKET_AT + HEADER + len) else { return Ok(false) };
+        // SAFETY: the slot is that long, and ours until it is posted.
+        let packet = unsafe { std::slice::from_raw_parts_mut(slot.address().add(PACKET_AT), HEADER + len) };
+        packet[..HEADER].copy_from_slice(bytemuck::bytes_of(header));
+        fill(&mut packet[HEADER..]);
+        let (first, rest) = packet.split_at_mut(HEADER + len.min(FRAGMENT));
+        let (mut follows, mut list) = (rest.len() as u32, [Sge::default(); VERBS_EAGER / FRAGMENT]);
+        let opcode = if follows > 0 { IBV_WR_SEND_WITH_IMM } else { IBV_WR_SEND };
+        assert!(len <= VERBS_EAGER);
+        self.scratch.requests.clear();
+        for (fragment, entry) in std::iter::once(first).chain(rest.chunks_mut(FRAGMENT)).zip(&mut list) {
+            *entry = Sge::under(self.outgoing.local_key)(fragment.as_mut_ptr(), fragment.len());
+            let mut request = work_request(peer, opcode, entry, 1);
+            request.__bindgen_anon_1.imm_data = std::mem::take(&mut follows);
+            self.scratch.requests.push(request);
+        }
+        // SAFETY: the list outlives the call, and the slot is held until the completion.
+        unsafe { self.post_scratch(peer, self.scratch.requests.len(), Hold::Slot(slot)) }.map(|()| true)
+    }
+}
