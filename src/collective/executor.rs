@@ -80,13 +80,8 @@ impl Stage<'_> {
             }
             buf => matches!(buf, Buf::Input | Buf::InputPart(_)) && plan.input.is_some(),
         };
-        operand.payload(
-            self.group,
-            Some(rank),
-            part,
-            self.region(data),
-            if only_read { Access::Read } else { Access::Write },
-        )
+        let (region, access) = (self.region(data), if only_read { Access::Read } else { Access::Write });
+        Payload { keys: operand.keys(self.group, Some(rank), part, &region, access), region }
     }
 }
 
@@ -119,7 +114,8 @@ impl Runner for Executor<'_> {
         match step {
             Step::Send { to, data } => {
                 let to = self.team.rank(to);
-                self.transfers.send(to, tag, stage.signature(data), stage.payload(data, to));
+                let Payload { region, keys } = stage.payload(data, to);
+                self.transfers.send(to, tag, stage.signature(data), &region, keys);
             }
             Step::Receive { from, data } => {
                 let from = self.team.rank(from);

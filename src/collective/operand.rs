@@ -1,19 +1,18 @@
 //! A call's input or output, whole or as a part for each rank, with its registrations.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::datatype::signature::ANY;
 use crate::datatype::{Message, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
 use crate::engine::{Engine, Group};
-use crate::memory::{Access, Registration};
-use crate::p2p::Payload;
+use crate::memory::Access;
+use crate::p2p::DeviceKeys;
 use crate::sge::Policy;
 
 /// The keys of a part, or with no part of the whole. No keys means that it is staged.
-type Registered = (Option<usize>, Option<Arc<dyn Registration>>);
+type Registered = (Option<usize>, DeviceKeys);
 
 #[derive(Default)]
 pub(crate) struct Operand {
@@ -64,31 +63,24 @@ impl Operand {
         }
     }
 
-    /// `region`, which is this operand's `part` or a stretch of the whole, as it goes to or from a
-    /// rank. With no rank, it may come from any.
+    /// The keys for `region`, which is this operand's `part` or a stretch of the whole, as it goes to
+    /// or from a rank. With no rank, it may come from any.
     #[inline(always)]
-    pub fn payload(
+    pub fn keys(
         &self,
         group: &Group,
         rank: Option<usize>,
         part: Option<usize>,
-        region: Region,
+        region: &Region,
         access: Access,
-    ) -> Payload {
+    ) -> DeviceKeys {
         let engine = &group.engine;
         let is_staged = Policy::new(&engine.settings).is_eager_on_verbs(region.len())
             || rank.is_some_and(|rank| !engine.is_over_verbs(group.job_rank(rank)));
-        let keys = if is_staged { None } else { self.keys(engine, part, &region, access) };
-        Payload { region, keys }
+        if is_staged { None } else { self.register(engine, part, region, access) }
     }
 
-    fn keys(
-        &self,
-        engine: &Engine,
-        part: Option<usize>,
-        region: &Region,
-        access: Access,
-    ) -> Option<Arc<dyn Registration>> {
+    fn register(&self, engine: &Engine, part: Option<usize>, region: &Region, access: Access) -> DeviceKeys {
         let (mut registered, part) = (self.registered.lock(), part.filter(|_| self.parts.is_some()));
         if let Some(known) = registered.iter().find(|known| known.0 == part) {
             return known.1.clone();

@@ -133,7 +133,10 @@ impl Selector {
     pub fn reduce(&self, len: usize) -> Family {
         let (net, (rounds, uneven), len) = (self.model, self.rounds(), len.min(self.segment));
         let halving = Self::by_halves(len, rounds, |bytes| net.fold(bytes) + net.send(bytes));
-        self.pick(&[f64::from(rounds) * net.fold(len) - uneven * self.hidden(len), halving].map(|cost| cost + uneven * net.fold(len)))
+        self.pick(
+            &[f64::from(rounds) * net.fold(len) - uneven * self.hidden(len), halving]
+                .map(|cost| cost + uneven * net.fold(len)),
+        )
     }
 
     pub fn bcast(&self, len: usize) -> Family {

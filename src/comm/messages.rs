@@ -5,7 +5,7 @@ use crate::collective::Operand;
 use crate::engine::{Group, Pending, Transfers, Wait, Waiting};
 use crate::error::{Result, refuse};
 use crate::memory::Access;
-use crate::p2p::{Receipt, Tag};
+use crate::p2p::{Payload, Receipt, Tag};
 
 /// What a receive got. For any other call it is all zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +40,7 @@ pub(super) enum Messages {
 }
 
 impl Messages {
+    #[inline(always)]
     pub fn check(&self, group: &Group) -> Result<()> {
         let highest = match self {
             Self::Tagged { send, receive } => {
@@ -55,11 +56,36 @@ impl Messages {
         }
     }
 
-    /// A lone receive that is `unwanted` before it has been matched ends with nothing.
-    pub async fn run(&self, group: &Group, pending: &mut Pending, unwanted: impl Fn() -> bool) -> Result<Receipt> {
+    /// Starts the transfers. A short send is over when this returns.
+    #[inline(always)]
+    pub fn start<'a>(&self, group: &'a Group, pending: &'a mut Pending) -> Result<Transfers<'a>> {
         group.check()?;
-        let (mut transfers, mut receipt) = (self.post(group, pending), None);
-        let may_withdraw = matches!(self, Self::Tagged { send: None, .. });
+        let (send, receive) = match self {
+            Self::Tagged { send, receive } => (send, receive),
+            Self::Neighbours { edges, sends, receives } => return Ok(exchange(group, pending, edges, sends, receives)),
+        };
+        let mut transfers = Transfers::new(group, pending, group.tagged_context());
+        if let Some((room, from, tag)) = receive {
+            let (tag, signature) =
+                (tag.map_or(Tag::Any, |tag| Tag::Is(tag.into())), room.message.signature.fingerprint());
+            let keys = room.keys(group, *from, None, room.region(), Access::Write);
+            transfers.receive(*from, tag, signature, Payload { region: room.region().clone(), keys }, None);
+        }
+        if let Some((data, to, tag)) = send {
+            let keys = data.keys(group, Some(*to), None, data.region(), Access::Read);
+            transfers.send(*to, Tag::Is((*tag).into()), data.message.signature.fingerprint(), data.region(), keys);
+        }
+        Ok(transfers)
+    }
+
+    /// A lone receive that is `unwanted` before it has been matched ends with nothing.
+    pub async fn finish(
+        &self,
+        group: &Group,
+        mut transfers: Transfers<'_>,
+        unwanted: impl Fn() -> bool,
+    ) -> Result<Receipt> {
+        let (may_withdraw, mut receipt) = (matches!(self, Self::Tagged { send: None, .. }), None);
         let look = || {
             if may_withdraw && unwanted() && transfers.withdraw() {
                 Wait::Ready(Ok(()))
@@ -73,45 +99,30 @@ impl Messages {
         let receipt = receipt.filter(|_| matches!(self, Self::Tagged { .. }));
         Ok(receipt.map(|receipt| Receipt { peer: group.rank_of(receipt.peer), ..receipt }).unwrap_or_default())
     }
+}
 
-    fn post<'a>(&self, group: &'a Group, pending: &'a mut Pending) -> Transfers<'a> {
-        match self {
-            Self::Tagged { send, receive } => {
-                let mut transfers = Transfers::new(group, pending, group.tagged_context());
-                let whole = |operand: &Operand, rank, access| {
-                    (
-                        operand.message.signature.fingerprint(),
-                        operand.payload(group, rank, None, operand.region().clone(), access),
-                    )
-                };
-                if let Some((room, from, tag)) = receive {
-                    let (signature, payload) = whole(room, *from, Access::Write);
-                    transfers.receive(*from, tag.map_or(Tag::Any, |tag| Tag::Is(tag.into())), signature, payload, None);
-                }
-                if let Some((data, to, tag)) = send {
-                    let (signature, payload) = whole(data, Some(*to), Access::Read);
-                    transfers.send(*to, Tag::Is((*tag).into()), signature, payload);
-                }
-                transfers
-            }
-            Self::Neighbours { edges, sends, receives } => {
-                let mut transfers = Transfers::new(group, pending, group.neighbour_context());
-                let part = |operand: &Operand, index, rank, access| {
-                    (
-                        operand.fingerprint(index),
-                        operand.payload(group, Some(rank), Some(index), operand.part(index, 0), access),
-                    )
-                };
-                for (index, &(from, tag)) in edges.receives().iter().enumerate() {
-                    let (signature, payload) = part(receives, index, from, Access::Write);
-                    transfers.receive(Some(from), Tag::Exact(tag.into()), signature, payload, None);
-                }
-                for (index, &(to, tag)) in edges.sends().iter().enumerate() {
-                    let (signature, payload) = part(sends, index, to, Access::Read);
-                    transfers.send(to, Tag::Exact(tag.into()), signature, payload);
-                }
-                transfers
-            }
-        }
+fn exchange<'a>(
+    group: &'a Group,
+    pending: &'a mut Pending,
+    edges: &Neighbours,
+    sends: &Operand,
+    receives: &Operand,
+) -> Transfers<'a> {
+    let mut transfers = Transfers::new(group, pending, group.neighbour_context());
+    let part = |operand: &Operand, index, rank, access| {
+        let region = operand.part(index, 0);
+        (
+            operand.fingerprint(index),
+            Payload { keys: operand.keys(group, Some(rank), Some(index), &region, access), region },
+        )
+    };
+    for (index, &(from, tag)) in edges.receives().iter().enumerate() {
+        let (signature, payload) = part(receives, index, from, Access::Write);
+        transfers.receive(Some(from), Tag::Exact(tag.into()), signature, payload, None);
     }
+    for (index, &(to, tag)) in edges.sends().iter().enumerate() {
+        let (signature, Payload { region, keys }) = part(sends, index, to, Access::Read);
+        transfers.send(to, Tag::Exact(tag.into()), signature, &region, keys);
+    }
+    transfers
 }

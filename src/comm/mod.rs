@@ -114,7 +114,11 @@ impl Comm {
 
     fn run_messages(&mut self, messages: &messages::Messages) -> Result<Status> {
         messages.check(&self.group)?;
-        self.group.engine.block_on(messages.run(&self.group, &mut self.pending, || false)).map(Status::from)
+        let transfers = messages.start(&self.group, &mut self.pending)?;
+        if transfers.is_empty() {
+            return Ok(Status::default());
+        }
+        self.group.engine.block_on(messages.finish(&self.group, transfers, || false)).map(Status::from)
     }
 
     fn run_collective(&mut self, plan: &mut Plan) -> Result<()> {

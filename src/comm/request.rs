@@ -94,7 +94,9 @@ async fn serve(work: Work, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Sig
                     queue.give(lane);
                     Ok(Receipt::default())
                 }
-                Work::Messages(messages) => messages.run(&group, &mut pending, || signal.is_unwanted()).await,
+                Work::Messages(messages) => {
+                    messages.finish(&group, messages.start(&group, &mut pending)?, || signal.is_unwanted()).await
+                }
                 Work::Refused(error) => Err(error.clone()),
             }
         };

@@ -88,9 +88,9 @@ fn every_kernel_copies_its_runs_and_touches_nothing_else() {
                         region.stream();
                     }
                     if pack {
-                        region.walk::<true>(isa, start, packed, len)
+                        region.walk::<true>(Some(isa), start, packed, len)
                     } else {
-                        region.walk::<false>(isa, start, packed, len)
+                        region.walk::<false>(Some(isa), start, packed, len)
                     }
                 }
             };

@@ -26,39 +26,45 @@ impl Region {
     #[inline]
     pub fn pack(&self, at: usize, packed: &mut [u8]) {
         // SAFETY: `packed` is ours to write.
-        unsafe { self.walk::<true>(Isa::best(), at, packed.as_mut_ptr(), packed.len()) }
+        unsafe { self.walk::<true>(None, at, packed.as_mut_ptr(), packed.len()) }
     }
 
     /// Unpacks `packed` to the bytes from position `at` on.
     #[inline]
     pub fn unpack(&self, at: usize, packed: &[u8]) {
         // SAFETY: unpacking only reads `packed`.
-        unsafe { self.walk::<false>(Isa::best(), at, packed.as_ptr().cast_mut(), packed.len()) }
+        unsafe { self.walk::<false>(None, at, packed.as_ptr().cast_mut(), packed.len()) }
     }
 
+    /// With no `isa`, it takes the best.
+    ///
     /// # Safety
     /// `packed` is valid for `len` bytes, none of which is in this stretch of the region.
     #[inline]
-    pub(super) unsafe fn walk<const PACK: bool>(&self, isa: Isa, at: usize, packed: *mut u8, len: usize) {
+    pub(super) unsafe fn walk<const PACK: bool>(&self, isa: Option<Isa>, at: usize, packed: *mut u8, len: usize) {
         assert!(at + len <= self.len());
         let skip = self.start() + at;
         // SAFETY: the range is within the region, whose maker vouches for it.
         unsafe {
             match self.layout().shape() {
                 _ if len == 0 => {}
-                _ if !PACK && self.is_streamed() => {
-                    let walk = Walk::<PACK> { fold: None, kernels: Kernels::streaming(), readable_gaps: false };
-                    walk.range(self.layout(), self.base(), skip, len, packed);
-                }
                 None if PACK && len < OWN_COPY.start => copy_nonoverlapping(self.base().add(skip), packed, len),
-                None if len < OWN_COPY.start => copy_nonoverlapping(packed, self.base().add(skip), len),
-                _ => {
-                    let walk =
-                        Walk::<PACK> { fold: None, kernels: Kernels::of(isa), readable_gaps: self.readable_gaps() };
-                    walk.range(self.layout(), self.base(), skip, len, packed);
+                None if len < OWN_COPY.start && !self.is_streamed() => {
+                    copy_nonoverlapping(packed, self.base().add(skip), len)
                 }
+                _ => self.walk_with_kernels::<PACK>(isa, skip, packed, len),
             }
         }
+    }
+
+    /// It is kept apart so that a short copy has no frame to set up. `skip` counts from the layout's start.
+    #[inline(never)]
+    unsafe fn walk_with_kernels<const PACK: bool>(&self, isa: Option<Isa>, skip: usize, packed: *mut u8, len: usize) {
+        let kernels =
+            if !PACK && self.is_streamed() { Kernels::streaming() } else { Kernels::of(isa.unwrap_or_else(Isa::best)) };
+        let walk = Walk::<PACK> { fold: None, kernels, readable_gaps: self.readable_gaps() };
+        // SAFETY: the contract of `walk` is passed on.
+        unsafe { walk.range(self.layout(), self.base(), skip, len, packed) }
     }
 }
 
@@ -74,7 +80,7 @@ pub(crate) fn append(to: &mut Vec<u8>, from: &[u8]) {
     to.reserve(from.len());
     // SAFETY: there is room for the bytes, and the walk writes them all.
     unsafe {
-        Region::lend(from, |region| region.walk::<true>(Isa::best(), 0, to.as_mut_ptr().add(to.len()), from.len()));
+        Region::lend(from, |region| region.walk::<true>(None, 0, to.as_mut_ptr().add(to.len()), from.len()));
         to.set_len(to.len() + from.len());
     }
 }
@@ -125,9 +131,9 @@ pub(crate) fn copy(to: Place, from: Place, len: usize) {
     // SAFETY: a run of one region is valid as the packed side of a walk over the other.
     unsafe {
         if let Some(packed) = contiguous(from, len) {
-            to.0.walk::<false>(Isa::best(), to.1, packed, len);
+            to.0.walk::<false>(None, to.1, packed, len);
         } else if let Some(packed) = contiguous(to, len).filter(|_| !to.0.is_streamed()) {
-            from.0.walk::<true>(Isa::best(), from.1, packed, len);
+            from.0.walk::<true>(None, from.1, packed, len);
         } else {
             copy_scattered(to, from, len);
         }
@@ -135,20 +141,20 @@ pub(crate) fn copy(to: Place, from: Place, len: usize) {
 }
 
 fn copy_scattered(to: Place, from: Place, len: usize) {
-    let (isa, mut done) = (Isa::best(), 0);
+    let mut done = 0;
     with_scratch(|[scratch, _]| {
         while done < len {
             let (to, from, mut step) = ((to.0, to.1 + done), (from.0, from.1 + done), len - done);
             // SAFETY: the packed side is a run of `step` bytes of one region, or the scratch.
             unsafe {
                 if let Some(packed) = long_run(from, &mut step, 1) {
-                    to.0.walk::<false>(isa, to.1, packed, step);
+                    to.0.walk::<false>(None, to.1, packed, step);
                 } else if let Some(packed) = long_run_to_write(to, &mut step, 1) {
-                    from.0.walk::<true>(isa, from.1, packed, step);
+                    from.0.walk::<true>(None, from.1, packed, step);
                 } else {
                     step = step.min(SCRATCH);
-                    from.0.walk::<true>(isa, from.1, scratch, step);
-                    to.0.walk::<false>(isa, to.1, scratch, step);
+                    from.0.walk::<true>(None, from.1, scratch, step);
+                    to.0.walk::<false>(None, to.1, scratch, step);
                 }
             }
             done += step;
@@ -210,7 +216,7 @@ fn combine_in_place(fused: &'static Fused, (to, at): Place, operands: [Place; 2]
             let packed = |i: usize| {
                 // SAFETY: the scratch holds a step.
                 is_scattered[i]
-                    .then(|| unsafe { operands[i].0.walk::<true>(Isa::best(), operands[i].1 + done, scratch[i], step) })
+                    .then(|| unsafe { operands[i].0.walk::<true>(None, operands[i].1 + done, scratch[i], step) })
                     .map_or(runs[i].map(|run| run.wrapping_add(done)), |()| Some(scratch[i]))
             };
             walk(done, step, [packed(0), packed(1)]);
@@ -219,7 +225,7 @@ fn combine_in_place(fused: &'static Fused, (to, at): Place, operands: [Place; 2]
 }
 
 fn combine_scattered(reducer: &Reducer, places: [Place; 3], len: usize) -> Result<()> {
-    let (isa, most, mut done) = (Isa::best(), SCRATCH - SCRATCH % reducer.unit, 0);
+    let (most, mut done) = (SCRATCH - SCRATCH % reducer.unit, 0);
     with_scratch(|scratch| {
         while done < len {
             let mut step = most.min(len - done);
@@ -232,7 +238,7 @@ fn combine_scattered(reducer: &Reducer, places: [Place; 3], len: usize) -> Resul
             // SAFETY: each address is that of a run of `step` bytes, or of a scratch that holds them.
             unsafe {
                 let packed = |(region, at): Place, scratch| {
-                    region.walk::<true>(isa, at, scratch, step);
+                    region.walk::<true>(None, at, scratch, step);
                     scratch
                 };
                 let a = direct[1].unwrap_or_else(|| packed(left, scratch[0]));
@@ -240,7 +246,7 @@ fn combine_scattered(reducer: &Reducer, places: [Place; 3], len: usize) -> Resul
                 let result = direct[0].unwrap_or(if direct[2].is_none() { b } else { scratch[0] });
                 reducer.apply(result, a, b, step)?;
                 if direct[0].is_none() {
-                    to.0.walk::<false>(isa, to.1, result, step);
+                    to.0.walk::<false>(None, to.1, result, step);
                 }
             }
             done += step;

@@ -134,12 +134,16 @@ impl Region {
         self.base() == other.base() && self.start == other.start
     }
 
-    /// Hands the address and length of each run in `range` to `take`, until it breaks.
-    pub fn each_run(&self, range: Range<usize>, mut take: impl FnMut(*mut u8, usize) -> ControlFlow<()>) {
+    /// Hands the address and length of each run in `range` to `take`, until it breaks. Returns the bytes handed over.
+    pub fn each_run(&self, range: Range<usize>, mut take: impl FnMut(*mut u8, usize) -> ControlFlow<()>) -> usize {
         assert!(range.end <= self.len);
-        Cursor::new(&self.layout, self.start + range.start..self.start + range.end).each(|run| {
-            take(std::ptr::with_exposed_provenance_mut(self.origin.wrapping_add_signed(run.offset)), run.len)
-        });
+        let (origin, start) = (self.origin, self.start + range.start);
+        let mut cursor = Cursor::new(&self.layout, start..self.start + range.end);
+        cursor.each(
+            #[inline(always)]
+            move |run| take(std::ptr::with_exposed_provenance_mut(origin.wrapping_add_signed(run.offset)), run.len),
+        );
+        cursor.position() - start
     }
 
     /// The address of the run that starts at `range.start`, and its length within `range`.

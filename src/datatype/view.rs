@@ -199,12 +199,14 @@ impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
 }
 
 impl<'a, T: Element> From<&'a T> for View<'a> {
+    #[inline(always)]
     fn from(element: &'a T) -> Self {
         std::slice::from_ref(element).into()
     }
 }
 
 impl<'a, T: Element> From<&'a mut T> for ViewMut<'a> {
+    #[inline(always)]
     fn from(element: &'a mut T) -> Self {
         std::slice::from_mut(element).into()
     }

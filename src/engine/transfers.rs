@@ -2,8 +2,9 @@
 
 use super::wait::PATIENCE;
 use super::{Group, Wait, Waiting};
+use crate::datatype::Region;
 use crate::error::{Error, Result};
-use crate::p2p::{Envelope, Fold, Handle, Payload, Receipt, Remote, Tag};
+use crate::p2p::{DeviceKeys, Envelope, Fold, Handle, Payload, Receipt, Remote, Tag};
 use crate::transport::shm::Stamp;
 
 /// Room for the handles, which an operation keeps so that it does not allocate when warm.
@@ -24,12 +25,19 @@ impl<'a> Transfers<'a> {
     }
 
     /// Starts a send to a rank of the communicator.
-    #[inline]
-    pub fn send(&mut self, to: usize, tag: Tag, signature: u64, payload: Payload) {
+    #[inline(always)]
+    pub fn send(&mut self, to: usize, tag: Tag, signature: u64, region: &Region, keys: DeviceKeys) {
         let peer = self.group.job_rank(to);
         let envelope = Envelope { peer: Some(peer), context: self.context, tag, signature };
-        let handle = self.group.engine.endpoint.lock().send(peer, envelope, payload);
-        self.pending.extend(handle.map(|handle| (handle, Some(peer), false)));
+        if let Some(handle) = self.group.engine.endpoint.lock().send(peer, envelope, region, keys) {
+            self.pending.push((handle, Some(peer), false));
+        }
+    }
+
+    /// Whether nothing is in flight.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
     }
 
     /// Starts a receive from a rank of the communicator, or from any.

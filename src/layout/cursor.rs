@@ -52,33 +52,14 @@ impl<'a> Cursor<'a> {
     }
 
     /// Hands runs to `take` until it breaks. The cursor ends up past the last run handed over.
-    pub(crate) fn each(&mut self, mut take: impl FnMut(Run) -> ControlFlow<()>) {
+    pub(crate) fn each(&mut self, take: impl FnMut(Run) -> ControlFlow<()>) {
         if self.range.is_empty() {
             return;
         }
-        let mut open = Run::default();
-        let range = &mut self.range;
-        let stopped = visit(self.layout, self.layout.first, range.start, &mut |offset, len| {
-            let mut flow = ControlFlow::Continue(());
-            if open.len > 0 && open.offset + open.len as isize != offset {
-                range.start += open.len;
-                flow = take(open);
-                open.len = 0;
-            }
-            if flow.is_continue() {
-                open = Run { offset: if open.len == 0 { offset } else { open.offset }, len: open.len + len };
-                if open.len >= range.len() {
-                    open.len = range.len();
-                    return ControlFlow::Break(());
-                }
-            }
-            flow
-        });
+        let mut joiner = Joiner { open: Run::default(), left: self.range.len(), take };
+        let stopped = joiner.visit(self.layout, self.layout.first, self.range.start);
         debug_assert!(stopped.is_break(), "the range lies within the stream");
-        if open.len > 0 {
-            range.start += open.len;
-            let _ = take(open);
-        }
+        self.range.start = self.range.end - joiner.left;
     }
 }
 
@@ -91,54 +72,102 @@ impl Iterator for Cursor<'_> {
     }
 }
 
-/// Visits a copy of `child` at each place, the first from packed byte `skip` on.
-#[inline(always)]
-fn visit_copies(
-    child: &Layout,
-    mut places: impl Iterator<Item = isize>,
-    skip: usize,
-    piece: &mut impl FnMut(isize, usize) -> ControlFlow<()>,
-) -> ControlFlow<()> {
-    places.by_ref().take(1).try_for_each(|place| visit(child, place, skip, piece))?;
-    match (child.shape(), child.size) {
-        (None, len) => places.try_for_each(|place| piece(place, len)),
-        _ => places.try_for_each(|place| visit(child, place, 0, piece)),
-    }
+/// Joins the pieces of a layout that are adjacent in memory, and hands on the runs.
+struct Joiner<F> {
+    /// The run that the next piece may add to.
+    open: Run,
+    /// The bytes wanted that have yet to be handed on.
+    left: usize,
+    take: F,
 }
 
-/// Visits the pieces of `layout`, whose first byte is at `base`, from packed byte `skip` on.
-/// Neighbouring pieces may be adjacent in memory.
-fn visit(
-    layout: &Layout,
-    base: isize,
-    skip: usize,
-    piece: &mut impl FnMut(isize, usize) -> ControlFlow<()>,
-) -> ControlFlow<()> {
-    match layout.shape() {
-        None => piece(base + skip as isize, layout.size - skip)?,
-        Some(Shape::Stride { count, stride, child }) => {
-            let places = (skip / child.size..*count).map(|i| base + i as isize * stride);
-            visit_copies(child, places, skip % child.size, piece)?;
-        }
-        Some(Shape::Index { offsets, child }) => {
-            let places = offsets[skip / child.size..].iter().map(|offset| base + offset);
-            visit_copies(child, places, skip % child.size, piece)?;
-        }
-        Some(Shape::Runs { offsets, ends }) => {
-            let (from, mut start) = locate(ends, skip);
-            for (offset, &end) in offsets[from..].iter().zip(&ends[from..]) {
-                let within = skip.saturating_sub(start);
-                piece(base + offset + within as isize, end - start - within)?;
-                start = end;
+impl<F: FnMut(Run) -> ControlFlow<()>> Joiner<F> {
+    /// Takes pieces, each an offset and a length.
+    #[inline(always)]
+    fn add(&mut self, pieces: impl Iterator<Item = (isize, usize)>) -> ControlFlow<()> {
+        // Copies of these stay in registers.
+        let (mut open, mut left) = (self.open, self.left);
+        for (offset, len) in pieces {
+            if open.offset + open.len as isize != offset {
+                left -= open.len;
+                if open.len > 0 && (self.take)(open).is_break() {
+                    self.left = left;
+                    return ControlFlow::Break(());
+                }
+                open = Run { offset, len: 0 };
+            }
+            open.len += len;
+            if open.len >= left {
+                self.left = 0;
+                let _ = (self.take)(Run { len: left, ..open });
+                return ControlFlow::Break(());
             }
         }
-        Some(Shape::Concat { parts, ends }) => {
-            let (from, start) = locate(ends, skip);
-            let mut within = skip - start;
-            for part in &parts[from..] {
-                visit(part, base + part.first, std::mem::take(&mut within), piece)?;
+        (self.open, self.left) = (open, left);
+        ControlFlow::Continue(())
+    }
+
+    /// Takes pieces of `len` bytes, a `stride` apart, of which none touches the open run or another piece.
+    /// All but the last are whole runs, and need no joining.
+    #[inline(always)]
+    fn add_apart(&mut self, mut offset: isize, count: usize, stride: isize, len: usize) -> ControlFlow<()> {
+        let whole = count.saturating_sub(1).min((self.left - self.open.len - 1) / len);
+        if whole > 0 {
+            let open = std::mem::take(&mut self.open);
+            self.left -= open.len;
+            (self.take)(open)?;
+            for handed in 1..whole + 1 {
+                if (self.take)(Run { offset, len }).is_break() {
+                    self.left -= handed * len;
+                    return ControlFlow::Break(());
+                }
+                offset += stride;
+            }
+            self.left -= whole * len;
+        }
+        self.add((count > 0).then_some((offset, len)).into_iter())
+    }
+
+    /// Takes a copy of `child` at each place, the first from packed byte `skip` on.
+    #[inline(always)]
+    fn copies(&mut self, child: &Layout, mut places: impl Iterator<Item = isize>, skip: usize) -> ControlFlow<()> {
+        places.next().map_or(ControlFlow::Continue(()), |place| self.visit(child, place, skip))?;
+        match (child.shape(), child.size) {
+            (None, len) => self.add(places.map(|place| (place, len))),
+            _ => places.try_for_each(|place| self.visit(child, place, 0)),
+        }
+    }
+
+    /// Takes the pieces of `layout`, whose first byte is at `base`, from packed byte `skip` on.
+    fn visit(&mut self, layout: &Layout, base: isize, skip: usize) -> ControlFlow<()> {
+        match layout.shape() {
+            None => self.add(std::iter::once((base + skip as isize, layout.size - skip))),
+            Some(&Shape::Stride { count, stride, ref child }) if child.shape().is_none() => {
+                let (first, len) = (skip / child.size, child.size);
+                let place = base + first as isize * stride;
+                self.visit(child, place, skip % len)?;
+                self.add_apart(place.wrapping_add(stride), count - first - 1, stride, len)
+            }
+            Some(&Shape::Stride { count, stride, ref child }) => {
+                self.copies(child, (skip / child.size..count).map(|i| base + i as isize * stride), skip % child.size)
+            }
+            Some(Shape::Index { offsets, child }) => {
+                self.copies(child, offsets[skip / child.size..].iter().map(|offset| base + offset), skip % child.size)
+            }
+            Some(Shape::Runs { offsets, ends }) => {
+                let (from, mut start) = locate(ends, skip);
+                self.add(offsets[from..].iter().zip(&ends[from..]).map(|(offset, &end)| {
+                    let (within, len) = (skip.saturating_sub(start), end - std::mem::replace(&mut start, end));
+                    (base + offset + within as isize, len - within)
+                }))
+            }
+            Some(Shape::Concat { parts, ends }) => {
+                let (from, start) = locate(ends, skip);
+                let mut within = skip - start;
+                parts[from..]
+                    .iter()
+                    .try_for_each(|part| self.visit(part, base + part.first, std::mem::take(&mut within)))
             }
         }
     }
-    ControlFlow::Continue(())
 }

@@ -11,7 +11,7 @@ const OVERHEAD: usize = 128;
 
 /// The credits that a packet takes until it is matched.
 #[inline]
-pub(super) fn cost(kind: u32, len: usize) -> usize {
+fn cost(kind: u32, len: usize) -> usize {
     match kind {
         EAGER => len + OVERHEAD,
         REQUEST => len,
@@ -44,6 +44,12 @@ impl Account {
         WINDOW - self.spent
     }
 
+    /// Notes a packet that has gone, and has returned what was owed.
+    #[inline]
+    pub fn note_sent(&mut self, kind: u32, len: usize) {
+        (self.owed, self.spent) = (0, self.spent + cost(kind, len));
+    }
+
     /// Notes that this much is left of the packet that is coming.
     #[inline]
     pub fn expect(&mut self, rest: usize) {
@@ -59,7 +65,7 @@ pub(super) struct Accounts {
 }
 
 impl Accounts {
-    #[inline]
+    #[inline(always)]
     pub fn of(&mut self, peer: usize) -> &mut Account {
         self.peers.get_or_default(peer)
     }

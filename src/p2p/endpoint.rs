@@ -7,9 +7,10 @@ use crossbeam::queue::SegQueue;
 use super::matching::Unexpected;
 use super::packet::*;
 use super::table::{Handle, Start, Table, index};
-use super::transfer::{Phase, send_eagerly};
-use super::wire::{Route, Wire};
-use super::{Envelope, Fold, Payload, Receipt, Remote, Service, Tag};
+use super::transfer::Phase;
+use super::wire::{Route, Sent, Wire};
+use super::{DeviceKeys, Envelope, Fold, Payload, Receipt, Remote, Service, Tag};
+use crate::datatype::Region;
 use crate::error::{Error, Result};
 use crate::transport::control::{Event, Subject};
 use crate::transport::{Arrival, Fill, Header, unreachable};
@@ -28,20 +29,27 @@ impl Endpoint {
     }
 
     /// Starts a send. There is no handle if it finished on the spot.
-    #[inline]
-    pub fn send(&mut self, peer: usize, envelope: Envelope, payload: Payload) -> Option<Handle> {
-        let Self { wire, table, .. } = self;
-        let eager = table.held_up.is_empty() && wire.may_go_eagerly(peer, payload.region.len());
-        let sent = eager && send_eagerly(wire, peer, &envelope, &payload.region) == Ok(true);
-        if sent && wire.link(peer).is_handed_over(peer) {
-            return None;
+    #[inline(always)]
+    pub fn send(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: DeviceKeys) -> Option<Handle> {
+        let header = envelope.header(EAGER, region.len());
+        let sent = if self.table.held_up.is_empty() { self.wire.send_eagerly(peer, header, region) } else { None };
+        // An error comes again, to the transfer.
+        match sent.and_then(Result::ok) {
+            Some(Sent::Gone) => None,
+            sent => {
+                Some(self.start_send(envelope, Payload { region: region.clone(), keys }, sent == Some(Sent::WithLink)))
+            }
         }
+    }
+
+    fn start_send(&mut self, envelope: Envelope, payload: Payload, is_with_link: bool) -> Handle {
+        let Self { wire, table, .. } = self;
         let handle = table.insert(envelope, true, payload, None);
-        if sent {
+        if is_with_link {
             table.transfers[index(handle.0)].phase = Phase::Draining;
         }
         table.activate(index(handle.0), wire);
-        Some(handle)
+        handle
     }
 
     #[inline]

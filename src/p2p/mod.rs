@@ -50,12 +50,14 @@ pub(crate) enum Tag {
     Next(u64),
 }
 
+/// With these, the device may work on a message's memory itself.
+pub(crate) type DeviceKeys = Option<Arc<dyn Registration>>;
+
 /// Memory to send or to receive into.
 #[derive(Clone)]
 pub(crate) struct Payload {
     pub region: Region,
-    /// With keys, the device may work on the memory itself.
-    pub keys: Option<Arc<dyn Registration>>,
+    pub keys: DeviceKeys,
 }
 
 /// Memory of a peer that this rank's device may read or write at any time. The region is never touched here.

@@ -153,14 +153,13 @@ impl Offerer {
             return Ok(false);
         }
         let (mut ranges, mut count) = ([[0; 2]; RANGES], 0);
-        side.payload.region.each_run(self.end..side.receipt.len, |address, len| {
+        let len = side.payload.region.each_run(self.end..side.receipt.len, |address, len| {
             ranges[count] = [address.expose_provenance(), len];
             count += 1;
             if count == RANGES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         let sent = send_offer(side, wire, key, &ranges[..count], false)?;
         if sent {
-            let len = ranges[..count].iter().map(|range| range[1]).sum();
             self.open.push_back(Offer { len, slot: None });
             self.end += len;
         }

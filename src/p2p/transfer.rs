@@ -3,7 +3,7 @@
 use super::packet::*;
 use super::rdma::{self, Mover, Offerer, Spares};
 use super::stream::{Receiver, Sender};
-use super::wire::Wire;
+use super::wire::{Sent, Wire};
 use super::{Envelope, Fold, Payload, Receipt, Tag};
 use crate::convertor::{Place, combine, copy};
 use crate::counters::Tally;
@@ -76,17 +76,9 @@ impl Side {
     }
 }
 
-/// Sends a message in one packet, if there is room.
-#[inline(always)]
-pub(super) fn send_eagerly(wire: &mut Wire, peer: usize, envelope: &Envelope, region: &Region) -> Result<bool> {
-    let sent = wire.send(peer, envelope.header(EAGER, region.len()), region.len(), &mut |room| region.pack(0, room))?;
-    wire.tally.staged_bytes.add(if sent { region.len() } else { 0 });
-    Ok(sent)
-}
-
 impl Envelope {
     #[inline]
-    fn header(&self, kind: u32, len: usize) -> Header {
+    pub(super) fn header(&self, kind: u32, len: usize) -> Header {
         let (Tag::Is(tag) | Tag::Exact(tag) | Tag::Next(tag)) = self.tag else { unreachable!("a send has a tag") };
         Header { kind, target: self.context, tag, len: len as u64, signature: self.signature, ..Header::default() }
     }
@@ -210,16 +202,16 @@ impl Transfer {
         let side = &self.side;
         let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
         let next = match &mut self.phase {
-            Phase::Announcing if wire.may_go_eagerly(peer, len) => {
-                send_eagerly(wire, peer, &self.envelope, region)?.then_some(Phase::Draining)
-            }
-            Phase::Announcing if wire.is_over_verbs(peer) && len > 0 => {
-                let piece = rdma::piece(side, wire);
-                let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
-                wire.send(peer, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
-                    .then_some(Phase::Announced)
-            }
-            Phase::Announcing => Sender::start(side, wire, self.envelope.header(REQUEST, len))?.map(Phase::Sending),
+            Phase::Announcing => match wire.send_eagerly(peer, self.envelope.header(EAGER, len), region) {
+                Some(sent) => (sent? != Sent::Not).then_some(Phase::Draining),
+                None if wire.is_over_verbs(peer) && len > 0 => {
+                    let piece = rdma::piece(side, wire);
+                    let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
+                    wire.send(peer, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
+                        .then_some(Phase::Announced)
+                }
+                None => Sender::start(side, wire, self.envelope.header(REQUEST, len))?.map(Phase::Sending),
+            },
             &mut Phase::Matched { piece } => match rdma::should_pull(side, piece, wire) {
                 true => wire.send_empty(peer, side.header(PULL))?.then(|| Phase::Moving(spares.mover())),
                 false => Some(Phase::Offering(spares.offerer())),

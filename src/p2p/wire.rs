@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::credits::{Accounts, WINDOW, cost};
+use super::credits::{Accounts, WINDOW};
 use super::packet::CREDIT;
 use crate::counters::Tally;
+use crate::datatype::Region;
 use crate::error::Result;
 use crate::sge::{Policy, VERBS_EAGER};
 use crate::transport::shm::ShmLink;
@@ -19,6 +20,35 @@ pub(crate) enum Route {
     Nowhere,
     Verbs(Box<VerbsLink>),
     Tcp(TcpLink),
+}
+
+/// How far a short message has got.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sent {
+    /// There is no room for it yet.
+    Not,
+    /// The link has it, and needs polling to send it.
+    WithLink,
+    Gone,
+}
+
+#[inline(always)]
+fn send_short(
+    link: &mut impl Link,
+    longest: usize,
+    peer: usize,
+    header: &Header,
+    region: &Region,
+) -> Option<Result<Sent>> {
+    if region.len() > longest {
+        return None;
+    }
+    Some(match link.try_send(peer, header, region.len(), &mut |room| region.pack(0, room)) {
+        Ok(true) if link.is_handed_over(peer) => Ok(Sent::Gone),
+        Ok(true) => Ok(Sent::WithLink),
+        Ok(false) => Ok(Sent::Not),
+        Err(error) => Err(error),
+    })
 }
 
 pub(crate) struct Wire {
@@ -80,15 +110,32 @@ impl Wire {
         }
     }
 
-    /// Whether a message may go unasked, by [`send`](Self::send).
-    #[inline]
-    pub(super) fn may_go_eagerly(&mut self, peer: usize, len: usize) -> bool {
-        let longest = if self.is_over_verbs(peer) { VERBS_EAGER } else { self.link(peer).capacity() };
-        len <= self.policy.eager_limit.min(longest) && self.accounts.of(peer).affords(len)
+    /// Sends a short message whole and unasked. It is `None` if the message is not one that may go so.
+    #[inline(always)]
+    pub(super) fn send_eagerly(&mut self, peer: usize, mut header: Header, region: &Region) -> Option<Result<Sent>> {
+        let (len, account) = (region.len(), self.accounts.of(peer));
+        if len > self.policy.eager_limit || !account.affords(len) {
+            return None;
+        }
+        header.credits = account.owed as u32;
+        // Each link is named, so that its code is inlined.
+        let sent = match (&mut self.route, self.nodes[peer] != self.node) {
+            (Route::Verbs(verbs), true) => send_short(&mut **verbs, VERBS_EAGER, peer, &header, region),
+            (Route::Tcp(tcp), true) => send_short(tcp, tcp.capacity(), peer, &header, region),
+            _ => {
+                let capacity = self.shm.capacity();
+                send_short(&mut self.shm, capacity, peer, &header, region)
+            }
+        };
+        if let Some(Ok(Sent::Gone | Sent::WithLink)) = sent {
+            account.note_sent(header.kind, len);
+            self.count_packet(peer);
+            self.tally.staged_bytes.add(len);
+        }
+        sent
     }
 
-    /// Sends a packet of up to the link's capacity, or an eager message.
-    #[inline(always)]
+    /// Sends a packet of up to the link's capacity.
     pub(super) fn send(&mut self, peer: usize, mut header: Header, len: usize, fill: Fill) -> Result<bool> {
         header.credits = self.accounts.of(peer).owed as u32;
         let sent = self.link(peer).try_send(peer, &header, len, fill)?;
@@ -116,11 +163,8 @@ impl Wire {
         Ok(taken.inspect(|_| self.note_sent(peer, &header, range.len())))
     }
 
-    #[inline(always)]
     fn note_sent(&mut self, peer: usize, header: &Header, len: usize) {
-        let account = self.accounts.of(peer);
-        account.owed = 0;
-        account.spent += cost(header.kind, len);
+        self.accounts.of(peer).note_sent(header.kind, len);
         self.count_packet(peer);
     }
 

@@ -26,7 +26,7 @@ pub struct Sge {
 impl Sge {
     /// Makes entries that have this key.
     #[inline]
-    pub(crate) fn under(lkey: u32) -> impl Fn(*mut u8, usize) -> Self {
+    pub(crate) fn under(lkey: u32) -> impl Fn(*mut u8, usize) -> Self + Copy {
         move |address, len| Self { addr: address.expose_provenance() as u64, length: len as u32, lkey }
     }
 }
@@ -94,26 +94,36 @@ const LONGEST_ENTRY: usize = 1 << 30;
 /// Appends up to `most` entries for the start of `range`, and returns the bytes that they cover.
 /// `entry` makes one from an address and a length.
 #[inline]
-pub(crate) fn gather<E>(
+pub(crate) fn gather<E: Copy>(
     region: &Region,
     range: Range<usize>,
     most: usize,
     list: &mut Vec<E>,
-    entry: impl Fn(*mut u8, usize) -> E,
+    entry: impl Fn(*mut u8, usize) -> E + Copy,
 ) -> usize {
-    let (full, mut bytes) = (list.len().saturating_add(most), 0);
-    region.each_run(range, |mut address, mut left| {
-        loop {
-            let length = left.min(LONGEST_ENTRY);
-            list.push(entry(address, length));
-            bytes += length;
-            if list.len() == full {
-                return ControlFlow::Break(());
-            } else if left == length {
-                return ControlFlow::Continue(());
-            }
-            (address, left) = (address.wrapping_add(length), left - length);
-        }
-    });
-    bytes
+    let (mut filled, mut position) = (list.len(), range.start);
+    let room = most.min(region.layout().runs() + range.len() / LONGEST_ENTRY);
+    list.resize(filled + room, entry(std::ptr::null_mut(), 0));
+    // It goes round again only after a run that is too long for one entry.
+    while filled < list.len() && position < range.end {
+        let (slots, mut count, mut excess) = (&mut list[filled..], 0, 0);
+        let (next, cut) = (&mut count, &mut excess);
+        position += region.each_run(
+            position..range.end,
+            #[inline(always)]
+            move |address, len| {
+                slots[*next] = entry(address, len.min(LONGEST_ENTRY));
+                *next += 1;
+                if len > LONGEST_ENTRY {
+                    *cut = len - LONGEST_ENTRY;
+                } else if *next < slots.len() {
+                    return ControlFlow::Continue(());
+                }
+                ControlFlow::Break(())
+            },
+        );
+        (filled, position) = (filled + count, position - excess);
+    }
+    list.truncate(filled);
+    position - range.start
 }

@@ -96,19 +96,27 @@ impl<T> Peers<T> {
         self.slots[peer].as_deref_mut()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_or_make<E>(&mut self, peer: usize, make: impl FnOnce() -> Result<T, E>) -> Result<&mut T, E> {
         match &mut self.slots[peer] {
             Some(state) => Ok(state),
-            empty => {
-                let state = empty.insert(Box::new(make()?));
-                self.known.push(peer);
-                Ok(state)
-            }
+            empty => Self::make(empty, &mut self.known, peer, make),
         }
     }
 
-    #[inline]
+    #[cold]
+    fn make<'a, E>(
+        slot: &'a mut Option<Box<T>>,
+        known: &mut Vec<usize>,
+        peer: usize,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<&'a mut T, E> {
+        let state = slot.insert(Box::new(make()?));
+        known.push(peer);
+        Ok(state)
+    }
+
+    #[inline(always)]
     pub fn get_or_default(&mut self, peer: usize) -> &mut T
     where
         T: Default,

@@ -164,7 +164,8 @@ impl Post<'_> {
             self.leaders[to],
             Tag::Next(self.job.stamp.digest),
             self.job.stamp.signature,
-            Payload { region, keys: None },
+            &region,
+            None,
         );
     }
 

@@ -16,6 +16,7 @@ pub(super) struct Spares {
 }
 
 /// An entry of a list for the kernel.
+#[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct Run(libc::iovec);
 

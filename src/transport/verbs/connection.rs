@@ -174,7 +174,7 @@ impl Connection {
     /// Whether the next request has to be signalled, so that the send queue empties.
     #[inline]
     pub fn is_due_a_signal(&self) -> bool {
-        self.unsignalled + 1 >= (self.depth / 8).max(1)
+        self.unsignalled + 1 >= self.depth / 8
     }
 
     /// Posts the requests as one chain. The last is signalled if there is a `hold`.

@@ -181,7 +181,7 @@ impl Link for VerbsLink {
         FRAGMENT
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
         self.send(peer, header, len, fill, false)
     }

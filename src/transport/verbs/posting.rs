@@ -143,7 +143,7 @@ impl VerbsLink {
         self.tally.entries.add(1);
         self.signals_left -= usize::from(signal);
         // SAFETY: inline bytes are copied during the call.
-        match unsafe { connection.post(&mut [request], signal.then_some(Hold::Nothing)) } {
+        match unsafe { connection.post(&mut [request], if signal { Some(Hold::Nothing) } else { None }) } {
             Ok(()) => Ok(true),
             Err(cause) => Err(self.refused(peer, &cause)),
         }
