@@ -55,6 +55,8 @@ pub(crate) struct Engine {
     pub crowded: bool,
     /// The piece in which long messages go through the board. The ranks of a host agree on it.
     pub node_segment: usize,
+    /// The slots that each rank has on a board.
+    pub node_slots: usize,
     /// An output this long is stored past the cache. Between nodes none is, since algorithms read it again.
     pub streamed_from: usize,
     /// The port and its device, on verbs.

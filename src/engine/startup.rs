@@ -22,7 +22,7 @@ use crate::p2p::{Endpoint, Route, Wire};
 use crate::settings::{SHARED, Settings, Transport};
 use crate::sge::Policy;
 use crate::transport::control::{self, Address, Control, Notice, Subject};
-use crate::transport::shm::{Bell, ShmLink};
+use crate::transport::shm::{self, Bell, ShmLink};
 use crate::transport::tcp::TcpLink;
 use crate::transport::verbs::{Choice, Hca, VerbsLink};
 
@@ -311,7 +311,9 @@ impl Engine {
                 );
             }
         }
-        let shm = ShmLink::new(control.clone(), bell.clone(), neighbours.len());
+        let cache = hellos.iter().filter(is_here).map(|hello| hello.cache as usize).min().unwrap_or(0);
+        let node_slots = shm::slots_for(cache, neighbours.len());
+        let shm = ShmLink::new(control.clone(), bell.clone(), neighbours.len(), node_slots);
         let wire = Wire::new(shm, route, nodes.clone(), rank, Policy::new(&settings), tally);
         let health = Arc::new(Health::new(control.clone(), bell.clone(), Arc::clone(&inbox), wire.packets_out()));
         let (world, listener) = (health.open(Group::WORLD), health.clone());
@@ -324,10 +326,10 @@ impl Engine {
             ))
         };
         let threads: Result<_> = (size > 1).then(start_threads).transpose();
-        let cache = hellos.iter().filter(is_here).map(|hello| hello.cache as usize).min().unwrap_or(0);
         let engine = Self {
             streamed_from: if shape.several_nodes { usize::MAX } else { crate::isa::cache_size(3) / 4 },
             node_segment: settings.node_segment.unwrap_or(cache / 8),
+            node_slots,
             rank,
             settings,
             nodes,

@@ -55,8 +55,8 @@ fn wait<T>(mut look: impl FnMut() -> Option<T>) -> T {
 }
 
 fn boards() -> [Board; 2] {
-    let segment = Segment::new(Board::bytes_for(2));
-    [0, 1].map(|me| Board::new(segment.clone(), me, Arc::default()))
+    let segment = Segment::new(Board::bytes_for(2, 0));
+    [0, 1].map(|me| Board::new(segment.clone(), me, 2, Arc::default()))
 }
 
 #[test]

@@ -13,7 +13,7 @@ impl Node {
         let (chunks, is_root) = (self.chunks(data.len(), 1), self.board.me == root);
         let loan = if is_root { self.loan(turn, data)? } else { None };
         // The others idle until the first chunk is there, so a short message is cut finer.
-        let chunk = (data.len() / 8).next_power_of_two().clamp(SHORTEST_CHUNK, chunks.pieces.piece);
+        let chunk = (data.len() / 4).next_power_of_two().clamp(SHORTEST_CHUNK, chunks.pieces.piece);
         let (mut at, mut round) = (0, chunks.first);
         loop {
             let mut len = chunk.min(data.len() - at);

@@ -101,9 +101,9 @@ impl Node {
 
     /// The first of `neighbours` makes the board, and the others wait for it.
     pub async fn open(group: &Group, neighbours: &[usize]) -> Result<Self> {
-        let segment = group.share(neighbours, Board::bytes_for(neighbours.len())).await?;
-        let board =
-            Board::new(segment, neighbours.partition_point(|&rank| rank < group.rank), group.engine.bell.clone());
+        let segment = group.share(neighbours, Board::bytes_for(neighbours.len(), group.engine.node_slots)).await?;
+        let me = neighbours.partition_point(|&rank| rank < group.rank);
+        let board = Board::new(segment, me, neighbours.len(), group.engine.bell.clone());
         let ranks = neighbours.iter().map(|&rank| Neighbour {
             job_rank: group.job_rank(rank),
             post: Post::Copied,

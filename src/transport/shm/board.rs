@@ -2,7 +2,7 @@
 //!
 //! Collectives go in numbered rounds, which every rank counts alike. In a round a rank may post
 //! once, and any rank may read that post. Each rank has a ring of cells that it alone writes, a
-//! slot for each cell, and a count of the rounds that it is done with. A cell is written again
+//! ring of at least as many slots, and a count of the rounds that it is done with. A cell is written again
 //! only when every rank is done with its last round.
 //!
 //! Nothing here waits: callers poll.
@@ -17,8 +17,6 @@ use crate::convertor::Place;
 use crate::datatype::Region;
 use crate::memory::{Segment, Word, fence};
 
-/// A rank's slots together are larger than a level-2 cache. A slot has then left its readers'
-/// caches by the time that it is written again, which makes long messages a third quicker.
 const CELLS: u64 = 64;
 const SLOT: usize = 16 << 10;
 /// A cell holds the round, the two words of the stamp, and a short payload.
@@ -31,7 +29,6 @@ const LENT: u64 = 1 << 63;
 
 const CELLS_AT: usize = 2 * LINE;
 const SLOTS_AT: usize = (CELLS_AT + CELLS as usize * LINE).next_multiple_of(4096);
-const PER_RANK: usize = SLOTS_AT + CELLS as usize * SLOT;
 
 /// Which call a post belongs to.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,6 +53,9 @@ pub(crate) struct Board {
     courier: Courier,
     pub me: usize,
     pub size: usize,
+    /// A rank's slots, which are a power of two, and all its bytes.
+    slots: u64,
+    per_rank: usize,
     next: u64,
     /// Every other rank was done with the rounds before this when last looked at.
     all_done: u64,
@@ -67,16 +67,19 @@ impl Board {
     /// The bytes of one round. A post may take several consecutive rounds.
     pub const SLOT: usize = SLOT;
 
-    /// The length of the segment for `size` ranks.
-    pub fn bytes_for(size: usize) -> usize {
-        size * PER_RANK
+    /// The length of the segment for `size` ranks with this many slots each.
+    pub fn bytes_for(size: usize, slots: usize) -> usize {
+        size * (SLOTS_AT + slots.next_power_of_two().max(CELLS as usize) * SLOT)
     }
 
-    pub fn new(segment: Segment, me: usize, bell: Arc<Bell>) -> Self {
+    pub fn new(segment: Segment, me: usize, size: usize, bell: Arc<Bell>) -> Self {
         // SAFETY: the region is only lent out with the board borrowed, and the rounds are the protocol.
         let region = unsafe { segment.region() };
+        let per_rank = segment.len() / size;
         Self {
-            size: segment.len() / PER_RANK,
+            size,
+            slots: ((per_rank - SLOTS_AT) / SLOT) as u64,
+            per_rank,
             segment,
             region,
             bell,
@@ -116,13 +119,13 @@ impl Board {
     /// The place of a rank's post of `len` bytes.
     #[inline]
     pub fn place(&self, rank: usize, round: u64, len: usize) -> Place<'_> {
-        if len <= INLINE { (&self.region, Self::cell_offset(rank, round) + INLINE_AT) } else { self.slot(rank, round) }
+        if len <= INLINE { (&self.region, self.cell_offset(rank, round) + INLINE_AT) } else { self.slot(rank, round) }
     }
 
     /// The place of a long post, and of any that [`post_in_slot`](Self::post_in_slot) has made.
     #[inline]
     pub fn slot(&self, rank: usize, round: u64) -> Place<'_> {
-        (&self.region, rank * PER_RANK + SLOTS_AT + (round % CELLS) as usize * SLOT)
+        (&self.region, rank * self.per_rank + SLOTS_AT + self.slot_index(round) * SLOT)
     }
 
     /// Publishes `len` bytes that `fill` writes, for readers that do not know how many they are.
@@ -139,7 +142,7 @@ impl Board {
         assert!(at + len <= self.segment.len());
         // SAFETY: the slot lies in the board, and no rank reads it until it is published.
         let slot = unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(at), len) };
-        self.courier.deliver((round % CELLS) as usize, slot, source, fill);
+        self.courier.deliver(self.slot_index(round), slot, source, fill);
     }
 
     /// Packs `range` of a region into this rank's place for a round, and publishes it.
@@ -177,7 +180,7 @@ impl Board {
         self.publish(round, stamp, Post::Copied);
         // The next post is likely to be like this one.
         let base = self.segment.as_ptr();
-        claim(base.wrapping_add(Self::cell_offset(self.me, round + 1)));
+        claim(base.wrapping_add(self.cell_offset(self.me, round + 1)));
         if (INLINE + 1..=CLAIMED).contains(&len) {
             let next = self.place(self.me, round + 1, len).1;
             (next..next + len).step_by(64).for_each(|line| claim(base.wrapping_add(line)));
@@ -239,21 +242,26 @@ impl Board {
 
     #[inline]
     fn count_of(&self, rank: usize) -> &Word {
-        &self.segment.words::<1>(rank * PER_RANK)[0]
+        &self.segment.words::<1>(rank * self.per_rank)[0]
     }
 
     fn revoked(&self, rank: usize) -> &Word {
-        &self.segment.words::<1>(rank * PER_RANK + LINE)[0]
+        &self.segment.words::<1>(rank * self.per_rank + LINE)[0]
     }
 
     #[inline]
-    fn cell_offset(rank: usize, round: u64) -> usize {
-        rank * PER_RANK + CELLS_AT + (round % CELLS) as usize * LINE
+    fn slot_index(&self, round: u64) -> usize {
+        (round & (self.slots - 1)) as usize
+    }
+
+    #[inline]
+    fn cell_offset(&self, rank: usize, round: u64) -> usize {
+        rank * self.per_rank + CELLS_AT + (round % CELLS) as usize * LINE
     }
 
     #[inline]
     fn cell(&self, rank: usize, round: u64) -> &[Word; 5] {
-        self.segment.words(Self::cell_offset(rank, round))
+        self.segment.words(self.cell_offset(rank, round))
     }
 }
 

@@ -17,6 +17,9 @@ const ADVANTAGE: f32 = 1.6;
 const CONTROL_SLOTS: usize = 2;
 /// Bypassing is slow too while the reader still holds the lines, so it is tried for this many laps of the ring.
 const TRIAL_LAPS: usize = 3;
+/// Nanoseconds a byte. One core's stores to memory are no quicker, so until bypassing has had its
+/// trial, this stands for it.
+const BYPASS_AT_BEST: f32 = 0.06;
 
 #[derive(Default)]
 pub(super) struct Courier {
@@ -31,6 +34,8 @@ struct Choice {
     /// which do not depend on where the reader is.
     ordinary: [f32; 2],
     bypassing: Option<f32>,
+    /// A bit for each control slot that has been written, so that its pages are there.
+    warm: u8,
     laps_bypassed: usize,
     bypasses: bool,
     /// Whether bypassing has been timed in this lap.
@@ -66,7 +71,9 @@ impl Courier {
         }
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         let cost = start.elapsed().as_nanos() as f32 / slot.len() as f32;
-        if is_control {
+        if is_control && choice.warm & 1 << index == 0 {
+            choice.warm |= 1 << index;
+        } else if is_control {
             choice.ordinary = [cost, choice.ordinary[0]];
         } else {
             choice.bypassing = Some(choice.bypassing.map_or(cost, |best| best.min(cost)));
@@ -74,8 +81,8 @@ impl Courier {
         }
         // An interrupt can spoil one timing, so the better of two counts.
         let ordinary = choice.ordinary[0].min(choice.ordinary[1]);
-        choice.bypasses =
-            choice.laps_bypassed < TRIAL_LAPS || choice.bypassing.is_some_and(|best| ordinary > ADVANTAGE * best);
+        let bypassing = choice.bypassing.filter(|_| choice.laps_bypassed >= TRIAL_LAPS).unwrap_or(BYPASS_AT_BEST);
+        choice.bypasses = ordinary > ADVANTAGE * bypassing;
         choice.has_timed_bypass = !is_control;
     }
 }

@@ -11,9 +11,6 @@ use crate::memory::Segment;
 use crate::transport::control::{Control, Notice, Subject};
 use crate::transport::{Arrival, Fill, Header, Link, Peers};
 
-/// A rank's rings together have about this many slots. That is more than a level-2 cache holds, so
-/// a slot has left the reader's cache by the time that it is written again.
-const SLOTS: usize = 64;
 const FEWEST_SLOTS: usize = 4;
 /// The most packets read from one peer before the others, and this rank's own sends, get a turn.
 const BURST: usize = 4;
@@ -27,8 +24,9 @@ pub(crate) struct ShmLink {
 }
 
 impl ShmLink {
-    pub fn new(control: Arc<Control>, bell: Arc<Bell>, node_size: usize) -> Self {
-        let slots = (SLOTS / (node_size - 1).max(1)).max(FEWEST_SLOTS);
+    /// The rank's rings together have about `slots` slots.
+    pub fn new(control: Arc<Control>, bell: Arc<Bell>, node_size: usize, slots: usize) -> Self {
+        let slots = (slots / (node_size - 1).max(1)).max(FEWEST_SLOTS);
         Self { outgoing: Peers::new(control.size()), control, bell, slots, incoming: Vec::new() }
     }
 
