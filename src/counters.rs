@@ -39,9 +39,9 @@ macro_rules! counters {
 }
 
 counters! {
-    /// Payload bytes that the device or another rank took straight from the user's memory.
+    /// Payload bytes that the device, a socket or another rank took straight from the user's memory.
     zero_copy_bytes,
-    /// Payload bytes that the device put straight into the user's memory.
+    /// Payload bytes that the device or a socket put straight into the user's memory.
     zero_copy_received_bytes,
     /// Payload bytes copied into or out of a staging area, when sending and when receiving.
     staged_bytes,

@@ -10,7 +10,7 @@ use super::schedule::{Buf, Data, Pieces, Runner, Step};
 use super::select::Selector;
 use super::topology::{Team, Topology};
 use crate::convertor::copy;
-use crate::engine::{Kind, Pending};
+use crate::engine::{Fabric, Kind, Pending};
 use crate::error::Result;
 use crate::offload::Task;
 use crate::transport::shm::Stamp;
@@ -288,6 +288,7 @@ fn log(Stage { group, plan, .. }: Stage, algorithm: impl std::fmt::Debug, offloa
     let engine = &group.engine;
     let path = || match offload {
         Some(offload) => offload.path().to_owned(),
+        None if matches!(engine.fabric, Fabric::Tcp { .. }) => "staged, but for long runs".to_owned(),
         None if engine.port.is_none() => "staged".to_owned(),
         None => engine.path(plan.output.region()).to_string(),
     };

@@ -23,8 +23,8 @@ impl Model {
     /// A 100 Gb/s RDMA fabric.
     pub const VERBS: Self =
         Self { latency: 1500.0, per_byte: 0.08, per_reduced_byte: 0.05, eager: crate::sge::VERBS_EAGER };
-    /// 10 Gb/s Ethernet through the kernel. The start of a long message hides the wait for the answer.
-    pub const TCP: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05, eager: usize::MAX };
+    /// 10 Gb/s Ethernet through the kernel.
+    pub const TCP: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05, eager: 256 << 10 };
 
     fn send(self, bytes: usize) -> f64 {
         self.latency * if bytes <= self.eager { 1.0 } else { 3.0 } + bytes as f64 * self.per_byte

@@ -1,22 +1,18 @@
 //! What a rank knows of each peer's packets: the credits that bound unexpected data, and what is under way.
 
-use super::packet::{EAGER, REQUEST};
+use super::packet::EAGER;
 use crate::transport::Peers;
 
-/// The bytes of messages that one rank may have unreceived at another. Past that it only
-/// announces them, and they wait in its own memory.
-pub(super) const WINDOW: usize = 256 << 10;
+/// The bytes of eager messages that one rank may have unreceived at another. Past that it announces
+/// them, and they wait in its own memory. It has room for the longest, with a few short ones ahead.
+pub(super) const WINDOW: usize = 260 << 10;
 /// What a message costs beyond its payload, so that empty ones are bounded too.
 const OVERHEAD: usize = 128;
 
 /// The credits that a packet takes until it is matched.
 #[inline]
 fn cost(kind: u32, len: usize) -> usize {
-    match kind {
-        EAGER => len + OVERHEAD,
-        REQUEST => len,
-        _ => 0,
-    }
+    if kind == EAGER { len + OVERHEAD } else { 0 }
 }
 
 #[derive(Default)]
@@ -37,11 +33,6 @@ impl Account {
     #[inline]
     pub fn affords(&self, len: usize) -> bool {
         self.spent + cost(EAGER, len) <= WINDOW
-    }
-
-    /// The bytes of a stream that may go unasked.
-    pub fn credit(&self) -> usize {
-        WINDOW - self.spent
     }
 
     /// Notes a packet that has gone, and has returned what was owed.

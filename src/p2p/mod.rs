@@ -2,7 +2,6 @@
 //!
 //! A short message goes at once in one packet, if the receiver has room for it. Any other is
 //! announced, and moves when it has been matched: as a stream of packets, or on verbs by RDMA.
-//! On TCP the announcement carries the start of the stream, which hides the round trip.
 //! Nothing here waits or reads a clock. Ranks are those of the job.
 
 mod credits;

@@ -2,10 +2,9 @@
 
 /// A whole message: `target` is its context, with its `tag`, `len` and `signature`.
 pub(super) const EAGER: u32 = 1;
-/// Announces a stream as `EAGER` describes a message. `source` is the sender's transfer, and the
-/// payload is the start of the stream, if any.
+/// Announces a stream as `EAGER` describes a message. `source` is the sender's transfer.
 pub(super) const REQUEST: u32 = 2;
-/// Asks transfer `target` for the rest of its stream, for `source`.
+/// Asks transfer `target` for its stream, for `source`.
 pub(super) const CLEAR: u32 = 3;
 /// The next bytes of the stream, for transfer `target`.
 pub(super) const DATA: u32 = 4;

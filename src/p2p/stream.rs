@@ -7,7 +7,7 @@ use crate::convertor::Elements;
 use crate::counters::Tally;
 use crate::error::Result;
 use crate::sge::{Policy, Reach};
-use crate::transport::tcp::{GRAIN, LONGEST_PACKET, Stretch};
+use crate::transport::tcp::{LONGEST_PACKET, Stretch};
 use crate::transport::{Header, Read};
 
 /// The most packets streamed in one turn, so that two ranks that send to each other also receive.
@@ -22,21 +22,18 @@ pub(super) struct Sender {
     position: usize,
     /// Where the packet under way ends.
     until: usize,
-    /// Whether the receiver has asked for the rest.
+    /// Whether the stream may go: it is eager, or the receiver has asked for it.
     pub is_cleared: bool,
 }
 
 impl Sender {
-    /// Starts the first packet, with as much of the stream as may go unasked. `header` describes the message.
+    /// Starts the first packet, which on TCP may be the whole of a long message. `header` describes the message.
     pub fn start(side: &Side, wire: &mut Wire, header: Header) -> Result<Option<Self>> {
-        let (peer, len, limit) = (side.receipt.peer, side.receipt.len, wire.policy.eager_limit);
-        let (is_over_tcp, account) = (wire.tcp(peer).is_some(), wire.accounts.of(peer));
-        let (kind, until) = match is_over_tcp {
-            true if len <= limit && account.affords(len) => (EAGER, len),
-            true => (REQUEST, account.credit().min(limit).min(len.saturating_sub(1)) / GRAIN * GRAIN),
-            false => (REQUEST, 0),
-        };
-        let mut sender = Self { position: 0, until, is_cleared: kind == EAGER };
+        let (peer, len) = (side.receipt.peer, side.receipt.len);
+        let is_eager =
+            wire.tcp(peer).is_some() && len <= wire.policy.eager_limit && wire.accounts.of(peer).affords(len);
+        let (kind, until) = if is_eager { (EAGER, len) } else { (REQUEST, 0) };
+        let mut sender = Self { position: 0, until, is_cleared: is_eager };
         let taken = wire.start(peer, Header { kind, source: side.own, ..header }, sender.rest(side, wire))?;
         Ok(taken.map(|taken| sender.count(side, wire, taken)).map(|()| sender))
     }
@@ -95,7 +92,7 @@ impl Sender {
 
 pub(super) struct Receiver {
     stored: Elements,
-    /// Whether the sender has yet to be asked for the rest.
+    /// Whether the sender has yet to be asked for the stream.
     pub owes_answer: bool,
 }
 

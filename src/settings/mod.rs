@@ -124,7 +124,7 @@ settings! {
     timeout: Option<Duration> = "ZCOLL_TIMEOUT", "off", time,
         "A wait this long is an error, which fails the communicator: `30`, `30s`, `5m` or `off`";
     eager_limit: usize = "ZCOLL_EAGER_LIMIT", "256KiB", bytes(0..=256 << 10),
-        "The most of a message that is sent before its receiver is ready. Shared memory sends up to 16 KiB, and verbs 64";
+        "The longest message sent before its receiver is ready. It is at most 16 KiB in shared memory, and 64 on verbs";
     local_run: usize = "ZCOLL_LOCAL_RUN", "2KiB", bytes(1..=1 << 40),
         "The shortest mean run that goes into a scatter-gather list, for the device or for a socket";
     remote_run: usize = "ZCOLL_REMOTE_RUN", "16KiB", bytes(1..=1 << 40),

@@ -25,7 +25,7 @@ use crate::datatype::Region;
 use crate::error::{Context, Result};
 
 /// A long packet is handed up in multiples of this, which hold whole tiles of a transpose.
-pub(crate) const GRAIN: usize = 32 << 10;
+const GRAIN: usize = 32 << 10;
 /// The longest payload. Other packets to the same peer wait behind it.
 pub(crate) const LONGEST_PACKET: usize = 1 << 20;
 /// Up to this many connections are read in turn, which saves asking first which has something.
