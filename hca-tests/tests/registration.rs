@@ -104,7 +104,7 @@ fn memory_that_was_first_sent_untouched_is_sent_as_it_is_later() {
     job(2, &[], |mut comm| {
         // SAFETY: the mapping is new, and never unmapped.
         let data = unsafe { std::slice::from_raw_parts_mut(map(null_mut(), PRIVATE, -1), LEN) };
-        let mut room = vec![9; LEN];
+        let mut room = vec![9u8; LEN];
         for value in [0, 5] {
             comm.sendrecv(&*data, 1 - comm.rank(), &mut room, None, 0).unwrap();
             assert!(room.iter().all(|&byte| byte == value));
