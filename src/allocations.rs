@@ -5,6 +5,7 @@ use std::cell::Cell;
 
 thread_local! {
     static MADE: Cell<usize> = const { Cell::new(0) };
+    static HELD: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -13,11 +14,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         MADE.set(MADE.get() + 1);
+        HELD.set(HELD.get().wrapping_add(layout.size()));
         // SAFETY: the contract is the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HELD.set(HELD.get().wrapping_sub(layout.size()));
         // SAFETY: the contract is the same.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -31,6 +34,12 @@ pub fn count(work: impl FnOnce()) -> usize {
     let before = MADE.get();
     work();
     MADE.get() - before
+}
+
+/// What `work` returns, and the bytes that this thread holds more afterwards.
+pub fn growth<T>(work: impl FnOnce() -> T) -> (T, isize) {
+    let (before, value) = (HELD.get(), work());
+    (value, HELD.get().wrapping_sub(before) as isize)
 }
 
 /// For work that stands in for hardware.

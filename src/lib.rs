@@ -40,6 +40,7 @@ mod comm;
 mod convertor;
 mod counters;
 mod datatype;
+mod descriptors;
 mod engine;
 mod error;
 mod fork;

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, raise, sigaction};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
@@ -155,6 +156,96 @@ fn a_forked_child_gets_errors_and_harms_nothing() {
                 && Buffer::<u8>::zeroed(1 << 20).unwrap().iter().all(|&byte| byte == 0)
         );
         assert_eq!(window.local(|own| own[0]), Ok(7));
+    });
+}
+
+#[test]
+fn a_forked_child_has_a_copy_of_each_buffer_as_it_was() {
+    jobs(2, 2, &BOTH[..1], || {
+        let (mut world, mut sparse) = (Comm::world().unwrap(), Buffer::<u8>::zeroed(1 << 30).unwrap());
+        let mut sums = Buffer::from_slice(&[1u8; 100_000]).unwrap();
+        world.allreduce(&mut sums, Op::Sum).unwrap();
+        sparse[1 << 29] = 5;
+        let (mut hears, tells) = std::io::pipe().unwrap();
+        let (child, (mut sums, sparse)) = in_child((sums, sparse), |(mut sums, mut sparse)| {
+            std::io::Read::read_exact(&mut hears, &mut [0]).unwrap();
+            assert!(sums.iter().all(|&sum| sum == 2) && sparse[1 << 29] == 5 && sparse[9] == 0);
+            (sums[0], sparse[9]) = (9, 9);
+        });
+        sums.fill(3);
+        drop(sparse);
+        (&tells).write_all(&[0]).unwrap();
+        assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+        assert!(sums.iter().all(|&byte| byte == 3));
+    });
+}
+
+fn limit_open_files(soft: u64, hard: Option<u64>) {
+    let hard = hard.unwrap_or(getrlimit(Resource::RLIMIT_NOFILE).unwrap().1);
+    setrlimit(Resource::RLIMIT_NOFILE, soft, hard).unwrap();
+}
+
+fn open_files() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+fn everyone_sends(comm: &mut Comm) -> zcoll::Result<()> {
+    let size = comm.size();
+    (1..size)
+        .try_for_each(|step| comm.sendrecv(&0u8, (comm.rank() + step) % size, &mut 0u8, None, step as u32).map(drop))
+}
+
+#[test]
+fn the_soft_limit_on_open_files_is_raised_when_it_is_in_the_way() {
+    jobs(12, 12, BOTH, || {
+        let mut world = Comm::world().unwrap();
+        limit_open_files(open_files() as u64, None);
+        everyone_sends(&mut world).and_then(|()| sum(&mut world.shrink()?, 9)).unwrap();
+    });
+}
+
+#[test]
+fn a_rank_at_its_hard_limit_on_open_files_says_so_and_is_not_taken_for_dead() {
+    jobs(6, 6, BOTH, || {
+        let mut world = Comm::world().unwrap();
+        limit_open_files(100, Some(100));
+        let (open, is_short) = (|| std::fs::File::open("/dev/null").ok(), world.rank() == 5);
+        let held: Vec<_> = std::iter::from_fn(open).take(if is_short { 100 } else { 0 }).collect();
+        let outcome = world.barrier().and_then(|()| everyone_sends(&mut world)).and_then(|()| world.barrier());
+        assert!(matches!(&outcome, Err(Error::System(text)) if text.contains("100 open files")), "{outcome:?}");
+        drop(held);
+        // The shortage may not yet be known to have passed.
+        let all = std::iter::repeat_with(|| world.shrink())
+            .take(100)
+            .find_map(|outcome| outcome.inspect_err(|_| std::thread::sleep(Duration::from_millis(20))).ok());
+        assert_eq!(all.unwrap().size(), 6);
+    });
+}
+
+#[test]
+fn two_ranks_that_call_each_other_at_once_keep_one_socket_of_each_kind() {
+    jobs(8, 8, &BOTH[1..], || {
+        let mut world = Comm::world().unwrap();
+        everyone_sends(&mut world).unwrap();
+        // A wait for anyone asks each rank in turn.
+        let mut never = world.start([vec![0u8]], |[room]| Ok(zcoll::Call::recv(room, None, 99)));
+        assert_eq!(never.wait_timeout(Duration::from_secs(2)), Ok(None));
+        let sockets =
+            std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|fd| std::fs::read_link(fd.ok()?.path()).ok());
+        let sockets = sockets.filter(|target| target.to_string_lossy().starts_with("socket:")).count();
+        // Two listeners, and the launcher's socket and its copy.
+        assert!(sockets <= 2 * 7 + 4, "{sockets} sockets");
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_limit_on_file_sizes_is_an_error_that_names_it() {
+    jobs(2, 2, &BOTH[..1], || {
+        setrlimit(Resource::RLIMIT_FSIZE, 1 << 20, 1 << 20).unwrap();
+        for outcome in [Comm::world().map(drop), Buffer::<u8>::zeroed(2 << 20).map(drop)] {
+            assert!(matches!(&outcome, Err(Error::System(text)) if text.contains("ulimit -f")), "{outcome:?}");
+        }
     });
 }
 

@@ -6,12 +6,15 @@
 use std::collections::{HashSet, VecDeque};
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use siphasher::sip128::SipHasher24;
 use socket2::Socket;
 
 use super::net;
+use crate::descriptors;
 
 /// A job's secret.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -36,8 +39,10 @@ struct Knock {
 }
 
 const KNOCK: usize = size_of::<Knock>();
-/// The most callers kept waiting for their knock. A rank knocks at once, so the oldest is dropped.
+/// The most callers kept waiting for their knock, unless that is over a quarter of the descriptors.
 const MOST_WAITING: usize = 256;
+/// A rank knocks at once. So a caller that has been silent this long makes way for another.
+const GRACE: Duration = Duration::from_millis(250);
 
 impl Key {
     /// A key that follows from some text.
@@ -72,40 +77,92 @@ pub(crate) struct Gate {
     listeners: Vec<Socket>,
     /// Sent to each caller first, so that it can tell whose listener this is.
     banner: Vec<u8>,
-    waiting: VecDeque<(Socket, Vec<u8>)>,
+    /// Each with what it has sent, and when it came.
+    waiting: VecDeque<(Socket, Vec<u8>, Instant)>,
+    /// There is no room for the next caller, which waits in the kernel. `admit` has to be called again soon.
+    pub is_full: bool,
+    /// What this host lacked when it last tried to take a call.
+    pub shortage: Option<std::io::Error>,
     used: HashSet<[u8; 16]>,
 }
 
 impl Gate {
     pub fn new(key: Key, rank: usize, listeners: Vec<Socket>, banner: &[u8]) -> Self {
-        Self { key, rank, listeners, banner: banner.into(), waiting: VecDeque::new(), used: HashSet::new() }
+        Self {
+            key,
+            rank,
+            listeners,
+            banner: banner.into(),
+            waiting: VecDeque::new(),
+            is_full: false,
+            shortage: None,
+            used: HashSet::new(),
+        }
     }
 
     /// When any of these is readable, `admit` has work.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.listeners.iter().chain(self.waiting.iter().map(|caller| &caller.0)).map(AsFd::as_fd)
+        self.listeners
+            .iter()
+            .filter(|_| !self.is_full)
+            .chain(self.waiting.iter().map(|caller| &caller.0))
+            .map(AsFd::as_fd)
     }
 
     /// Takes in new callers and returns those who have knocked rightly. It never blocks.
     pub fn admit(&mut self) -> Vec<Admitted> {
         let mut admitted = Vec::new();
-        for (socket, heard) in std::mem::take(&mut self.waiting) {
-            self.listen_to(socket, heard, &mut admitted);
+        for caller in std::mem::take(&mut self.waiting) {
+            self.listen_to(caller, &mut admitted);
         }
+        (self.is_full, self.shortage) = (false, None);
         for index in 0..self.listeners.len() {
             for _ in 0..MOST_WAITING {
-                let Ok((socket, _)) = self.listeners[index].accept() else { break };
+                let Some(socket) = self.accept(index) else { break };
                 let greeted =
                     self.banner.is_empty() || socket.send_with_flags(&self.banner, libc::MSG_NOSIGNAL).is_ok();
                 if greeted && socket.set_nonblocking(true).is_ok() {
-                    self.listen_to(socket, Vec::new(), &mut admitted);
+                    self.listen_to((socket, Vec::new(), Instant::now()), &mut admitted);
                 }
             }
         }
         admitted
     }
 
-    fn listen_to(&mut self, socket: Socket, mut heard: Vec<u8>, admitted: &mut Vec<Admitted>) {
+    /// A listener's next caller, if there is one and it can be given room.
+    fn accept(&mut self, index: usize) -> Option<Socket> {
+        // With no descriptor left, `accept` fails whether or not anyone is calling.
+        let mut ready = [PollFd::new(self.listeners[index].as_fd(), PollFlags::POLLIN)];
+        if poll(&mut ready, PollTimeout::ZERO) != Ok(1) {
+            return None;
+        }
+        let most = MOST_WAITING.min(descriptors::limit() as usize / 4).max(1);
+        loop {
+            if self.waiting.len() < most {
+                match descriptors::with_room(|| self.listeners[index].accept()) {
+                    Err(cause) if descriptors::is_shortage(&cause) => self.shortage = Some(cause),
+                    outcome => return outcome.ok().map(|(socket, _)| socket),
+                }
+            }
+            if !self.turn_away_stranger() {
+                self.is_full = true;
+                return None;
+            }
+            self.shortage = None;
+        }
+    }
+
+    /// Whether any caller has yet to knock, and may yet be turned away.
+    pub fn has_callers(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Drops the caller that has been silent longest, if it has had its time, and returns whether it did.
+    pub fn turn_away_stranger(&mut self) -> bool {
+        self.waiting.front().is_some_and(|caller| caller.2.elapsed() > GRACE) && self.waiting.pop_front().is_some()
+    }
+
+    fn listen_to(&mut self, (socket, mut heard, since): (Socket, Vec<u8>, Instant), admitted: &mut Vec<Admitted>) {
         let outcome = (&socket).take((KNOCK - heard.len()) as u64).read_to_end(&mut heard);
         if let Ok(knock) = bytemuck::try_pod_read_unaligned::<Knock>(&heard) {
             let genuine = u128::from_ne_bytes(knock.proof) == u128::from_ne_bytes(self.key.proof(&knock, self.rank));
@@ -118,10 +175,7 @@ impl Gate {
                 _ => tracing::info!("dropped a caller that does not hold the job's key"),
             }
         } else if outcome.is_err_and(|cause| net::is_transient(&cause)) {
-            if self.waiting.len() == MOST_WAITING {
-                self.waiting.pop_front();
-            }
-            self.waiting.push_back((socket, heard));
+            self.waiting.push_back((socket, heard, since));
         }
     }
 }
@@ -147,5 +201,17 @@ mod tests {
         // A caller that was slow to knock is still heard.
         callers[0].send(&key.knock(2, 5, Purpose::Control)).unwrap();
         assert_eq!(summary(&mut gate), [(2, Purpose::Control)]);
+    }
+
+    #[test]
+    fn silent_callers_hold_a_bounded_number_of_descriptors_and_keep_no_rank_out() {
+        let (key, (listener, name)) = (Key([1; 16]), net::listen_locally().unwrap());
+        let (mut gate, start) = (Gate::new(key, 5, vec![listener], &[]), Instant::now());
+        let callers: Vec<_> = (0..MOST_WAITING + 2).map(|_| net::dial(&net::local_address(name)).unwrap()).collect();
+        callers.last().unwrap().send(&key.knock(3, 5, Purpose::Data)).unwrap();
+        while gate.admit().is_empty() {
+            assert!(gate.waiting.len() <= MOST_WAITING && start.elapsed() < 100 * GRACE);
+        }
+        assert!(start.elapsed() >= GRACE);
     }
 }

@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use nix::net::if_::InterfaceFlags;
 use socket2::{SockAddr, Socket, Type};
 
+use crate::descriptors::with_room;
 use crate::error::{Context, Result, refuse};
 use crate::settings::Settings;
 
@@ -48,7 +49,7 @@ fn favour_bursts(socket: &Socket) -> std::io::Result<()> {
 }
 
 fn listen(address: &SockAddr) -> std::io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    let socket = with_room(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))?;
     socket.set_reuse_address(true)?;
     if !address.is_unix() {
         favour_bursts(&socket)?;
@@ -115,7 +116,7 @@ pub(crate) fn own_address(settings: &Settings) -> Result<IpAddr> {
 
 /// Starts to connect. A TCP connection may still be under way; writing to it then would block.
 pub(crate) fn dial(address: &SockAddr) -> std::io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    let socket = with_room(|| Socket::new(address.domain(), Type::STREAM, None))?;
     if !address.is_unix() {
         favour_bursts(&socket)?;
         socket.set_nonblocking(true)?;

@@ -105,6 +105,9 @@ pub(super) fn accept(mut gate: Gate, ranks: std::ops::Range<usize>, settings: &S
             }
             edges.insert(caller.rank, Edge::new(caller.rank, caller.socket, settings)?);
         }
+        if let Some(cause) = gate.shortage.as_ref().filter(|_| !gate.has_callers()) {
+            return Err(crate::descriptors::refusal("let the other ranks connect", cause));
+        }
     }
     Ok(edges.into_values().collect())
 }

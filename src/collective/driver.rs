@@ -101,7 +101,7 @@ impl<'a> Driver<'a> {
         match plan.kind {
             Kind::Bcast | Kind::Exscan if group.size() == 1 => Ok(()),
             _ if group.size() == 1 => self.flat().round([Step::Copy { to: output, from: input }]).await,
-            Kind::Barrier | Kind::Fence | Kind::Local | Kind::Close | Kind::Allreduce => {
+            Kind::Barrier | Kind::Fence | Kind::Local | Kind::Close | Kind::Shrink | Kind::Allreduce => {
                 self.allreduce(input, output).await
             }
             Kind::Bcast => self.bcast(output, plan.root).await,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Operand;
 use crate::datatype::signature::{ANY, Signature, compatible};
 use crate::engine::{Group, Kind, Summary};
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse};
 use crate::offload::Lease;
 use crate::op::{Op, Reducer};
 
@@ -38,8 +38,16 @@ impl Plan {
     /// Checks the arguments, and works out what the other ranks have to agree with.
     #[inline]
     pub fn check(&mut self, group: &Group) -> Result<()> {
+        self.check_arguments(group).map_err(left_out)
+    }
+
+    #[inline(always)]
+    fn check_arguments(&mut self, group: &Group) -> Result<()> {
         use Kind::*;
         if let Some(op) = &self.op {
+            if self.kind != Reduce || group.rank == self.root {
+                self.output.message.check_backing()?;
+            }
             self.reducer = Some(op.bind(&self.input().message)?);
         }
         if self.output.len() >= group.engine.streamed_from && (self.input.is_some() || self.op.is_none()) {
@@ -53,7 +61,7 @@ impl Plan {
         let is_root = group.rank == self.root;
         // The side whose size and primitives every rank shares, and the side that has this rank's own.
         let (shared, own) = match kind {
-            Barrier | Fence | Local | Close | Bcast | Allreduce | Scan | Exscan | Reduce => {
+            Barrier | Fence | Local | Close | Shrink | Bcast | Allreduce | Scan | Exscan | Reduce => {
                 if self.input.is_some() && (kind != Reduce || is_root) {
                     self.alike(Stream::whole(input), Stream::whole(output))?;
                 }
@@ -148,6 +156,17 @@ impl Plan {
                 refuse!(Argument, "{name} has {one} for each of {size} ranks, but {all} for them all")
             }
         }
+    }
+}
+
+/// A rank that merely went on would meet the other ranks' call with its next one.
+#[cold]
+fn left_out(error: Error) -> Error {
+    match error {
+        Error::Argument(text) => Error::Argument(format!(
+            "{text}. This rank has not taken part in the collective, and must call it again or abort"
+        )),
+        other => other,
     }
 }
 

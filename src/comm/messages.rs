@@ -1,8 +1,10 @@
 //! Tagged sends and receives, and the neighbour exchange.
 
+use std::borrow::Borrow;
+
 use super::Neighbours;
 use crate::collective::Operand;
-use crate::engine::{Group, Pending, Transfers, Wait, Waiting};
+use crate::engine::{Group, Pending, Signal, Transfers, Wait, Waiting};
 use crate::error::{Result, refuse};
 use crate::memory::Access;
 use crate::p2p::{Payload, Receipt, Tag};
@@ -25,21 +27,36 @@ impl From<Receipt> for Status {
     }
 }
 
-pub(super) enum Messages {
+/// A request keeps its operands in boxes, so that a lone send or receive pays for one.
+pub(super) enum Messages<O = Operand> {
     Tagged {
         /// The data, its destination and its tag.
-        send: Option<(Operand, usize, u32)>,
+        send: Option<(O, usize, u32)>,
         /// The room, and the source and tag unless any will do.
-        receive: Option<(Operand, Option<usize>, Option<u32>)>,
+        receive: Option<(O, Option<usize>, Option<u32>)>,
     },
     Neighbours {
         edges: Neighbours,
-        sends: Operand,
-        receives: Operand,
+        sends: O,
+        receives: O,
     },
 }
 
 impl Messages {
+    pub fn boxed(self) -> Messages<Box<Operand>> {
+        match self {
+            Self::Tagged { send, receive } => Messages::Tagged {
+                send: send.map(|(data, to, tag)| (data.into(), to, tag)),
+                receive: receive.map(|(room, from, tag)| (room.into(), from, tag)),
+            },
+            Self::Neighbours { edges, sends, receives } => {
+                Messages::Neighbours { edges, sends: sends.into(), receives: receives.into() }
+            }
+        }
+    }
+}
+
+impl<O: Borrow<Operand>> Messages<O> {
     #[inline(always)]
     pub fn check(&self, group: &Group) -> Result<()> {
         let highest = match self {
@@ -62,36 +79,39 @@ impl Messages {
         group.check()?;
         let (send, receive) = match self {
             Self::Tagged { send, receive } => (send, receive),
-            Self::Neighbours { edges, sends, receives } => return Ok(exchange(group, pending, edges, sends, receives)),
+            Self::Neighbours { edges, sends, receives } => {
+                return Ok(exchange(group, pending, edges, sends.borrow(), receives.borrow()));
+            }
         };
         let mut transfers = Transfers::new(group, pending, group.tagged_context());
         if let Some((room, from, tag)) = receive {
+            let room: &Operand = room.borrow();
             let (tag, signature) =
                 (tag.map_or(Tag::Any, |tag| Tag::Is(tag.into())), room.message.signature.fingerprint());
             let keys = room.keys(group, *from, None, room.region(), Access::Write);
             transfers.receive(*from, tag, signature, Payload { region: room.region().clone(), keys }, None);
         }
         if let Some((data, to, tag)) = send {
+            let data: &Operand = data.borrow();
             let keys = data.keys(group, Some(*to), None, data.region(), Access::Read);
             transfers.send(*to, Tag::Is((*tag).into()), data.message.signature.fingerprint(), data.region(), keys);
         }
         Ok(transfers)
     }
 
-    /// A lone receive that is `unwanted` before it has been matched ends with nothing.
-    pub async fn finish(
-        &self,
-        group: &Group,
-        mut transfers: Transfers<'_>,
-        unwanted: impl Fn() -> bool,
-    ) -> Result<Receipt> {
+    /// A task's lone receive that is unwanted before it has been matched ends with nothing.
+    pub async fn finish(&self, group: &Group, mut transfers: Transfers<'_>, task: Option<&Signal>) -> Result<Receipt> {
         let (may_withdraw, mut receipt) = (matches!(self, Self::Tagged { send: None, .. }), None);
         let look = || {
-            if may_withdraw && unwanted() && transfers.withdraw() {
-                Wait::Ready(Ok(()))
-            } else {
-                transfers.look(&mut receipt)
+            if may_withdraw && task.is_some_and(Signal::is_unwanted) && transfers.withdraw() {
+                return Wait::Ready(Ok(()));
             }
+            let found = transfers.look(&mut receipt);
+            // Transfers go on by themselves.
+            if let Some(task) = task.filter(|_| !matches!(found, Wait::Ready(_))) {
+                task.sleep();
+            }
+            found
         };
         if let Err((error, _)) = group.until(Waiting::In("a send or a receive"), look).await? {
             return Err(Box::pin(group.fail_transfer(error)).await);

@@ -6,6 +6,7 @@ mod messages;
 mod neighbours;
 mod provider;
 mod queue;
+mod recovery;
 mod request;
 mod scope;
 #[cfg(test)]
@@ -26,8 +27,9 @@ use crate::collective::{Lane, Operand, Plan};
 use crate::counters::Counters;
 use crate::datatype::{View, ViewMut};
 use crate::engine::{Fabric, Group, Kind, Pending};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::offload::Chosen;
+use crate::op::refuse_within_closure;
 
 /// A group of ranks that call collectives together and send each other messages.
 ///
@@ -36,7 +38,8 @@ use crate::offload::Chosen;
 /// once, give each a [`dup`](Self::dup).
 ///
 /// An [`Error::Argument`](crate::Error::Argument) or a bad view sends nothing, and leaves the
-/// communicator usable. Any other error fails it on every rank. Once a call has returned, with an
+/// communicator usable. If the call was a collective, this rank has not taken part in it, and must
+/// call it again or [`abort`](Self::abort). Any other error fails it on every rank. Once a call has returned, with an
 /// error too, nothing touches its buffers.
 pub struct Comm {
     group: Arc<Group>,
@@ -49,8 +52,7 @@ pub struct Comm {
     /// The job's provider, and the name of the one that this communicator has started.
     chosen: Option<Chosen>,
     provider: Option<&'static str>,
-    /// How often it has been shrunk.
-    shrinks: u64,
+    recovery: recovery::Recovery,
 }
 
 impl Comm {
@@ -63,7 +65,7 @@ impl Comm {
             children: 0,
             chosen,
             provider: None,
-            shrinks: 0,
+            recovery: Default::default(),
         }
     }
 
@@ -105,6 +107,7 @@ impl Comm {
 
     #[inline(always)]
     fn run_work(&mut self, work: &mut Work) -> Result<Status> {
+        refuse_within_closure()?;
         match work {
             Work::Collective(plan) => self.run_collective(plan).map(|()| Status::default()),
             Work::Messages(messages) => self.run_messages(messages),
@@ -118,7 +121,7 @@ impl Comm {
         if transfers.is_empty() {
             return Ok(Status::default());
         }
-        self.group.engine.block_on(messages.finish(&self.group, transfers, || false)).map(Status::from)
+        self.group.engine.block_on(messages.finish(&self.group, transfers, None)).map(Status::from)
     }
 
     fn run_collective(&mut self, plan: &mut Plan) -> Result<()> {
@@ -128,15 +131,20 @@ impl Comm {
 
     #[inline(always)]
     fn run_checked(&mut self, plan: &Plan) -> Result<()> {
-        let group = &*self.group;
-        group.check()?;
-        let mut lane = match self.lane.take() {
-            Some(lane) => lane,
-            None => group.engine.block_on(self.queue.take(group, self.queue.ticket(None)))?,
-        };
+        let (mut lane, group) = (self.take_lane()?, &*self.group);
         group.engine.block_on(lane.run(group, plan)).map_err(|error| group.fail(error))?;
         self.lane = Some(lane);
         Ok(())
+    }
+
+    /// Waits until the collectives that were started before have finished.
+    #[inline(always)]
+    fn take_lane(&mut self) -> Result<Box<Lane>> {
+        let group = &*self.group;
+        group.check()?;
+        self.lane
+            .take()
+            .map_or_else(|| group.engine.block_on(self.queue.take(group, self.queue.ticket(None), None)), Ok)
     }
 
     /// Collectively makes a communicator of the ranks that give the same `colour`, ordered by `key`
@@ -172,33 +180,6 @@ impl Comm {
         Ok(Self::new(Group::new(self.group.engine.clone(), standing, self.group.members.clone()), self.chosen.clone()))
     }
 
-    /// Makes a communicator of the ranks that are left, in their order here, usually after this
-    /// one has failed. Every rank that is alive and still has this communicator has to call it.
-    ///
-    /// All get the same ranks, also if more die meanwhile. One that dies just as the call ends
-    /// fails the new communicator, which is then shrunk in turn. The result uses no offload.
-    ///
-    /// ```
-    /// use zcoll::{Comm, Error, Op};
-    ///
-    /// let mut comm = Comm::world()?;
-    /// let mut alive = 0;
-    /// while let Err(Error::RankLost { .. }) = comm.allreduce_into(&1, &mut alive, Op::Sum) {
-    ///     comm = comm.shrink()?;
-    /// }
-    /// # Ok::<(), zcoll::Error>(())
-    /// ```
-    pub fn shrink(&mut self) -> Result<Self> {
-        self.check_process()?;
-        self.shrinks += 1;
-        let mut comm = Self::new(self.group.survivors(self.shrinks)?, None);
-        match comm.barrier() {
-            // If all ranks were alive, it is a link that is lost, and going round again would not help.
-            Err(Error::RankLost { .. }) if comm.size() < self.size() => comm.shrink(),
-            outcome => outcome.map(|()| comm),
-        }
-    }
-
     /// Collectively ends the communicator, and fails if the ranks have differed in any call.
     ///
     /// A rank that only sends, such as the root of a bcast, may return before a mismatch is found.
@@ -213,6 +194,7 @@ impl Comm {
     }
 
     pub(crate) fn barrier_as(&mut self, kind: Kind) -> Result<()> {
+        refuse_within_closure()?;
         let mut plan = Plan::new(Kind::Barrier, None, Operand::default(), Some(crate::Op::BitOr), 0);
         plan.check(&self.group)?;
         plan.relabel(kind);
@@ -223,8 +205,9 @@ impl Comm {
         &self.group
     }
 
-    /// Fails in a forked child.
+    /// Fails in a forked child, and within an op's closure.
     fn check_process(&self) -> Result<()> {
+        refuse_within_closure()?;
         if self.group.engine.is_inherited() { self.group.check() } else { Ok(()) }
     }
 
@@ -241,7 +224,12 @@ impl Comm {
 impl Drop for Comm {
     fn drop(&mut self) {
         if self.group.engine.is_inherited() {
-            std::mem::forget((self.lane.take(), self.queue.clone(), self.chosen.take()));
+            std::mem::forget((
+                self.lane.take(),
+                self.queue.clone(),
+                self.chosen.take(),
+                std::mem::take(&mut self.recovery),
+            ));
         }
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! A blocking call keeps the lane in the communicator, and so takes no lock while there are no requests.
 
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
 
 use parking_lot::Mutex;
 
 use crate::collective::Lane;
-use crate::engine::Group;
+use crate::engine::{Group, Signal, Unfinished};
 use crate::error::Result;
 
 #[derive(Default)]
@@ -19,6 +20,8 @@ struct State {
     lane: Option<Box<Lane>>,
     issued: u64,
     served: u64,
+    /// The tickets of the tasks that sleep until their turn, with their keys, in order.
+    sleeping: VecDeque<(u64, usize)>,
 }
 
 impl Queue {
@@ -30,19 +33,35 @@ impl Queue {
         state.issued - 1
     }
 
-    /// Waits for a ticket's turn. The next has its turn when the lane is given back.
-    pub async fn take(&self, group: &Group, ticket: u64) -> Result<Box<Lane>> {
-        poll_fn(|_| {
+    /// Waits for a ticket's turn. The next has its turn when the lane is given back. A task sleeps meanwhile.
+    pub async fn take(&self, group: &Group, ticket: u64, task: Option<&Signal>) -> Result<Box<Lane>> {
+        let mut unfinished = Unfinished::new(group);
+        unfinished.set(true);
+        let lane = poll_fn(|_| {
             group.check()?;
             let state = &mut *self.0.lock();
-            let lane = state.lane.take_if(|_| state.served == ticket);
-            state.served += u64::from(lane.is_some());
-            lane.map_or(Poll::Pending, |lane| Poll::Ready(Ok(lane)))
-        })
-        .await
+            if let Some(lane) = state.lane.take_if(|_| state.served == ticket) {
+                state.served += 1;
+                return Poll::Ready(Ok(lane));
+            }
+            if let Some(key) =
+                task.map(Signal::sleep).filter(|_| state.sleeping.back().is_none_or(|last| last.0 < ticket))
+            {
+                state.sleeping.push_back((ticket, key));
+            }
+            Poll::Pending
+        });
+        let lane = lane.await;
+        unfinished.set(false);
+        lane
     }
 
-    pub fn give(&self, lane: Box<Lane>) {
-        self.0.lock().lane = Some(lane);
+    pub fn give(&self, group: &Group, lane: Box<Lane>) {
+        let state = &mut *self.0.lock();
+        state.lane = Some(lane);
+        while let Some(&(_, key)) = state.sleeping.front().filter(|first| first.0 <= state.served) {
+            group.engine.wake_task(key);
+            state.sleeping.pop_front();
+        }
     }
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::call::Work;
+use super::messages::Messages;
 use super::queue::Queue;
 use super::{Call, Comm, Status};
+use crate::collective::{Operand, Plan};
 use crate::engine::{Group, Pending, Signal, Task};
 use crate::error::{Result, refuse};
 use crate::memory::Buffer;
@@ -25,17 +27,22 @@ pub(super) struct Operation {
 impl Operation {
     pub fn new(comm: &Comm, call: Call, lease: Option<Arc<Lease>>) -> Result<Self> {
         comm.check_process()?;
-        let mut work = call.work;
-        match &mut work {
-            Work::Collective(plan) => {
+        let (group, engine) = (comm.group.clone(), &comm.group.engine);
+        let (task, queue) = match call.work {
+            Work::Collective(mut plan) => {
                 plan.lease = lease;
-                plan.check(&comm.group)?;
+                plan.check(&group)?;
+                (
+                    Task::new(engine, |signal| serve_collective(plan, group, comm.queue.clone(), signal)),
+                    Some(comm.queue.clone()),
+                )
             }
-            Work::Messages(messages) => messages.check(&comm.group)?,
-            Work::Refused(error) => return Err(error.clone()),
-        }
-        let queue = matches!(work, Work::Collective(_)).then(|| comm.queue.clone());
-        let task = Task::new(&comm.group.engine, |signal| serve(work, comm.group.clone(), comm.queue.clone(), signal));
+            Work::Messages(messages) => {
+                messages.check(&group)?;
+                (Task::new(engine, |signal| serve_messages(messages.boxed(), group, signal)), None)
+            }
+            Work::Refused(error) => return Err(error),
+        };
         Ok(Self { task, queue, group: comm.group.clone() })
     }
 
@@ -63,6 +70,7 @@ impl Operation {
     }
 
     pub fn wait(&mut self, limit: Option<Duration>) -> Result<Option<Status>> {
+        crate::op::refuse_within_closure()?;
         if self.group.engine.is_inherited() {
             self.group.check()?;
         }
@@ -82,25 +90,35 @@ impl Drop for Operation {
     }
 }
 
-async fn serve(work: Work, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Signal>) {
-    let mut pending = Pending::default();
+async fn serve_collective(plan: Plan, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Signal>) {
     loop {
         let ticket = signal.started().await;
         let outcome = async {
-            match &work {
-                Work::Collective(plan) => {
-                    let mut lane = queue.take(&group, ticket).await?;
-                    lane.run(&group, plan).await.map_err(|error| group.fail(error))?;
-                    queue.give(lane);
-                    Ok(Receipt::default())
-                }
-                Work::Messages(messages) => {
-                    messages.finish(&group, messages.start(&group, &mut pending)?, || signal.is_unwanted()).await
-                }
-                Work::Refused(error) => Err(error.clone()),
-            }
+            let mut lane = queue.take(&group, ticket, Some(&signal)).await?;
+            lane.run(&group, &plan).await.map_err(|error| group.fail(error))?;
+            queue.give(&group, lane);
+            Ok(Receipt::default())
         };
         signal.finish(outcome.await);
+    }
+}
+
+#[allow(clippy::manual_async_fn, reason = "an async fn would hold its arguments twice")]
+fn serve_messages(
+    messages: Messages<Box<Operand>>,
+    group: Arc<Group>,
+    signal: Arc<Signal>,
+) -> impl Future<Output = ()> {
+    async move {
+        let mut pending = Pending::default();
+        loop {
+            signal.started().await;
+            let started = messages.start(&group, &mut pending).map_err(|error| signal.finish(Err(error))).ok();
+            if let Some(transfers) = started {
+                let outcome = messages.finish(&group, transfers, Some(&signal)).await;
+                signal.finish(outcome);
+            }
+        }
     }
 }
 
@@ -144,12 +162,13 @@ impl<T: Pod> sealed::Sealed for Buffer<T> {
 /// A request's buffers. They are reached only when the call is not running.
 struct Owned<B: Storage, const N: usize> {
     buffers: Option<[B; N]>,
-    lease: Arc<Lease>,
+    /// Only `Buffer`s have one.
+    lease: Option<Arc<Lease>>,
 }
 
 impl<B: Storage, const N: usize> Owned<B, N> {
     fn reclaim(&mut self) -> &mut Option<[B; N]> {
-        if self.lease.take_forfeit() {
+        if self.lease.as_ref().is_some_and(|lease| lease.take_forfeit()) {
             self.buffers.iter_mut().flatten().for_each(B::forfeit);
         }
         &mut self.buffers
@@ -204,9 +223,9 @@ impl Comm {
         mut buffers: [B; N],
         describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
     ) -> Request<B, N> {
-        let lease = Arc::new(Lease::new(buffers.iter().filter_map(B::leasable).collect()));
+        let lease = buffers.iter().map(B::leasable).collect::<Option<_>>().map(|all| Arc::new(Lease::new(all)));
         let operation = describe(buffers.each_mut().map(|buffer| &mut **buffer))
-            .and_then(|call| Operation::new(self, call, Some(lease.clone())));
+            .and_then(|call| Operation::new(self, call, lease.clone()));
         Request { operation, buffers: Owned { buffers: Some(buffers), lease } }
     }
 
@@ -247,9 +266,21 @@ impl<B: Storage, const N: usize> Request<B, N> {
     }
 
     /// The buffers, between one run and the next.
+    ///
+    /// The call keeps pointing into them, so it is refused for elements in which a store could move
+    /// or reshape what is pointed at: those that own or borrow memory, and those with enums or `bool`s.
     pub fn buffers(&mut self) -> Result<[&mut [B::Item]; N]> {
         if self.operation.as_ref().is_ok_and(|operation| operation.task.is_running()) {
             refuse!(Argument, "the request is running; wait for it before using its buffers");
+        }
+        // An `Option` takes no more room only if some bits are no value of the type.
+        let is_plain = !std::mem::needs_drop::<B::Item>() && size_of::<Option<B::Item>>() > size_of::<B::Item>();
+        if !is_plain && self.operation.is_ok() {
+            let item = std::any::type_name::<B::Item>();
+            refuse!(
+                Argument,
+                "a request cannot lend out elements of {item}; give it flat vectors, or use `into_buffers`"
+            );
         }
         Ok(self
             .buffers

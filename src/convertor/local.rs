@@ -71,6 +71,9 @@ pub fn reduce<'a>(from: impl Into<View<'a>>, into: impl Into<ViewMut<'a>>, op: O
         let (from, into) = (Signature::describe(source, from.len()), Signature::describe(destination, into.len()));
         refuse!(Argument, "the source has {from} and the destination {into}; they must be the same");
     }
+    if !matches!(op, Op::Replace | Op::NoOp) {
+        from.check_backing()?;
+    }
     Update::new(&op, &into)?.apply((&into.region, 0), (&from.region, 0), into.len())
 }
 

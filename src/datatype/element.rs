@@ -175,6 +175,14 @@ pub fn field_of<S, F: Element>(_select: fn(&S) -> *const F) -> Datatype {
 /// struct Cell { alive: bool }
 /// zcoll::element!(Cell { alive });
 /// ```
+///
+/// So is a union, whose bytes need not all be there:
+///
+/// ```compile_fail
+/// #[derive(Clone, Copy)]
+/// union Word { whole: u64, low: u8 }
+/// zcoll::element!(Word { whole });
+/// ```
 #[macro_export]
 macro_rules! element {
     ($type:ident { $($field:ident),+ $(,)? }) => {
@@ -184,6 +192,8 @@ macro_rules! element {
             fn describe() -> (&'static $crate::Datatype, usize) {
                 static DATATYPE: ::std::sync::LazyLock<$crate::Datatype> = ::std::sync::LazyLock::new(|| {
                     let _ = |$type { $($field: _),+ }: $type| ();
+                    // A union would pass the pattern, but not this.
+                    let _ = |whole: $type| $type { ..whole };
                     let types = [$($crate::field_of(|whole: &$type| &raw const whole.$field)),+];
                     let offsets = [$(::std::mem::offset_of!($type, $field) as isize),+];
                     $crate::Datatype::structure(&offsets.map(|_| 1), &offsets, &types)

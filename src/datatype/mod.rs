@@ -1,5 +1,6 @@
 //! Datatypes as the user builds them, and views that bind them to buffers.
 
+pub(crate) mod backing;
 mod bounds;
 mod compile;
 mod constructors;

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::signature::Signature;
-use super::{Datatype, Element, Makeup, Region};
+use super::{Datatype, Element, Makeup, Primitive, Region};
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 
@@ -15,11 +15,13 @@ pub(crate) struct Message {
     pub region: Region,
     pub signature: Signature,
     pub makeup: Makeup,
+    /// The float type of the slice that a layout was put over.
+    pub backing: Option<Primitive>,
 }
 
 impl Default for Message {
     fn default() -> Self {
-        Self { region: Region::default(), signature: Signature::EMPTY, makeup: Makeup::Nothing }
+        Self { region: Region::default(), signature: Signature::EMPTY, makeup: Makeup::Nothing, backing: None }
     }
 }
 
@@ -130,7 +132,7 @@ impl Datatype {
     pub fn view_at<'a, T: Pod>(&self, buffer: &'a [T], origin: usize, count: usize) -> Result<View<'a>> {
         // SAFETY: the view holds the borrow, and `Pod` has no uninitialised bytes.
         let region = unsafe { Binding::new(buffer, origin).region(self.layout(count)?, true)? };
-        Ok(View::new(self.message(region, count)))
+        Ok(View::new(self.message(region, count).over::<T>()))
     }
 
     /// [`view`](Self::view), to receive into.
@@ -144,12 +146,12 @@ impl Datatype {
     pub fn view_mut_at<'a, T: Pod>(&self, buffer: &'a mut [T], origin: usize, count: usize) -> Result<ViewMut<'a>> {
         // SAFETY: the view holds the exclusive borrow, and any bits are valid in `Pod`.
         let region = unsafe { Binding::new(&raw mut *buffer, origin).region(self.layout(count)?, true)? };
-        ViewMut::new(self.message(region, count))
+        ViewMut::new(self.message(region, count).over::<T>())
     }
 
     #[inline(always)]
     pub(crate) fn message(&self, region: Region, count: usize) -> Message {
-        Message { region, signature: self.facts().signature.repeat(count), makeup: self.facts().makeup }
+        Message { region, signature: self.facts().signature.repeat(count), makeup: self.facts().makeup, backing: None }
     }
 }
 

@@ -43,6 +43,7 @@ kinds! {
     Fence "fence",
     Local "local access to a window",
     Close "close",
+    Shrink "shrink",
 }
 
 impl Kind {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Engine, Standing, Summary, Wait, Waiting};
-use crate::error::{Context, Error, Result, warn};
+use crate::descriptors;
+use crate::error::{Error, Result, warn};
 use crate::memory::Segment;
 use crate::transport::control::{Notice, Subject};
 
@@ -120,14 +121,14 @@ impl Group {
     /// Collective among `neighbours`, the ranks of this node: the first makes a segment, and all map it.
     pub async fn share(&self, neighbours: &[usize], len: usize) -> Result<Segment> {
         if neighbours[0] != self.rank {
-            let look =
-                || self.standing.board.lock().take().map_or(Wait::For(self.job_rank(neighbours[0])), Wait::Ready);
+            let first = self.job_rank(neighbours[0]);
+            let look = || self.standing.boards.lock().remove(&first).map_or(Wait::For(first), Wait::Ready);
             return Segment::open(&self.until(Waiting::Collective, look).await??);
         }
         let (segment, descriptor) = Segment::create(len)?;
         for &rank in &neighbours[1..] {
             let notice = Notice::new(Subject::Board, self.standing.context, ());
-            self.engine.control.pass(self.job_rank(rank), notice, descriptor.try_clone().cannot("share memory")?);
+            self.engine.control.pass(self.job_rank(rank), notice, descriptors::duplicate(&descriptor)?);
         }
         Ok(segment)
     }
@@ -136,6 +137,31 @@ impl Group {
     pub async fn heap_of(&self, job_rank: usize) -> Result<Arc<OwnedFd>> {
         let look = || self.engine.health.heap_of(job_rank).map_or(Wait::For(job_rank), Wait::Ready);
         self.until(Waiting::Collective, look).await?
+    }
+}
+
+/// Fails the communicator if a panic, such as one in the idle hook, unwinds through a wait. The other
+/// ranks would otherwise go on as if this one were still in its call.
+pub(crate) struct Unfinished<'a>(&'a Group, bool);
+
+impl<'a> Unfinished<'a> {
+    #[inline]
+    pub fn new(group: &'a Group) -> Self {
+        Self(group, false)
+    }
+
+    #[inline]
+    pub fn set(&mut self, is_waiting: bool) {
+        self.1 = is_waiting;
+    }
+}
+
+impl Drop for Unfinished<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.1 {
+            self.0.fail_if_panicking();
+        }
     }
 }
 

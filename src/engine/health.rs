@@ -28,7 +28,8 @@ pub(crate) struct Standing {
     pub(super) members: OnceLock<Arc<[u32]>>,
     pub(super) error: OnceLock<Error>,
     pub(super) history: History,
-    pub(super) board: Mutex<Option<Result<OwnedFd>>>,
+    /// By sender. After a shrink, one may be from a rank that had other members in mind, and has died.
+    pub(super) boards: Mutex<HashMap<usize, Result<OwnedFd>>>,
     /// The ranks that have closed it, and how many packets each had sent here by then.
     pub(super) closed: Mutex<HashMap<usize, u64>>,
     /// The ranks that had yet to reach this rank's call when they last answered.
@@ -51,6 +52,8 @@ struct State {
     heaps: HashMap<usize, Result<Arc<OwnedFd>>>,
     /// The ranks that have been given this rank's heap.
     lent_to: HashSet<usize>,
+    /// What keeps this rank from connecting to others, while it does.
+    shortage: Option<Error>,
 }
 
 pub(crate) struct Health {
@@ -74,7 +77,7 @@ const NO_CALL: u64 = u64::MAX;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Verdict {
-    /// 0 for a mismatch, 1 for a lost rank, 2 for any other, and 3 for a timeout.
+    /// 0 for a mismatch, 1 for a lost rank, 3 for a timeout, 4 for a limit of the host, and 2 for any other.
     kind: u32,
     rank: u32,
     text: [u8; 488],
@@ -96,6 +99,7 @@ impl Verdict {
             Error::RankLost { rank, how } => (1, *rank, how.clone()),
             Error::Timeout(text) => (3, here, text.clone()),
             Error::Failed(text) => (2, here, text.clone()),
+            Error::System(text) => (4, here, text.clone()),
             other => (2, here, other.to_string()),
         };
         Self { kind, rank: rank as u32, text: fixed(&text) }
@@ -107,6 +111,8 @@ impl Verdict {
             0 => Error::Mismatch(text),
             1 => Error::RankLost { rank, how: text },
             3 => Error::Timeout(text),
+            4 if text.starts_with("on rank ") => Error::System(text),
+            4 => Error::System(format!("on rank {rank} of the job, {text}")),
             _ if text.starts_with("on rank ") => Error::Failed(text),
             _ => Error::Failed(format!("on rank {rank} of the job, {text}")),
         }
@@ -152,6 +158,10 @@ impl Health {
 
     pub(super) fn is_gone(&self, rank: usize) -> bool {
         self.state.lock().gone.contains(&rank)
+    }
+
+    pub(super) fn shortage(&self) -> Option<Error> {
+        self.state.lock().shortage.clone()
     }
 
     pub(super) fn gone(&self) -> HashSet<usize> {
@@ -247,6 +257,10 @@ impl Health {
             Event::Gone { rank, abruptly: true } => self.bury(rank),
             Event::Gone { rank, abruptly: false } => drop(self.state.lock().gone.insert(rank)),
             Event::Notice { from, notice, descriptor } => self.read(from, notice, descriptor),
+            Event::Shortage(error) => {
+                error.iter().for_each(|error| self.fail_all(error));
+                self.state.lock().shortage = error;
+            }
             Event::Stream { .. } => {
                 self.inbox.push(event);
                 self.wake_here();
@@ -263,7 +277,7 @@ impl Health {
                 self.wake_here();
             }
             (Some(Subject::Board), Some(standing)) => {
-                *standing.board.lock() = Some(descriptor.ok_or_else(descriptor_lost))
+                drop(standing.boards.lock().insert(from, descriptor.ok_or_else(descriptor_lost)))
             }
             (Some(Subject::Heap), _) => {
                 drop(self.state.lock().heaps.insert(from, descriptor.map(Arc::new).ok_or_else(descriptor_lost)))

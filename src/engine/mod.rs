@@ -1,5 +1,6 @@
 //! What the communicators of a rank share: the links, progress, waiting and liveness.
 
+mod agreement;
 mod attendant;
 mod call;
 mod group;
@@ -19,12 +20,13 @@ use parking_lot::Mutex;
 
 pub(crate) use self::attendant::AWAKE;
 pub(crate) use self::call::{Kind, Summary};
-pub(crate) use self::group::Group;
+pub(crate) use self::group::{Group, Unfinished};
 use self::health::Health;
 pub(crate) use self::health::{Standing, fixed, unfixed};
 pub(crate) use self::stall::{Wait, Waiting};
 pub(crate) use self::startup::Devices;
 pub use self::startup::Fabric;
+pub(crate) use self::survivors::Shrinking;
 pub(crate) use self::task::{Signal, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
 pub use self::wait::Idle;
@@ -65,6 +67,8 @@ pub(crate) struct Engine {
     /// Registrations are made on any thread.
     tally: Mutex<Arc<Tally>>,
     tasks: task::Tasks,
+    /// Set by the endpoint when a transfer fails.
+    faults: Arc<std::sync::atomic::AtomicBool>,
     pub endpoint: Arc<Mutex<Endpoint>>,
     process: Process,
     pub idle: Mutex<Option<wait::Hook>>,

@@ -4,8 +4,8 @@ use std::future::{Future, poll_fn};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::Group;
 use super::wait::{ADVANCED, INTERRUPTED, PATIENCE};
+use super::{Group, Unfinished};
 use crate::error::{Error, Result, warn};
 use crate::transport::shm::Stamp;
 
@@ -35,7 +35,6 @@ pub(crate) enum Waiting {
 
 #[derive(Default)]
 struct Stall {
-    last_look: Option<Instant>,
     looks: usize,
     /// Time in which nobody polled does not count, as when this rank computed or was stopped.
     waited: Duration,
@@ -59,8 +58,9 @@ impl Group {
     /// Waits until `look` is ready, the communicator has failed, or the rank waited for has left.
     #[inline]
     pub fn until<T>(&self, waiting: Waiting, mut look: impl FnMut() -> Wait<T>) -> impl Future<Output = Result<T>> {
-        let (mut polls, mut stall) = (0u32, None);
+        let (mut polls, mut last_look, mut stall, mut unfinished) = (0u32, None, None, Unfinished::new(self));
         poll_fn(move |_| {
+            unfinished.set(false);
             let awaited = match look() {
                 Wait::Ready(value) => return Poll::Ready(Ok(value)),
                 Wait::For(rank) => Some(rank),
@@ -75,8 +75,9 @@ impl Group {
             }
             polls = polls.wrapping_add(1);
             if polls.is_multiple_of(POLLS_PER_CLOCK) {
-                self.look_into(stall.get_or_insert_default(), awaited, waiting)?;
+                self.look_into(&mut last_look, &mut stall, awaited, waiting)?;
             }
+            unfinished.set(true);
             Poll::Pending
         })
     }
@@ -86,13 +87,20 @@ impl Group {
     }
 
     #[cold]
-    fn look_into(&self, stall: &mut Stall, awaited: Option<usize>, waiting: Waiting) -> Result<()> {
+    fn look_into(
+        &self,
+        last_look: &mut Option<Instant>,
+        stall: &mut Option<Box<Stall>>,
+        awaited: Option<usize>,
+        waiting: Waiting,
+    ) -> Result<()> {
         let (engine, now) = (&self.engine, Instant::now());
-        let elapsed = now - *stall.last_look.get_or_insert(now);
+        let elapsed = now - *last_look.get_or_insert(now);
         if elapsed < engine.settings.stall {
             return Ok(());
         }
-        (stall.last_look, stall.waited) = (Some(now), stall.waited + elapsed.min(NEARLY));
+        let stall = stall.get_or_insert_default();
+        (*last_look, stall.waited) = (Some(now), stall.waited + elapsed.min(NEARLY));
         stall.looks += 1;
         self.mind_the_time(stall, awaited, waiting)?;
         let arrived = |rank| engine.endpoint.lock().packets_from(rank);

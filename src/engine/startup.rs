@@ -16,7 +16,7 @@ use super::{Engine, Group};
 use crate::bootstrap::gate::Key;
 use crate::bootstrap::{Job, net};
 use crate::counters::{Ledger, Tally};
-use crate::error::{Context, Error, Result, refuse, warn};
+use crate::error::{Error, Result, refuse, warn};
 use crate::fork::Process;
 use crate::p2p::{Endpoint, Route, Wire};
 use crate::settings::{SHARED, Settings, Transport};
@@ -304,11 +304,7 @@ impl Engine {
             );
             let descriptor = bell.cast()?;
             for &other in &neighbours[1..] {
-                control.pass(
-                    other,
-                    Notice::new(Subject::Bell, 0, ()),
-                    descriptor.try_clone().cannot("share the node's bell")?,
-                );
+                control.pass(other, Notice::new(Subject::Bell, 0, ()), crate::descriptors::duplicate(&descriptor)?);
             }
         }
         let cache = hellos.iter().filter(is_here).map(|hello| hello.cache as usize).min().unwrap_or(0);
@@ -317,7 +313,8 @@ impl Engine {
         let wire = Wire::new(shm, route, nodes.clone(), rank, Policy::new(&settings), tally);
         let health = Arc::new(Health::new(control.clone(), bell.clone(), Arc::clone(&inbox), wire.packets_out()));
         let (world, listener) = (health.open(Group::WORLD), health.clone());
-        let endpoint = Arc::new(Mutex::new(Endpoint::new(wire, inbox)));
+        let endpoint = Endpoint::new(wire, inbox);
+        let (faults, endpoint) = (endpoint.faults(), Arc::new(Mutex::new(endpoint)));
         let start_threads = || {
             let attendant = Attendant::start(endpoint.clone(), &health)?;
             Ok((
@@ -343,6 +340,7 @@ impl Engine {
             port,
             cache: registrations,
             tasks: Default::default(),
+            faults,
             endpoint,
             process: Process::current(),
             idle: Mutex::default(),

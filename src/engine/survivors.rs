@@ -1,9 +1,6 @@
-//! Agreeing on who is left of a communicator, on the control channel, while more ranks may die.
+//! Running the [agreement](super::agreement) of a shrink on the control channel.
 //!
-//! The lowest rank that has not left leads. It decides once every other rank has left or follows
-//! it, and the followers take its decision. A new leader first takes up any decision that a live
-//! rank has, so no two live ranks ever differ. The control thread does the answering, also after
-//! the call has returned.
+//! The caller asks, and the control thread answers, also after the call has returned.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -11,35 +8,35 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Group;
-use crate::error::{Result, refuse};
+use super::agreement::{Agreement, Stance};
+use super::wait::INTERRUPTED;
+use super::{Group, Health, Standing};
+use crate::error::{Error, Result, refuse};
 use crate::transport::control::{Control, Notice, Subject};
 
 const PAGE: usize = 480;
 /// The time between two questions to one rank.
 const PAUSE: Duration = Duration::from_millis(5);
 
-/// A rank's state. Any lower number is the job's rank of the leader that it follows.
+/// A stance as it travels. Any lower number is the leader that the rank follows.
 const DECIDED: u32 = u32::MAX;
 const NOT_YET: u32 = u32::MAX - 1;
-const CLOSED: u32 = u32::MAX - 2;
+const LEFT: u32 = u32::MAX - 2;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Answer {
-    state: u32,
+    stance: u32,
     len: u32,
     /// The next part of a decision, which has a byte for each member: 1 if it stays.
     page: [u8; PAGE],
 }
 
-#[derive(Default)]
 struct Meeting {
-    leader: u32,
-    decision: Option<Vec<u8>>,
-    /// Each rank's latest state, and as much as has come of its decision.
-    heard: HashMap<usize, (u32, Vec<u8>)>,
-    asked: HashSet<usize>,
+    agreement: Agreement,
+    size: usize,
+    /// By the job's rank: the place of each that owes an answer, and as much as has come of its decision.
+    asked: HashMap<usize, (usize, Vec<bool>)>,
 }
 
 /// By the context of the communicator that each makes.
@@ -49,84 +46,105 @@ pub(super) struct Meetings(HashMap<u64, Meeting>);
 impl Meetings {
     /// `is_open` is whether this rank still has the communicator that is being shrunk.
     pub fn answer(&self, control: &Control, to: usize, context: u64, is_open: bool) {
-        let send = |state, page: &[u8]| {
-            let mut answer = Answer { state, len: page.len() as u32, page: [0; PAGE] };
-            answer.page[..page.len()].copy_from_slice(page);
-            control.send(to, Notice::new(Subject::Present, context, answer));
+        let send = |stance, stays: &[bool]| {
+            let page = std::array::from_fn(|index| u8::from(stays.get(index) == Some(&true)));
+            control.send(to, Notice::new(Subject::Present, context, Answer { stance, len: stays.len() as u32, page }));
         };
-        match self.0.get(&context) {
-            Some(Meeting { decision: Some(decision), .. }) => {
-                decision.chunks(PAGE).for_each(|page| send(DECIDED, page))
-            }
-            Some(meeting) => send(meeting.leader, &[]),
-            None => send(if is_open { NOT_YET } else { CLOSED }, &[]),
+        match self.0.get(&context).map(|meeting| meeting.agreement.stance()) {
+            Some(Stance::Decided(stays)) => stays.chunks(PAGE).for_each(|page| send(DECIDED, page)),
+            _ if !is_open => send(LEFT, &[]),
+            Some(&Stance::Follows(leader)) => send(leader as u32, &[]),
+            _ => send(NOT_YET, &[]),
         }
     }
 
     pub fn hear(&mut self, from: usize, notice: &Notice) {
-        if let Some(meeting) = self.0.get_mut(&notice.context).filter(|meeting| meeting.decision.is_none()) {
-            let (answer, heard) = (notice.value::<Answer>(), meeting.heard.entry(from).or_default());
-            heard.0 = answer.state;
-            heard.1.extend_from_slice(&answer.page[..answer.len as usize]);
-            meeting.asked.remove(&from);
+        let Some(Meeting { agreement, size, asked }) = self.0.get_mut(&notice.context) else { return };
+        let (answer, Some((place, stays))) = (notice.value::<Answer>(), asked.get_mut(&from)) else { return };
+        stays.extend(answer.page[..answer.len as usize].iter().map(|&byte| byte == 1));
+        let stance = match answer.stance {
+            DECIDED if stays.len() < *size => return,
+            DECIDED => Stance::Decided(stays.as_slice().into()),
+            NOT_YET => Stance::NotYet,
+            LEFT => Stance::Left,
+            leader => Stance::Follows(leader as usize),
+        };
+        agreement.hear(*place, stance);
+        asked.remove(&from);
+    }
+}
+
+/// One rank's part in one agreement. After an error it can be taken up again.
+pub(crate) struct Shrinking {
+    health: Arc<Health>,
+    /// That of the communicator to be made, until it is.
+    standing: Option<Arc<Standing>>,
+    context: u64,
+}
+
+impl Shrinking {
+    /// Forgets a decision that every member has, if it leaves out no rank that might still ask for it.
+    pub fn forget(self, old: &Group, new: &Group) {
+        let (gone, stay) = (self.health.gone(), new.members.iter().collect::<HashSet<_>>());
+        if old.members.iter().all(|rank| stay.contains(rank) || gone.contains(&(*rank as usize))) {
+            self.health.meetings.lock().0.remove(&self.context);
         }
     }
 }
 
-impl Meeting {
-    /// Decides if it can, and otherwise returns the ranks that have yet to be heard from.
-    fn step(&mut self, here: usize, members: &[u32], is_gone: impl Fn(usize) -> bool) -> Vec<usize> {
-        let state = |rank| self.heard.get(&rank).map_or(NOT_YET, |heard| heard.0);
-        let stays: Vec<u8> =
-            members.iter().map(|&rank| u8::from(!is_gone(rank as usize) && state(rank as usize) != CLOSED)).collect();
-        let live = || members.iter().zip(&stays).filter(|each| *each.1 == 1).map(|each| *each.0 as usize);
-        let leader = live().next().unwrap_or(here);
-        let awaited: Vec<_> = match leader == here {
-            true => live().filter(|&rank| rank != here && state(rank) != here as u32).collect(),
-            false => vec![leader],
-        };
-        let decided = awaited.iter().filter_map(|rank| self.heard.get(rank)?.1.get(..members.len())).next();
-        self.decision = decided.map(<[u8]>::to_vec).or(awaited.is_empty().then_some(stays));
-        self.leader = leader as u32;
-        awaited
+impl Drop for Shrinking {
+    fn drop(&mut self) {
+        self.standing.iter().for_each(|standing| self.health.close(standing));
     }
 }
 
 impl Group {
-    /// The group of the ranks that call this too, and have not died. `ordinal` counts the calls.
-    pub fn survivors(&self, ordinal: u64) -> Result<Self> {
-        let (engine, health) = (&self.engine, &self.engine.health);
-        let standing = self.reserve(!ordinal, 0);
-        let (context, start) = (standing.context, Instant::now());
+    /// Joins an agreement on who is left. `ordinal` counts them.
+    pub fn start_shrinking(&self, ordinal: u64) -> Shrinking {
+        let (health, standing) = (self.engine.health.clone(), self.reserve(!ordinal, 0));
+        let meeting =
+            Meeting { agreement: Agreement::new(self.rank, self.size()), size: self.size(), asked: HashMap::new() };
+        health.meetings.lock().0.insert(standing.context, meeting);
+        Shrinking { health, context: standing.context, standing: Some(standing) }
+    }
+
+    /// The group of the ranks that call this too, and have not died.
+    pub fn survivors(&self, shrinking: &mut Shrinking) -> Result<Self> {
+        let (engine, health, context) = (&self.engine, &self.engine.health, shrinking.context);
+        let start = Instant::now();
         let (mut next, mut warning) = (start, engine.settings.warn_after);
         let look = || {
-            let gone = health.gone();
+            let (gone, shortage) = (health.gone(), health.shortage());
             let mut meetings = health.meetings.lock();
-            let meeting = meetings.0.entry(context).or_default();
-            let awaited = meeting.step(engine.rank, &self.members, |rank| rank != engine.rank && gone.contains(&rank));
-            if let Some(decision) = meeting.decision.clone() {
-                (meeting.heard, meeting.asked) = Default::default();
-                return Some(Ok(decision));
+            let Meeting { agreement, asked, .. } = meetings.0.get_mut(&context).expect("it has been joined");
+            let places = (0..self.size()).filter(|&place| gone.contains(&self.job_rank(place)));
+            places.for_each(|place| agreement.hear(place, Stance::Left));
+            if let Stance::Decided(stays) = agreement.stance() {
+                return Some(Ok(stays.clone()));
+            } else if INTERRUPTED.get() {
+                return Some(Err(Error::Failed("a shrink was interrupted".into())));
+            } else if shortage.is_some() {
+                return shortage.map(Err);
             }
             if Instant::now() >= next {
                 next = Instant::now() + PAUSE;
-                for &rank in awaited.iter().filter(|&&rank| meeting.asked.insert(rank)) {
-                    engine.control.send(rank, Notice::new(Subject::RollCall, self.standing.context, context));
+                for (place, rank) in agreement.awaited().map(|place| (place, self.job_rank(place))) {
+                    asked.entry(rank).or_insert_with(|| {
+                        engine.control.send(rank, Notice::new(Subject::RollCall, self.standing.context, context));
+                        (place, Vec::new())
+                    });
                 }
             }
             let timeout = engine.settings.timeout.filter(|&limit| start.elapsed() > limit);
             let waited = timeout.or(warning.take_if(|limit| start.elapsed() > *limit))?;
+            let awaited: Vec<_> = agreement.awaited().map(|place| self.job_rank(place)).collect();
             engine.report_wait("shrink", &awaited, waited, timeout.is_some()).err().map(Err)
         };
-        let decision = engine.drive(true, None, look).expect("there is no time limit");
-        let members = decision.and_then(|stays| {
-            let members: Arc<[u32]> =
-                self.members.iter().zip(stays).filter(|each| each.1 == 1).map(|each| *each.0).collect();
-            if !members.contains(&(engine.rank as u32)) {
-                refuse!(Failed, "the other ranks have taken this one for dead, and go on without it");
-            }
-            Ok(members)
-        });
-        members.inspect_err(|_| health.close(&standing)).map(|members| Self::new(engine.clone(), standing, members))
+        let stays = engine.drive(true, None, look).expect("there is no time limit")?;
+        let Some(standing) = shrinking.standing.take_if(|_| stays[self.rank]) else {
+            refuse!(Failed, "the other ranks have taken this one for dead, and go on without it");
+        };
+        let members = self.members.iter().zip(&*stays).filter(|each| *each.1).map(|each| *each.0).collect();
+        Ok(Self::new(engine.clone(), standing, members))
     }
 }

@@ -30,8 +30,16 @@ impl<'a> Transfers<'a> {
         let peer = self.group.job_rank(to);
         let envelope = Envelope { peer: Some(peer), context: self.context, tag, signature };
         if let Some(handle) = self.group.engine.endpoint.lock().send(peer, envelope, region, keys) {
-            self.pending.push((handle, Some(peer), false));
+            self.keep(handle, Some(peer), false);
         }
+    }
+
+    /// Most operations have one transfer, and there may be very many operations.
+    fn keep(&mut self, handle: Handle, peer: Option<usize>, is_receive: bool) {
+        if self.pending.capacity() == 0 {
+            self.pending.reserve_exact(1);
+        }
+        self.pending.push((handle, peer, is_receive));
     }
 
     /// Whether nothing is in flight.
@@ -45,7 +53,8 @@ impl<'a> Transfers<'a> {
     pub fn receive(&mut self, from: Option<usize>, tag: Tag, signature: u64, payload: Payload, fold: Option<Fold>) {
         let peer = from.map(|rank| self.group.job_rank(rank));
         let envelope = Envelope { peer, context: self.context, tag, signature };
-        self.pending.push((self.group.engine.endpoint.lock().receive(envelope, payload, fold), peer, true));
+        let handle = self.group.engine.endpoint.lock().receive(envelope, payload, fold);
+        self.keep(handle, peer, true);
     }
 
     /// Starts to write or read the memory of a rank of the communicator.

@@ -9,17 +9,25 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Engine, attendant};
+use super::{Engine, Fabric, attendant};
 
-/// How long the loop spins before it starts to yield the CPU. It goes by the clock, since a turn
-/// takes from ten nanoseconds to a system call.
-const SPINNING: Duration = Duration::from_micros(30);
-/// While it spins, it reads the clock once in this many turns.
-const SPINS_PER_CLOCK: u32 = 8;
+/// How a wait goes on. It goes by the clock, since a turn takes from ten nanoseconds to a system call.
+struct Pace {
+    /// How long it spins before it starts to yield the CPU, reading the clock once in so many turns: a power of two.
+    spinning: Duration,
+    turns_per_clock: u32,
+    /// How long it yields before it starts to sleep.
+    yielding: Duration,
+}
+
+const ONE_NODE: Pace =
+    Pace { spinning: Duration::from_micros(30), turns_per_clock: 8, yielding: Duration::from_millis(2) };
+/// Past a few round trips a yield costs little beside the wait, and lets the kernel's network threads
+/// run. A sleep costs much, since the end of a long transfer does not cut it short.
+const NETWORK: Pace =
+    Pace { spinning: Duration::from_micros(5), turns_per_clock: 2, yielding: Duration::from_millis(20) };
 /// While it spins, the idle hook runs once in this many turns.
 const SPINS_PER_HOOK: u32 = 256;
-/// How long it yields before it starts to sleep.
-const YIELDING: Duration = Duration::from_millis(2);
 /// A device or a socket does not ring the bell, so a sleep is an eighth of the wait so far, up to this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 /// How long a failed call waits for a peer's help before it goes on without.
@@ -63,7 +71,7 @@ impl Engine {
     pub fn progress(&self, tasks: bool) -> bool {
         let moved = attendant::turn(self.endpoint.try_lock(), &self.health);
         if tasks {
-            self.tasks.drive();
+            self.tasks.drive(&self.faults);
         }
         moved | ADVANCED.take()
     }
@@ -71,6 +79,7 @@ impl Engine {
     /// Makes progress until `look` has a value or the limit has passed: spinning, then yielding, then sleeping.
     pub fn drive<T>(&self, tasks: bool, limit: Option<Duration>, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        let pace = if self.crowded || matches!(self.fabric, Fabric::SharedMemory) { ONE_NODE } else { NETWORK };
         let (mut idle, mut idle_since, mut waited, mut armed) = (0u32, None, Duration::ZERO, None);
         loop {
             let moved = self.progress(tasks);
@@ -85,8 +94,8 @@ impl Engine {
                 continue;
             }
             idle = idle.wrapping_add(1);
-            let spins = !self.crowded && waited < SPINNING;
-            if !spins || idle % SPINS_PER_CLOCK == 0 {
+            let spins = !self.crowded && waited < pace.spinning;
+            if !spins || idle & (pace.turns_per_clock - 1) == 0 {
                 waited = idle_since.get_or_insert_with(Instant::now).elapsed();
             }
             // The hook is not for the waits by which a call winds down.
@@ -103,7 +112,7 @@ impl Engine {
                 std::hint::spin_loop();
             } else {
                 match armed.take() {
-                    _ if waited < YIELDING || wish == Idle::StayAwake => std::thread::yield_now(),
+                    _ if waited < pace.yielding || wish == Idle::StayAwake => std::thread::yield_now(),
                     None => armed = Some(self.bell.arm()),
                     Some(armed) => self.bell.sleep(armed, LONGEST_SLEEP.min(waited / 8)),
                 }

@@ -12,7 +12,7 @@ use crate::error::{Result, refuse};
 /// A slice that is registered with the RDMA device once, on first use, and that the node's other
 /// ranks can read directly. Any part of it, and any view of it, has the same benefit.
 ///
-/// It takes whole pages. A forked child does not have its memory, and must not touch it.
+/// It takes whole pages. A forked child gets a copy of them, which is made as the process forks.
 ///
 /// ```
 /// let mut gradient = zcoll::Buffer::<f32>::zeroed(1 << 20)?;
@@ -34,6 +34,11 @@ impl<T: Pod> Buffer<T> {
             refuse!(Argument, "{len} elements of {} bytes do not fit in memory", size_of::<T>());
         };
         Ok(Self { allocation: Allocation::new(bytes)?, len, element: PhantomData })
+    }
+
+    /// Whether this is a forked child's copy, which is not in its heap.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.allocation.segment.is_inherited()
     }
 
     /// A buffer that holds a copy of `elements`.

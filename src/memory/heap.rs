@@ -7,12 +7,13 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Weak};
+// A child can release this lock, as it could not one of parking_lot's.
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use nix::fcntl::{FallocateFlags, fallocate};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 
-use super::segment::anonymous_file;
+use super::segment::{anonymous_file, grow};
 use super::{Access, Registrar, Registration, Segment, page_size};
 use crate::error::{Context, Result, refuse};
 use crate::fork::Process;
@@ -39,6 +40,31 @@ struct Kept {
 }
 
 static HEAP: RwLock<Heap> = RwLock::new(Heap::EMPTY);
+
+fn read() -> RwLockReadGuard<'static, Heap> {
+    HEAP.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn write() -> RwLockWriteGuard<'static, Heap> {
+    HEAP.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The heap while no buffer can come or go.
+pub(super) struct Frozen(RwLockWriteGuard<'static, Heap>);
+
+impl Frozen {
+    pub fn new() -> Self {
+        Self(write())
+    }
+
+    /// The file of this process's own heap, and each buffer's addresses and offset in it.
+    pub fn buffers(&self) -> impl Iterator<Item = (&File, Range<usize>, usize)> {
+        let file = self.0.file.iter().filter(|_| !self.0.is_inherited());
+        file.flat_map(|(file, _)| {
+            self.0.live.iter().map(move |(&start, entry)| (file, start..start + entry.len, entry.offset))
+        })
+    }
+}
 
 impl Heap {
     const EMPTY: Self = Self { file: None, len: 0, free: BTreeMap::new(), live: BTreeMap::new() };
@@ -69,7 +95,7 @@ impl Heap {
             }
             // Peers map the file again when it has grown, so it grows by doubling.
             let (old, new) = (self.len, (self.len + len).next_power_of_two());
-            self.file()?.set_len(new as u64).cannot(format_args!("grow the shared heap to {new} bytes"))?;
+            grow(self.file()?, new)?;
             self.len = new;
             self.release(old, new - old);
         }
@@ -104,8 +130,9 @@ impl Allocation {
         if bytes as u64 > most {
             refuse!(Argument, "cannot allocate a buffer of {bytes} bytes on a machine with {most}");
         }
+        super::inheritance::arrange();
         let len = bytes.max(1).next_multiple_of(page_size());
-        let mut heap = HEAP.write();
+        let mut heap = write();
         let offset = heap.reserve(len)?;
         let segment = Segment::map(heap.file()?, offset, len).inspect_err(|_| heap.release(offset, len))?;
         heap.live.insert(segment.as_ptr().addr(), Entry { len, offset, registrations: Mutex::default() });
@@ -118,7 +145,7 @@ impl Drop for Allocation {
         if self.segment.is_inherited() {
             return;
         }
-        let mut heap = HEAP.write();
+        let mut heap = write();
         let Some(Entry { len, offset, registrations }) = heap.live.remove(&self.segment.as_ptr().addr()) else {
             return;
         };
@@ -133,12 +160,12 @@ impl Drop for Allocation {
 
 /// The descriptor by which another rank of the node maps this heap.
 pub(crate) fn descriptor() -> Result<OwnedFd> {
-    Ok(HEAP.write().file()?.try_clone().cannot("share the heap")?.into())
+    crate::descriptors::duplicate(write().file()?)
 }
 
 /// Where the first of these addresses lies in the heap's file, if all lie in one buffer.
 pub(crate) fn offset_of(addresses: &Range<usize>) -> Option<usize> {
-    HEAP.read().find(addresses).map(|(start, entry)| entry.offset + (addresses.start - start))
+    read().find(addresses).map(|(start, entry)| entry.offset + (addresses.start - start))
 }
 
 /// The registration of the buffer that holds these addresses, if one does, and whether it was
@@ -147,7 +174,7 @@ pub(crate) fn registration(
     addresses: &Range<usize>,
     registrar: &Arc<dyn Registrar>,
 ) -> Option<Result<(Arc<dyn Registration>, bool)>> {
-    let heap = HEAP.read();
+    let heap = read();
     let (start, entry) = heap.find(addresses)?;
     let (mut kept, by) = (entry.registrations.lock(), Arc::downgrade(registrar));
     if let Some(known) = kept.iter().find(|known| known.by.ptr_eq(&by)) {
@@ -162,5 +189,5 @@ pub(crate) fn registration(
 /// Drops the registrations that buffers keep with a device that is closing.
 pub(crate) fn forget(registrar: &Arc<dyn Registrar>) {
     let by = Arc::downgrade(registrar);
-    HEAP.read().live.values().for_each(|entry| entry.registrations.lock().retain(|kept| !kept.by.ptr_eq(&by)));
+    read().live.values().for_each(|entry| entry.registrations.lock().retain(|kept| !kept.by.ptr_eq(&by)));
 }

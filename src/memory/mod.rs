@@ -3,6 +3,7 @@
 mod buffer;
 mod cache;
 pub(crate) mod heap;
+mod inheritance;
 mod kept;
 mod segment;
 mod unmapping;

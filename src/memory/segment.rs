@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
 
 use crate::datatype::Region;
-use crate::error::{Context, Result};
+use crate::descriptors;
+use crate::error::{Context, Result, refuse};
 use crate::fork::Process;
 
 pub(crate) struct Segment {
@@ -19,9 +21,21 @@ pub(crate) struct Segment {
 
 /// A file in memory, which is not charged to `/dev/shm`.
 pub(super) fn anonymous_file(len: usize) -> Result<File> {
-    let file = File::from(memfd_create("zcoll", MFdFlags::MFD_CLOEXEC).cannot("create shared memory")?);
-    file.set_len(len as u64).cannot(format_args!("create {len} bytes of shared memory"))?;
-    Ok(file)
+    let file =
+        File::from(descriptors::open("create shared memory", || Ok(memfd_create("zcoll", MFdFlags::MFD_CLOEXEC)?))?);
+    grow(&file, len).map(|()| file)
+}
+
+/// Past the limit on a file's size the kernel would end the process, with no message.
+pub(super) fn grow(file: &File, len: usize) -> Result<()> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE).cannot("read the limit on file sizes")?;
+    if len as u64 > limit {
+        refuse!(
+            System,
+            "cannot create {len} bytes of shared memory: the file size limit is {limit} bytes; raise `ulimit -f`"
+        );
+    }
+    file.set_len(len as u64).cannot(format_args!("create {len} bytes of shared memory"))
 }
 
 impl Segment {
@@ -45,7 +59,7 @@ impl Segment {
         Ok(Self { map: ManuallyDrop::new(map), process: Process::current() })
     }
 
-    /// Whether this is a forked child's copy, behind which there is no memory.
+    /// Whether this is a forked child's copy, which does not have the shared mapping.
     pub fn is_inherited(&self) -> bool {
         self.process.has_forked()
     }

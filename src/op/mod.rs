@@ -9,6 +9,7 @@ mod user;
 
 pub(crate) use self::fused::{Fused, Sweep};
 pub use self::user::UserOp;
+pub(crate) use self::user::refuse_within_closure;
 use crate::datatype::signature::{Signature, compatible};
 use crate::datatype::{Makeup, Message, Primitive};
 use crate::error::{Result, refuse};
@@ -122,12 +123,13 @@ impl Op {
     /// Fixes the op to the primitives of a message.
     #[inline]
     pub(crate) fn bind(&self, message: &Message) -> Result<Reducer> {
+        message.check_backing()?;
         let (unit, function) = match (self, message.makeup) {
             (Self::User(user), _) => (user.inner().unit_for(message)?, Function::User(user.clone())),
             (Self::Replace | Self::NoOp, _) => {
                 refuse!(Argument, "{self} is for accumulates, and is no reduction; use bcast")
             }
-            (_, Makeup::Nothing) => (1, Function::Builtin(|_, _, _, _| (), None)),
+            (_, Makeup::Nothing) => return Ok(Reducer::default()),
             (op, Makeup::Only(primitive)) => match kernel::select(op, primitive, Isa::best()) {
                 Some(kernel) => {
                     (primitive.size(), Function::Builtin(kernel, fused::select(op, primitive, Isa::best())))
@@ -184,6 +186,13 @@ pub(crate) struct Reducer {
 enum Function {
     Builtin(kernel::Kernel, Option<&'static Fused>),
     User(UserOp),
+}
+
+/// It does nothing.
+impl Default for Reducer {
+    fn default() -> Self {
+        Self { unit: 1, function: Function::Builtin(|_, _, _, _| (), None) }
+    }
 }
 
 impl Reducer {

@@ -14,6 +14,20 @@ use crate::layout::Run;
 /// Applies the closure to packed bytes. It is called only from [`UserOp::apply`].
 type Erased = dyn Fn(*mut u8, *const u8, *const u8, usize) + Send + Sync;
 
+thread_local! {
+    static IS_INSIDE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Fails within an op's closure, where the locks that a call needs may be held.
+#[inline(always)]
+pub(crate) fn refuse_within_closure() -> Result<()> {
+    #[cold]
+    fn refusal() -> Error {
+        Error::Argument("the closure of an op cannot make or wait for a call; do that after the reduction".into())
+    }
+    if IS_INSIDE.get() { Err(refusal()) } else { Ok(()) }
+}
+
 /// A closure made into an op. It is cheap to clone.
 #[derive(Clone)]
 pub struct UserOp(Arc<Inner>);
@@ -30,8 +44,8 @@ impl Op {
     /// An op from an associative closure whose operands may be swapped.
     ///
     /// The message is any datatype whose primitives are a sequence of `T`. Every rank gets the
-    /// same bits so long as the closure gives the same bits for the same operands. It must not
-    /// call a communicator. If it panics, the collective fails.
+    /// same bits so long as the closure gives the same bits for the same operands. A call that
+    /// it makes on a communicator is refused. If it panics, the collective fails.
     ///
     /// ```
     /// let farthest = zcoll::Op::commutative(|a: f64, b: f64| a.abs().max(b.abs()));
@@ -65,8 +79,13 @@ impl Op {
         let function = Box::new(move |to: *mut u8, left: *const u8, right: *const u8, len: usize| {
             // SAFETY: `apply`'s caller vouches for `len` bytes, and `to` is written only once the operands are done with.
             unsafe {
-                let mut result = std::slice::from_raw_parts(right, len).to_vec();
-                combine(std::slice::from_raw_parts(left, len), &mut result);
+                // An operand may be on loan from a rank that fails and takes it back, so the closure gets copies.
+                let mut both = Vec::<u8>::with_capacity(2 * len);
+                copy_nonoverlapping(left, both.as_mut_ptr(), len);
+                copy_nonoverlapping(right, both.as_mut_ptr().add(len), len);
+                both.set_len(2 * len);
+                let (left, result) = both.split_at_mut(len);
+                combine(left, result);
                 copy_nonoverlapping(result.as_ptr(), to, len);
             }
         });
@@ -112,16 +131,19 @@ impl UserOp {
     /// # Safety
     /// As for `Reducer::apply`.
     pub(super) unsafe fn apply(&self, to: *mut u8, left: *const u8, right: *const u8, len: usize) -> Result<()> {
-        catch_unwind(AssertUnwindSafe(|| (self.0.function)(to, left, right, len)))
-            .map_err(|_| Error::Failed("the closure of a user op panicked".into()))
+        let was_inside = IS_INSIDE.replace(true);
+        let outcome = catch_unwind(AssertUnwindSafe(|| (self.0.function)(to, left, right, len)));
+        IS_INSIDE.set(was_inside);
+        outcome.map_err(|_| Error::Failed("the closure of a user op panicked".into()))
     }
 }
 
 /// # Safety
 /// `fields` are the runs of `T`, and `packed` holds one element.
 unsafe fn unpack<T: Element>(fields: &[Run], mut packed: *const u8) -> T {
-    let mut value = MaybeUninit::<T>::uninit();
-    // SAFETY: the runs lie within `T` and cover all that is not padding.
+    // What the stream leaves out may be a field to Rust, as in `Located`.
+    let mut value = MaybeUninit::<T>::zeroed();
+    // SAFETY: the runs lie within `T`, and the rest is padding or takes zeros.
     unsafe {
         for field in fields {
             copy_nonoverlapping(packed, value.as_mut_ptr().cast::<u8>().offset(field.offset), field.len);

@@ -32,7 +32,7 @@ impl Endpoint {
     #[inline(always)]
     pub fn send(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: DeviceKeys) -> Option<Handle> {
         let header = envelope.header(EAGER, region.len());
-        let sent = if self.table.held_up.is_empty() { self.wire.send_eagerly(peer, header, region) } else { None };
+        let sent = if self.table.turns.is_clear(peer) { self.wire.send_eagerly(peer, header, region) } else { None };
         // An error comes again, to the transfer.
         match sent.and_then(Result::ok) {
             Some(Sent::Gone) => None,
@@ -48,7 +48,7 @@ impl Endpoint {
         if is_with_link {
             table.transfers[index(handle.0)].phase = Phase::Draining;
         }
-        table.activate(index(handle.0), wire);
+        table.activate(handle.0, wire);
         handle
     }
 
@@ -74,7 +74,7 @@ impl Endpoint {
         let (handle, mut mover) = (table.insert(envelope, writes, payload, None), table.spares.mover());
         mover.exposed = Some(remote);
         table.transfers[index(handle.0)].phase = Phase::Moving(mover);
-        table.activate(index(handle.0), wire);
+        table.activate(handle.0, wire);
         handle
     }
 
@@ -108,10 +108,12 @@ impl Endpoint {
 
     /// Whether a turn could apply a user's op.
     pub fn may_run_closure(&self) -> bool {
-        self.table
-            .transfers
-            .iter()
-            .any(|(_, transfer)| transfer.side.fold.as_ref().is_some_and(|fold| fold.reducer.is_closure()))
+        self.table.closures > 0
+    }
+
+    /// A flag that is set whenever a transfer fails.
+    pub fn faults(&self) -> Arc<std::sync::atomic::AtomicBool> {
+        self.table.faults.clone()
     }
 
     pub fn misfit(&self) -> (u64, u64) {
@@ -126,23 +128,21 @@ impl Endpoint {
         if !matches!(transfer.phase, Phase::Done) {
             return Err(Some(transfer.side.receipt.peer).filter(|&peer| peer != usize::MAX));
         }
-        let outcome = transfer.side.error.take().map_or(Ok(transfer.side.receipt), Err);
-        self.table.transfers.remove(index(handle.0));
+        let outcome = transfer.side.error.take().map_or(Ok(transfer.side.receipt), |error| Err(*error));
+        self.table.remove(handle);
         Ok(outcome)
     }
 
     /// Takes back a receive that has not been matched, and returns whether it could.
     pub fn withdraw(&mut self, handle: Handle) -> bool {
-        self.table.matcher.withdraw(index(handle.0)) && self.table.transfers.try_remove(index(handle.0)).is_some()
+        self.table.withdraw(handle.0).then(|| self.table.remove(handle)).is_some()
     }
 
     /// Makes a transfer wind down. It is finished once neither this device nor the peer's can touch its memory.
     pub fn abandon(&mut self, handle: Handle) {
         let transfer = &mut self.table.transfers[index(handle.0)];
-        transfer.side.error.get_or_insert_with(|| Error::Failed("a call was abandoned".into()));
-        if self.table.matcher.withdraw(index(handle.0)) {
-            transfer.phase = Phase::Done;
-        }
+        transfer.side.error.get_or_insert_with(|| Error::Failed("a call was abandoned".into()).into());
+        self.table.stop(handle.0);
     }
 
     /// Ends the connection to a peer that does not answer, which finishes every transfer with it.
@@ -151,7 +151,7 @@ impl Endpoint {
         if self.wire.is_over_verbs(peer) {
             self.wire.verbs().sever(peer, error.clone());
         }
-        self.table.break_off(|other| other == peer, &error);
+        self.table.break_off(peer, &error);
         self.table.advance_all(&mut self.wire);
     }
 
@@ -168,7 +168,7 @@ impl Endpoint {
             }
             table.arrive(arrival, &policy, accounts, tally);
         });
-        let moved = !(table.active.is_empty() && table.replies.is_empty()) && table.advance_all(wire);
+        let moved = !(table.turns.is_idle() && table.replies.is_empty()) && table.advance_all(wire);
         let served = !self.table.services.is_empty() && self.serve();
         Ok(arrived? | connected | moved | served)
     }

@@ -1,14 +1,17 @@
 //! Pairs messages with receives, in the order in which each came.
+//!
+//! The oldest few of each kind are searched in turn, which allocates nothing. Those behind them are
+//! indexed, so that the cost of a match hardly grows with their number.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use super::{Envelope, Tag};
 use crate::convertor::append;
 use crate::transport::Header;
 
-/// The most payload buffers kept for reuse, so that a warm receive does not allocate.
-const SPARE_BUFFERS: usize = 64;
-/// Only a quarter of them may be longer than this.
+/// The most of each kind that are searched in turn, and the most payload buffers kept for reuse.
+const FEW: usize = 64;
+/// Only a quarter of those buffers may be longer than this.
 const SPARE_LEN: usize = 16 << 10;
 
 /// A message that came before its receive.
@@ -20,88 +23,191 @@ pub(super) struct Unexpected {
     pub rest: usize,
 }
 
-pub(super) struct Matcher {
-    /// Receives that wait for a message, with their transfers.
-    posted: VecDeque<(Envelope, usize)>,
-    unexpected: VecDeque<Unexpected>,
-    spare: Vec<Vec<u8>>,
+/// What a receive takes: a context, and a source and a tag unless any will do. Only a user's tags pick messages.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Pattern(u64, Option<u32>, Option<u32>);
+
+impl Pattern {
+    #[inline]
+    fn of(wanted: &Envelope) -> Self {
+        let tag = if let Tag::Is(tag) | Tag::Exact(tag) = wanted.tag { Some(tag as u32) } else { None };
+        Self(wanted.context, wanted.peer.map(|peer| peer as u32), tag)
+    }
+
+    /// Those that take a message.
+    fn taking(peer: usize, header: &Header) -> [Self; 4] {
+        let (peer, tag) = (Some(peer as u32), Some(header.tag as u32));
+        [(peer, tag), (peer, None), (None, tag), (None, None)].map(|(peer, tag)| Self(header.target, peer, tag))
+    }
+
+    #[inline]
+    fn takes(self, peer: usize, header: &Header) -> bool {
+        self.0 == header.target
+            && self.1.is_none_or(|source| source as usize == peer)
+            && self.2.is_none_or(|tag| tag == header.tag as u32)
+    }
+
+    /// Its entries in an index, oldest first.
+    fn entries(self) -> std::ops::RangeInclusive<(Self, u64)> {
+        (self, 0)..=(self, u64::MAX)
+    }
 }
 
-#[inline]
-fn matches(wanted: &Envelope, peer: usize, header: &Header) -> bool {
-    wanted.context == header.target
-        && wanted.peer.is_none_or(|source| source == peer)
-        && !matches!(wanted.tag, Tag::Is(tag) | Tag::Exact(tag) if tag != header.tag)
+pub(super) struct Matcher {
+    /// Receives that wait for a message, with their transfers.
+    posted: VecDeque<(Pattern, usize)>,
+    /// Later ones by pattern and serial number, and those numbers by transfer.
+    more_posted: BTreeMap<(Pattern, u64), usize>,
+    serial_of: HashMap<usize, u64>,
+    unexpected: VecDeque<Unexpected>,
+    /// Later ones by serial number, and those numbers under each pattern that takes them.
+    more_unexpected: BTreeMap<u64, Unexpected>,
+    takers: BTreeSet<(Pattern, u64)>,
+    serial: u64,
+    spare: Vec<Vec<u8>>,
 }
 
 /// Whether a message comes early is a matter of timing, so the room for some is made at the start.
 impl Default for Matcher {
     fn default() -> Self {
-        let mut spare = Vec::with_capacity(SPARE_BUFFERS);
-        spare.resize_with(SPARE_BUFFERS / 4, || Vec::with_capacity(SPARE_LEN));
-        Self {
-            posted: VecDeque::with_capacity(SPARE_BUFFERS),
-            unexpected: VecDeque::with_capacity(SPARE_BUFFERS),
-            spare,
-        }
+        let mut spare = Vec::with_capacity(FEW);
+        spare.resize_with(FEW / 4, || Vec::with_capacity(SPARE_LEN));
+        let (posted, unexpected) = (VecDeque::with_capacity(FEW), VecDeque::with_capacity(FEW));
+        let (more_posted, serial_of, more_unexpected, takers) = Default::default();
+        Self { posted, more_posted, serial_of, unexpected, more_unexpected, takers, serial: 0, spare }
     }
 }
 
 impl Matcher {
     /// The earliest message for a receive. If there is none, the receive is queued.
     pub fn post(&mut self, wanted: &Envelope, transfer: usize) -> Option<Unexpected> {
-        let found = self.unexpected.iter().position(|early| matches(wanted, early.peer, &early.header));
-        if found.is_none() {
-            self.posted.push_back((*wanted, transfer));
+        let pattern = Pattern::of(wanted);
+        if let Some(found) = self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.header)) {
+            return self.unexpected.remove(found);
+        } else if !self.takers.is_empty()
+            && let Some(&(_, serial)) = self.takers.range(pattern.entries()).next()
+        {
+            return self.remove_later(serial);
         }
-        self.unexpected.remove(found?)
+        if self.posted.len() < FEW && self.more_posted.is_empty() {
+            self.posted.push_back((pattern, transfer));
+        } else {
+            self.serial += 1;
+            self.more_posted.insert((pattern, self.serial), transfer);
+            self.serial_of.insert(transfer, self.serial);
+        }
+        None
+    }
+
+    fn remove_later(&mut self, serial: u64) -> Option<Unexpected> {
+        let early = self.more_unexpected.remove(&serial)?;
+        Pattern::taking(early.peer, &early.header)
+            .iter()
+            .for_each(|&pattern| _ = self.takers.remove(&(pattern, serial)));
+        Some(early)
     }
 
     /// The earliest receive for a message. If there is none, the message is kept.
     pub fn arrive(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
-        let found = self.posted.iter().position(|(wanted, _)| matches(wanted, peer, header));
-        if found.is_none() {
-            let mut kept = self.spare.pop().unwrap_or_default();
-            kept.reserve_exact(payload.len() + rest);
-            append(&mut kept, payload);
-            self.unexpected.push_back(Unexpected { peer, header: *header, payload: kept, rest });
+        if let Some(found) = self.posted.iter().position(|(pattern, _)| pattern.takes(peer, header)) {
+            return self.posted.remove(found).map(|(_, transfer)| transfer);
         }
-        self.posted.remove(found?).map(|(_, transfer)| transfer)
+        let patterns = Pattern::taking(peer, header);
+        let oldest = patterns.iter().filter_map(|pattern| self.more_posted.range(pattern.entries()).next());
+        if let Some((&(pattern, _), &transfer)) = oldest.min_by_key(|((_, serial), _)| serial) {
+            self.withdraw_later(pattern, transfer);
+            return Some(transfer);
+        }
+        let mut kept = (payload.len() + rest > 0).then(|| self.spare.pop()).flatten().unwrap_or_default();
+        kept.reserve_exact(payload.len() + rest);
+        append(&mut kept, payload);
+        let early = Unexpected { peer, header: *header, payload: kept, rest };
+        if self.unexpected.len() < FEW && self.more_unexpected.is_empty() {
+            self.unexpected.push_back(early);
+        } else {
+            self.serial += 1;
+            self.more_unexpected.insert(self.serial, early);
+            self.takers.extend(patterns.map(|pattern| (pattern, self.serial)));
+        }
+        None
     }
 
     /// Keeps more of the first packet of a peer's latest message, unless that has been dropped.
     pub fn extend(&mut self, peer: usize, payload: &[u8]) {
-        if let Some(early) = self.unexpected.iter_mut().rfind(|early| early.peer == peer && early.rest > 0) {
+        let mut all = self.unexpected.iter_mut().chain(self.more_unexpected.values_mut());
+        if let Some(early) = all.rfind(|early| early.peer == peer && early.rest > 0) {
             append(&mut early.payload, payload);
             early.rest -= payload.len();
         }
     }
 
     pub fn recycle(&mut self, mut payload: Vec<u8>) {
-        let is_cheap = payload.capacity() <= SPARE_LEN || self.spare.len() < SPARE_BUFFERS / 4;
-        if is_cheap && self.spare.len() < SPARE_BUFFERS {
+        let most = if payload.capacity() <= SPARE_LEN { FEW } else { FEW / 4 };
+        if payload.capacity() > 0 && self.spare.len() < most {
             payload.clear();
             self.spare.push(payload);
         }
     }
 
     /// Takes back a receive, and returns whether it was still waiting.
-    pub fn withdraw(&mut self, transfer: usize) -> bool {
+    pub fn withdraw(&mut self, wanted: &Envelope, transfer: usize) -> bool {
         let found = self.posted.iter().position(|posted| posted.1 == transfer);
         found.and_then(|index| self.posted.remove(index)).is_some()
+            || self.withdraw_later(Pattern::of(wanted), transfer)
+    }
+
+    fn withdraw_later(&mut self, pattern: Pattern, transfer: usize) -> bool {
+        self.serial_of.remove(&transfer).and_then(|serial| self.more_posted.remove(&(pattern, serial))).is_some()
     }
 
     /// Drops the messages that `keep` does not want.
-    pub fn retain(&mut self, keep: impl FnMut(&Unexpected) -> bool) {
-        self.unexpected.retain(keep);
+    pub fn retain(&mut self, mut keep: impl FnMut(&Unexpected) -> bool) {
+        self.unexpected.retain(&mut keep);
+        let dropped: Vec<_> =
+            self.more_unexpected.iter().filter(|(_, early)| !keep(early)).map(|(&serial, _)| serial).collect();
+        dropped.into_iter().for_each(|serial| drop(self.remove_later(serial)));
     }
 
     #[cfg(test)]
     pub fn unexpected_bytes(&self) -> usize {
-        self.unexpected
-            .iter()
-            .filter(|early| early.header.kind != super::packet::ANNOUNCE)
-            .map(|early| early.payload.len())
-            .sum()
+        let all = self.unexpected.iter().chain(self.more_unexpected.values());
+        all.filter(|early| early.header.kind == super::packet::EAGER).map(|early| early.payload.len()).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_matches_as_two_plain_lists_would() {
+        let (mut rng, mut matcher) = (fastrand::Rng::with_seed(1), Matcher::default());
+        let (mut receives, mut messages) = (Vec::<(Envelope, usize)>::new(), Vec::<(usize, Header)>::new());
+        let fits = |wanted: &Envelope, peer, header: &Header| {
+            wanted.context == header.target
+                && wanted.peer.is_none_or(|source| source == peer)
+                && [Tag::Any, Tag::Is(header.tag)].contains(&wanted.tag)
+        };
+        for id in 0..20_000 {
+            let (context, peer, tag) = (rng.u64(..2), rng.usize(..3), rng.u64(..20));
+            // Each kind gets far ahead of the other in turn.
+            if rng.u8(..10) < [1, 9][id / 1000 % 2] {
+                let tag = if rng.u8(..9) > 0 { Tag::Is(tag) } else { Tag::Any };
+                let wanted = Envelope { peer: (rng.u8(..9) > 0).then_some(peer), context, tag, signature: 0 };
+                let found = messages.iter().position(|(peer, header)| fits(&wanted, *peer, header));
+                let expected = found.map(|index| messages.remove(index).1.source);
+                assert_eq!(matcher.post(&wanted, id).map(|early| early.header.source), expected);
+                receives.extend(found.is_none().then_some((wanted, id)));
+            } else if rng.u8(..50) == 0 && !receives.is_empty() {
+                let (wanted, transfer) = receives.remove(rng.usize(..receives.len()));
+                assert!(matcher.withdraw(&wanted, transfer) && !matcher.withdraw(&wanted, transfer));
+            } else {
+                let header = Header { target: context, tag, source: id as u64, ..Header::default() };
+                let found = receives.iter().position(|(wanted, _)| fits(wanted, peer, &header));
+                assert_eq!(matcher.arrive(peer, &header, &[], 0), found.map(|index| receives.remove(index).1));
+                messages.extend(found.is_none().then_some((peer, header)));
+            }
+        }
+        assert!(matcher.serial > 5_000);
     }
 }

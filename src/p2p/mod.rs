@@ -13,6 +13,7 @@ mod service;
 mod stream;
 mod table;
 mod transfer;
+mod turns;
 mod wire;
 
 use std::sync::Arc;
@@ -66,7 +67,7 @@ pub(crate) struct Remote {
 }
 
 /// Makes a receive store `own op incoming`, and not the incoming bytes.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Fold {
     pub reducer: Reducer,
     pub own: Region,

@@ -63,28 +63,36 @@ pub(super) fn should_pull(side: &Side, piece: usize, wire: &mut Wire) -> bool {
 
 /// The states of finished transfers, kept for their allocations.
 #[derive(Default)]
+#[allow(clippy::vec_box, reason = "the boxes are among the allocations")]
 pub(super) struct Spares {
-    offerers: Vec<Offerer>,
-    movers: Vec<Mover>,
+    offerers: Vec<Box<Offerer>>,
+    movers: Vec<Box<Mover>>,
 }
 
+/// The most of each kind that are kept.
+const SPARES: usize = 64;
+
 impl Spares {
-    pub fn offerer(&mut self) -> Offerer {
-        let open = self.offerers.pop().map_or_else(|| VecDeque::with_capacity(OPEN_OFFERS), |used| used.open);
-        Offerer { open, ..Offerer::default() }
+    pub fn offerer(&mut self) -> Box<Offerer> {
+        let mut offerer = self.offerers.pop().unwrap_or_default();
+        *offerer = Offerer { open: std::mem::take(&mut offerer.open), ..Offerer::default() };
+        offerer
     }
 
-    pub fn mover(&mut self) -> Mover {
-        let Mover { mut remote, posted, chain, .. } = self.movers.pop().unwrap_or_default();
-        remote.clear();
-        Mover { remote, posted, chain, ..Mover::default() }
+    pub fn mover(&mut self) -> Box<Mover> {
+        self.movers.pop().unwrap_or_default()
     }
 
     /// Takes a state that has finished or wound down.
     pub fn keep(&mut self, phase: Phase) {
         match phase {
-            Phase::Offering(offerer) => self.offerers.push(offerer),
-            Phase::Moving(mover) => self.movers.push(Mover { exposed: None, ..mover }),
+            Phase::Offering(offerer) if self.offerers.len() < SPARES => self.offerers.push(offerer),
+            Phase::Moving(mut mover) if self.movers.len() < SPARES => {
+                let Mover { mut remote, posted, chain, .. } = std::mem::take(&mut *mover);
+                remote.clear();
+                *mover = Mover { remote, posted, chain, ..Mover::default() };
+                self.movers.push(mover);
+            }
             _ => {}
         }
     }

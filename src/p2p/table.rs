@@ -1,13 +1,16 @@
 //! A rank's transfers, and which of them each arrival is for.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use slab::Slab;
 
 use super::credits::Accounts;
 use super::matching::Matcher;
 use super::packet::*;
 use super::rdma::Spares;
-use super::transfer::{Phase, Side, Transfer};
-use super::wire::Wire;
+use super::transfer::{Phase, Transfer};
+use super::turns::Turns;
 use super::{Envelope, Fold, Payload, Service};
 use crate::counters::Tally;
 use crate::error::Error;
@@ -23,7 +26,7 @@ pub(super) fn index(handle: u64) -> usize {
 }
 
 #[inline]
-fn find(transfers: &mut Slab<Transfer>, handle: u64) -> Option<&mut Transfer> {
+pub(super) fn find(transfers: &mut Slab<Transfer>, handle: u64) -> Option<&mut Transfer> {
     transfers.get_mut(index(handle)).filter(|transfer| transfer.side.own == handle)
 }
 
@@ -42,10 +45,13 @@ pub(super) struct Table {
     serial: u32,
     pub matcher: Matcher,
     pub spares: Spares,
-    /// The transfers that need turns, oldest first.
-    pub active: Vec<usize>,
-    /// The peers of sends whose first packet had to wait. Later sends wait behind them.
-    pub held_up: Vec<usize>,
+    #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
+    spare_folds: Vec<Box<Fold>>,
+    pub turns: Turns,
+    /// How many of the transfers apply a user's closure.
+    pub closures: usize,
+    /// Set when a transfer has failed.
+    pub faults: Arc<AtomicBool>,
     /// Packets that are owed by transfers which no longer exist.
     pub replies: Vec<(usize, Header)>,
     /// By context.
@@ -58,9 +64,17 @@ impl Table {
     #[inline]
     pub fn insert(&mut self, envelope: Envelope, sending: bool, payload: Payload, fold: Option<Fold>) -> Handle {
         self.serial = self.serial.wrapping_add(1);
+        let fold = fold.map(|fold| match self.spare_folds.pop() {
+            Some(mut spare) => {
+                *spare = fold;
+                spare
+            }
+            None => Box::new(fold),
+        });
         let entry = self.transfers.vacant_entry();
         let handle = u64::from(self.serial) << 32 | entry.key() as u64;
-        entry.insert(Transfer::new(envelope, sending, payload, fold, handle));
+        let transfer = entry.insert(Transfer::new(envelope, sending, payload, fold, handle));
+        self.closures += usize::from(transfer.side.has_closure());
         Handle(handle)
     }
 
@@ -71,13 +85,14 @@ impl Table {
         transfer.begin(peer, header, payload, tally);
         if transfer.side.error.is_some() {
             self.misfit = (header.tag, header.signature);
+            self.faults.store(true, Relaxed);
         }
         accounts.release(peer, header.kind, payload.len() + rest);
         if rest > 0 {
             accounts.of(peer).taker = Some(transfer.side.own);
         }
         if !matches!(transfer.phase, Phase::Done) {
-            self.active.push(index);
+            self.turns.wake(transfer.side.own);
         }
     }
 
@@ -93,36 +108,34 @@ impl Table {
             Arrival::More { peer, payload } => {
                 let account = accounts.of(peer);
                 account.expect(account.rest - payload.len());
-                match account.taker.map(|handle| find(&mut self.transfers, handle)) {
+                match account.taker {
                     None => self.matcher.extend(peer, payload),
-                    Some(Some(transfer)) => transfer.take(payload, tally),
-                    Some(None) => {}
+                    Some(handle) => drop(self.tell(handle, |transfer, _| transfer.take(payload, tally))),
                 }
             }
             Arrival::Readable { peer, read } => {
                 let account = accounts.of(peer);
-                let taker = account.taker.and_then(|handle| find(&mut self.transfers, handle));
-                if let Some(Transfer {
-                    phase: Phase::Receiving(receiver), side: side @ Side { error: None, .. }, ..
-                }) = taker
-                {
-                    account.expect(account.rest - receiver.read(side, policy, read, tally));
-                }
+                let taken = account
+                    .taker
+                    .and_then(|handle| self.tell(handle, |transfer, _| transfer.read(policy, read, tally)));
+                account.expect(account.rest - taken.unwrap_or(0));
             }
             Arrival::Written { peer, mark } => {
                 accounts.of(peer).packets_in += 1;
                 // An offering transfer stays until its marks have come or its link has broken, so its index names it.
                 let transfer = self.transfers.get_mut(mark as usize).filter(|it| it.side.receipt.peer == peer);
-                if let Some(Transfer { phase: Phase::Offering(offerer), .. }) = transfer {
+                if let Some(Transfer { phase: Phase::Offering(offerer), side, .. }) = transfer {
                     offerer.dealt_with(1);
+                    self.turns.wake(side.own);
                 }
             }
             Arrival::Moved { token } => {
                 if let Some(Transfer { phase: Phase::Moving(mover), .. }) = find(&mut self.transfers, token) {
                     mover.complete();
+                    self.turns.wake(token);
                 }
             }
-            Arrival::Broken { peer, error } => self.break_off(|other| other == peer, &error),
+            Arrival::Broken { peer, error } => self.break_off(peer, &error),
         }
     }
 
@@ -141,53 +154,55 @@ impl Table {
                 }
             }
             _ => {
-                let heeded = find(&mut self.transfers, header.target)
-                    .is_some_and(|transfer| transfer.hear(header, payload, &mut self.spares, tally));
-                if !heeded && header.kind == OFFER {
+                let heeded = self.tell(header.target, |transfer, spares| transfer.hear(header, payload, spares, tally));
+                if heeded != Some(true) && header.kind == OFFER {
                     self.replies.push((peer, Header { kind: REFUSE, target: header.source, ..Header::default() }));
                 }
             }
         }
     }
 
-    pub fn break_off(&mut self, lost: impl Fn(usize) -> bool, error: &Error) {
-        for (index, transfer) in self.transfers.iter_mut().filter(|(_, transfer)| lost(transfer.side.receipt.peer)) {
+    /// Takes back a receive from the matcher, and returns whether it was still there.
+    pub fn withdraw(&mut self, handle: u64) -> bool {
+        self.matcher.withdraw(&self.transfers[index(handle)].envelope, index(handle))
+    }
+
+    /// Makes a transfer wind down.
+    pub fn stop(&mut self, handle: u64) {
+        if self.withdraw(handle) {
+            self.transfers[index(handle)].phase = Phase::Done;
+        }
+        self.turns.wake(handle);
+    }
+
+    pub fn break_off(&mut self, peer: usize, error: &Error) {
+        let lost = self.transfers.iter_mut().filter(|(_, transfer)| transfer.side.receipt.peer == peer);
+        let mut handles = Vec::new();
+        for (_, transfer) in lost {
             transfer.break_off(error);
-            if self.matcher.withdraw(index) {
-                transfer.phase = Phase::Done;
-            }
+            handles.push(transfer.side.own);
         }
+        self.faults.fetch_or(!handles.is_empty(), Relaxed);
+        handles.into_iter().for_each(|handle| self.stop(handle));
     }
 
-    /// Gives one transfer a turn, and returns whether it got anywhere.
+    /// Takes out a transfer that has finished or was never matched.
     #[inline]
-    fn advance(&mut self, index: usize, wire: &mut Wire) -> bool {
-        let transfer = &mut self.transfers[index];
-        let (peer, is_announcing) =
-            (transfer.side.receipt.peer, |transfer: &Transfer| matches!(transfer.phase, Phase::Announcing));
-        if is_announcing(transfer) && transfer.side.error.is_none() && self.held_up.contains(&peer) {
-            return false;
+    pub fn remove(&mut self, handle: Handle) {
+        let side = &mut self.transfers[index(handle.0)].side;
+        self.closures -= usize::from(side.has_closure());
+        if let Some(mut fold) = side.fold.take() {
+            *fold = Fold::default();
+            self.spare_folds.push(fold);
         }
-        let moved = transfer.advance(wire, &mut self.spares, &mut self.replies);
-        if is_announcing(transfer) {
-            self.held_up.push(peer);
-        }
-        moved
+        self.transfers.remove(index(handle.0));
     }
 
-    pub fn advance_all(&mut self, wire: &mut Wire) -> bool {
-        self.held_up.clear();
-        let moved = (0..self.active.len()).fold(false, |moved, turn| self.advance(self.active[turn], wire) | moved);
-        self.active.retain(|&index| !matches!(self.transfers[index].phase, Phase::Done));
-        self.replies.retain(|&(peer, header)| wire.send_empty(peer, header) == Ok(false));
-        moved
-    }
-
-    /// Gives a transfer its first turn, and more later if it needs them.
-    pub fn activate(&mut self, index: usize, wire: &mut Wire) {
-        self.advance(index, wire);
-        if !matches!(self.transfers[index].phase, Phase::Done) {
-            self.active.push(index);
-        }
+    /// Gives the transfer to `act`, if it is still there, and then a turn.
+    #[inline]
+    fn tell<R>(&mut self, handle: u64, act: impl FnOnce(&mut Transfer, &mut Spares) -> R) -> Option<R> {
+        let outcome = act(find(&mut self.transfers, handle)?, &mut self.spares);
+        self.turns.wake(handle);
+        Some(outcome)
     }
 }

@@ -10,7 +10,8 @@ use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::datatype::signature::{Signature, begins, compatible};
 use crate::error::{Error, Result, refuse};
-use crate::transport::Header;
+use crate::sge::Policy;
+use crate::transport::{Header, Read};
 
 pub(super) enum Phase {
     /// A send whose first packet has yet to go.
@@ -25,8 +26,8 @@ pub(super) enum Phase {
     },
     Sending(Sender),
     Receiving(Receiver),
-    Offering(Offerer),
-    Moving(Mover),
+    Offering(Box<Offerer>),
+    Moving(Box<Mover>),
     /// Everything is with the link, which still needs polling to send it.
     Draining,
     Done,
@@ -36,26 +37,34 @@ pub(super) enum Phase {
 pub(super) struct Side {
     pub sending: bool,
     pub payload: Payload,
-    pub fold: Option<Fold>,
+    /// It and the error are boxed, since there may be very many transfers.
+    pub fold: Option<Box<Fold>>,
     /// Final once the message has been matched.
     pub receipt: Receipt,
     /// The handles of this transfer and of the peer's.
     pub own: u64,
     pub remote: u64,
     /// Once this is set, the transfer only winds down.
-    pub error: Option<Error>,
+    pub error: Option<Box<Error>>,
 }
 
 pub(super) struct Transfer {
     pub envelope: Envelope,
     pub side: Side,
     pub phase: Phase,
+    /// Whether it is among those that take turns.
+    pub is_waiting: bool,
 }
 
 impl Side {
     /// A header for the peer's transfer.
     pub fn header(&self, kind: u32) -> Header {
         Header { kind, target: self.remote, source: self.own, ..Header::default() }
+    }
+
+    #[inline]
+    pub fn has_closure(&self) -> bool {
+        self.fold.as_ref().is_some_and(|fold| fold.reducer.is_closure())
     }
 
     pub fn unit(&self) -> usize {
@@ -103,10 +112,10 @@ impl Envelope {
 
 impl Transfer {
     #[inline]
-    pub fn new(envelope: Envelope, sending: bool, payload: Payload, fold: Option<Fold>, own: u64) -> Self {
+    pub fn new(envelope: Envelope, sending: bool, payload: Payload, fold: Option<Box<Fold>>, own: u64) -> Self {
         let receipt = Receipt { peer: envelope.peer.unwrap_or(usize::MAX), tag: 0, len: payload.region.len() };
         let side = Side { sending, payload, fold, receipt, own, remote: 0, error: None };
-        Self { envelope, side, phase: if sending { Phase::Announcing } else { Phase::Posted } }
+        Self { envelope, side, phase: if sending { Phase::Announcing } else { Phase::Posted }, is_waiting: false }
     }
 
     /// Gives a receive the first packet of its message.
@@ -116,9 +125,10 @@ impl Transfer {
         (side.receipt, side.remote) = (Receipt { peer, tag: header.tag, len: header.len as usize }, header.source);
         self.phase = Phase::Done;
         if let Err(error) = self.envelope.admit(peer, header, side.payload.region.len()) {
-            side.error = Some(error);
+            side.error = Some(error.into());
         } else if header.kind == EAGER && payload.len() == side.receipt.len {
-            side.error = Region::lend(payload, |bytes| side.store(0, (bytes, 0), payload.len(), tally)).err();
+            side.error =
+                Region::lend(payload, |bytes| side.store(0, (bytes, 0), payload.len(), tally)).err().map(Box::new);
         } else if header.kind == ANNOUNCE {
             self.phase = Phase::Matched { piece: bytemuck::pod_read_unaligned(payload) };
         } else {
@@ -130,7 +140,25 @@ impl Transfer {
     /// Gives a receive the next bytes of its stream.
     pub fn take(&mut self, payload: &[u8], tally: &Tally) {
         if let (Phase::Receiving(receiver), None) = (&mut self.phase, &self.side.error) {
-            self.side.error = receiver.take(&self.side, payload, tally).err();
+            self.side.error = receiver.take(&self.side, payload, tally).err().map(Box::new);
+        }
+    }
+
+    /// Lets the link store the next bytes of a receive, and returns how many it did.
+    pub fn read(&mut self, policy: &Policy, read: Read, tally: &Tally) -> usize {
+        match (&mut self.phase, &self.side.error) {
+            (Phase::Receiving(receiver), None) => receiver.read(&self.side, policy, read, tally),
+            _ => 0,
+        }
+    }
+
+    /// Whether it may get further with no word from its peer.
+    pub fn needs_turns(&self) -> bool {
+        match &self.phase {
+            Phase::Done | Phase::Posted | Phase::Announced => false,
+            Phase::Sending(sender) => sender.is_cleared,
+            Phase::Receiving(receiver) => receiver.owes_answer,
+            _ => true,
         }
     }
 
@@ -164,18 +192,21 @@ impl Transfer {
             Phase::Moving(mover) => mover.release(),
             _ => {}
         }
-        self.side.error.get_or_insert_with(|| error.clone());
+        self.side.error.get_or_insert_with(|| error.clone().into());
     }
 
     /// Goes as far as it can without waiting, and returns whether it got anywhere.
     pub fn advance(&mut self, wire: &mut Wire, spares: &mut Spares, replies: &mut Vec<(usize, Header)>) -> bool {
+        if matches!(self.phase, Phase::Done) {
+            return false;
+        }
         let mut moved = false;
         while self.side.error.is_none() {
             match self.step(wire, spares) {
                 Ok(Step::Blocked) => return moved,
                 Ok(Step::Yield) => return true,
                 Ok(Step::Again) => moved = true,
-                Err(error) => self.side.error = Some(error),
+                Err(error) => self.side.error = Some(error.into()),
             }
         }
         let quiet = match &mut self.phase {

@@ -23,7 +23,7 @@ use self::origin::{Job, Origin};
 pub use self::target::Target;
 use crate::comm::{Comm, Scope, Started};
 use crate::datatype::signature::compatible;
-use crate::datatype::{Datatype, Element, Message, Region, View, ViewMut};
+use crate::datatype::{Datatype, Element, Message, Region, View, ViewMut, backing};
 use crate::engine::Kind;
 use crate::error::{Error, Result, refuse};
 use crate::memory::Buffer;
@@ -60,6 +60,8 @@ pub struct Window<T: Pod + Element> {
 impl Comm {
     /// Collectively makes a window. Each rank's buffer may have any length, 0 too.
     pub fn window<T: Pod + Element>(&mut self, buffer: Buffer<T>) -> Result<Window<T>> {
+        // What a forked child has inherited is its private memory, which others cannot reach.
+        let buffer = if buffer.is_inherited() { Buffer::from_slice(&buffer)? } else { buffer };
         let mut comm = self.dup_plainly()?;
         let origin = Arc::new(open::open(&mut comm, buffer)?);
         let mut window =
@@ -214,6 +216,7 @@ impl<T: Pod + Element> Window<T> {
 
     #[inline]
     fn run(&self, job: &Job) -> Result<()> {
+        crate::op::refuse_within_closure()?;
         self.origin.group.engine.block_on(self.origin.run(job))
     }
 
@@ -225,6 +228,11 @@ impl<T: Pod + Element> Window<T> {
             .is_some_and(|old| old.len() != terms.len || !compatible(old.signature.fingerprint(), terms.fingerprint))
         {
             refuse!(Argument, "the data and the room for the old contents must have the same primitives");
+        }
+        if Op::from_code(action).is_some_and(|op| !matches!(op, Op::Replace | Op::NoOp)) {
+            input.iter().chain(&old).try_for_each(Message::check_backing)?;
+            let numbers = target.layout.and_then(|layout| layout.0.uniform()).zip(backing::reals_of::<T>());
+            numbers.map_or(Ok(()), |((number, _), reals)| backing::check_numbers(number, reals))?;
         }
         let [input, old] = [input, old].map(|side| side.unwrap_or_default().region);
         let job = self.job(terms, target, input, old)?;
@@ -283,9 +291,10 @@ impl<T: Pod + Element> Drop for Window<T> {
             group
                 .fail(Error::RankLost { rank: group.engine.rank, how: "dropped a window while it held a lock".into() });
         }
-        // A failure has been told to the ranks that it concerns.
-        let _ = self.flush_all();
+        // A failure has been told to the ranks that it concerns. The idle hook may panic meanwhile.
+        let flushed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(self.flush_all())));
         self.origin.shared.dropped.store(true, Release);
+        flushed.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         group.engine.progress(false);
     }
 }

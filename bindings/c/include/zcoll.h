@@ -273,7 +273,7 @@ enum zcoll_status zcoll_sendrecv(struct zcoll_comm *comm,
                                  uint32_t tag,
                                  struct zcoll_received *received);
 
-// Zeroed pages that are registered once, and that the node's other ranks read directly. A forked child lacks them.
+// Zeroed pages that are registered once, and that the node's other ranks read directly. A forked child gets a copy.
 enum zcoll_status zcoll_alloc(size_t bytes, void **out);
 
 // Frees what zcoll_alloc() gave, or does nothing with NULL.

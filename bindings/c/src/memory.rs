@@ -11,7 +11,7 @@ use crate::status::{given, guard, zcoll_status};
 /// By address.
 static BUFFERS: Mutex<BTreeMap<usize, Buffer<u8>>> = Mutex::new(BTreeMap::new());
 
-/// Zeroed pages that are registered once, and that the node's other ranks read directly. A forked child lacks them.
+/// Zeroed pages that are registered once, and that the node's other ranks read directly. A forked child gets a copy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn zcoll_alloc(bytes: usize, out: *mut *mut c_void) -> zcoll_status {
     guard(|| {

@@ -16,6 +16,15 @@ rank, size = comm.rank, comm.size
 
 
 class Views(unittest.TestCase):
+    def test_a_forked_child_has_its_own_copy_of_an_array(self):
+        values = zcoll.empty(10_000, np.int64)
+        values[:] = 7
+        if (child := os.fork()) == 0:
+            total = values.sum()
+            values[:] = 0
+            os._exit(int(total != 70_000))
+        self.assertEqual((os.waitpid(child, 0)[1], values.sum()), (0, 70_000))
+
     def test_a_view_is_reduced_in_place_and_its_gaps_are_left(self):
         for grid in (np.empty((9, 8, 7)), zcoll.empty((9, 8, 7), np.float32)):
             grid[...] = rank + 1

@@ -144,3 +144,58 @@ fn a_panic_in_a_scope_stops_its_calls_before_their_buffers_are_free() {
         });
     }
 }
+
+#[test]
+fn tens_of_thousands_of_messages_are_small_and_match_in_any_order() {
+    // It is just under a power of two, so that no table is counted half empty.
+    const COUNT: u32 = 32_000;
+    for (setup, posts_first) in
+        Setup::all().into_iter().take(3).flat_map(|setup| [(setup.clone(), false), (setup, true)])
+    {
+        setup.run(2, |mut comm| {
+            let (rank, buffers) = (comm.rank(), (0..COUNT).map(|tag| vec![tag * (1 - comm.rank() as u32)]));
+            let (buffers, mut requests) = (buffers.collect::<Vec<_>>(), Vec::with_capacity(COUNT as usize));
+            let waits_for_peer = posts_first == (rank == 0);
+            waits_for_peer.then(|| comm.barrier().unwrap());
+            let ((), bytes) = crate::allocations::growth(|| {
+                let mut buffers = (0..COUNT).zip(buffers);
+                while let Some((tag, buffer)) = if rank == 0 { buffers.next() } else { buffers.next_back() } {
+                    let request = comm.start([buffer], |[data]| {
+                        Ok(if rank == 0 { Call::send(data, 1, tag) } else { Call::recv(data, 0, tag) })
+                    });
+                    requests.push((tag, request));
+                }
+            });
+            assert!(bytes / (COUNT as isize) < 1024, "{} bytes each", bytes / COUNT as isize);
+            (!waits_for_peer).then(|| comm.barrier().unwrap());
+            for (tag, mut request) in requests {
+                request.wait().unwrap();
+                assert_eq!(request.into_buffers(), [[tag]]);
+            }
+        });
+    }
+}
+
+#[test]
+fn tens_of_thousands_of_collectives_take_their_turns() {
+    Setup::shm().run(2, |mut comm| {
+        let requests: Vec<_> =
+            (0..30_000).map(|i| comm.start([vec![i]], |[it]| Ok(Call::allreduce(it, Op::Sum)))).collect();
+        for (i, mut request) in requests.into_iter().enumerate().rev() {
+            request.wait().unwrap();
+            assert_eq!(request.into_buffers(), [[2 * i]]);
+        }
+    });
+}
+
+#[test]
+fn a_request_that_nobody_waits_for_still_reports_a_mismatch_to_its_peer() {
+    for setup in Setup::all() {
+        setup.run(2, |mut world| {
+            let mut comm = world.dup().unwrap();
+            let _receive = (comm.rank() == 1).then(|| comm.start([vec![0u8]], |[room]| Ok(Call::recv(room, 0, 0))));
+            assert!(comm.rank() == 1 || matches!(comm.send(&vec![0u8; 1 << 20], 1, 0), Err(Error::Mismatch(_))));
+            world.barrier().unwrap();
+        });
+    }
+}

@@ -30,7 +30,7 @@ fn messages_of_every_length_may_come_before_during_or_after_their_receives() {
         setup.run(4, |mut comm| {
             let (rank, mut rng) = (comm.rank(), fastrand::Rng::with_seed(seed as u64));
             for turn in 0..150 {
-                let near = [0, 8 << 10, 32 << 10, 64 << 10, 256 << 10, 1 << 20][rng.usize(..7)];
+                let near = [0, 8 << 10, 32 << 10, 64 << 10, 256 << 10, 1 << 20][rng.usize(..6)];
                 let (len, distance, looks) =
                     ((near + rng.usize(..300)).saturating_sub(150), rng.usize(1..4), rng.usize(..8));
                 let bytes = |from: usize| (0..len).map(|i| (i % 251 + from + turn) as u8).collect::<Vec<_>>();

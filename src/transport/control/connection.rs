@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use socket2::{Socket, TcpKeepalive};
@@ -23,6 +23,12 @@ pub(super) struct Connection {
     pub peer: usize,
     /// Whether the peer has spoken, and so would have said goodbye on this connection.
     pub heard: bool,
+    /// This rank sends nothing more on it, and its end means nothing.
+    pub is_retired: bool,
+    /// It is not read until the peer's other connection has ended, or until then: a peer that dies may never have made that one.
+    pub paused_until: Option<Instant>,
+    pub has_goodbye: bool,
+    is_local: bool,
     outgoing: VecDeque<(Vec<u8>, Option<OwnedFd>)>,
     incoming: Notice,
     filled: usize,
@@ -38,6 +44,10 @@ impl Connection {
         let incoming = bytemuck::Zeroable::zeroed();
         Self {
             _mark: CloseInChild::new(&socket),
+            is_retired: false,
+            paused_until: None,
+            has_goodbye: false,
+            is_local: socket.local_addr().is_ok_and(|address| address.is_unix()),
             socket,
             peer,
             heard,
@@ -50,6 +60,10 @@ impl Connection {
 
     pub fn queue(&mut self, bytes: &[u8], descriptor: Option<OwnedFd>) {
         self.outgoing.push_back((bytes.into(), descriptor));
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused_until.is_some_and(|end| Instant::now() < end)
     }
 
     pub fn has_output(&self) -> bool {
@@ -75,6 +89,10 @@ impl Connection {
 
     /// The next whole notice if there is one yet, or an error when the connection has ended.
     pub fn read(&mut self) -> io::Result<Option<(Notice, Option<OwnedFd>)>> {
+        if self.is_local {
+            // A descriptor that comes when there is no room for it is lost, so room is made first.
+            let _ = crate::descriptors::with_room(|| self.socket.try_clone());
+        }
         while self.filled < size_of::<Notice>() {
             let mut room = [IoSliceMut::new(&mut bytemuck::bytes_of_mut(&mut self.incoming)[self.filled..])];
             let mut space = nix::cmsg_space!(RawFd);

@@ -5,6 +5,7 @@
 
 mod connection;
 mod notice;
+mod peers;
 mod thread;
 
 use std::net::SocketAddr;
@@ -47,6 +48,8 @@ pub(crate) enum Event {
         rank: usize,
         abruptly: bool,
     },
+    /// This host has lacked something for a while, so that ranks cannot be called or let in. `None` says that it has passed.
+    Shortage(Option<crate::Error>),
 }
 
 enum Command {
@@ -124,5 +127,5 @@ impl Control {
 
 /// The error for a notice that came without its descriptor.
 pub(crate) fn descriptor_lost() -> crate::Error {
-    crate::Error::System("cannot receive shared memory: this process has too many open files; raise `ulimit -n`".into())
+    crate::descriptors::refusal("receive shared memory", &std::io::Error::from_raw_os_error(libc::EMFILE))
 }

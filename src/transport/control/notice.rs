@@ -35,11 +35,18 @@ pub(crate) enum Subject {
     RollCall,
     /// The answer to `RollCall`.
     Present,
+    /// Nothing more will come on this connection, since the sender has another.
+    Retired,
+    /// What follows comes after all that the sender has sent on its other connection.
+    Moved,
 }
 
-const SUBJECTS: [Subject; 15] = {
+const SUBJECTS: [Subject; 17] = {
     use Subject::*;
-    [Goodbye, Ring, Board, Heap, Bell, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died, Wake, RollCall, Present]
+    [
+        Goodbye, Ring, Board, Heap, Bell, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died, Wake, RollCall,
+        Present, Retired, Moved,
+    ]
 };
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -22,7 +22,8 @@ use super::control::Control;
 use super::{Arrival, Fill, Header, Link, Peers, unreachable};
 use crate::bootstrap::gate::Purpose;
 use crate::datatype::Region;
-use crate::error::{Context, Result};
+use crate::descriptors::{is_shortage, refusal};
+use crate::error::{Context, Error, Result};
 
 /// A long packet is handed up in multiples of this, which hold whole tiles of a transpose.
 const GRAIN: usize = 32 << 10;
@@ -109,7 +110,7 @@ impl TcpLink {
 
     #[cold]
     fn dial(&mut self, peer: usize) -> Result<()> {
-        let (socket, knock) = self.control.dial(peer, Purpose::Data).map_err(|cause| unreachable(peer, cause))?;
+        let (socket, knock) = self.control.dial(peer, Purpose::Data).map_err(|cause| failure(peer, &cause))?;
         self.install(peer, socket, &knock, self.control.rank > peer)
     }
 
@@ -128,7 +129,7 @@ impl TcpLink {
         let Some(socket) = socket else {
             return if *is_unanswered { Ok(None) } else { Err(unreachable(peer, "it has closed the connection")) };
         };
-        let lost = |cause| unreachable(peer, cause);
+        let lost = |cause| failure(peer, &cause);
         if !outgoing.flush(socket, &mut self.spares).map_err(lost)? || *is_unanswered || (starts && outgoing.is_open())
         {
             return Ok(None);
@@ -178,6 +179,11 @@ impl TcpLink {
             }
         }
     }
+}
+
+/// What this host lacks is not the peer's loss.
+fn failure(peer: usize, cause: &io::Error) -> Error {
+    if is_shortage(cause) { refusal(format_args!("connect to rank {peer}"), cause) } else { unreachable(peer, cause) }
 }
 
 impl Connection {

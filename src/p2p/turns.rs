@@ -1,0 +1,107 @@
+//! Which transfers get a turn, so that a turn costs the same however many there are.
+//!
+//! One that only a packet can move gets none until that comes. Those that wait for room in a link
+//! or a pool take turns a few at a time, since any of them can use what comes free.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::table::{Table, find, index};
+use super::transfer::Phase;
+use super::wire::Wire;
+
+/// The most waiting transfers that are tried in one turn.
+const TRIED: usize = 64;
+
+/// Transfers are named by their handles, since one may have gone before its turn comes.
+#[derive(Default)]
+pub(super) struct Turns {
+    /// Those for which something has happened.
+    woken: VecDeque<u64>,
+    waiting: VecDeque<u64>,
+    /// For each peer, the sends whose first packet has yet to go, in order. Only the first gets turns.
+    lines: HashMap<usize, VecDeque<u64>>,
+    in_line: usize,
+}
+
+impl Turns {
+    #[inline]
+    pub fn wake(&mut self, handle: u64) {
+        if self.woken.back() != Some(&handle) {
+            self.woken.push_back(handle);
+        }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.woken.is_empty() && self.waiting.is_empty()
+    }
+
+    /// Whether a new send would overtake none.
+    #[inline]
+    pub fn is_clear(&self, peer: usize) -> bool {
+        self.in_line == 0 || self.lines.get(&peer).is_none_or(VecDeque::is_empty)
+    }
+
+    fn join_line(&mut self, peer: usize, handle: u64) {
+        self.lines.entry(peer).or_default().push_back(handle);
+        self.in_line += 1;
+    }
+}
+
+impl Table {
+    /// Gives a new transfer its first turn, unless it is a send that has to wait behind others.
+    pub fn activate(&mut self, handle: u64, wire: &mut Wire) {
+        let transfer = &self.transfers[index(handle)];
+        let (peer, is_send) = (transfer.side.receipt.peer, matches!(transfer.phase, Phase::Announcing));
+        if !is_send || self.turns.is_clear(peer) {
+            self.advance(handle, wire);
+        }
+        if matches!(self.transfers[index(handle)].phase, Phase::Announcing) {
+            self.turns.join_line(peer, handle);
+        }
+    }
+
+    /// Gives one transfer a turn, and returns whether it got anywhere.
+    fn advance(&mut self, handle: u64, wire: &mut Wire) -> bool {
+        let Some(transfer) = find(&mut self.transfers, handle) else { return false };
+        let (peer, was_in_line) = (transfer.side.receipt.peer, matches!(transfer.phase, Phase::Announcing));
+        let moved = transfer.advance(wire, &mut self.spares, &mut self.replies);
+        if transfer.needs_turns() && !std::mem::replace(&mut transfer.is_waiting, true) {
+            self.turns.waiting.push_back(handle);
+        }
+        if transfer.side.error.is_some() && moved {
+            self.faults.store(true, std::sync::atomic::Ordering::Relaxed);
+        }
+        if was_in_line && self.turns.in_line > 0 {
+            self.move_line(peer);
+        }
+        moved
+    }
+
+    /// Drops the sends that have left the head of a peer's line, and wakes the next.
+    fn move_line(&mut self, peer: usize) {
+        let Some(line) = self.turns.lines.get_mut(&peer) else { return };
+        let mut has_left =
+            |&&handle: &&u64| find(&mut self.transfers, handle).is_none_or(|it| !matches!(it.phase, Phase::Announcing));
+        let count = line.iter().take_while(&mut has_left).count();
+        line.drain(..count);
+        self.turns.in_line -= count;
+        self.turns.woken.extend(line.front().filter(|_| count > 0));
+    }
+
+    pub fn advance_all(&mut self, wire: &mut Wire) -> bool {
+        let mut moved = false;
+        for _ in 0..self.turns.waiting.len().min(TRIED) {
+            let Some(handle) = self.turns.waiting.pop_front() else { break };
+            if let Some(transfer) = find(&mut self.transfers, handle) {
+                transfer.is_waiting = false;
+                self.turns.wake(handle);
+            }
+        }
+        while let Some(handle) = self.turns.woken.pop_front() {
+            moved |= self.advance(handle, wire);
+        }
+        self.replies.retain(|&(peer, header)| wire.send_empty(peer, header) == Ok(false));
+        moved
+    }
+}
