@@ -53,6 +53,8 @@ counters! {
     registrations,
     /// Collectives that went through an offload provider. Every rank of the communicator counts them.
     offloaded_calls,
+    /// Collectives that the provider refused, and that ran on zcoll's algorithms. Every rank counts these too.
+    refused_calls,
     /// Payload bytes sent by multicast.
     multicast_bytes,
     /// Payload bytes sent again over a reliable connection, because multicast had lost them.

@@ -40,7 +40,8 @@ struct Knock {
 
 const KNOCK: usize = size_of::<Knock>();
 /// The most callers kept waiting for their knock, unless that is over a quarter of the descriptors.
-const MOST_WAITING: usize = 256;
+/// Those that one call of `admit` lets in count too.
+const MOST_WAITING: usize = 32;
 /// A rank knocks at once. So a caller that has been silent this long makes way for another.
 const GRACE: Duration = Duration::from_millis(250);
 
@@ -48,6 +49,11 @@ impl Key {
     /// A key that follows from some text.
     pub fn derive(text: &str) -> Self {
         Self(SipHasher24::new().hash(text.as_bytes()).as_bytes())
+    }
+
+    /// The name of a rank's Unix socket.
+    pub fn name_of(&self, rank: usize) -> u64 {
+        SipHasher24::new_with_key(&self.0).hash(&(rank as u32).to_le_bytes()).as_u128() as u64
     }
 
     fn proof(&self, knock: &Knock, to: usize) -> [u8; 16] {
@@ -118,7 +124,8 @@ impl Gate {
         (self.is_full, self.shortage) = (false, None);
         for index in 0..self.listeners.len() {
             for _ in 0..MOST_WAITING {
-                let Some(socket) = self.accept(index) else { break };
+                let has_room = admitted.is_empty() || admitted.len() + self.waiting.len() < MOST_WAITING;
+                let Some(socket) = has_room.then(|| self.accept(index)).flatten() else { break };
                 let greeted =
                     self.banner.is_empty() || socket.send_with_flags(&self.banner, libc::MSG_NOSIGNAL).is_ok();
                 if greeted && socket.set_nonblocking(true).is_ok() {
@@ -186,7 +193,8 @@ mod tests {
 
     #[test]
     fn only_a_fresh_knock_with_the_key_is_admitted() {
-        let (key, (listener, name)) = (Key([1; 16]), net::listen_locally().unwrap());
+        let (key, name) = (Key([1; 16]), net::random().unwrap());
+        let listener = net::listen_locally(name).unwrap();
         let mut gate = Gate::new(key, 5, vec![listener], &[]);
         let good = key.knock(3, 5, Purpose::Data);
         let (stranger, misdirected) = (Key([2; 16]).knock(3, 5, Purpose::Data), key.knock(3, 4, Purpose::Data));
@@ -205,7 +213,8 @@ mod tests {
 
     #[test]
     fn silent_callers_hold_a_bounded_number_of_descriptors_and_keep_no_rank_out() {
-        let (key, (listener, name)) = (Key([1; 16]), net::listen_locally().unwrap());
+        let (key, name) = (Key([1; 16]), net::random().unwrap());
+        let listener = net::listen_locally(name).unwrap();
         let (mut gate, start) = (Gate::new(key, 5, vec![listener], &[]), Instant::now());
         let callers: Vec<_> = (0..MOST_WAITING + 2).map(|_| net::dial(&net::local_address(name)).unwrap()).collect();
         callers.last().unwrap().send(&key.knock(3, 5, Purpose::Data)).unwrap();

@@ -1,24 +1,16 @@
 //! Finding the job. A launcher gives only a rank, a size and a way to swap a few bytes.
 
 pub(crate) mod gate;
+mod job;
 pub(crate) mod net;
 mod pmi;
 mod pmix;
 mod rendezvous;
 mod tree;
 
+pub(crate) use self::job::Job;
 use crate::error::{Result, refuse};
 use crate::settings::Settings;
-
-/// Returns every rank's bytes in rank order. All ranks give the same number.
-pub(crate) type Allgather<'a> = Box<dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a>;
-
-/// This process's place in a job.
-pub(crate) struct Job<'a> {
-    pub rank: usize,
-    pub size: usize,
-    pub allgather: Allgather<'a>,
-}
 
 /// A launcher's table of keys and values.
 trait Store {

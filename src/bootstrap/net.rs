@@ -59,10 +59,9 @@ fn listen(address: &SockAddr) -> std::io::Result<Socket> {
     Ok(socket)
 }
 
-/// Listens on this host alone, under a fresh name.
-pub(crate) fn listen_locally() -> Result<(Socket, u64)> {
-    let name = random()?;
-    Ok((listen(&local_address(name)).cannot("listen on a Unix socket")?, name))
+/// Listens on this host alone, under a name that no stranger can foresee.
+pub(crate) fn listen_locally(name: u64) -> Result<Socket> {
+    listen(&local_address(name)).cannot("listen on a Unix socket")
 }
 
 /// Listens on the first free one of `ports`, or on any port.

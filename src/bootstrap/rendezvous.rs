@@ -2,16 +2,18 @@
 //!
 //! torchrun holds `MASTER_PORT` itself, so rank 0 takes the first free port of a short range
 //! beyond it. The others try each port and say nothing until they hear this job's banner.
+//! Rank 0 only introduces each to its neighbours in the tree, and hangs up on all but its own.
 
+use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use super::gate::{Gate, Key};
-use super::tree::{Edge, Tree, accept, patience};
+use super::tree::{Edge, Tree, accept, neighbours};
 use super::{net, number, place, variable};
-use crate::error::{Result, refuse};
+use crate::error::{Context, Result, refuse};
 use crate::settings::Settings;
 
 /// Jobs side by side often have consecutive master ports, so ours lie well past them.
@@ -45,32 +47,66 @@ pub(super) fn meet(settings: &Settings) -> Result<Tree> {
     let banner = Key::derive(&identity).0;
     let key = Key::derive(&format!("{identity} {:?}", settings.job_key));
 
+    // Many hosts map their own name to a loopback address, which is not what other hosts get for it.
+    let is_alias = master.parse::<IpAddr>().is_err()
+        && !master.eq_ignore_ascii_case("localhost")
+        && addresses.iter().all(IpAddr::is_loopback);
+
     if rank > 0 {
         let Some(stream) = find(&addresses, &ports, &banner, settings) else {
             refuse!(
                 Startup,
                 "rank 0 did not answer at {master}, ports {ports:?}, in {} s; check MASTER_ADDR, MASTER_PORT and WORLD_SIZE",
-                patience(settings).as_secs_f64()
+                settings.patience().as_secs_f64()
             );
         };
-        return Ok(Tree {
-            rank,
-            size,
-            parent: Some(Edge::open(stream.into(), key, rank, 0, settings)?),
-            children: Vec::new(),
-        });
+        let seen = stream.local_addr().cannot("read a socket's address")?.ip();
+        let is_chosen = is_alias || settings.tcp_interface.is_some();
+        let ip = if is_chosen { net::own_address(settings).unwrap_or(seen) } else { seen };
+        return report(stream, ip, key, (rank, size), settings).map(|edges| Tree::new(rank, size, edges));
     }
     let mut outcomes: Vec<_> = addresses.iter().map(|&ip| net::listen_on(ip, Some(ports.clone()))).collect();
-    // Many hosts map their own name to a loopback address, which is not what other hosts get for it.
-    let named = master.parse::<IpAddr>().is_err() && !master.eq_ignore_ascii_case("localhost");
-    if named && addresses.iter().all(IpAddr::is_loopback) {
+    if is_alias {
         outcomes.push(net::own_address(settings).and_then(|ip| net::listen_on(ip, Some(ports.clone()))));
     }
     if let Some(Err(cause)) = outcomes.first().filter(|_| outcomes.iter().all(Result::is_err)) {
         refuse!(Startup, "{cause}; MASTER_ADDR has to be the host of rank 0");
     }
     let gate = Gate::new(key, 0, outcomes.into_iter().flatten().map(|listener| listener.0).collect(), &banner);
-    Ok(Tree { rank, size, parent: None, children: accept(gate, 1..size, settings)? })
+    let mut doors = HashMap::new();
+    let introduce = |edge: Edge| {
+        doors.insert(edge.rank, String::from_utf8_lossy(&edge.receive()?).into_owned());
+        let earlier = neighbours(edge.rank, size).filter_map(|other| Some(format!("{other} {}\n", doors.get(&other)?)));
+        edge.send(earlier.collect::<String>().as_bytes())?;
+        Ok(neighbours(0, size).any(|child| child == edge.rank).then_some(edge))
+    };
+    accept(gate, (1..size).collect(), Vec::new(), settings, introduce).map(|edges| Tree::new(0, size, edges))
+}
+
+/// Tells rank 0 where this rank listens, calls the neighbours that came earlier, and waits for the others.
+fn report(
+    stream: TcpStream,
+    ip: IpAddr,
+    key: Key,
+    (rank, size): (usize, usize),
+    settings: &Settings,
+) -> Result<Vec<Edge>> {
+    let mut awaited: BTreeSet<_> = neighbours(rank, size).collect();
+    let (is_child, first) = (awaited.remove(&0), Edge::open(stream.into(), key, rank, 0, settings)?);
+    let door = (!awaited.is_empty()).then(|| net::listen_on(ip, settings.tcp_ports.clone())).transpose()?;
+    first.send(door.as_ref().map_or(String::new(), |door| door.1.to_string()).as_bytes())?;
+    let earlier = first.receive()?;
+    let mut edges = Vec::from_iter(is_child.then_some(first));
+    for line in String::from_utf8_lossy(&earlier).lines() {
+        let parse = |(other, address): (&str, &str)| Some((other.parse().ok()?, address.parse::<SocketAddr>().ok()?));
+        let Some((other, address)) = line.split_once(' ').and_then(parse) else {
+            refuse!(Startup, "the ranks differ in zcoll's protocol version; run the same build everywhere");
+        };
+        awaited.remove(&other);
+        edges.push(Edge::dial(&address.into(), key, rank, other, settings)?);
+    }
+    let gate = Gate::new(key, rank, door.into_iter().map(|door| door.0).collect(), &[]);
+    accept(gate, awaited, edges, settings, |edge| Ok(Some(edge)))
 }
 
 fn find(
@@ -84,7 +120,7 @@ fn find(
         stream.set_read_timeout(Some(BANNER_WAIT)).and_then(|()| stream.read_exact(&mut heard)).ok()?;
         (heard == *banner).then_some(stream)
     };
-    let deadline = Instant::now() + patience(settings);
+    let deadline = Instant::now() + settings.patience();
     while Instant::now() < deadline {
         let found = ports
             .clone()

@@ -1,10 +1,12 @@
 //! An allgather over a tree of sockets, so that each rank makes only a few launcher calls.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::os::fd::AsFd;
+use std::time::Instant;
 
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{SockAddr, Socket, Type};
 
 use super::gate::{Gate, Key, Purpose};
@@ -17,8 +19,8 @@ const FAN_OUT: usize = 8;
 pub(super) struct Tree {
     pub rank: usize,
     pub size: usize,
-    pub parent: Option<Edge>,
-    pub children: Vec<Edge>,
+    parent: Option<Edge>,
+    children: Vec<Edge>,
 }
 
 /// In place of a length, it says that the words for a fault follow.
@@ -26,17 +28,13 @@ const FAULT: [u8; 4] = [0xff; 4];
 
 /// A blocking connection to another rank.
 pub(super) struct Edge {
-    rank: usize,
+    pub rank: usize,
     socket: Socket,
-}
-
-pub(super) fn patience(settings: &Settings) -> Duration {
-    Duration::from_secs(settings.startup_timeout as u64).min(settings.timeout.unwrap_or(Duration::MAX))
 }
 
 impl Edge {
     fn new(rank: usize, socket: Socket, settings: &Settings) -> Result<Self> {
-        let patience = Some(patience(settings));
+        let patience = Some(settings.patience());
         let set = socket
             .set_nonblocking(false)
             .and(socket.set_read_timeout(patience))
@@ -51,6 +49,21 @@ impl Edge {
         edge.write(&key.knock(from, to, Purpose::Startup)).map(|()| edge)
     }
 
+    /// Calls a rank that is known to listen.
+    pub fn dial(address: &SockAddr, key: Key, from: usize, to: usize, settings: &Settings) -> Result<Self> {
+        let socket = Socket::new(address.domain(), Type::STREAM, None).cannot("open a socket")?;
+        if let Err(cause) = socket.connect_timeout(address, settings.patience()) {
+            let at = address.as_socket().map_or("this host".into(), |address| address.to_string());
+            refuse!(Startup, "cannot reach rank {to} at {at}: {cause}; check ZCOLL_TCP_INTERFACE and ZCOLL_TCP_PORTS");
+        }
+        Self::open(socket, key, from, to, settings)
+    }
+
+    fn has_ended(&self) -> bool {
+        let hung_up = PollFlags::from_bits_retain(libc::POLLRDHUP);
+        poll(&mut [PollFd::new(self.socket.as_fd(), hung_up)], PollTimeout::ZERO) == Ok(1)
+    }
+
     fn write(&self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             match self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
@@ -62,11 +75,11 @@ impl Edge {
         Ok(())
     }
 
-    fn send(&self, bytes: &[u8]) -> Result<()> {
+    pub fn send(&self, bytes: &[u8]) -> Result<()> {
         self.write(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())
     }
 
-    fn receive(&self) -> Result<Vec<u8>> {
+    pub fn receive(&self) -> Result<Vec<u8>> {
         let mut len = [0; 4];
         (&self.socket).read_exact(&mut len).map_err(|cause| self.lost(&cause))?;
         if len == FAULT {
@@ -85,48 +98,72 @@ impl Edge {
     }
 }
 
-/// Waits for each of `ranks` to come through the gate.
-pub(super) fn accept(mut gate: Gate, ranks: std::ops::Range<usize>, settings: &Settings) -> Result<Vec<Edge>> {
-    let deadline = Instant::now() + patience(settings);
-    let mut edges = std::collections::BTreeMap::new();
-    while edges.len() < ranks.len() {
+/// A rank's parent, if it has one, and its children.
+pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    rank.checked_sub(1).map(|before| before / FAN_OUT).into_iter().chain(children(rank, size))
+}
+
+fn children(rank: usize, size: usize) -> std::ops::Range<usize> {
+    (rank * FAN_OUT + 1).min(size)..(rank * FAN_OUT + 1 + FAN_OUT).min(size)
+}
+
+/// Waits for each of `ranks` to come through the gate, and gives it to `serve`. It returns the edges that
+/// `serve` keeps, after the `known` ones. If one of those ends, so does the wait.
+pub(super) fn accept(
+    mut gate: Gate,
+    mut ranks: BTreeSet<usize>,
+    mut known: Vec<Edge>,
+    settings: &Settings,
+    mut serve: impl FnMut(Edge) -> Result<Option<Edge>>,
+) -> Result<Vec<Edge>> {
+    let deadline = Instant::now() + settings.patience();
+    while !ranks.is_empty() {
         if Instant::now() > deadline {
-            let missing: Vec<_> = ranks.filter(|rank| !edges.contains_key(rank)).take(8).collect();
             refuse!(
                 Startup,
-                "ranks {missing:?} did not connect in {} s; check that they started, and ZCOLL_TCP_INTERFACE and ZCOLL_JOB_KEY",
-                patience(settings).as_secs_f64()
+                "ranks {:?} did not connect in {} s; check that they started, and ZCOLL_TCP_INTERFACE and ZCOLL_JOB_KEY",
+                ranks.iter().take(8).collect::<Vec<_>>(),
+                settings.patience().as_secs_f64()
             );
         }
         let _ = poll(&mut gate.descriptors().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(), 100u8);
         for caller in gate.admit() {
-            if !ranks.contains(&caller.rank) || edges.contains_key(&caller.rank) {
+            if !ranks.remove(&caller.rank) {
                 refuse!(Startup, "a second process claims to be rank {}; give each its own rank", caller.rank);
             }
-            edges.insert(caller.rank, Edge::new(caller.rank, caller.socket, settings)?);
+            known.extend(serve(Edge::new(caller.rank, caller.socket, settings)?)?);
         }
         if let Some(cause) = gate.shortage.as_ref().filter(|_| !gate.has_callers()) {
             return Err(crate::descriptors::refusal("let the other ranks connect", cause));
         }
+        if let Some(edge) = known.iter().find(|edge| edge.has_ended()) {
+            return Err(edge.lost(&ErrorKind::UnexpectedEof.into()));
+        }
     }
-    Ok(edges.into_values().collect())
+    Ok(known)
 }
 
 impl Tree {
+    /// `edges` lead to all of the rank's neighbours.
+    pub fn new(rank: usize, size: usize, edges: Vec<Edge>) -> Self {
+        let (mut above, children): (Vec<_>, _) = edges.into_iter().partition(|edge| edge.rank < rank);
+        Self { rank, size, parent: above.pop(), children }
+    }
+
     pub fn alone() -> Self {
-        Self { rank: 0, size: 1, parent: None, children: Vec::new() }
+        Self::new(0, 1, Vec::new())
     }
 
     /// Meets the neighbours through a launcher's store, which also carries the tree's key.
     pub fn over_store(store: &mut dyn Store, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
-        let children = (rank * FAN_OUT + 1).min(size)..(rank * FAN_OUT + 1 + FAN_OUT).min(size);
+        let children = children(rank, size);
         let host = format!("{:x}", net::host_id()?);
         store.put("host", &host)?;
         store.fence()?;
 
         // A TCP port is opened only for a child on another host.
-        let (key, (local, name)) = (Key(net::random()?), net::listen_locally()?);
-        let (mut listeners, mut remote) = (vec![local], "-".to_owned());
+        let (key, name) = (Key(net::random()?), net::random::<u64>()?);
+        let (mut listeners, mut remote) = (vec![net::listen_locally(name)?], "-".to_owned());
         for child in children.clone() {
             if store.get(child, "host")? != host && listeners.len() == 1 {
                 let (listener, address) = net::listen_on(net::own_address(settings)?, settings.tcp_ports.clone())?;
@@ -137,24 +174,16 @@ impl Tree {
         store.put("door", &hex::encode(format!("{host} {} {name} {remote}", hex::encode(key.0))))?;
         store.fence()?;
 
-        let parent = rank.checked_sub(1).map(|before| before / FAN_OUT).map(|parent| {
+        let parent = neighbours(rank, size).find(|&other| other < rank).map(|parent| {
             let Some((key, address)) = read_door(&store.get(parent, "door")?, &host) else {
                 refuse!(Startup, "the launcher returned a damaged address for rank {parent}");
             };
-            let socket = Socket::new(address.domain(), Type::STREAM, None).cannot("open a socket")?;
-            if let Err(cause) = socket.connect_timeout(&address, patience(settings)) {
-                let at = address.as_socket().map_or("this host".into(), |address| address.to_string());
-                refuse!(
-                    Startup,
-                    "cannot reach rank {parent} at {at}: {cause}; check ZCOLL_TCP_INTERFACE and ZCOLL_TCP_PORTS"
-                );
-            }
-            Edge::open(socket, key, rank, parent, settings)
+            Edge::dial(&address, key, rank, parent, settings)
         });
         // The launcher knows of a child that has died, which a parent would wait for in vain.
         store.fence()?;
-        let parent = parent.transpose()?;
-        Ok(Self { rank, size, parent, children: accept(Gate::new(key, rank, listeners, &[]), children, settings)? })
+        let (gate, known) = (Gate::new(key, rank, listeners, &[]), Vec::from_iter(parent.transpose()?));
+        Ok(Self::new(rank, size, accept(gate, children.collect(), known, settings, |edge| Ok(Some(edge)))?))
     }
 
     /// A fault is passed on to the neighbours, so that every rank names the one at its root.

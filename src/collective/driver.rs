@@ -5,7 +5,7 @@ use futures_lite::future::try_zip;
 use super::algorithm::{direct, pairwise, prefix};
 use super::executor::{Executor, Stage};
 use super::node::{Node, Turn};
-use super::offloaded::Offloaded;
+use super::offloaded::{Offloaded, hand_over};
 use super::schedule::{Buf, Data, Pieces, Runner, Step};
 use super::select::Selector;
 use super::topology::{Team, Topology};
@@ -179,9 +179,9 @@ impl<'a> Driver<'a> {
                     return Ok(());
                 };
                 let data = data.slice(range);
-                match &mut offload {
-                    Some(offload) => offload.run(Task::Bcast, team.root_place, data, data, &|_| 0).await,
-                    None => selector.run_bcast(family, executor, data, team.root_place).await,
+                match hand_over(&mut offload, (Task::Bcast, team.root_place), [data; 2], &|_| 0).await? {
+                    true => Ok(()),
+                    false => selector.run_bcast(family, executor, data, team.root_place).await,
                 }
             };
             let within = async {
@@ -209,10 +209,10 @@ impl<'a> Driver<'a> {
                 node.reduce(turn, reducer, &stage.region(own), &stage.region(result), Some(*leader)).await?;
                 own = result;
             }
-            match (&mut offload, &mut executor) {
-                (Some(offload), _) => offload.run(Task::Reduce, team.root_place, own, result, &|_| 0).await?,
-                (None, Some(executor)) => selector.run_reduce(family, executor, own, result, team.root_place).await?,
-                (None, None) => {}
+            if let Some(executor) = &mut executor
+                && !hand_over(&mut offload, (Task::Reduce, team.root_place), [own, result], &|_| 0).await?
+            {
+                selector.run_reduce(family, executor, own, result, team.root_place).await?;
             }
             // A provider's leaders are fixed, so the result may have yet to reach the root.
             if let Some((node, leader)) =
@@ -227,11 +227,10 @@ impl<'a> Driver<'a> {
     async fn reduce_scatter(&mut self, input: Data, output: Data) -> Result<()> {
         let stage @ Stage { group, plan, .. } = self.stage;
         let selector = Selector::new(&group.engine, group.size(), plan.reducer.as_ref());
-        if let Some(offload) = self.offload.as_mut().filter(|offload| offload.task == Task::ReduceScatter) {
-            let start =
-                |rank| if rank == group.size() { input.len } else { plan.input().range(rank, group.size()).start };
-            offload.run(Task::ReduceScatter, 0, input, output, &start).await?;
-            log(stage, format_args!("Pairwise"), &self.offload);
+        let mut whole = self.offload.take_if(|offload| offload.task == Task::ReduceScatter);
+        let start = |rank| if rank == group.size() { input.len } else { plan.input().range(rank, group.size()).start };
+        if hand_over(&mut whole, (Task::ReduceScatter, 0), [input, output], &start).await? {
+            log(stage, format_args!("Pairwise"), &whole);
             return Ok(());
         }
         if self.offload.is_none() && selector.reduce_scatter_is_pairwise(input.len) {
@@ -269,10 +268,10 @@ impl<'a> Driver<'a> {
         let family = selector.allgather(output.len);
         log(stage, family, &offload);
         let start = |place| if place == team.size { output.len } else { block(team.rank(place)).start };
-        match (&mut offload, &mut executor) {
-            (Some(offload), _) => offload.run(Task::Allgather, 0, output, output, &start).await?,
-            (None, Some(executor)) => selector.run_allgather(family, executor, output, start).await?,
-            (None, None) => {}
+        if let Some(executor) = &mut executor
+            && !hand_over(&mut offload, (Task::Allgather, 0), [output; 2], &start).await?
+        {
+            selector.run_allgather(family, executor, output, start).await?;
         }
         if let Some((node, leader)) = node {
             for range in [0..start(team.place), start(team.place + 1)..output.len] {

@@ -97,7 +97,12 @@ impl Lane {
         }
         let Self { topology, node, temps, pending, offload } = self;
         let stage = Stage { group, plan, temps, digest };
-        let offload = offload.as_mut().and_then(|offload| Offloaded::new(stage, topology, offload));
-        Driver { stage, topology, node: node.as_mut(), pending, offload }.run().await
+        let mut offloaded = offload.as_mut().and_then(|offload| Offloaded::new(stage, topology, offload));
+        let offload = offloaded.as_mut().map(Offloaded::reborrow);
+        Driver { stage, topology, node: node.as_mut(), pending, offload }.run().await?;
+        match offloaded {
+            Some(offloaded) => offloaded.finish(node.as_mut()).await,
+            None => Ok(()),
+        }
     }
 }

@@ -4,13 +4,14 @@
 
 use super::algorithm::ring;
 use super::executor::{Executor, Stage};
+use super::node::{Node, Turn};
 use super::schedule::{Data, Runner, share_start};
 use super::select::Selector;
 use super::topology::Topology;
 use crate::datatype::{Makeup, Primitive};
 use crate::engine::Kind;
 use crate::error::Result;
-use crate::offload::{Arithmetic, Offload, Request, Task};
+use crate::offload::{Answer, Arithmetic, Offload, Request, Shape, Task};
 use crate::settings::Family;
 use crate::transport::shm::Stamp;
 
@@ -48,12 +49,33 @@ impl<'a> Offloaded<'a> {
         let (task, arithmetic) = match plan.kind {
             // An empty message may have no primitive on one rank and some on another.
             _ if len == 0 => return None,
-            _ if offload.offers.has(task, arithmetic) => (task, arithmetic),
-            Kind::Allreduce if offload.ends_allreduce && (keeps_order || !is_ordered) => (Task::Bcast, None),
+            _ if offload.may_take(task, arithmetic) => (task, arithmetic),
+            Kind::Allreduce if offload.is_multicast && (keeps_order || !is_ordered) => (Task::Bcast, None),
             _ => return None,
         };
-        offload.tally.offloaded_calls.add(1);
-        Some(Self { stage, offload, task, arithmetic })
+        let offloaded = Self { stage, offload, task, arithmetic };
+        let shape = offloaded.shape();
+        offloaded.offload.begin(&shape).then_some(offloaded)
+    }
+
+    fn shape(&self) -> Shape {
+        (self.stage.plan.summary.shape(), self.arithmetic)
+    }
+
+    fn stamp(&self) -> Stamp {
+        Stamp { digest: self.stage.digest, signature: self.stage.plan.signature }
+    }
+
+    /// After a call that was rehearsed, each leader tells its node how that went.
+    pub async fn finish(self, node: Option<&mut Node>) -> Result<()> {
+        let Some(answer) = self.offload.rehearsal.take() else { return Ok(()) };
+        let (mut code, shape) = (answer as u8, self.shape());
+        if let Some(node) = node {
+            let turn = Turn { group: self.stage.group, stamp: self.stamp() };
+            node.bcast(turn, &crate::ViewMut::from(&mut code).message.region, 0).await?;
+        }
+        self.offload.remember(shape, [Answer::Takes, Answer::Refuses, Answer::Stuck][usize::from(code)]);
+        Ok(())
     }
 
     pub fn reborrow(&mut self) -> Offloaded<'_> {
@@ -72,22 +94,22 @@ impl<'a> Offloaded<'a> {
         }
     }
 
-    /// `root` is a place among the leaders, and `start` gives their blocks.
-    pub async fn run(
+    /// `root` is a place among the leaders, and `start` gives their blocks. Returns `false` on the leaders if it is refused.
+    async fn run(
         &mut self,
         task: Task,
         root: usize,
         input: Data,
         output: Data,
         start: &(dyn Fn(usize) -> usize + Sync),
-    ) -> Result<()> {
-        let (Stage { group, plan, digest, .. }, arithmetic) = (self.stage, self.arithmetic);
+    ) -> Result<bool> {
+        let (Stage { group, plan, .. }, arithmetic) = (self.stage, self.arithmetic);
         let (input, output) = (&self.stage.region(input), &self.stage.region(output));
-        let (stamp, lease) = (Stamp { digest, signature: plan.signature }, plan.lease.as_deref());
+        let (stamp, lease) = (self.stamp(), plan.lease.as_deref());
         self.offload.run(group, Request { task, arithmetic, root, input, output, start, stamp, lease }).await
     }
 
-    /// The leaders' part of an allreduce. A provider that cannot reduce hands out what they have reduced.
+    /// The leaders' part of an allreduce. Multicast, which refuses nothing, hands out what they have reduced.
     pub async fn allreduce(
         &mut self,
         selector: &Selector,
@@ -97,19 +119,35 @@ impl<'a> Offloaded<'a> {
         output: Data,
     ) -> Result<()> {
         if self.task != Task::Bcast {
-            return self.run(self.task, 0, input, output, &|_| 0).await;
+            return match self.run(self.task, 0, input, output, &|_| 0).await? {
+                true => Ok(()),
+                false => selector.run_allreduce(family, executor, input, output).await,
+            };
         }
         if family == Family::Ring {
             let leaders = executor.size();
             let start = |place| share_start(output.len, selector.unit, leaders, place);
             ring::reduce_scatter(executor, input, output, start).await?;
-            return self.run(Task::Allgather, 0, output, output, &start).await;
+            return self.run(Task::Allgather, 0, output, output, &start).await.map(drop);
         }
         for range in selector.segments(input.len).iter() {
             selector
                 .run_reduce(selector.reduce(input.len), executor, input.slice(range.clone()), output.slice(range), 0)
                 .await?;
         }
-        self.run(Task::Bcast, 0, output, output, &|_| 0).await
+        self.run(Task::Bcast, 0, output, output, &|_| 0).await.map(drop)
+    }
+}
+
+/// Whether there is a provider, and it has done this part of the call. See [`Offloaded::run`].
+pub(super) async fn hand_over(
+    offload: &mut Option<Offloaded<'_>>,
+    (task, root): (Task, usize),
+    [input, output]: [Data; 2],
+    start: &(dyn Fn(usize) -> usize + Sync),
+) -> Result<bool> {
+    match offload {
+        Some(offload) => offload.run(task, root, input, output, start).await,
+        None => Ok(false),
     }
 }

@@ -157,17 +157,13 @@ impl Comm {
     /// # Ok::<(), zcoll::Error>(())
     /// ```
     pub fn split(&mut self, colour: u64, key: i64) -> Result<Self> {
-        self.split_plainly(colour, key)?.with_provider()
-    }
-
-    fn split_plainly(&mut self, colour: u64, key: i64) -> Result<Self> {
         let mut all = vec![[0; 2]; self.size()];
         let standing =
             self.reserve(colour, View::from(&[colour as i64, key]).into(), ViewMut::from(&mut all).into())?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][0] == colour as i64).collect();
         ranks.sort_by_key(|&rank| all[rank][1]);
         let members = ranks.into_iter().map(|rank| self.group.members[rank]).collect();
-        Ok(Self::new(Group::new(self.group.engine.clone(), standing, members), self.chosen.clone()))
+        Self::new(Group::new(self.group.engine.clone(), standing, members), self.chosen.clone()).with_provider()
     }
 
     /// Collectively makes a communicator of the same ranks, whose calls and messages are its own.

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::Comm;
 use crate::bootstrap::Job;
-use crate::engine::{Devices, Engine};
+use crate::engine::{Devices, Engine, Group};
 use crate::error::{Error, Result, refuse};
 use crate::offload::Chosen;
 use crate::settings::Settings;
@@ -27,13 +27,18 @@ extern "C" fn close_at_exit() {
     }
 }
 
-fn join() -> Result<Comm> {
+/// The origin and its first duplicate. That one is made over the launcher's exchange, which opens no connection.
+fn join() -> Result<[Comm; 2]> {
     let settings = Settings::from_env()?;
-    let origin = Comm::start_rank(Job::find(&settings)?, settings, &verbs::open_all)?;
+    let mut job = Job::find(&settings)?;
+    let origin = Comm::start_rank(&mut job, settings, &verbs::open_all)?;
+    let (group, chosen) = (&origin.group, origin.chosen.clone());
+    let first = Comm::new(Group::new(group.engine.clone(), group.reserve(0, 0), group.members.clone()), chosen);
+    job.agree(Ok(()))?;
     TO_CLOSE.get_or_init(|| origin.group.engine.clone());
     // SAFETY: the handler takes nothing, and does not unwind.
     unsafe { libc::atexit(close_at_exit) };
-    Ok(origin)
+    Ok([origin, first])
 }
 
 impl Comm {
@@ -43,7 +48,13 @@ impl Comm {
     /// `--mpi=pmix`, and the variables that torchrun sets. The call is collective. A later call
     /// gives another communicator of the same ranks.
     pub fn world() -> Result<Self> {
-        ORIGIN.lock().get_or_insert_with(join).as_mut().map_err(|error| error.clone())?.dup()
+        let mut kept = ORIGIN.lock();
+        if let Some(origin) = &mut *kept {
+            return origin.as_mut().map_err(|error| error.clone())?.dup();
+        }
+        let [origin, first] = join().inspect_err(|error| *kept = Some(Err(error.clone())))?;
+        *kept = Some(Ok(origin));
+        first.with_provider()
     }
 
     /// Makes a job of its own out of ranks that can already talk, for embedding in another runtime.
@@ -70,13 +81,13 @@ impl Comm {
         let allgather = Box::new(|mine: &[u8]| {
             allgather(mine).map_err(|cause| Error::Startup(format!("the allgather failed: {cause}")))
         });
-        Self::start_rank(Job { rank, size, allgather }, settings, &verbs::open_all)?.with_provider()
+        Self::start_rank(&mut Job { rank, size, allgather }, settings, &verbs::open_all)?.with_provider()
     }
 
     /// The communicator has yet to start its provider.
-    pub(super) fn start_rank(mut job: Job, settings: Settings, devices: Devices) -> Result<Self> {
-        let group = Engine::start(&mut job, settings, devices)?;
-        let chosen = Chosen::for_job(&group.engine, &mut job)?;
+    pub(super) fn start_rank(job: &mut Job, settings: Settings, devices: Devices) -> Result<Self> {
+        let group = Engine::start(job, settings, devices)?;
+        let chosen = Chosen::for_job(&group.engine, job)?;
         Ok(Self::new(group, chosen))
     }
 }

@@ -101,6 +101,12 @@ impl Summary {
         })
     }
 
+    /// What is equal on all ranks in a call that has yet to be recorded, but for its root.
+    pub fn shape(&self) -> [u64; 3] {
+        let [first, bytes, _, counts] = Self { root: NO_ROOT, ..*self }.words();
+        [first, bytes, counts]
+    }
+
     /// Whether the two are the same call. Their digests may still show that earlier ones were not.
     pub fn is_like(&self, other: &Self) -> bool {
         self.words()[..2] == other.words()[..2] && compatible(self.signature, other.signature)

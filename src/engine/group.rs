@@ -13,6 +13,14 @@ use crate::transport::control::{Notice, Subject};
 /// The low bits of a context tell a communicator's kinds of traffic apart.
 const KINDS_OF_TRAFFIC: u64 = 4;
 
+/// A node's segments are handed down a tree of this many branches, which bounds a rank's connections.
+const HEIRS: usize = 32;
+
+/// Those of a node's `ranks`, which are in order, that get its segments from `rank`.
+pub(super) fn heirs(ranks: &[usize], rank: usize) -> &[usize] {
+    ranks[1..].chunks(HEIRS).nth(ranks.partition_point(|&other| other < rank)).unwrap_or_default()
+}
+
 /// It lives as long as the communicator or any request on it.
 pub(crate) struct Group {
     pub engine: Arc<Engine>,
@@ -120,13 +128,16 @@ impl Group {
 
     /// Collective among `neighbours`, the ranks of this node: the first makes a segment, and all map it.
     pub async fn share(&self, neighbours: &[usize], len: usize) -> Result<Segment> {
-        if neighbours[0] != self.rank {
-            let first = self.job_rank(neighbours[0]);
-            let look = || self.standing.boards.lock().remove(&first).map_or(Wait::For(first), Wait::Ready);
-            return Segment::open(&self.until(Waiting::Collective, look).await??);
-        }
-        let (segment, descriptor) = Segment::create(len)?;
-        for &rank in &neighbours[1..] {
+        let (segment, descriptor) = match neighbours.partition_point(|&rank| rank < self.rank).checked_sub(1) {
+            None => Segment::create(len)?,
+            Some(before) => {
+                let giver = self.job_rank(neighbours[before / HEIRS]);
+                let look = || self.standing.boards.lock().remove(&giver).map_or(Wait::For(giver), Wait::Ready);
+                let descriptor = self.until(Waiting::Collective, look).await??;
+                (Segment::open(&descriptor)?, descriptor)
+            }
+        };
+        for &rank in heirs(neighbours, self.rank) {
             let notice = Notice::new(Subject::Board, self.standing.context, ());
             self.engine.control.pass(self.job_rank(rank), notice, descriptors::duplicate(&descriptor)?);
         }

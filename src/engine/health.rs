@@ -59,6 +59,8 @@ struct State {
 pub(crate) struct Health {
     control: Arc<Control>,
     bell: Arc<Bell>,
+    /// The ranks that get the node's bell from this one.
+    heirs: Vec<usize>,
     inbox: Arc<SegQueue<Event>>,
     packets_out: Arc<[AtomicU64]>,
     state: Mutex<State>,
@@ -127,11 +129,12 @@ impl Health {
     pub fn new(
         control: Arc<Control>,
         bell: Arc<Bell>,
+        heirs: Vec<usize>,
         inbox: Arc<SegQueue<Event>>,
         packets_out: Arc<[AtomicU64]>,
     ) -> Self {
         let (state, meetings, attendant) = Default::default();
-        Self { control, bell, inbox, packets_out, state, meetings, attendant }
+        Self { control, bell, heirs, inbox, packets_out, state, meetings, attendant }
     }
 
     pub fn open(&self, context: u64) -> Arc<Standing> {
@@ -238,6 +241,11 @@ impl Health {
         }
     }
 
+    pub(super) fn hand_down_bell(&self, descriptor: &OwnedFd) -> Result<()> {
+        let pass = |rank, copy| self.control.pass(rank, Notice::new(Subject::Bell, 0, ()), copy);
+        self.heirs.iter().try_for_each(|&rank| crate::descriptors::duplicate(descriptor).map(|copy| pass(rank, copy)))
+    }
+
     /// Gives this process's heap to a rank of the node, once.
     pub fn lend_heap(&self, rank: usize) -> Result<()> {
         if self.state.lock().lent_to.insert(rank) {
@@ -272,7 +280,7 @@ impl Health {
     fn read(&self, from: usize, notice: Notice, descriptor: Option<OwnedFd>) {
         let standing = self.state.lock().open.get(&notice.context).cloned();
         match (notice.subject(), standing) {
-            (Some(Subject::Ring | Subject::QueuePair | Subject::Ready), _) => {
+            (Some(Subject::Ring | Subject::QueuePair | Subject::Ready | Subject::Trial), _) => {
                 self.inbox.push(Event::Notice { from, notice, descriptor });
                 self.wake_here();
             }
@@ -283,7 +291,7 @@ impl Health {
                 drop(self.state.lock().heaps.insert(from, descriptor.map(Arc::new).ok_or_else(descriptor_lost)))
             }
             // With no bell, sleeps end by their time limit alone.
-            (Some(Subject::Bell), _) => drop(descriptor.map(|descriptor| self.bell.hang(&descriptor))),
+            (Some(Subject::Bell), _) => drop(descriptor.map(|it| self.bell.hang(&it).and(self.hand_down_bell(&it)))),
             (Some(Subject::Waiting), standing) => self.answer(from, &notice, standing.as_deref()),
             (Some(Subject::Alive), standing) => {
                 if let Some(mut behind) = standing.as_ref().map(|standing| standing.behind.lock()) {

@@ -95,18 +95,19 @@ impl Engine {
             return None;
         }
         let outcome = self
-            .keys_of_buffer(&region.span())
+            .keys_of_buffer(&region.span(), Access::Write)
             .or_else(|| goes_zero_copy(false).then(|| cache.keys_for(region, access)))?;
         self.counted(outcome, "staging a buffer")
     }
 
     /// Keys by which other ranks' devices reach these addresses of a `Buffer`, if it can be registered.
     pub fn expose(&self, addresses: &Range<usize>) -> Option<Arc<dyn Registration>> {
-        self.counted(self.keys_of_buffer(addresses)?, "serving a window by messages").map(|found| found.keys)
+        self.counted(self.keys_of_buffer(addresses, Access::Window)?, "serving a window by messages")
+            .map(|found| found.keys)
     }
 
-    fn keys_of_buffer(&self, addresses: &Range<usize>) -> Option<Result<Keys>> {
-        let outcome = heap::registration(addresses, &(self.cache.clone()? as Arc<dyn Registrar>))?;
+    fn keys_of_buffer(&self, addresses: &Range<usize>, access: Access) -> Option<Result<Keys>> {
+        let outcome = heap::registration(addresses, &(self.cache.clone()? as Arc<dyn Registrar>), access)?;
         Some(outcome.map(|(keys, is_new)| Keys { keys, is_new, is_kept: true }))
     }
 

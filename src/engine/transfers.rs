@@ -95,15 +95,15 @@ impl<'a> Transfers<'a> {
 
     /// Waits for the transfers of a step of a collective. An error fails the communicator.
     pub async fn finish(&mut self) -> Result<()> {
-        self.finish_while(|| Ok(())).await
+        self.finish_while(|| Ok(())).await.map(drop)
     }
 
-    /// [`finish`](Self::finish), with other work done at each look.
-    pub async fn finish_while(&mut self, mut work: impl FnMut() -> Result<()>) -> Result<()> {
-        let group = self.group;
-        let look = || work().map_or_else(|error| Wait::Ready(Err((error, None))), |()| self.look(&mut None));
+    /// [`finish`](Self::finish), with other work done at each look. It returns what was last received.
+    pub async fn finish_while(&mut self, mut work: impl FnMut() -> Result<()>) -> Result<Option<Receipt>> {
+        let (group, mut receipt) = (self.group, None);
+        let look = || work().map_or_else(|error| Wait::Ready(Err((error, None))), |()| self.look(&mut receipt));
         match group.until(Waiting::Collective, look).await? {
-            Ok(()) => Ok(()),
+            Ok(()) => Ok(receipt),
             Err((error @ Error::Mismatch(_), Some(peer))) => {
                 let (digest, signature) = group.engine.endpoint.lock().misfit();
                 Err(Box::pin(group.disagree(peer, Some(Stamp { digest, signature }), error)).await)

@@ -35,6 +35,7 @@ struct Entry {
 }
 
 struct Kept {
+    access: Access,
     by: Weak<dyn Registrar>,
     registration: Arc<dyn Registration>,
 }
@@ -173,15 +174,18 @@ pub(crate) fn offset_of(addresses: &Range<usize>) -> Option<usize> {
 pub(crate) fn registration(
     addresses: &Range<usize>,
     registrar: &Arc<dyn Registrar>,
+    access: Access,
 ) -> Option<Result<(Arc<dyn Registration>, bool)>> {
     let heap = read();
     let (start, entry) = heap.find(addresses)?;
     let (mut kept, by) = (entry.registrations.lock(), Arc::downgrade(registrar));
-    if let Some(known) = kept.iter().find(|known| known.by.ptr_eq(&by)) {
+    if let Some(known) =
+        kept.iter().find(|known| known.by.ptr_eq(&by) && [access, Access::Window].contains(&known.access))
+    {
         return Some(Ok((known.registration.clone(), false)));
     }
-    Some(registrar.clone().register(start..start + entry.len, Access::Write).map(|registration| {
-        kept.push(Kept { by, registration: registration.clone() });
+    Some(registrar.clone().register(start..start + entry.len, access).map(|registration| {
+        kept.push(Kept { by, access, registration: registration.clone() });
         (registration, true)
     }))
 }

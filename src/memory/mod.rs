@@ -25,6 +25,8 @@ pub(crate) enum Access {
     Read,
     /// Read and write it, for this rank or for a peer.
     Write,
+    /// The same, with writes landing in the order in which they came. No completion here stands between a window's.
+    Window,
     /// Read and write it for this rank alone.
     Local,
 }

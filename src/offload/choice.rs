@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::ucc;
+use super::ucc::{self, Ucc};
 use crate::bootstrap::Job;
-use crate::engine::{Engine, fixed, unfixed};
+use crate::engine::Engine;
 use crate::error::{Error, Result, refuse};
 use crate::settings::{Offloading, Settings};
 use crate::transport::verbs::{self, Choice};
@@ -12,50 +12,40 @@ use crate::transport::verbs::{self, Choice};
 /// A job's provider, from which each communicator starts its own.
 #[derive(Clone)]
 pub(crate) enum Chosen {
-    Ucc(Arc<ucc::Context>),
+    Ucc(Arc<Ucc>),
     Multicast,
 }
 
-/// Every rank gives a digest of its settings, or why it cannot go on. The first fault is everyone's.
-fn agree(job: &mut Job, own: Result<u64, &Error>) -> Result<Result<(), String>> {
-    const WHY: usize = 300;
-    let why: [u8; WHY] = fixed(&own.err().map(Error::to_string).unwrap_or_default());
-    let all = (job.allgather)(&[&own.unwrap_or(0).to_le_bytes()[..], &why].concat())?;
-    let cards = || all.chunks(8 + WHY).map(|card| card.split_at(8)).enumerate();
-    let failed =
-        cards().find(|(_, card)| card.1[0] != 0).map(|(rank, card)| format!("on rank {rank}, {}", unfixed(card.1)));
-    let differs = cards().find(|(_, card)| card.0 != &all[..8]);
-    let differs =
-        differs.map(|(rank, _)| format!("the UCC_* variables differ between ranks 0 and {rank}; set them alike"));
-    Ok(failed.or(differs).map_or(Ok(()), Err))
-}
-
-fn start_ucc(engine: &Arc<Engine>, job: &mut Job, only_sharp: bool) -> Result<Result<ucc::Context, String>> {
-    let opened = ucc::Opened::new(&engine.settings, only_sharp);
-    if let Err(why) = agree(job, opened.as_ref().map(|_| ucc::settings_digest()))? {
-        return Ok(Err(why));
+/// Loads UCC on every rank, since any may come to lead a node. Only a job that ends for lack of it hears why.
+fn load_ucc(engine: &Engine, job: &mut Job, only_sharp: bool) -> Result<Option<Ucc>> {
+    let loaded = Ucc::load(&engine.settings, only_sharp).and_then(|ucc| match !only_sharp || ucc.has_sharp_layer() {
+        true => Ok(ucc),
+        false => Err(Error::Offload("UCC has no tl/sharp layer".into())),
+    });
+    let digests = job.exchange(&loaded.as_ref().map_or(0, |_| ucc::settings_digest() | 1))?;
+    let own = loaded.as_ref().err().map(Error::to_string).unwrap_or_default();
+    let why = match (digests.iter().position(|&each| each == 0), digests.iter().position(|&each| each != digests[0])) {
+        (None, None) => return loaded.map(Some),
+        (Some(rank), _) if only_sharp => format!("rank {rank} lacks SHARP. {own}"),
+        (Some(rank), _) => job.reason_of(rank, &own)?,
+        (_, Some(rank)) => format!("the UCC_* variables differ between ranks 0 and {rank}; set them alike"),
+    };
+    if !only_sharp {
+        refuse!(Offload, "ZCOLL_OFFLOAD is ucc, but {why}");
     }
-    let context = opened?.into_context(engine.clone(), job.rank, job.size, &mut job.allgather);
-    match agree(job, context.as_ref().map(|_| 0))? {
-        Ok(()) => context.map(Ok),
-        Err(why) => Ok(Err(why)),
-    }
+    tracing::debug!("no offload: {why}");
+    Ok(None)
 }
 
 impl Chosen {
     /// Collective over the job, through its start-up exchange.
-    pub fn for_job(engine: &Arc<Engine>, job: &mut Job) -> Result<Option<Self>> {
+    pub fn for_job(engine: &Engine, job: &mut Job) -> Result<Option<Self>> {
         match engine.settings.offload {
             Offloading::Off => Ok(None),
             Offloading::Auto if engine.nodes.iter().all(|&node| node == 0) => Ok(None),
-            Offloading::Auto => {
-                let context = start_ucc(engine, job, true)?.inspect_err(|why| tracing::debug!("no offload: {why}"));
-                Ok(context.ok().map(|context| Self::Ucc(Arc::new(context))))
+            wish @ (Offloading::Auto | Offloading::Ucc) => {
+                Ok(load_ucc(engine, job, wish == Offloading::Auto)?.map(|ucc| Self::Ucc(Arc::new(ucc))))
             }
-            Offloading::Ucc => match start_ucc(engine, job, false)? {
-                Ok(context) => Ok(Some(Self::Ucc(Arc::new(context)))),
-                Err(why) => refuse!(Offload, "ZCOLL_OFFLOAD is ucc, but {why}"),
-            },
             Offloading::Multicast if engine.port.is_some() => Ok(Some(Self::Multicast)),
             Offloading::Multicast => refuse!(
                 Offload,
@@ -65,9 +55,15 @@ impl Chosen {
         }
     }
 
+    /// UCC as `auto` sets it up, whether or not it has the layer.
+    #[cfg(test)]
+    pub fn without_host_layers(settings: &Settings) -> Self {
+        Self::Ucc(Arc::new(Ucc::load(settings, true).unwrap()))
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Ucc(context) if context.only_sharp => "ucc (SHARP)",
+            Self::Ucc(ucc) if ucc.only_sharp => "ucc (SHARP)",
             Self::Ucc(_) => "ucc",
             Self::Multicast => "multicast",
         }
@@ -88,18 +84,14 @@ pub struct ProviderInfo {
 
 /// The offload providers, and why each is or is not usable on this host.
 pub fn providers(settings: &Settings) -> Vec<ProviderInfo> {
-    let ucc = ucc::Opened::new(settings, false).map(|opened| match opened.has_sharp_layer() {
+    let ucc = Ucc::load(settings, false).map(|ucc| match ucc.has_sharp_layer() {
         true => "the library has the layer that `auto` tries to start".to_owned(),
         false => "the library has no in-network layer, so `auto` does not take it".to_owned(),
     });
-    let multicast = verbs::open_all().and_then(|all| Choice::make(&all, settings)).and_then(|choice| {
-        let channel = verbs::Channel::join(&choice, fastrand::u64(..), 1, 0..0, settings)?;
-        Ok(format!(
-            "{} port {} joined a group, with packets of {} B",
-            choice.hca.device().name,
-            choice.port.number,
-            channel.mtu
-        ))
+    let multicast = verbs::open_all().and_then(|devices| Choice::all(&devices, settings)).and_then(|all| {
+        let choice = &all[Choice::nearest(&all)];
+        let channel = verbs::Channel::join(choice, fastrand::u64(..), 1, 0..0, settings)?;
+        Ok(format!("{choice} joined a group, with packets of {} B", channel.mtu))
     });
     let info = |(name, found): (_, Result<String>)| ProviderInfo {
         name,

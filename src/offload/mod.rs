@@ -1,21 +1,22 @@
 //! Collectives that the fabric runs between a communicator's node leaders.
 //!
 //! A provider sees contiguous packed bytes only, so a layout never decides whether it is used.
-//! What it offers is agreed when the communicator is made.
+//! It may refuse a call by its size, which a rehearsal shows the first time that such a call is made.
 
 mod choice;
+mod instance;
 mod multicast;
 mod staging;
 mod ucc;
+mod vote;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use bytemuck::{Pod, Zeroable};
-
 pub(crate) use self::choice::Chosen;
 pub use self::choice::{ProviderInfo, providers};
-pub(crate) use self::staging::{Offload, Request};
+pub(crate) use self::instance::{Offload, Shape};
+pub(crate) use self::staging::Request;
 use crate::datatype::{Primitive, Region};
 use crate::engine::Group;
 use crate::error::Result;
@@ -38,21 +39,13 @@ pub(crate) enum Task {
 /// The code of a built-in op, and the primitive that it works on.
 pub(crate) type Arithmetic = Option<(u8, Primitive)>;
 
-/// For each task and each of the first ten ops, a bit for each primitive.
-#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Offers([[u32; 10]; 6]);
-
-impl Offers {
-    fn add(&mut self, task: Task, arithmetic: Arithmetic) {
-        let (op, primitive) = arithmetic.unwrap_or((0, Primitive::Byte));
-        self.0[task as usize][usize::from(op)] |= 1 << primitive as u32;
-    }
-
-    pub fn has(&self, task: Task, arithmetic: Arithmetic) -> bool {
-        let (op, primitive) = arithmetic.unwrap_or((0, Primitive::Byte));
-        self.0[task as usize].get(usize::from(op)).is_some_and(|primitives| primitives >> primitive as u32 & 1 == 1)
-    }
+/// What a provider says to a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Answer {
+    Takes,
+    Refuses,
+    /// Only some leaders' providers began the rehearsal. They cannot cancel it, so they take nothing more.
+    Stuck,
 }
 
 /// One segment of a collective. The regions are contiguous.
@@ -60,11 +53,11 @@ struct Job<'a> {
     task: Task,
     arithmetic: Arithmetic,
     root: usize,
-    /// It is worked on in place, unless there is an `input`.
+    /// It is worked on in place, unless there is an `input`. A reduce-scatter has one, and this is its share.
     data: &'a Region,
     input: Option<&'a Region>,
     /// In an allgather or a reduce-scatter, the bytes of each leader's block. The blocks lie
-    /// evenly spaced in the data.
+    /// evenly spaced.
     lens: &'a [usize],
     stamp: Stamp,
     /// Set if the data is the user's own.
@@ -78,7 +71,12 @@ trait Provider {
     /// Whether dropping it ends its use of a job's memory.
     fn can_be_stopped(&self) -> bool;
 
-    /// Runs a job that it offers. No byte of the result is to be trusted before it returns.
+    /// Finds out whether it takes such a job, which all leaders do together. It may spoil the job's memory.
+    async fn rehearse(&mut self, _: &Group, _: Job<'_>) -> Result<Answer> {
+        Ok(Answer::Takes)
+    }
+
+    /// Runs a job of a kind that it takes. No byte of the result is to be trusted before it returns.
     async fn run(&mut self, group: &Group, job: Job<'_>) -> Result<()>;
 }
 

@@ -4,12 +4,10 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::Arc;
 
 use futures_lite::future::try_zip;
 
-use super::multicast::Multicast;
-use super::{Allgather, Arithmetic, Chosen, Job, Lease, Offers, Provider, Task, ucc};
+use super::{Answer, Arithmetic, Job, Lease, Provider, Task};
 use crate::convertor::copy;
 use crate::counters::Tally;
 use crate::datatype::Region;
@@ -19,34 +17,15 @@ use crate::memory::Buffer;
 use crate::transport::shm::Stamp;
 
 /// Every unit that a provider reduces divides this.
-const LARGEST_UNIT: usize = 16;
+pub(super) const LARGEST_UNIT: usize = 16;
 
-/// A communicator's provider.
-pub(crate) struct Offload {
-    pub name: &'static str,
-    pub offers: Offers,
-    /// Whether an allreduce that it does not offer should still use it to hand out the result.
-    pub ends_allreduce: bool,
-    pub tally: Arc<Tally>,
-    /// Only a node's leader has this.
-    leader: Option<Leader>,
-}
-
-struct Leader {
-    backend: Backend,
-    slots: Slots,
-}
-
-enum Backend {
-    Ucc(ucc::Team),
-    Multicast(Box<Multicast>),
-}
-
-struct Slots {
+pub(super) struct Slots {
     memory: ManuallyDrop<Buffer<u8>>,
-    region: Region,
+    pub region: Region,
     place: usize,
     lens: Vec<usize>,
+    /// The digest of the latest call that was rehearsed, and the bytes in the slot and in the blocks of each job tried.
+    rehearsed: (u64, Vec<[usize; 2]>),
     /// Set while a provider that cannot cancel may be using the memory.
     in_use: bool,
 }
@@ -65,64 +44,14 @@ pub(crate) struct Request<'a> {
     pub lease: Option<&'a Lease>,
 }
 
-impl Offload {
-    /// For a rank that takes no part between nodes. It is told the offers afterwards.
-    pub fn idle(chosen: &Chosen, group: &Group) -> Self {
-        let ends_allreduce = matches!(chosen, Chosen::Multicast);
-        Self {
-            name: chosen.name(),
-            offers: Offers::default(),
-            ends_allreduce,
-            tally: group.engine.ledger.open(),
-            leader: None,
-        }
-    }
-
-    /// Starts the provider on a leader. `leaders` are all those of `group`, and `allgather` is among them.
-    pub fn lead(&mut self, chosen: &Chosen, group: &Group, leaders: &Group, allgather: Allgather) -> Result<()> {
-        let (size, segment) = (leaders.size(), group.engine.settings.segment);
-        let (backend, slots) = match chosen {
-            Chosen::Ucc(context) => {
-                let slots = Slots::new((segment - segment % LARGEST_UNIT).max(size * LARGEST_UNIT), leaders)?;
-                let team = ucc::Team::new(context, leaders, allgather)?;
-                self.offers = team.offers();
-                (Backend::Ucc(team), slots)
-            }
-            Chosen::Multicast => {
-                let payload = Multicast::agree_on_payload(leaders, allgather)?;
-                let slots = Slots::new(Multicast::slot_len(payload, size, segment), leaders)?;
-                let multicast = Multicast::join(group, leaders, payload, &slots.region, self.tally.clone())?;
-                [Task::Bcast, Task::Allgather].into_iter().for_each(|task| self.offers.add(task, None));
-                (Backend::Multicast(Box::new(multicast)), slots)
-            }
-        };
-        self.leader = Some(Leader { backend, slots });
-        Ok(())
-    }
-
-    /// The lease, if the provider would work on these regions directly. Multicast has no use for
-    /// one, since it copies out of its packets anyway.
-    pub fn lease_for<'a>(&self, task: Task, lease: Option<&'a Lease>, regions: [&Region; 2]) -> Option<&'a Lease> {
-        let is_direct = matches!(
-            (&self.leader, task),
-            (Some(Leader { backend: Backend::Ucc(_), .. }), Task::Allreduce | Task::Bcast)
-        );
-        lease.filter(|lease| is_direct && regions.iter().all(|region| lease.covers(region)))
-    }
-
-    /// Does nothing on a rank that is not a leader.
-    pub async fn run(&mut self, group: &Group, mut request: Request<'_>) -> Result<()> {
-        request.lease = self.lease_for(request.task, request.lease, [request.input, request.output]);
-        match &mut self.leader {
-            None => Ok(()),
-            Some(Leader { backend: Backend::Ucc(team), slots }) => {
-                slots.pipeline(team, group, &request, &self.tally).await
-            }
-            Some(Leader { backend: Backend::Multicast(multicast), slots }) => {
-                slots.pipeline(&mut **multicast, group, &request, &self.tally).await
-            }
-        }
-    }
+/// How a request is cut into segments.
+struct Cut {
+    /// The bytes of the message, or of its longest block.
+    len: usize,
+    piece: usize,
+    grain: usize,
+    /// The blocks in a slot, or 0. The last of a reduce-scatter's is for the result.
+    blocks: usize,
 }
 
 /// One segment: its range in the message, or in each block.
@@ -133,9 +62,41 @@ struct Segment {
     slot: Region,
 }
 
+impl Cut {
+    fn count(&self) -> usize {
+        self.len.div_ceil(self.piece).max(1)
+    }
+
+    /// `slots` is the memory of both.
+    fn segment(&self, index: usize, slots: &Region) -> Segment {
+        let range = index * self.piece..self.len.min((index + 1) * self.piece);
+        let (stride, at) = (range.len().next_multiple_of(self.grain), index % 2 * (slots.len() / 2));
+        let slot = slots.slice(at..at + if self.blocks > 0 { self.blocks * stride } else { range.len() });
+        Segment { range, stride, slot }
+    }
+}
+
 impl Request<'_> {
-    fn has_blocks(&self) -> bool {
-        matches!(self.task, Task::Allgather | Task::ReduceScatter)
+    /// The input, if it is not the data, and the data of a segment's job. `lens` become those of its blocks.
+    fn operands(&self, Segment { range, stride, slot }: &Segment, lens: &mut [usize]) -> (Option<Region>, Region) {
+        if matches!(self.task, Task::Allgather | Task::ReduceScatter) {
+            lens.iter_mut().enumerate().for_each(|(place, len)| *len = self.block(place, range).len());
+        }
+        let end = lens.len() * stride;
+        match self.task {
+            Task::ReduceScatter => (Some(slot.slice(0..end)), slot.slice(end..slot.len())),
+            _ => (None, slot.clone()),
+        }
+    }
+
+    fn job<'a>(
+        &self,
+        (input, data): &'a (Option<Region>, Region),
+        lens: &'a [usize],
+        lease: Option<&'a Lease>,
+    ) -> Job<'a> {
+        let Self { task, arithmetic, root, stamp, .. } = *self;
+        Job { task, arithmetic, root, data, input: input.as_ref(), lens, stamp, lease }
     }
 
     /// The part of a leader's block that is in a segment.
@@ -162,7 +123,7 @@ impl Request<'_> {
             (Task::Allgather, false) => (0..leaders).filter(|&place| place != own).map(block).sum(),
             (Task::ReduceScatter, true) => (0..leaders).map(block).sum(),
             (Task::ReduceScatter, false) => {
-                each(own * stride, self.output.len().min(range.start)..self.output.len().min(range.end))
+                each(leaders * stride, self.output.len().min(range.start)..self.output.len().min(range.end))
             }
             _ => each(0, range.clone()),
         }
@@ -170,55 +131,73 @@ impl Request<'_> {
 }
 
 impl Slots {
-    fn new(len: usize, leaders: &Group) -> Result<Self> {
+    pub fn new(len: usize, leaders: &Group) -> Result<Self> {
         let mut memory = ManuallyDrop::new(Buffer::zeroed(2 * len)?);
-        let region = crate::ViewMut::from(&mut *memory).message.region;
-        Ok(Self { memory, region, place: leaders.rank, lens: vec![0; leaders.size()], in_use: false })
+        let (region, lens) = (crate::ViewMut::from(&mut *memory).message.region, vec![0; leaders.size()]);
+        Ok(Self { memory, region, place: leaders.rank, lens, rehearsed: Default::default(), in_use: false })
     }
 
-    async fn pipeline(
+    fn cut(&self, request: &Request, grain: usize) -> Cut {
+        let (slot_len, leaders) = (self.region.len() / 2, self.lens.len());
+        let blocks = match request.task {
+            Task::Allgather => leaders,
+            Task::ReduceScatter => leaders + 1,
+            _ => return Cut { len: request.input.len(), piece: slot_len, grain, blocks: 0 },
+        };
+        let longest = (0..leaders).map(|place| request.block(place, &(0..isize::MAX as usize)).len()).max();
+        let multiple = grain.max(LARGEST_UNIT);
+        Cut { len: longest.unwrap_or(0), piece: slot_len / blocks / multiple * multiple, grain, blocks }
+    }
+
+    /// Tries each size of segment that the request has, unless an earlier part of the call has had it.
+    pub async fn rehearse(
+        &mut self,
+        provider: &mut impl Provider,
+        group: &Group,
+        request: &Request<'_>,
+    ) -> Result<Answer> {
+        if std::mem::replace(&mut self.rehearsed.0, request.stamp.digest) != request.stamp.digest {
+            self.rehearsed.1.clear();
+        }
+        let (cut, mut answer) = (self.cut(request, provider.grain()), Answer::Takes);
+        self.in_use = !provider.can_be_stopped();
+        for index in 0..cut.count() {
+            let operands = request.operands(&cut.segment(index, &self.region), &mut self.lens);
+            let sizes = [operands.1.len(), self.lens.iter().sum()];
+            if answer == Answer::Takes && !self.rehearsed.1.contains(&sizes) {
+                self.rehearsed.1.push(sizes);
+                answer = provider.rehearse(group, request.job(&operands, &self.lens, None)).await?;
+            }
+        }
+        self.in_use &= answer == Answer::Stuck;
+        Ok(answer)
+    }
+
+    pub async fn pipeline(
         &mut self,
         provider: &mut impl Provider,
         group: &Group,
         request: &Request<'_>,
         tally: &Tally,
     ) -> Result<()> {
-        let (slot_len, leaders, own, grain) = (self.region.len() / 2, self.lens.len(), self.place, provider.grain());
-        let (len, piece) = if request.has_blocks() {
-            let longest = (0..leaders).map(|place| request.block(place, &(0..isize::MAX as usize)).len()).max();
-            let multiple = grain.max(LARGEST_UNIT);
-            (longest.unwrap_or(0), slot_len / leaders / multiple * multiple)
-        } else {
-            (request.input.len(), slot_len)
-        };
-        let count = len.div_ceil(piece).max(1);
+        let (cut, leaders, own, lease) =
+            (self.cut(request, provider.grain()), self.lens.len(), self.place, request.lease);
         let segment = |turn: usize, lag: usize| {
-            let index = turn.checked_sub(lag).filter(|&index| index < count)?;
-            let range = index * piece..len.min((index + 1) * piece);
-            let (stride, at) = (range.len().next_multiple_of(grain), index % 2 * slot_len);
-            let slot = self.region.slice(at..at + if request.has_blocks() { leaders * stride } else { range.len() });
-            Some(Segment { range, stride, slot })
+            turn.checked_sub(lag).filter(|&index| index < cut.count()).map(|index| cut.segment(index, &self.region))
         };
-        let lease = request.lease;
-
         self.in_use = !provider.can_be_stopped();
-        for turn in 0..count + 2 {
+        for turn in 0..cut.count() + 2 {
             let run = async {
-                let Some(Segment { range, slot, .. }) = segment(turn, 1) else { return Ok(()) };
-                if request.has_blocks() {
-                    self.lens.iter_mut().enumerate().for_each(|(place, len)| *len = request.block(place, &range).len());
-                }
-                let direct = lease.map(|_| [request.input, request.output].map(|region| region.slice(range.clone())));
-                let (input, data) = direct
-                    .as_ref()
-                    .map_or((None, &slot), |[input, output]| ((!input.is(output)).then_some(input), output));
-                let Request { task, arithmetic, root, stamp, .. } = *request;
-                tally.zero_copy_bytes.add(if lease.is_some() && (task == Task::Allreduce || root == own) {
-                    range.len()
+                let Some(segment) = segment(turn, 1) else { return Ok(()) };
+                let operands = if lease.is_some() {
+                    let [input, output] = [request.input, request.output].map(|all| all.slice(segment.range.clone()));
+                    let is_read = request.task == Task::Allreduce || request.root == own;
+                    tally.zero_copy_bytes.add(if is_read { output.len() } else { 0 });
+                    (Some(input).filter(|input| !input.is(&output)), output)
                 } else {
-                    0
-                });
-                provider.run(group, Job { task, arithmetic, root, data, input, lens: &self.lens, stamp, lease }).await
+                    request.operands(&segment, &mut self.lens)
+                };
+                provider.run(group, request.job(&operands, &self.lens, lease)).await
             };
             let convert = async {
                 for (lag, packing) in [(2, false), (0, true)].into_iter().filter(|_| lease.is_none()) {

@@ -192,7 +192,11 @@ impl Endpoint {
                 (Event::Notice { from, notice, descriptor }, _) if notice.subject() == Some(Subject::Ring) => {
                     self.wire.shm.accept(from, &descriptor.ok_or_else(crate::transport::control::descriptor_lost)?)?;
                 }
-                (Event::Notice { from, notice, .. }, Route::Verbs(verbs)) => verbs.hear(from, &notice)?,
+                (Event::Notice { from, notice, .. }, Route::Verbs(verbs))
+                    if notice.subject() != Some(Subject::Trial) =>
+                {
+                    verbs.hear(from, &notice)?
+                }
                 (Event::Stream { from, socket }, Route::Tcp(tcp)) => tcp.accept(from, socket)?,
                 _ => {}
             }

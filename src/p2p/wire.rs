@@ -65,14 +65,17 @@ pub(crate) struct Wire {
 }
 
 impl Wire {
-    pub fn new(shm: ShmLink, route: Route, nodes: Arc<[u32]>, rank: usize, policy: Policy, tally: Arc<Tally>) -> Self {
+    pub fn new(
+        shm: ShmLink,
+        route: Route,
+        nodes: Arc<[u32]>,
+        rank: usize,
+        policy: Policy,
+        tally: Arc<Tally>,
+        packets_out: Arc<[AtomicU64]>,
+    ) -> Self {
         let accounts = Accounts { peers: Peers::new(nodes.len()), due: Vec::new() };
-        let packets_out = nodes.iter().map(|_| AtomicU64::new(0)).collect();
         Self { shm, route, node: nodes[rank], nodes, accounts, packets_out, policy, tally }
-    }
-
-    pub fn packets_out(&self) -> Arc<[AtomicU64]> {
-        self.packets_out.clone()
     }
 
     pub(super) fn packets_in(&self, peer: usize) -> u64 {

@@ -97,20 +97,21 @@ settings! {
     ranks_per_node: Option<usize> = "ZCOLL_RANKS_PER_NODE", "auto", or_auto(number(1..=1 << 20)),
         "Splits each host into pretend nodes of this many ranks";
     device: Option<String> = "ZCOLL_DEVICE", "auto", or_auto(text),
-        "The RDMA device, such as `mlx5_0`. `auto` takes the nearest one with an active port";
+        "The RDMA device, such as `mlx5_0`. `auto` takes the best and nearest one that reaches the other ranks";
     port: Option<usize> = "ZCOLL_PORT", "auto", or_auto(number(1..=255)),
-        "The device's port. `auto` takes the first active one";
+        "The device's port. `auto` chooses it with the device";
     gid_index: Option<usize> = "ZCOLL_GID_INDEX", "auto", or_auto(number(0..=255)),
         "The entry of the GID table. `auto` prefers a routable RoCE v2 address";
     pkey: Option<usize> = "ZCOLL_PKEY", "auto", or_auto(number(1..=0xffff)),
-        "The InfiniBand partition, such as `0x8001`. `auto` takes the port's first";
+        "The InfiniBand partition, such as `0x8001`. `auto` takes one that reaches the other ranks";
     service_level: usize = "ZCOLL_SERVICE_LEVEL", "0", number(0..=15), "The service level of queue pairs";
     traffic_class: usize = "ZCOLL_TRAFFIC_CLASS", "0", number(0..=255), "The traffic class of routed packets";
     qp_timeout: usize = "ZCOLL_QP_TIMEOUT", "18", number(1..=31),
         "A queue pair resends after 4.096 µs times 2 to this power";
     qp_retries: usize = "ZCOLL_QP_RETRIES", "6", number(0..=7),
         "Resends before a queue pair gives up. Soft-RoCE takes 7 to mean for ever";
-    receive_queue: usize = "ZCOLL_RECEIVE_QUEUE", "128", number(1..=1 << 16), "Packets in the shared receive queue";
+    receive_queue: Option<usize> = "ZCOLL_RECEIVE_QUEUE", "auto", or_auto(number(1..=1 << 16)),
+        "Packets in the shared receive queue. `auto` is 8 for each peer, from 128 to 4,095, in an eighth of the locked-memory limit";
     tcp_interface: Option<String> = "ZCOLL_TCP_INTERFACE", "auto", or_auto(text),
         "The network interface for TCP and for the control channel between hosts";
     tcp_ports: Option<RangeInclusive<u16>> = "ZCOLL_TCP_PORTS", "auto", or_auto(ports),
@@ -226,6 +227,11 @@ impl Settings {
     /// Makes start-up fail on every rank where it would use TCP between nodes. All ranks have to ask for it.
     pub fn without_tcp(self) -> Self {
         Self { forbids_tcp: true, ..self }
+    }
+
+    /// How long start-up waits for another rank.
+    pub(crate) fn patience(&self) -> Duration {
+        Duration::from_secs(self.startup_timeout as u64).min(self.timeout.unwrap_or(Duration::MAX))
     }
 
     /// The settings that decide algorithms, which must therefore be the same on every rank.

@@ -49,7 +49,8 @@ fn step(
 fn job(seed: u64) -> bool {
     let mut rng = fastrand::Rng::with_seed(seed);
     let (size, fault) = (rng.usize(2..=4), rng.u8(..3));
-    let mut setup = Setup::verbs(Config { seed, ethernet: rng.bool(), delay: rng.u64(1..40), ..Config::ROCE })
+    let config = if rng.bool() { Config::ROCE } else { Config::INFINIBAND };
+    let mut setup = Setup::verbs(Config { seed, delay: rng.u64(1..40), ..config })
         .with("ZCOLL_ALGORITHM", ["latency", "bandwidth", "ring"][rng.usize(..3)])
         .with("ZCOLL_RECEIVE_QUEUE", [1, 4, 16][rng.usize(..3)])
         .with("ZCOLL_RANKS_PER_NODE", if size > 2 { rng.usize(1..=2) } else { 1 });

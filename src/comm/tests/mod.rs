@@ -1,6 +1,7 @@
 //! Whole jobs with a thread for each rank, on every transport. Verbs runs on the strict mock.
 
 mod chaos;
+mod cluster;
 mod collectives;
 mod costs;
 mod faults;
@@ -9,13 +10,15 @@ mod offload;
 mod recovery;
 mod registration;
 mod requests;
+mod sharp;
 mod soundness;
 mod streams;
 mod verbs;
 mod windows;
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Barrier, Mutex, PoisonError};
+use std::sync::{Arc, Barrier, Mutex, PoisonError};
 use std::time::Duration;
 
 use crate::bootstrap::Job;
@@ -31,6 +34,10 @@ struct Setup {
     fabric: Option<Fabric>,
     /// Whether stalls are looked into at once, for tests that cause thousands.
     is_hasty: bool,
+    /// How many devices each rank has besides its first. Those of rank 1 are 10, 11 and so on.
+    spare_devices: usize,
+    /// The bytes that rank 0 has given to the exchanges of start-up.
+    exchanged: Arc<AtomicUsize>,
 }
 
 impl Setup {
@@ -82,6 +89,7 @@ impl Setup {
         let (slots, barrier) = (Mutex::new(vec![Vec::new(); size]), Barrier::new(size));
         let start = |rank: usize| {
             let allgather = Box::new(|mine: &[u8]| {
+                self.exchanged.fetch_add(if rank == 0 { mine.len() } else { 0 }, Relaxed);
                 slots.lock().unwrap()[rank] = mine.to_vec();
                 barrier.wait();
                 let all = slots.lock().unwrap().concat();
@@ -90,11 +98,18 @@ impl Setup {
             });
             let mut settings = Settings::from_vars(self.vars.iter().cloned().chain(extra(rank)))?;
             settings.stall /= if self.is_hasty { 100 } else { 1 };
-            Comm::start_rank(Job { rank, size, allgather }, settings, &|| {
-                Ok(self.fabric.iter().map(|fabric| fabric.device(rank)).collect())
-            })?
-            .with_provider()
+            let devices = |fabric: &Fabric| match self.spare_devices {
+                0 => vec![fabric.device(rank)],
+                // Odd ranks are nearer to their second device, on a machine of one NUMA node.
+                spare => (0..=spare).map(|nth| fabric.device_on(10 * rank + nth, nth ^ (rank % 2))).collect(),
+            };
+            let mut job = Job { rank, size, allgather };
+            let started = Comm::start_rank(&mut job, settings, &|| Ok(self.fabric.iter().flat_map(devices).collect()));
+            // The last exchange comes after every rank's trial.
+            self.fabric.iter().for_each(|fabric| fabric.set_starting(false));
+            started?.with_provider()
         };
+        self.fabric.iter().for_each(|fabric| fabric.set_starting(true));
         let (name, (running, finished)) = (std::thread::current().name().map(str::to_owned), channel::<()>());
         let results = std::thread::scope(|scope| {
             let _running = running;

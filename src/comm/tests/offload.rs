@@ -12,14 +12,14 @@ fn ucc() -> Setup {
 }
 
 /// What a call added to the counters.
-fn counted(comm: &mut Comm, call: impl FnOnce(&mut Comm) -> Result<()>) -> Counters {
+pub(super) fn counted(comm: &mut Comm, call: impl FnOnce(&mut Comm) -> Result<()>) -> Counters {
     let before = comm.counters();
     call(comm).unwrap();
     comm.counters() - before
 }
 
 /// Every collective that a provider may offer, on layouts that differ by rank. Returns which were offloaded.
-fn each_collective(mut comm: Comm) -> [u64; 8] {
+pub(super) fn each_collective(mut comm: Comm) -> [u64; 8] {
     let (rank, size) = (comm.rank(), comm.size());
     let strided = |count: usize| layout(&format!("vector({count},1,{},f64)", 1 + rank % 2));
     let sum = |i: usize| (size * i + size * (size - 1) / 2) as f64;
@@ -58,16 +58,20 @@ fn each_collective(mut comm: Comm) -> [u64; 8] {
     offloaded
 }
 
-fn mismatches_are_errors(setup: impl Fn() -> Setup) {
+pub(super) fn mismatches_are_errors(size: usize, setup: impl Fn() -> Setup) {
     type Odd = fn(&mut Comm) -> Result<()>;
     let odd_calls: [Odd; 3] = [
         |comm| comm.bcast(&mut [0f32; 1000], 0),
         |comm| comm.bcast(&mut [0i32; 1024], 0),
         |comm| comm.scan(&mut 1, Op::Sum),
     ];
-    for odd in odd_calls {
-        let in_step = Barrier::new(2);
-        let outcomes = setup().run(2, |mut comm| {
+    for (odd, is_rehearsed) in odd_calls.into_iter().flat_map(|odd| [(odd, false), (odd, true)]) {
+        let in_step = Barrier::new(size);
+        let outcomes = setup().run(size, |mut comm| {
+            if is_rehearsed {
+                odd(&mut comm).and_then(|()| comm.bcast(&mut [1f32; 1024], 0)).unwrap();
+                in_step.wait();
+            }
             let outcome = if comm.rank() == 1 { odd(&mut comm) } else { comm.bcast(&mut [1f32; 1024], 0) };
             in_step.wait();
             outcome
@@ -123,7 +127,7 @@ fn communicators_in_one_multicast_group_keep_their_packets_apart() {
 
 #[test]
 fn multicast_reports_ranks_that_disagree() {
-    mismatches_are_errors(|| multicast(0.0));
+    mismatches_are_errors(2, || multicast(0.0));
 }
 
 #[test]
@@ -250,6 +254,8 @@ fn ucc_works_on_a_requests_buffer_unstaged_and_stages_borrowed_memory() {
 #[ignore = "needs UCC"]
 fn ucc_that_is_left_in_mid_call_fails_and_forfeits_the_buffer() {
     ucc().run(2, |mut comm| {
+        // A call of a new size is rehearsed on the slots first.
+        comm.bcast(&mut [0u8; 4096], 1).and_then(|()| comm.barrier()).unwrap();
         if comm.rank() == 0 {
             let buffer = Buffer::from_slice(&[5u8; 4096]).unwrap();
             let lent = buffer.as_ptr();
@@ -259,7 +265,7 @@ fn ucc_that_is_left_in_mid_call_fails_and_forfeits_the_buffer() {
             assert!(buffer.as_ptr() != lent && *buffer == [5; 4096]);
         }
     });
-    mismatches_are_errors(ucc);
+    mismatches_are_errors(2, ucc);
 }
 
 #[test]
@@ -273,4 +279,14 @@ fn ucc_that_is_missing_on_one_rank_is_the_same_error_everywhere_and_auto_goes_wi
     );
     // This build has no SHARP layer.
     assert_eq!(ucc().with("ZCOLL_OFFLOAD", "auto").run(2, |comm| comm.provider()), [None; 2]);
+}
+
+#[test]
+#[ignore = "needs UCC"]
+fn ucc_forms_a_team_with_its_host_layers_off_and_gives_them_no_collective() {
+    ucc().run(2, |mut comm| {
+        comm.chosen = Some(crate::offload::Chosen::without_host_layers(&comm.group.engine.settings));
+        let error = comm.dup().unwrap_err().to_string();
+        assert!(error.contains("no layer of UCC takes a collective on a team of 2"), "{error}");
+    });
 }

@@ -79,7 +79,7 @@ impl Multicast {
             job,
         };
         post(&mut round, &self.packets, &mut self.lists);
-        round.transfers.finish_while(|| self.packets.take_in(job)).await
+        round.transfers.finish_while(|| self.packets.take_in(job)).await.map(drop)
     }
 
     /// Completes this rank's blocks from a leader that has them, and another leader's from this rank.

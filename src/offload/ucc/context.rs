@@ -1,146 +1,121 @@
-//! Loading UCC, and a job's context.
+//! A job's UCC, and the contexts of its leaders.
+//!
+//! A context is made by the first communicator whose leaders need it, and serves every later one whose
+//! leaders are all in it. It lasts as long as the job, since ending one needs its other ranks' progress.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::mem::ManuallyDrop;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use super::exchange::Exchange;
+use super::library::{Config, Opened};
 use super::sys::*;
-use crate::engine::Engine;
-use crate::error::{Error, Result, refuse};
+use crate::engine::{Engine, Group};
+use crate::error::{Result, refuse};
 use crate::offload::Allgather;
 use crate::settings::Settings;
 
-/// The version whose structures `sys` declares.
-const VERSION: (u32, u32) = (1, 8);
-/// The layers that run on hosts. With a score of 0 they take no collective, which leaves SHARP's alone.
-const HOST_LAYERS: [&CStr; 7] = [c"tl/ucp", c"tl/shm", c"tl/mlx5", c"tl/cuda", c"tl/nccl", c"tl/rccl", c"tl/self"];
+/// The layers that run on hosts, besides `tl/ucp`.
+const OTHER_HOST_LAYERS: [&CStr; 6] = [c"tl/shm", c"tl/mlx5", c"tl/cuda", c"tl/nccl", c"tl/rccl", c"tl/self"];
+/// Each context takes a tree of the switches, so `auto` gives a rank no more than these.
+const MOST_CONTEXTS: usize = 8;
 
-/// Equal on ranks whose `UCC_*` variables are, but for those that only log.
-pub fn settings_digest() -> u64 {
-    let all = std::env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
-    let shared = all.filter(|each| each.starts_with("UCC_") && !each.contains("LOG") && !each.contains("TRACE"));
-    shared.fold(0, |digest, each| digest ^ siphasher::sip::SipHasher13::new().hash(each.as_bytes()))
+pub(crate) struct Ucc {
+    pub only_sharp: bool,
+    contexts: Mutex<Vec<Arc<Context>>>,
+    opened: Arc<Opened>,
 }
 
-/// The initialised library, and the configuration of the context to come.
-pub struct Opened {
-    /// Its modules register handlers for the process's exit, so it is never unloaded.
-    pub(super) library: ManuallyDrop<Library>,
-    handle: ucc_lib_h,
-    config: ucc_context_config_h,
-    only_sharp: bool,
-}
-
-impl Opened {
-    pub fn new(settings: &Settings, only_sharp: bool) -> Result<Self> {
-        // UCC and UCX stay loaded even if a symbol is missing, since they have started by then.
-        let flags = libc::RTLD_NOW | libc::RTLD_NODELETE;
-        // SAFETY: the library of this name has the interface that `sys` declares.
-        let loaded = unsafe {
-            libloading::os::unix::Library::open(Some(&settings.ucc_library), flags)
-                .and_then(|it| Library::from_library(it))
-        };
-        let library = loaded.map_err(|cause| {
-            Error::Offload(format!("UCC cannot be loaded ({cause}); install it, or set ZCOLL_UCC_LIBRARY"))
-        })?;
-        let mut opened =
-            Self { library: ManuallyDrop::new(library), handle: null_mut(), config: null_mut(), only_sharp };
-        let wanted = ucc_lib_params_t {
-            mask: UCC_LIB_PARAM_FIELD_THREAD_MODE.into(),
-            thread_mode: UCC_THREAD_MULTIPLE,
-            ..Default::default()
-        };
-        let mut config = null_mut();
-        // SAFETY: each call gets room for the handle that it makes, and handles that are live.
-        unsafe {
-            opened.check("read its settings", opened.library.ucc_lib_config_read(null(), null(), &mut config))?;
-            let status = opened.library.ucc_init_version(VERSION.0, VERSION.1, &wanted, config, &mut opened.handle);
-            opened.library.ucc_lib_config_release(config);
-            opened.check("start", status)?;
-            let status = opened.library.ucc_context_config_read(opened.handle, null(), &mut opened.config);
-            opened.check("read its settings", status)?;
-        }
-        if only_sharp {
-            if !opened.has_sharp_layer() {
-                refuse!(Offload, "UCC has no tl/sharp layer");
-            }
-            // A layer that is absent cannot be set, and takes nothing either.
-            HOST_LAYERS.iter().for_each(|layer| _ = opened.set(layer, c"TUNE", c"0"));
-        } else if std::env::var_os("UCC_TL_UCP_TUNE").is_none() {
-            // With the default for short messages, each rank adds in its own order, and floats differ between ranks.
-            opened.set(c"tl/ucp", c"TUNE", c"allreduce:@sra_knomial");
-        }
-        Ok(opened)
+impl Ucc {
+    pub fn load(settings: &Settings, only_sharp: bool) -> Result<Self> {
+        Ok(Self { only_sharp, contexts: Mutex::default(), opened: Arc::new(Opened::new(settings)?) })
     }
 
-    fn set(&self, layer: &CStr, name: &CStr, value: &CStr) -> ucc_status_t {
-        // SAFETY: the configuration is live, and the strings are copied.
-        unsafe { self.library.ucc_context_config_modify(self.config, layer.as_ptr(), name.as_ptr(), value.as_ptr()) }
-    }
-
-    /// Setting a layer's score fails if the layer is missing. This sets it as high as it goes.
     pub fn has_sharp_layer(&self) -> bool {
-        self.set(c"tl/sharp", c"TUNE", c"inf") == UCC_OK
+        self.opened.config().is_ok_and(|config| config.set(c"tl/sharp", c"DEVICES", c""))
     }
 
-    /// `action` completes the sentence "UCC cannot ...".
-    pub(super) fn check(&self, action: &str, status: ucc_status_t) -> Result<()> {
-        if status < UCC_OK {
-            // SAFETY: it returns a static string for any status.
-            let why = unsafe { CStr::from_ptr(self.library.ucc_status_string(status)) }.to_string_lossy();
-            refuse!(Offload, "UCC cannot {action}: {why}; see its own log, or set ZCOLL_OFFLOAD=off");
+    /// The scores of the SHARP layer stay as the site has them.
+    fn configure(&self, engine: &Engine) -> Result<Config<'_>> {
+        let (config, is_unset) = (self.opened.config()?, |name| std::env::var_os(name).is_none());
+        if self.only_sharp {
+            // A plain 0 would stop the layer, through which UCC forms its teams. This only keeps collectives from it.
+            config.set(c"tl/ucp", c"TUNE", c"0-inf:0");
+            OTHER_HOST_LAYERS.iter().for_each(|layer| _ = config.set(layer, c"TUNE", c"0"));
+        } else if is_unset("UCC_TL_UCP_TUNE") {
+            // With the default for short messages, each rank adds in its own order, and floats differ between ranks.
+            config.set(c"tl/ucp", c"TUNE", c"allreduce:@sra_knomial");
         }
-        Ok(())
+        let port = engine.port.as_ref().filter(|choice| !choice.port.ethernet && is_unset("UCC_TL_SHARP_DEVICES"));
+        let name =
+            port.and_then(|choice| CString::new(format!("{}:{}", choice.hca.device().name, choice.port.number)).ok());
+        name.inspect(|name| _ = config.set(c"tl/sharp", c"DEVICES", name));
+        Ok(config)
     }
 
-    /// Collective over the job.
-    pub fn into_context(self, engine: Arc<Engine>, rank: usize, size: usize, allgather: Allgather) -> Result<Context> {
-        let (exchange, mut handle) = (Exchange::new(size), null_mut());
+    /// Collective over the leaders.
+    pub(super) fn context_of(&self, leaders: &Group, allgather: Allgather) -> Result<Arc<Context>> {
+        let has_all =
+            |context: &&Arc<Context>| leaders.members.iter().all(|rank| context.ranks.binary_search(rank).is_ok());
+        let (found, count) = {
+            let contexts = self.contexts.lock();
+            (contexts.iter().find(has_all).cloned(), contexts.len())
+        };
+        // Another thread may be making one, so the leaders need not have found the same.
+        let own = found.as_ref().map_or(0, |context| context.name).to_ne_bytes();
+        let is_agreed = allgather(&own)?.chunks(own.len()).all(|theirs| theirs == own);
+        match found.filter(|_| is_agreed) {
+            Some(context) => Ok(context),
+            None if self.only_sharp && count >= MOST_CONTEXTS => {
+                refuse!(Offload, "this rank already leads in {MOST_CONTEXTS} different sets of nodes")
+            }
+            None => self.make_context(leaders, allgather).inspect(|context| self.contexts.lock().push(context.clone())),
+        }
+    }
+
+    fn make_context(&self, leaders: &Group, allgather: Allgather) -> Result<Arc<Context>> {
+        let (opened, config) = (&self.opened, self.configure(&leaders.engine)?);
+        let (exchange, mut handle) = (Exchange::new(leaders.size()), null_mut());
         let wanted = ucc_context_params_t {
             mask: UCC_CONTEXT_PARAM_FIELD_OOB.into(),
-            oob: exchange.describe(rank),
+            oob: exchange.describe(leaders.rank),
             ..Default::default()
         };
         exchange.serve(allgather, || {
             // SAFETY: the library and the configuration are live, and the exchange outlives the context.
-            self.check("make a context", unsafe {
-                self.library.ucc_context_create(self.handle, &wanted, self.config, &mut handle)
-            })
+            let status =
+                unsafe { opened.library.ucc_context_create(opened.handle, &wanted, config.handle, &mut handle) };
+            opened.check("make a context", status)
         })?;
-        Ok(Context {
+        let mut ranks = leaders.members.to_vec();
+        ranks.sort_unstable();
+        Ok(Arc::new(Context {
             only_sharp: self.only_sharp,
-            opened: ManuallyDrop::new(self),
+            opened: ManuallyDrop::new(opened.clone()),
             handle,
             is_stuck: false.into(),
-            engine,
+            name: leaders.collective_context(),
+            ranks,
+            engine: leaders.engine.clone(),
             _exchange: exchange,
-        })
+        }))
     }
 }
 
-impl Drop for Opened {
-    fn drop(&mut self) {
-        // SAFETY: each is live unless it is null, and no context is left.
-        unsafe {
-            if !self.config.is_null() {
-                self.library.ucc_context_config_release(self.config);
-            }
-            if !self.handle.is_null() {
-                self.library.ucc_finalize(self.handle);
-            }
-        }
-    }
-}
-
-pub(crate) struct Context {
+pub(super) struct Context {
     pub only_sharp: bool,
-    pub(super) opened: ManuallyDrop<Opened>,
-    pub(super) handle: ucc_context_h,
+    pub opened: ManuallyDrop<Arc<Opened>>,
+    pub handle: ucc_context_h,
     /// Whether something on it was left unfinished.
-    pub(super) is_stuck: AtomicBool,
+    pub is_stuck: AtomicBool,
+    /// The same on all its ranks, and never 0.
+    name: u64,
+    /// Of the job, in order.
+    ranks: Vec<u32>,
     engine: Arc<Engine>,
     _exchange: Box<Exchange>,
 }
@@ -154,7 +129,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         // Destroying flushes each connection, which never ends if the peer is dead.
         if !self.is_stuck.load(Relaxed) && !self.engine.health.has_seen_failure() {
-            // SAFETY: every team holds the context, so none is left. This is the last use of either.
+            // SAFETY: every team holds the context, so none is left. This is the last use of either field.
             unsafe {
                 self.opened.library.ucc_context_destroy(self.handle);
                 ManuallyDrop::drop(&mut self.opened);

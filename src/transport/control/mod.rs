@@ -8,7 +8,7 @@ mod notice;
 mod peers;
 mod thread;
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -25,9 +25,17 @@ use crate::error::{Context, Result};
 /// Where a rank listens, as seen from this one.
 #[derive(Clone, Copy)]
 pub(crate) struct Address {
-    /// The name of its Unix socket, if it is on this host.
-    pub local: Option<u64>,
-    pub remote: Option<SocketAddr>,
+    /// Whether it is on this host, where its Unix socket can be reached.
+    pub is_local: bool,
+    pub ip: [u8; 16],
+    /// 0 if it has no TCP listener.
+    pub port: u16,
+}
+
+impl Address {
+    pub fn remote(&self) -> Option<SocketAddr> {
+        (self.port != 0).then(|| SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port))
+    }
 }
 
 /// What the thread reports.
@@ -107,9 +115,9 @@ impl Control {
 
     /// Starts a connection. The bytes returned have to be the first sent on it.
     pub fn dial(&self, to: usize, purpose: Purpose) -> std::io::Result<(Socket, Vec<u8>)> {
-        let Address { local, remote } = self.addresses[to];
-        let local = local.filter(|_| purpose == Purpose::Control).map(net::local_address);
-        let address = local.or(remote.map(SockAddr::from)).ok_or(std::io::ErrorKind::AddrNotAvailable)?;
+        let address = self.addresses[to];
+        let local = (address.is_local && purpose == Purpose::Control).then(|| net::local_address(self.key.name_of(to)));
+        let address = local.or(address.remote().map(SockAddr::from)).ok_or(std::io::ErrorKind::AddrNotAvailable)?;
         Ok((net::dial(&address)?, self.key.knock(self.rank, to, purpose).into()))
     }
 

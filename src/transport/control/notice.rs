@@ -39,13 +39,15 @@ pub(crate) enum Subject {
     Retired,
     /// What follows comes after all that the sender has sent on its other connection.
     Moved,
+    /// A queue pair with which ports are tried at start-up.
+    Trial,
 }
 
-const SUBJECTS: [Subject; 17] = {
+const SUBJECTS: [Subject; 18] = {
     use Subject::*;
     [
         Goodbye, Ring, Board, Heap, Bell, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died, Wake, RollCall,
-        Present, Retired, Moved,
+        Present, Retired, Moved, Trial,
     ]
 };
 

@@ -1,10 +1,12 @@
 //! Datagrams to and from one multicast group.
 
 use std::collections::VecDeque;
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::hca::{Datagrams, Keys, failure};
+use super::device::FULL_MEMBER;
+use super::hca::{Datagrams, Group, Keys, failure};
 use super::sys::*;
 use super::{Choice, Hca, Pool, Slot, library};
 use crate::error::{Result, refuse};
@@ -35,6 +37,26 @@ pub(crate) struct Datagram {
     len: usize,
 }
 
+/// The kernel takes only IPv4 groups on RoCE v2. On InfiniBand it copies a new group's settings from
+/// the IPoIB broadcast group, which it finds through the interface whose address is bound.
+fn group(choice: &Choice, name: u64) -> Result<Group> {
+    let (hca, port) = (&choice.hca, &choice.port);
+    let own = if port.ethernet {
+        let is_alike = |gid: &super::Gid| gid.roce_v2 == choice.gid.roce_v2 && !gid.is_link_local();
+        let mut gids = std::iter::once(choice.gid).chain(hca.gids(port.number).into_iter().filter(is_alike));
+        gids.find_map(|gid| gid.address.to_ipv4_mapped())
+    } else {
+        let in_partition = |(pkey, address)| ((pkey ^ choice.pkey()) & !FULL_MEMBER == 0).then_some(address);
+        hca.ipoib(port.number).into_iter().find_map(in_partition)
+    };
+    let Some(own) = own else {
+        let interface = if port.ethernet { "interface" } else { "IPoIB interface in its partition" };
+        refuse!(Offload, "multicast needs an IPv4 address on {choice}; give one to the {interface}");
+    };
+    // 239.192.0.0/14 is for use within an organisation.
+    Ok(Group { address: Ipv4Addr::from_bits(0xefc0_0000 | name as u32 & 0x3_ffff), own })
+}
+
 impl Channel {
     /// The bytes of a packet that are not payload.
     pub const HEADER: usize = size_of::<[u64; 4]>();
@@ -48,7 +70,7 @@ impl Channel {
     pub fn join(choice: &Choice, name: u64, depth: usize, source: Range<usize>, settings: &Settings) -> Result<Self> {
         let (hca, mtu) = (choice.hca.clone(), Self::mtu_of(choice));
         let registrar: Arc<dyn Registrar> = Arc::new(Keys(hca.clone()));
-        let pair = hca.clone().join(choice, name, depth, settings);
+        let pair = hca.clone().join(choice, group(choice, name)?, depth, settings);
         let mut channel = Self {
             pair: pair.map_err(|cause| failure(&*hca, "join a multicast group", &cause))?,
             receives: Pool::new(&registrar, depth, (ROUTE + mtu).next_multiple_of(64), Access::Local)?,

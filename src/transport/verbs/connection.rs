@@ -6,16 +6,15 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::budget::{Shape, WIDE};
 use super::hca::{QueuePair, Queues};
 use super::sys::*;
 use super::{Choice, Staged};
 use crate::settings::Settings;
 
-const SEND_QUEUE: usize = 128;
-/// The inline sizes to ask for, in turn. No verb tells a device's limit.
-pub(super) const INLINE: [u32; 4] = [256, 128, 64, 0];
-/// A peer whose receive queue is empty is tried again after 0.06 ms, for ever: it may be computing.
-const RNR_TIMER: u8 = 5;
+/// A peer whose receive queue is empty is tried again after 0.96 ms, for ever: it may be computing.
+/// A shorter pause has many senders flood the one that is behind.
+const RNR_TIMER: u8 = 13;
 const RNR_RETRY_FOR_EVER: u8 = 7;
 const MOST_READS: usize = 16;
 const HOP_LIMIT: u8 = 255;
@@ -53,6 +52,8 @@ pub(super) struct Connection {
     pair: Box<dyn QueuePair>,
     pub address: Address,
     pub inline: usize,
+    /// The most entries in a list.
+    pub entries: usize,
     /// The longest work request that both ports take.
     pub max_message: usize,
     /// Whether this end, and whether the peer's end, can receive.
@@ -69,16 +70,19 @@ pub(super) struct Connection {
 
 impl Connection {
     /// A queue pair in the INIT state.
-    pub fn new(queues: &Arc<dyn Queues>, choice: &Choice) -> io::Result<Self> {
+    pub fn new(queues: &Arc<dyn Queues>, choice: &Choice, shape: Shape) -> io::Result<Self> {
         let (device, port) = (choice.hca.device(), &choice.port);
-        let depth = SEND_QUEUE.min(device.max_qp_wr);
-        let create = |max_inline_data| {
-            let (max_send_wr, max_send_sge) = (depth as u32, super::link::max_sge(device) as u32);
+        let (depth, entries) = (shape.depth.min(device.max_qp_wr), shape.entries.min(device.max_sge));
+        let mut max_inline_data = shape.inline;
+        let (mut pair, inline) = loop {
+            let (max_send_wr, max_send_sge) = (depth as u32, entries as u32);
             let mut capacity = ibv_qp_cap { max_send_wr, max_send_sge, max_inline_data, ..Default::default() };
-            queues.clone().create_pair(&mut capacity).map(|pair| (pair, capacity.max_inline_data.min(INLINE[0])))
+            match queues.clone().create_pair(&mut capacity) {
+                // No verb tells a device's limit on inline data.
+                Err(cause) if cause.raw_os_error() != Some(libc::ENOMEM) && max_inline_data > 0 => max_inline_data /= 2,
+                made => break (made?, capacity.max_inline_data.min(WIDE.inline)),
+            }
         };
-        let (mut pair, inline) =
-            INLINE[1..].iter().fold(create(INLINE[0]), |made, &less| made.or_else(|_| create(less)))?;
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             pkey_index: choice.pkey_index,
@@ -103,6 +107,7 @@ impl Connection {
             pair,
             address,
             inline,
+            entries,
             max_message: 0,
             ready: [false; 2],
             depth,

@@ -25,6 +25,10 @@ pub struct Device {
     pub max_srq_wr: usize,
     /// The most entries in a completion queue.
     pub max_cqe: usize,
+    /// The most queue pairs, of all the processes that use it together.
+    pub max_qp: usize,
+    /// What it lacks, if zcoll cannot use it.
+    pub lacks: Option<&'static str>,
     /// Its ports.
     pub ports: Vec<Port>,
 }
@@ -49,6 +53,8 @@ pub struct Port {
     pub rate: f64,
     /// The GID that zcoll would use by default.
     pub gid: Option<Gid>,
+    /// The entries of its P_Key table. The top bit is set for a full member, and two limited members cannot talk.
+    pub pkeys: Vec<u16>,
     /// Whether packets need a global route header even within the subnet.
     pub(super) needs_route: bool,
 }
@@ -71,7 +77,18 @@ pub fn devices() -> Result<Vec<Device>> {
 }
 
 impl Device {
-    pub(super) fn new(name: String, numa_node: Option<usize>, limits: &ibv_device_attr, ports: Vec<Port>) -> Self {
+    pub(super) fn new(
+        name: String,
+        numa_node: Option<usize>,
+        transport: ibv_transport_type,
+        limits: &ibv_device_attr,
+    ) -> Self {
+        let lacks = match transport {
+            IBV_TRANSPORT_IB if limits.max_srq_wr > 0 => None,
+            IBV_TRANSPORT_IB => Some("a shared receive queue"),
+            IBV_TRANSPORT_IWARP => Some("RC queue pairs that connect without iWARP's manager"),
+            _ => Some("RC queue pairs"),
+        };
         Self {
             name,
             numa_node,
@@ -81,16 +98,37 @@ impl Device {
             max_qp_wr: limits.max_qp_wr as usize,
             max_srq_wr: limits.max_srq_wr as usize,
             max_cqe: limits.max_cqe as usize,
-            ports,
+            max_qp: limits.max_qp as usize,
+            lacks,
+            ports: Vec::new(),
         }
+    }
+
+    /// What will hurt a job on this device, each with its cure.
+    pub fn warnings(&self) -> Vec<String> {
+        if let Some(what) = self.lacks {
+            return vec![format!("{} lacks {what}, so zcoll uses another device or TCP", self.name)];
+        }
+        let of_port = |port: &Port| {
+            let name = format!("{} port {}", self.name, port.number);
+            let slow = format!("{name} runs at only {} Gb/s; check its cable, or set ZCOLL_DEVICE", port.rate);
+            let limited =
+                format!("{name} is only a limited member, and cannot reach others like it; ask for a partition");
+            [(port.rate < SLOW_RATE).then_some(slow), port.is_limited().then_some(limited)]
+        };
+        self.ports.iter().filter(|port| port.active).flat_map(of_port).flatten().collect()
     }
 }
 
+/// Under this many Gb/s, a port is for management or has come up with too few lanes.
+const SLOW_RATE: f64 = 40.0;
 /// `IBV_QPF_GRH_REQUIRED`, among a port's flags.
 const ROUTE_REQUIRED: u8 = 1;
+/// The bit of a P_Key that shows full membership. The others are the partition's number.
+pub(super) const FULL_MEMBER: u16 = 0x8000;
 
 impl Port {
-    pub(super) fn new(number: u8, state: &ibv_port_attr, gids: &[Gid]) -> Self {
+    pub(super) fn new(number: u8, state: &ibv_port_attr, gids: &[Gid], pkeys: Vec<u16>) -> Self {
         // Both are one-hot codes: 1, 4, 8, 12 or 2 lanes, of SDR up to NDR.
         let decode = |code: u8, values: &[f64]| values.get(code.trailing_zeros() as usize).copied().unwrap_or(0.0);
         let lanes = decode(state.active_width, &[1.0, 4.0, 8.0, 12.0, 2.0]);
@@ -105,8 +143,14 @@ impl Port {
             max_message: state.max_msg_sz as usize,
             rate: lanes * decode(state.active_speed, &[2.5, 5.0, 10.0, 10.0, 14.0, 25.0, 50.0, 100.0]),
             gid: if ethernet { gids.iter().min_by_key(best) } else { gids.first() }.copied(),
+            pkeys,
             needs_route: ethernet || state.flags & ROUTE_REQUIRED != 0,
         }
+    }
+
+    /// Whether it is a full member of no partition.
+    pub fn is_limited(&self) -> bool {
+        !self.pkeys.iter().any(|&pkey| pkey > FULL_MEMBER)
     }
 }
 

@@ -2,6 +2,7 @@
 //! They take libibverbs' own structures, so the mock sees exactly what hardware would.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,7 +18,10 @@ pub(crate) trait Hca: Send + Sync {
     fn device(&self) -> &Device;
     /// The entries of a port's GID table that are in use.
     fn gids(&self, port: u8) -> Vec<Gid>;
-    fn pkeys(&self, port: u8) -> Vec<u16>;
+    /// The addresses of an InfiniBand port's IPoIB interfaces, each with its P_Key.
+    fn ipoib(&self, port: u8) -> Vec<(u16, Ipv4Addr)>;
+    /// The bytes that this process may lock, if the kernel holds it to a limit.
+    fn locked_limit(&self) -> Option<usize>;
     /// Whether a fork leaves this process the pages that it has registered, and gives the child copies.
     fn keeps_pages_across_fork(&self) -> bool;
     fn register(
@@ -26,14 +30,21 @@ pub(crate) trait Hca: Send + Sync {
         access: ibv_access_flags,
     ) -> io::Result<Arc<dyn Registration>>;
     fn create_queues(self: Arc<Self>, completions: usize, receives: usize) -> io::Result<Arc<dyn Queues>>;
-    /// A UD queue pair, with a receive queue of `depth`, in the multicast group that `name` hashes to.
+    /// A UD queue pair, with a receive queue of `depth`, in a multicast group.
     fn join(
         self: Arc<Self>,
         choice: &Choice,
-        name: u64,
+        group: Group,
         depth: usize,
         settings: &Settings,
     ) -> io::Result<Box<dyn Datagrams>>;
+}
+
+/// A multicast group, and the address from which the port joins it.
+#[derive(Clone, Copy)]
+pub(crate) struct Group {
+    pub address: Ipv4Addr,
+    pub own: Ipv4Addr,
 }
 
 /// A UD queue pair in a multicast group, with its own completion queue. Every send is signalled.
@@ -81,13 +92,17 @@ impl Registrar for Keys {
         let flags = match access {
             Access::Read => IBV_ACCESS_REMOTE_READ,
             Access::Local => IBV_ACCESS_LOCAL_WRITE,
-            Access::Write => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+            Access::Write | Access::Window => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
         };
-        let bytes = addresses.len();
-        self.0
-            .clone()
-            .register(addresses, flags)
-            .map_err(|cause| failure(&*self.0, format_args!("register {bytes} bytes"), &cause))
+        // A message's bytes are read only after a completion, which does not overtake them.
+        let relaxed = if access == Access::Window { 0 } else { IBV_ACCESS_RELAXED_ORDERING };
+        let register = |flags| self.0.clone().register(addresses.clone(), flags);
+        let outcome = match register(flags | relaxed) {
+            // An old libibverbs hands the flag to a kernel that does not know it.
+            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => register(flags),
+            outcome => outcome,
+        };
+        outcome.map_err(|cause| failure(&*self.0, format_args!("register {} bytes", addresses.len()), &cause))
     }
 }
 
@@ -96,9 +111,8 @@ const LOCKED_MEMORY: u64 = 8 << 20;
 
 /// The error for a verb that failed. `action` completes the sentence "cannot ...".
 pub(super) fn failure(hca: &dyn Hca, action: impl std::fmt::Display, cause: &io::Error) -> Error {
-    use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-    let cure = match (cause.raw_os_error(), getrlimit(Resource::RLIMIT_MEMLOCK)) {
-        (Some(libc::ENOMEM | libc::EPERM), Ok((limit, _))) if limit != RLIM_INFINITY => format!(
+    let cure = match (cause.raw_os_error(), hca.locked_limit()) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => format!(
             "; the locked-memory limit is {limit} bytes and zcoll needs {LOCKED_MEMORY}, so raise it with \
              `ulimit -l unlimited` or `memlock` in limits.conf"
         ),

@@ -5,12 +5,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::budget::Budget;
 use super::connection::{Connection, Hold};
 use super::hca::{Keys, Queues, failure};
 use super::posting::Scratch;
 use super::staging::Staging;
 use super::sys::*;
-use super::{Choice, Device, Pool};
+use super::{Choice, Pool};
 use crate::counters::Tally;
 use crate::error::{Error, Result};
 use crate::memory::{Access, Cache, Registrar, heap};
@@ -20,7 +21,7 @@ use crate::transport::{Arrival, Fill, HEADER, Header, Link, Peers};
 
 /// The payload that one entry of the receive queue has room for. A longer packet takes several.
 pub(super) const FRAGMENT: usize = 8 << 10;
-/// With these the pools come to 3.5 MiB for any number of peers, within the usual locked-memory limit of 8.
+/// With these the pools come to 3.5 MiB under the usual locked-memory limit of 8, for any number of peers.
 const RECEIVE_SLOT: usize = (HEADER + FRAGMENT).next_multiple_of(64);
 pub(super) const OUTGOING_BLOCKS: usize = 64;
 const OUTGOING_BLOCK: usize = 16 << 10;
@@ -29,17 +30,13 @@ const OFFERED_BLOCK: usize = 32 << 10;
 /// The longest piece of a staged transfer.
 pub(crate) const LONGEST_SLOT: usize = 256 << 10;
 /// The completion queue's room for sends. Half is kept for the flush of a broken queue pair.
-const SEND_COMPLETIONS: usize = 2048;
+/// With 128 receives the queue stays under 2,048 entries, past which it would pin twice as much.
+const SEND_COMPLETIONS: usize = 1900;
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
 /// A work request's id is a peer, or one of these with a slot or a peer in the low bits.
 pub(super) const RECEIVE: u64 = 1 << 62;
 pub(super) const MARKER: u64 = 1 << 61;
-
-/// Longer lists make every entry of the send queue larger, for little gain.
-pub(super) fn max_sge(device: &Device) -> usize {
-    device.max_sge.min(32)
-}
 
 /// The order of the fields is the order of destruction: pairs, then queues, then their memory.
 pub(crate) struct VerbsLink {
@@ -52,6 +49,7 @@ pub(crate) struct VerbsLink {
     pub offered: Staging,
     /// Staging for this rank's own work requests. It comes back when they complete, so the two pools cannot deadlock.
     pub outgoing: Staging,
+    budget: Budget,
     pub cache: Arc<Cache>,
     pub choice: Choice,
     settings: Settings,
@@ -67,13 +65,16 @@ pub(crate) struct VerbsLink {
 }
 
 impl VerbsLink {
-    /// Makes the queues and pools. The link connects nothing until it is given the control channel.
-    pub fn open(choice: Choice, size: usize, settings: &Settings, tally: Arc<Tally>) -> Result<Self> {
+    /// Makes the queues and pools, for a job of `size` with so many `peers` on other nodes. The link
+    /// connects nothing until it is given the control channel.
+    pub fn open(choice: Choice, size: usize, peers: usize, settings: &Settings, tally: Arc<Tally>) -> Result<Self> {
         let (hca, device) = (&choice.hca, choice.hca.device());
         let kept = if hca.keeps_pages_across_fork() { settings.register_cache } else { 0 };
         let cache = Arc::new(Cache::new(Arc::new(Keys(hca.clone())), kept));
         let registrar: Arc<dyn Registrar> = cache.clone();
-        let depth = settings.receive_queue.min(device.max_srq_wr).min(device.max_cqe / 2);
+        let budget = Budget::new(hca.locked_limit());
+        let depth = settings.receive_queue.unwrap_or(budget.receives(peers, RECEIVE_SLOT));
+        let depth = depth.min(device.max_srq_wr).min(device.max_cqe / 2);
         let sends = SEND_COMPLETIONS.min(device.max_cqe - depth);
         let queues = hca.clone().create_queues(depth + sends, depth);
         let mut link = Self {
@@ -83,6 +84,7 @@ impl VerbsLink {
             receives: Pool::new(&registrar, depth, RECEIVE_SLOT, Access::Local)?,
             offered: Staging::new(&registrar, OFFERED_BLOCKS, OFFERED_BLOCK, Access::Write)?,
             outgoing: Staging::new(&registrar, OUTGOING_BLOCKS, OUTGOING_BLOCK, Access::Local)?,
+            budget,
             cache,
             choice,
             settings: settings.clone(),
@@ -98,6 +100,7 @@ impl VerbsLink {
         while let Some(slot) = link.receives.take() {
             link.post_receive(slot)?;
         }
+        link.budget.set_aside(peers, &registrar);
         Ok(link)
     }
 
@@ -116,14 +119,20 @@ impl VerbsLink {
     /// The connection to a peer. The first call makes this end, and tells the peer its address.
     pub(super) fn connection(&mut self, peer: usize) -> Result<&mut Connection> {
         let Ok(made) = self.connections.get_or_make(peer, || {
-            let made = self.cache.making_room(|| Connection::new(&self.queues, &self.choice));
+            let made = self.budget.make(&self.cache, |shape| Connection::new(&self.queues, &self.choice, shape));
             if let Ok(connection) = &made {
                 self.peer_of.insert(connection.number(), peer);
                 Self::notify(&self.control, peer, Notice::new(Subject::QueuePair, 0, connection.address));
             }
-            Ok::<_, std::convert::Infallible>(
-                made.map_err(|cause| failure(&*self.choice.hca, "create a queue pair", &cause)),
-            )
+            let (hca, ordinal) = (&*self.choice.hca, self.peer_of.len() + 1);
+            Ok::<_, std::convert::Infallible>(made.map_err(|cause| {
+                let most = hca.device().max_qp;
+                failure(
+                    hca,
+                    format_args!("create this rank's queue pair {ordinal} (all its users share {most})"),
+                    &cause,
+                )
+            }))
         });
         made.as_mut().map_err(|error| error.clone())
     }

@@ -1,6 +1,7 @@
 //! Verbs RC, for InfiniBand and RoCE: one completion queue and one shared receive queue a rank,
 //! and a queue pair for each peer, connected on first use.
 
+mod budget;
 mod channel;
 mod completions;
 mod connection;
@@ -16,6 +17,7 @@ mod posting;
 mod staging;
 #[allow(warnings, clippy::all, clippy::restriction)]
 mod sys;
+mod trial;
 
 pub(crate) use self::channel::{Channel, Datagram};
 pub(crate) use self::connection::Hold;
@@ -27,3 +29,4 @@ use self::pool::{Pool, Slot};
 pub(crate) use self::port::Choice;
 pub(crate) use self::posting::{Chain, Request, Room};
 pub(crate) use self::staging::Staged;
+pub(crate) use self::trial::Trial;

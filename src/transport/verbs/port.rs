@@ -1,7 +1,9 @@
-//! Which device, port, GID and partition a rank uses.
+//! The devices, ports, GIDs and partitions that a rank could use, from the best down.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
+use super::device::FULL_MEMBER;
 use super::{Gid, Hca, Port};
 use crate::error::{Result, refuse};
 use crate::settings::Settings;
@@ -15,8 +17,15 @@ pub(crate) struct Choice {
     pub pkey_index: u16,
 }
 
-/// The top bit of a P_Key is the membership, and not part of the partition's number.
-const PARTITION: u16 = 0x7fff;
+fn partition(pkey: u16) -> u16 {
+    pkey & !FULL_MEMBER
+}
+
+/// A port's place in the order. Nearness only decides between equals.
+fn merit(port: &Port) -> impl Ord + use<> {
+    let unroutable = port.ethernet && port.gid.is_none_or(|gid| gid.is_link_local());
+    (port.is_limited(), port.ethernet, unroutable, Reverse(port.rate as u64))
+}
 
 /// The NUMA node of the CPU that this thread is on.
 fn numa_node() -> Option<usize> {
@@ -26,38 +35,49 @@ fn numa_node() -> Option<usize> {
 }
 
 impl Choice {
-    /// Takes what the settings name. Otherwise InfiniBand comes before RoCE, so that hosts with
-    /// both agree, then a routable address, then the device nearest this rank, then the fastest.
-    pub fn make(devices: &[Arc<dyn Hca>], settings: &Settings) -> Result<Self> {
-        Self::near(numa_node(), devices, settings)
-    }
+    /// The most choices that a rank has.
+    pub const MOST: usize = 8;
 
-    pub(super) fn near(node: Option<usize>, devices: &[Arc<dyn Hca>], settings: &Settings) -> Result<Self> {
+    /// What the settings allow, in an order that is the same on hosts of one kind. There is at least one.
+    pub fn all(devices: &[Arc<dyn Hca>], settings: &Settings) -> Result<Vec<Self>> {
         let ports = || devices.iter().flat_map(|hca| hca.device().ports.iter().map(move |port| (hca, port)));
-        let named = |(hca, port): &(&Arc<dyn Hca>, &Port)| {
+        let is_allowed = |(hca, port): &(&Arc<dyn Hca>, &Port)| {
             settings.device.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&hca.device().name))
                 && settings.port.is_none_or(|number| number == usize::from(port.number))
+                && port.active
+                && port.gid.is_some()
+                && hca.device().lacks.is_none()
         };
-        let merit = |(hca, port): &(&Arc<dyn Hca>, &Port)| {
-            let unroutable = port.ethernet && port.gid.is_none_or(|gid| gid.is_link_local());
-            (port.ethernet, unroutable, hca.device().numa_node != node, std::cmp::Reverse(port.rate as u64))
+        let mut usable: Vec<_> = ports().filter(is_allowed).collect();
+        usable.sort_by_key(|(hca, port)| (merit(port), &hca.device().name));
+        let found: Vec<_> = usable.into_iter().map(|(hca, port)| Self::on_port(hca, port, settings)).collect();
+        // Every port comes before any port's second partition.
+        let nth = |n| found.iter().flatten().filter_map(move |choices: &Vec<Self>| choices.get(n).cloned());
+        let all: Vec<_> = (0..Self::MOST).flat_map(nth).take(Self::MOST).collect();
+        if !all.is_empty() {
+            return Ok(all);
+        }
+        found.into_iter().try_for_each(|outcome| outcome.map(drop))?;
+        let describe = |(hca, port): (&Arc<dyn Hca>, &Port)| {
+            let state = match hca.device().lacks {
+                Some(what) => format!("lacks {what}"),
+                None if !port.active => "down".into(),
+                None if port.gid.is_none() => "has no address".into(),
+                None => "active".into(),
+            };
+            format!("{} port {} ({state})", hca.device().name, port.number)
         };
-        let Some((hca, port)) =
-            ports().filter(named).filter(|(_, port)| port.active && port.gid.is_some()).min_by_key(merit)
-        else {
-            let state = |port: &Port| if port.active { "active" } else { "down" };
-            let have: Vec<_> = ports()
-                .map(|(hca, port)| format!("{} port {} ({})", hca.device().name, port.number, state(port)))
-                .collect();
-            let asked = settings.device.as_ref().map_or(String::new(), |name| format!(" on {name}"));
-            refuse!(
-                Device,
-                "there is no active RDMA port{asked}; check the link, or set ZCOLL_DEVICE and ZCOLL_PORT from: {}",
-                have.join(", ")
-            );
-        };
-        let whose = format!("{} port {}", hca.device().name, port.number);
+        let asked = settings.device.as_ref().map_or(String::new(), |name| format!(" on {name}"));
+        refuse!(
+            Device,
+            "there is no active RDMA port{asked} that zcoll can use; check the link, or set ZCOLL_DEVICE and ZCOLL_PORT from: {}",
+            ports().map(describe).collect::<Vec<_>>().join(", ")
+        )
+    }
 
+    /// One for each partition to try.
+    fn on_port(hca: &Arc<dyn Hca>, port: &Port, settings: &Settings) -> Result<Vec<Self>> {
+        let whose = format!("{} port {}", hca.device().name, port.number);
         let gid = match (settings.gid_index, port.gid) {
             (None, Some(best)) => best,
             (wanted, _) => {
@@ -70,15 +90,43 @@ impl Choice {
                 }
             }
         };
-        let pkey_index = settings.pkey.map_or(Ok(0), |wanted| {
-            let pkeys = hca.pkeys(port.number);
-            let have: Vec<_> =
-                pkeys.iter().filter(|&pkey| pkey & PARTITION != 0).map(|pkey| format!("{pkey:#06x}")).collect();
-            match pkeys.iter().position(|&pkey| pkey & PARTITION != 0 && (pkey ^ wanted as u16) & PARTITION == 0) {
-                Some(index) => Ok(index as u16),
-                None => refuse!(Setting, "ZCOLL_PKEY names no partition of {whose}, which is in {}", have.join(", ")),
+        let entries = || port.pkeys.iter().copied().zip(0..).filter(|&(pkey, _)| partition(pkey) != 0);
+        let is_wanted = |pkey| settings.pkey.is_none_or(|wanted| partition(wanted as u16) == partition(pkey));
+        let mut wanted: Vec<_> = entries().filter(|&(pkey, _)| is_wanted(pkey)).collect();
+        wanted.sort_by_key(|&(pkey, _)| pkey < FULL_MEMBER);
+        match settings.pkey {
+            Some(_) if wanted.is_empty() => {
+                let have: Vec<_> = entries().map(|(pkey, _)| format!("{pkey:#06x}")).collect();
+                refuse!(Setting, "ZCOLL_PKEY names no partition of {whose}, which is in {}", have.join(", "))
             }
-        })?;
-        Ok(Self { hca: hca.clone(), port: port.clone(), gid, pkey_index })
+            None if wanted.is_empty() => refuse!(Device, "{whose} is in no partition; check the subnet manager"),
+            _ => {}
+        }
+        let choose = |(_, pkey_index)| Self { hca: hca.clone(), port: port.clone(), gid, pkey_index };
+        Ok(wanted.into_iter().map(choose).collect())
+    }
+
+    /// The place among `all` of the best one that is nearest to this thread.
+    pub fn nearest(all: &[Self]) -> usize {
+        Self::nearest_to(numa_node(), all)
+    }
+
+    pub(super) fn nearest_to(node: Option<usize>, all: &[Self]) -> usize {
+        let is_near = |each: &Self| merit(&each.port) == merit(&all[0].port) && each.hca.device().numa_node == node;
+        all.iter().position(is_near).unwrap_or(0)
+    }
+
+    pub(super) fn pkey(&self) -> u16 {
+        self.port.pkeys[usize::from(self.pkey_index)]
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.pkey() < FULL_MEMBER
+    }
+}
+
+impl std::fmt::Display for Choice {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} port {}", self.hca.device().name, self.port.number)
     }
 }

@@ -6,8 +6,9 @@
 use std::io;
 use std::ops::Range;
 
-use super::connection::{Hold, INLINE};
-use super::link::{FRAGMENT, OUTGOING_BLOCKS, max_sge};
+use super::budget::WIDE;
+use super::connection::Hold;
+use super::link::{FRAGMENT, OUTGOING_BLOCKS};
 use super::sys::*;
 use super::{Staged, VerbsLink};
 use crate::error::{Error, Result};
@@ -44,7 +45,7 @@ pub(crate) struct Room {
 /// Room to build work requests in. Its pointers are used only while they are posted.
 pub(super) struct Scratch {
     requests: Vec<ibv_send_wr>,
-    inline: [u8; INLINE[0] as usize],
+    inline: [u8; WIDE.inline as usize],
 }
 
 // SAFETY: the pointers are written afresh before each use.
@@ -63,13 +64,12 @@ fn work_request(peer: usize, opcode: ibv_wr_opcode, list: *mut Sge, entries: usi
 
 impl VerbsLink {
     pub fn room(&mut self, peer: usize, reading: bool) -> Result<Room> {
-        let device = self.choice.hca.device();
-        let (max_sge, may_signal) =
-            (max_sge(device).min(if reading { device.max_sge_rd } else { usize::MAX }), self.signals_left > 0);
+        let max_sge = if reading { self.choice.hca.device().max_sge_rd } else { usize::MAX };
+        let may_signal = self.signals_left > 0;
         let connection = self.connection(peer)?;
         // Half of the send queue is kept for packets, which let the peer go on.
         let requests = if may_signal { connection.room() / 2 } else { 0 };
-        Ok(Room { requests, max_sge, max_message: connection.max_message })
+        Ok(Room { requests, max_sge: max_sge.min(connection.entries), max_message: connection.max_message })
     }
 
     /// A slot of the outgoing pool, unless the peer has its share already.

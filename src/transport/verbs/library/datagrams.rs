@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::super::Choice;
 use super::super::channel::SEND_QUEUE;
-use super::super::hca::Datagrams;
+use super::super::hca::{Datagrams, Group};
 use super::super::sys::*;
 use super::membership::Membership;
 use super::{Context, Owned, poll, provided, status};
@@ -27,11 +27,11 @@ impl GroupPair {
     pub fn join(
         context: Arc<Context>,
         choice: &Choice,
-        name: u64,
+        group: Group,
         depth: usize,
         settings: &Settings,
     ) -> io::Result<Self> {
-        let (library, mut group) = (&context.verbs.library, Membership::join(choice, name)?);
+        let (library, mut group) = (&context.verbs.library, Membership::join(choice, group)?);
         if choice.port.ethernet {
             (group.path.sl, group.path.grh.traffic_class) =
                 (settings.service_level as u8, settings.traffic_class as u8);

@@ -8,7 +8,7 @@
 mod sys;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddrV4;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
@@ -18,6 +18,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use self::sys::*;
 use super::super::Choice;
+use super::super::hca::Group;
 use super::super::sys::ibv_ah_attr;
 use super::status;
 
@@ -43,20 +44,8 @@ pub(super) struct Membership {
 // SAFETY: librdmacm is thread-safe.
 unsafe impl Send for Membership {}
 
-/// `struct sockaddr_ib`, which names a port or a group by its GID, and so needs no IPoIB.
-#[repr(C)]
-struct GidAddress {
-    family: u16,
-    pkey: [u8; 2],
-    flow: u32,
-    gid: [u8; 16],
-    service: [u8; 8],
-    service_mask: [u8; 8],
-    scope: u64,
-}
-
 impl Membership {
-    pub fn join(choice: &Choice, name: u64) -> io::Result<Self> {
+    pub fn join(choice: &Choice, group: Group) -> io::Result<Self> {
         let library = LIBRARY
             .as_ref()
             .map_err(|cause| io::Error::other(format!("librdmacm cannot be loaded ({cause}); install it")))?;
@@ -77,42 +66,13 @@ impl Membership {
             pair_number: 0,
             qkey: 0,
         };
-        let (high, low) = ((name >> 16) as u16, name as u16);
         if choice.port.ethernet {
-            // Both are ranges for use within an organisation.
-            let (own, group): (_, IpAddr) = match choice.gid.address.to_canonical() {
-                own @ IpAddr::V4(_) => (own, Ipv4Addr::from_bits(0xefc0_0000 | name as u32 & 0x3_ffff).into()),
-                own => (own, Ipv6Addr::new(0xff18, 0, 0, 0, 0, 0, high, low).into()),
-            };
-            let socket = Socket::new(Domain::for_address(SocketAddr::new(own, 0)), Type::DGRAM, None)?;
-            if let (IpAddr::V4(group), IpAddr::V4(own)) = (group, own) {
-                socket.join_multicast_v4(&group, &own)?;
-            }
-            joined._socket = Some(socket);
-            let [own, group] = [own, group].map(|ip| SockAddr::from(SocketAddr::new(ip, 0)));
-            // SAFETY: both are socket addresses.
-            unsafe { joined.ask(own.as_ptr().cast_mut().cast(), group.as_ptr().cast_mut().cast()) }?;
-        } else {
-            let pkey = choice
-                .hca
-                .pkeys(choice.port.number)
-                .get(usize::from(choice.pkey_index))
-                .map_or(0xffff, |pkey| pkey | 0x8000);
-            // The service id's upper part has to name the port space. The group has the link's scope and IPoIB's form.
-            let address = |gid: Ipv6Addr| GidAddress {
-                family: libc::AF_IB as u16,
-                pkey: pkey.to_be_bytes(),
-                flow: 0,
-                gid: gid.octets(),
-                service: (u64::from(RDMA_PS_UDP) << 16).to_be_bytes(),
-                service_mask: (!0xffffu64).to_be_bytes(),
-                scope: 0,
-            };
-            let [mut own, mut group] =
-                [choice.gid.address, Ipv6Addr::new(0xff12, 0x401b, pkey, 0, 0, 1, high, low)].map(address);
-            // SAFETY: both are socket addresses.
-            unsafe { joined.ask((&raw mut own).cast(), (&raw mut group).cast()) }?;
+            let socket = joined._socket.insert(Socket::new(Domain::IPV4, Type::DGRAM, None)?);
+            socket.join_multicast_v4(&group.address, &group.own)?;
         }
+        let [own, group] = [group.own, group.address].map(|ip| SockAddr::from(SocketAddrV4::new(ip, 0)));
+        // SAFETY: both are socket addresses.
+        unsafe { joined.ask(own.as_ptr().cast_mut().cast(), group.as_ptr().cast_mut().cast()) }?;
         Ok(joined)
     }
 

@@ -2,15 +2,17 @@
 //! are destroyed in the order that the library needs.
 
 mod datagrams;
+mod host;
 mod membership;
 
 use std::ffi::{CStr, c_int};
 use std::io;
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, LazyLock};
 
-use super::hca::{Datagrams, Hca, QueuePair, Queues};
+use super::hca::{Datagrams, Group, Hca, QueuePair, Queues};
 use super::sys::*;
 use super::{Choice, Device, Gid, Port};
 use crate::error::{Error, Result, refuse};
@@ -19,13 +21,11 @@ use crate::settings::Settings;
 
 /// `_ibv_query_gid_ex`, which old libraries lack.
 type QueryGid = unsafe extern "C" fn(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
-type ForkStatus = unsafe extern "C" fn() -> ibv_fork_status;
 
 struct Verbs {
     library: Library,
     query_gid: Option<QueryGid>,
-    /// `ibv_is_fork_initialized`, which they lack too.
-    fork_status: Option<ForkStatus>,
+    keeps_pages_across_fork: bool,
 }
 
 static VERBS: LazyLock<Result<Verbs>> = LazyLock::new(|| {
@@ -33,8 +33,10 @@ static VERBS: LazyLock<Result<Verbs>> = LazyLock::new(|| {
     let loaded = unsafe {
         libloading::Library::new("libibverbs.so.1").and_then(|handle| {
             let query_gid = handle.get::<QueryGid>(b"_ibv_query_gid_ex\0").ok().map(|symbol| *symbol);
-            let fork_status = handle.get::<ForkStatus>(b"ibv_is_fork_initialized\0").ok().map(|symbol| *symbol);
-            Ok(Verbs { library: Library::from_library(handle)?, query_gid, fork_status })
+            let status = handle.get::<extern "C" fn() -> ibv_fork_status>(b"ibv_is_fork_initialized\0");
+            let init = handle.get::<extern "C" fn() -> c_int>(b"ibv_fork_init\0")?;
+            let keeps_pages_across_fork = host::prepare_for_fork(status.ok().map(|status| status()), || init());
+            Ok(Verbs { library: Library::from_library(handle)?, query_gid, keeps_pages_across_fork })
         })
     };
     loaded.map_err(|cause| {
@@ -116,20 +118,29 @@ impl Context {
     unsafe fn open(verbs: &'static Verbs, device: *mut ibv_device) -> io::Result<Self> {
         let (library, mut limits) = (&verbs.library, ibv_device_attr::default());
         // SAFETY: each call gets a live object and room for its answer.
-        let (name, context, domain) = unsafe {
+        let (name, transport, context, domain) = unsafe {
             let name = CStr::from_ptr(library.ibv_get_device_name(device)).to_string_lossy().into_owned();
             let context = Owned::new(library.ibv_open_device(device), library.ibv_close_device)?;
             status(library.ibv_query_device(context.get(), &mut limits))?;
             let domain = Owned::new(library.ibv_alloc_pd(context.get()), library.ibv_dealloc_pd)?;
-            (name, context, domain)
+            (name, (*device).transport_type, context, domain)
         };
         let numa_node = std::fs::read_to_string(format!("/sys/class/infiniband/{name}/device/numa_node"));
-        let device = Device::new(name, numa_node.ok().and_then(|text| text.trim().parse().ok()), &limits, Vec::new());
+        let device = Device::new(name, numa_node.ok().and_then(|text| text.trim().parse().ok()), transport, &limits);
         let mut opened = Self { domain, context, verbs, device };
         for number in 1..=limits.phys_port_cnt {
-            opened.device.ports.push(Port::new(number, &opened.port(number)?, &opened.gids(number)));
+            let state = opened.port(number)?;
+            let pkeys = (0..state.pkey_tbl_len).map(|index| opened.pkey(number, index)).collect();
+            opened.device.ports.push(Port::new(number, &state, &opened.gids(number), pkeys));
         }
         Ok(opened)
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> u16 {
+        let mut pkey = 0;
+        // SAFETY: it writes one key, or leaves it 0, which is no partition.
+        unsafe { self.verbs.library.ibv_query_pkey(self.context.get(), port, index.into(), &mut pkey) };
+        u16::from_be(pkey)
     }
 
     fn port(&self, number: u8) -> io::Result<ibv_port_attr> {
@@ -165,19 +176,16 @@ impl Hca for Context {
         (0..=u8::MAX).take(self.port(port).map_or(0, |state| state.gid_tbl_len as usize)).filter_map(entry).collect()
     }
 
-    fn pkeys(&self, port: u8) -> Vec<u16> {
-        let entry = |index: u16| {
-            let mut pkey = 0;
-            // SAFETY: it writes one key, or leaves it 0, which is no partition.
-            unsafe { self.verbs.library.ibv_query_pkey(self.context.get(), port, index.into(), &mut pkey) };
-            u16::from_be(pkey)
-        };
-        (0..self.port(port).map_or(0, |state| state.pkey_tbl_len)).map(entry).collect()
+    fn ipoib(&self, port: u8) -> Vec<(u16, Ipv4Addr)> {
+        self.gids(port).first().map_or(Vec::new(), |gid| host::ipoib(gid.address))
+    }
+
+    fn locked_limit(&self) -> Option<usize> {
+        host::locked_limit()
     }
 
     fn keeps_pages_across_fork(&self) -> bool {
-        // SAFETY: it takes nothing.
-        self.verbs.fork_status.is_some_and(|status| unsafe { status() } == IBV_FORK_UNNEEDED)
+        self.verbs.keeps_pages_across_fork
     }
 
     fn register(
@@ -194,11 +202,11 @@ impl Hca for Context {
     fn join(
         self: Arc<Self>,
         choice: &Choice,
-        name: u64,
+        group: Group,
         depth: usize,
         settings: &Settings,
     ) -> io::Result<Box<dyn Datagrams>> {
-        Ok(Box::new(datagrams::GroupPair::join(self, choice, name, depth, settings)?))
+        Ok(Box::new(datagrams::GroupPair::join(self, choice, group, depth, settings)?))
     }
 
     fn create_queues(self: Arc<Self>, completions: usize, receives: usize) -> io::Result<Arc<dyn Queues>> {

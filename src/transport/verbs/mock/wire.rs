@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
 use super::super::sys::*;
-use super::{Config, MAX_READS, PKEYS, gids, lid, mtu};
+use super::profile::{self, PAGE};
+use super::{Config, lid, mtu};
 
 /// A work request as tests see it.
 #[derive(Clone, Debug)]
@@ -25,12 +26,13 @@ pub(crate) struct Posted {
 
 pub(super) struct Region {
     device: usize,
-    addresses: Range<usize>,
-    access: ibv_access_flags,
+    pub addresses: Range<usize>,
+    pub access: ibv_access_flags,
 }
 
 #[derive(Default)]
-struct DeviceQueues {
+pub(super) struct SharedState {
+    device: usize,
     completions: VecDeque<(ibv_wc, usize)>,
     receives: VecDeque<(u64, ibv_sge)>,
     capacity: (usize, usize),
@@ -39,6 +41,9 @@ struct DeviceQueues {
 #[derive(Default)]
 pub(super) struct PairState {
     device: usize,
+    queues: usize,
+    pinned: usize,
+    pkey: u16,
     capacity: ibv_qp_cap,
     state: ibv_qp_state,
     /// The attributes of RTR and of RTS.
@@ -67,12 +72,13 @@ pub(super) struct Wire {
     pub regions: HashMap<u32, Region>,
     pub pairs: BTreeMap<u32, PairState>,
     pub members: slab::Slab<super::datagrams::Member>,
-    queues: HashMap<usize, DeviceQueues>,
+    pub queues: slab::Slab<SharedState>,
     pub log: Vec<Posted>,
     pub violations: Vec<String>,
     pub not_ready: usize,
     pub doomed: Option<usize>,
     pub held: bool,
+    pub is_starting: bool,
     pub unplugged: Vec<usize>,
     names: u32,
     now: u64,
@@ -81,6 +87,11 @@ pub(super) struct Wire {
 
 pub(super) fn range(entry: &ibv_sge) -> Range<usize> {
     entry.addr as usize..entry.addr as usize + entry.length as usize
+}
+
+/// The bytes of the pages that these addresses touch.
+fn pages(addresses: &Range<usize>) -> usize {
+    addresses.end.next_multiple_of(PAGE) - addresses.start / PAGE * PAGE
 }
 
 fn is_send(opcode: ibv_wr_opcode) -> bool {
@@ -113,6 +124,7 @@ impl Wire {
             not_ready: 0,
             doomed: None,
             held: false,
+            is_starting: false,
             unplugged: Vec::new(),
             names: 0,
             now: 0,
@@ -130,39 +142,77 @@ impl Wire {
     pub fn register(&mut self, device: usize, addresses: Range<usize>, access: ibv_access_flags) -> io::Result<u32> {
         let may_write = access & IBV_ACCESS_REMOTE_WRITE == 0 || access & IBV_ACCESS_LOCAL_WRITE != 0;
         self.require(&[(may_write, "remote write without local write"), (!addresses.is_empty(), "an empty region")])?;
-        let locked =
-            self.regions.values().filter(|region| region.device == device).map(|region| region.addresses.len());
-        if locked.sum::<usize>() + addresses.len() > self.config.locked_memory {
-            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        if access & IBV_ACCESS_RELAXED_ORDERING != 0 && !self.config.knows_relaxed_ordering {
+            return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
+        self.pin(device, pages(&addresses), 0)?;
         self.names += 1;
         self.regions.insert(self.names, Region { device, addresses, access });
         Ok(self.names)
     }
 
-    pub fn create_queues(&mut self, device: usize, completions: usize, receives: usize) {
-        self.queues.insert(device, DeviceQueues { capacity: (completions, receives), ..Default::default() });
+    fn queues_of(&self, device: usize) -> impl Iterator<Item = &SharedState> {
+        self.queues.iter().map(|(_, queues)| queues).filter(move |queues| queues.device == device)
     }
 
-    pub fn create_pair(&mut self, device: usize, capacity: ibv_qp_cap) -> u32 {
+    fn pairs_of(&self, device: usize) -> impl Iterator<Item = &PairState> {
+        self.pairs.values().filter(move |pair| pair.device == device)
+    }
+
+    /// The bytes that a device's registrations and queues pin, but for doorbell records.
+    pub fn pinned(&self, device: usize) -> usize {
+        let regions = self.regions.values().filter(|region| region.device == device);
+        let queues = self.queues_of(device).map(|queues| profile::shared_queues(queues.capacity.0, queues.capacity.1));
+        let pairs = self.pairs_of(device).map(|pair| pair.pinned);
+        regions.map(|region| pages(&region.addresses)).chain(queues).chain(pairs).sum()
+    }
+
+    /// Fails as the kernel does if there is no room for these bytes, and the doorbells of so many more queues.
+    fn pin(&self, device: usize, bytes: usize, queues: usize) -> io::Result<()> {
+        let queues = queues + 2 * self.queues_of(device).count() + self.pairs_of(device).count();
+        let fits = self.pinned(device) + profile::doorbells(queues) + bytes <= self.config.locked_memory;
+        if fits { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ENOMEM)) }
+    }
+
+    pub fn create_queues(&mut self, device: usize, completions: usize, receives: usize) -> io::Result<usize> {
+        let most = (self.config.profile)(device).max_srq_wr;
+        self.require(&[((1..=most).contains(&receives), "a shared receive queue that the device lacks")])?;
+        self.pin(device, profile::shared_queues(completions, receives), 2)?;
+        Ok(self.queues.insert(SharedState { device, capacity: (completions, receives), ..Default::default() }))
+    }
+
+    pub fn create_pair(&mut self, queues: usize, capacity: &mut ibv_qp_cap) -> io::Result<u32> {
+        let device = self.queues[queues].device;
+        let limits = (self.config.profile)(device);
+        self.require(&[(limits.transport == IBV_TRANSPORT_IB, "an RC queue pair that the device lacks")])?;
+        if capacity.max_inline_data > limits.max_inline || capacity.max_send_sge as usize > limits.max_sge {
+            return Err(io::Error::from_raw_os_error(libc::EINVAL));
+        } else if self.pairs_of(device).count() == self.config.max_qp {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
+        let pinned = profile::send_queue(capacity);
+        capacity.max_inline_data = capacity.max_inline_data.min(limits.max_inline);
+        self.pin(device, pinned, 1)?;
         self.names += 1;
-        self.pairs.insert(self.names, PairState { device, capacity, ..Default::default() });
-        self.names
+        self.pairs.insert(self.names, PairState { device, queues, pinned, capacity: *capacity, ..Default::default() });
+        Ok(self.names)
     }
 
     pub fn modify(&mut self, number: u32, to: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()> {
         let PairState { device, state, .. } = self.pairs[&number];
-        let (path, ethernet) = (&to.ah_attr, self.config.ethernet);
+        let (path, ethernet) = (&to.ah_attr, self.config.is_ethernet(device));
+        let (max_reads, pkeys) = ((self.config.profile)(device).max_reads, (self.config.pkeys)(device));
+        let pkey = pkeys.get(usize::from(to.pkey_index)).copied().unwrap_or(0);
         let needs = |attributes: &[ibv_qp_attr_mask]| {
             (mask == attributes.iter().fold(IBV_QP_STATE, |all, one| all | one), "the wrong attributes")
         };
-        let source = gids(self.config, device).into_iter().find(|gid| gid.index == path.grh.sgid_index);
+        let source = self.config.gids(device).into_iter().find(|gid| gid.index == path.grh.sgid_index);
         match (state, to.qp_state) {
             (_, IBV_QPS_ERR) => self.require(&[needs(&[])]),
             (IBV_QPS_RESET, IBV_QPS_INIT) => self.require(&[
                 needs(&[IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_ACCESS_FLAGS]),
                 (to.port_num == 2, "a port that is down"),
-                (PKEYS.get(usize::from(to.pkey_index)).is_some_and(|&pkey| pkey != 0), "no such partition"),
+                (pkey != 0, "no such partition"),
             ]),
             (IBV_QPS_INIT, IBV_QPS_RTR) => self.require(&[
                 needs(&[
@@ -177,17 +227,18 @@ impl Wire {
                 (!ethernet || (path.is_global == 1 && path.grh.hop_limit > 1), "RoCE without a global route"),
                 (!ethernet || source.is_some_and(|gid| gid.roce_v2 && !gid.is_link_local()), "a GID that routers drop"),
                 ((IBV_MTU_256..=mtu(device)).contains(&to.path_mtu), "an MTU that the port lacks"),
-                (to.max_dest_rd_atomic <= MAX_READS && to.rq_psn < 1 << 24, "a value out of range"),
+                (to.max_dest_rd_atomic <= max_reads && to.rq_psn < 1 << 24, "a value out of range"),
             ]),
             (IBV_QPS_RTR, IBV_QPS_RTS) => self.require(&[
                 needs(&[IBV_QP_SQ_PSN, IBV_QP_TIMEOUT, IBV_QP_RETRY_CNT, IBV_QP_RNR_RETRY, IBV_QP_MAX_QP_RD_ATOMIC]),
-                (to.max_rd_atomic <= MAX_READS && to.retry_cnt <= 7 && to.timeout < 32, "a value out of range"),
+                (to.max_rd_atomic <= max_reads && to.retry_cnt <= 7 && to.timeout < 32, "a value out of range"),
             ]),
             _ => self.require(&[(false, "a change of state that does not exist")]),
         }?;
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
         pair.state = to.qp_state;
         match to.qp_state {
+            IBV_QPS_INIT => pair.pkey = pkey,
             IBV_QPS_RTR => pair.receiving = *to,
             IBV_QPS_RTS => pair.sending = *to,
             _ => {}
@@ -195,10 +246,10 @@ impl Wire {
         Ok(())
     }
 
-    pub fn post_receive(&mut self, device: usize, id: u64, entry: ibv_sge) -> io::Result<()> {
-        let queues = &self.queues[&device];
+    pub fn post_receive(&mut self, key: usize, id: u64, entry: ibv_sge) -> io::Result<()> {
+        let queues = &self.queues[key];
         self.require(&[(queues.receives.len() < queues.capacity.1, "a full receive queue")])?;
-        self.queues.entry(device).or_default().receives.push_back((id, entry));
+        self.queues[key].receives.push_back((id, entry));
         Ok(())
     }
 
@@ -225,7 +276,7 @@ impl Wire {
         ])?;
         let remote = (!is_send(request.opcode)).then(|| rdma.remote_addr as usize..rdma.remote_addr as usize + len);
         let (is_signalled, rings_doorbell) = (request.send_flags & IBV_SEND_SIGNALED != 0, request.next.is_null());
-        self.log.push(Posted {
+        self.log.extend((!self.is_starting).then(|| Posted {
             device,
             is_inline,
             is_signalled,
@@ -233,12 +284,12 @@ impl Wire {
             rings_doorbell,
             entries: entries.iter().map(range).collect(),
             remote,
-        });
+        }));
         // SAFETY: the caller's promise.
         let inline =
             is_inline.then(|| entries.iter().flat_map(|entry| unsafe { bytes(range(entry)) }.to_vec()).collect());
-        let doomed = self.doomed == Some(0);
-        self.doomed = self.doomed.and_then(|nth| nth.checked_sub(1));
+        let doomed = !self.is_starting && self.doomed == Some(0);
+        self.doomed = self.doomed.and_then(|nth| nth.checked_sub(usize::from(!self.is_starting)));
         let (signalled, due) = (is_signalled, self.now + self.rng.u64(1..=self.config.delay));
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
         pair.taken += 1;
@@ -247,12 +298,12 @@ impl Wire {
         Ok(())
     }
 
-    pub fn poll(&mut self, device: usize, out: &mut [ibv_wc]) -> usize {
+    pub fn poll(&mut self, queues: usize, out: &mut [ibv_wc]) -> usize {
         self.now += u64::from(!self.held);
         for number in self.pairs.keys().copied().collect::<Vec<_>>() {
             while self.execute_next(number) {}
         }
-        let queue = &mut self.queues.entry(device).or_default().completions;
+        let queue = &mut self.queues[queues].completions;
         let count = out.len().min(queue.len());
         for (slot, (completion, freed)) in out.iter_mut().zip(queue.drain(..count)) {
             *slot = completion;
@@ -263,11 +314,11 @@ impl Wire {
 
     /// Carries out a pair's oldest request if it is due, and returns whether it did.
     fn execute_next(&mut self, number: u32) -> bool {
-        let Some(work) = self.pairs.get_mut(&number).and_then(|pair| pair.queue.pop_front()) else { return false };
+        let Some(mut work) = self.pairs.get_mut(&number).and_then(|pair| pair.queue.pop_front()) else { return false };
         let outcome = match self.pairs[&number].state {
             IBV_QPS_ERR => Some(IBV_WC_WR_FLUSH_ERR),
             _ if work.due > self.now => None,
-            _ => self.execute(number, &work).unwrap_or_else(Some),
+            _ => self.execute(number, &mut work).unwrap_or_else(Some),
         };
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
         let Some(status) = outcome else {
@@ -279,14 +330,14 @@ impl Wire {
             pair.state = IBV_QPS_ERR;
         }
         if work.signalled || status != IBV_WC_SUCCESS {
-            let (device, freed) = (pair.device, std::mem::take(&mut pair.unreported));
-            self.complete(device, ibv_wc { wr_id: work.id, status, qp_num: number, ..Default::default() }, freed);
+            let (queues, freed) = (pair.queues, std::mem::take(&mut pair.unreported));
+            self.complete(queues, ibv_wc { wr_id: work.id, status, qp_num: number, ..Default::default() }, freed);
         }
         true
     }
 
-    fn complete(&mut self, device: usize, completion: ibv_wc, freed: usize) {
-        let queues = self.queues.entry(device).or_default();
+    fn complete(&mut self, queues: usize, completion: ibv_wc, freed: usize) {
+        let queues = &mut self.queues[queues];
         queues.completions.push_back((completion, freed));
         let fits = queues.completions.len() <= queues.capacity.0;
         let _ = self.require(&[(fits, "an overrun of the completion queue")]);
@@ -318,17 +369,24 @@ impl Wire {
     }
 
     /// `None` if the receiver is not ready.
-    fn execute(&mut self, number: u32, work: &Work) -> Result<Option<ibv_wc_status>, ibv_wc_status> {
-        let PairState { device, receiving: ours, sending, .. } = self.pairs[&number];
+    fn execute(&mut self, number: u32, work: &mut Work) -> Result<Option<ibv_wc_status>, ibv_wc_status> {
+        let PairState { device, pkey, receiving: ours, sending, .. } = self.pairs[&number];
         let is_cut = |far| work.doomed || self.unplugged.contains(&device) || self.unplugged.contains(&far);
-        let peer = self.pairs.get(&ours.dest_qp_num).filter(|peer| peer.state != IBV_QPS_ERR && !is_cut(peer.device));
-        let &PairState { device: far, receiving: theirs, state, .. } = peer.ok_or(IBV_WC_RETRY_EXC_ERR)?;
+        let hears = |peer: &&PairState| {
+            let is_joined = (self.config.fabric)(peer.device) == (self.config.fabric)(device);
+            // Both have to be in one partition, and one of them a full member.
+            let shares_partition = (peer.pkey ^ pkey) & 0x7fff == 0 && (peer.pkey | pkey) & 0x8000 != 0;
+            is_joined && shares_partition && peer.state != IBV_QPS_ERR && !is_cut(peer.device)
+        };
+        let peer = self.pairs.get(&ours.dest_qp_num).filter(hears);
+        let &PairState { device: far, queues, receiving: theirs, state, .. } = peer.ok_or(IBV_WC_RETRY_EXC_ERR)?;
         // SAFETY: any bytes are a GID.
         let by_gid =
-            gids(self.config, far).iter().any(|gid| gid.address.octets() == unsafe { ours.ah_attr.grh.dgid.raw });
+            self.config.gids(far).iter().any(|gid| gid.address.octets() == unsafe { ours.ah_attr.grh.dgid.raw });
         self.require(&[
             (state >= IBV_QPS_RTR, "a send to a pair that cannot receive yet"),
-            (if self.config.ethernet { by_gid } else { ours.ah_attr.dlid == lid(far) }, "the wrong address"),
+            (self.config.is_ethernet(device) == self.config.is_ethernet(far), "a path between InfiniBand and RoCE"),
+            (if self.config.is_ethernet(far) { by_gid } else { ours.ah_attr.dlid == lid(far) }, "the wrong address"),
             (theirs.dest_qp_num == number && theirs.rq_psn == sending.sq_psn, "pairs that do not match"),
             (theirs.path_mtu == ours.path_mtu, "two MTUs on one path"),
             (sending.max_rd_atomic <= theirs.max_dest_rd_atomic, "more reads than the responder takes"),
@@ -348,9 +406,9 @@ impl Wire {
                 .collect::<Result<_, _>>()?,
         };
         let is_received = is_send(work.opcode) || has_immediate(work.opcode);
-        let receive = is_received.then(|| self.queues.entry(far).or_default().receives.pop_front()).flatten();
+        let receive = is_received.then(|| self.queues[queues].receives.pop_front()).flatten();
         if is_received && receive.is_none() {
-            self.not_ready += 1;
+            (self.not_ready, work.due) = (self.not_ready + 1, self.now + profile::pause(theirs.min_rnr_timer));
             return if sending.rnr_retry == 7 { Ok(None) } else { Err(IBV_WC_RNR_RETRY_EXC_ERR) };
         }
         let mut remote = if let Some((_, entry)) = receive.filter(|_| is_send(work.opcode)) {
@@ -372,7 +430,7 @@ impl Wire {
             // Without the flag, hardware leaves whatever it likes in the field.
             (done.wc_flags, done.__bindgen_anon_1.imm_data) =
                 if has_immediate(work.opcode) { (IBV_WC_WITH_IMM, work.immediate) } else { (0, self.rng.u32(..2)) };
-            self.complete(far, done, 0);
+            self.complete(queues, done, 0);
         }
         Ok(Some(IBV_WC_SUCCESS))
     }

@@ -1,0 +1,218 @@
+//! From a job to an engine: the version, who is where, how to reach them, and by which ports.
+
+mod hello;
+mod ports;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crossbeam::queue::SegQueue;
+use parking_lot::Mutex;
+use socket2::Socket;
+
+use self::hello::Shape;
+use self::ports::{Lack, Search};
+use super::attendant::Attendant;
+use super::group::heirs;
+use super::health::Health;
+use super::{Engine, Group, Standing};
+use crate::bootstrap::gate::Key;
+use crate::bootstrap::{Job, net};
+use crate::counters::Ledger;
+use crate::error::{Result, refuse, warn};
+use crate::fork::Process;
+use crate::p2p::{Endpoint, Route, Wire};
+use crate::settings::{Settings, Transport};
+use crate::sge::Policy;
+use crate::transport::control::{self, Address, Control, Event};
+use crate::transport::shm::{self, Bell, ShmLink};
+use crate::transport::tcp::TcpLink;
+use crate::transport::verbs::{Choice, Hca};
+
+/// How a rank reaches other nodes.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Fabric {
+    /// The job has one node, so everything goes through shared memory.
+    SharedMemory,
+    /// Through an RDMA device.
+    #[non_exhaustive]
+    Verbs {
+        /// The device's name.
+        device: String,
+        /// The port's number.
+        port: u8,
+        /// The port's signalling rate in Gb/s.
+        rate: f64,
+    },
+    /// Through TCP.
+    #[non_exhaustive]
+    Tcp {
+        /// The address that this rank listens on.
+        address: IpAddr,
+    },
+}
+
+impl Fabric {
+    /// `shm`, `verbs` or `tcp`, as `ZCOLL_TRANSPORT` spells them.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::SharedMemory => "shm",
+            Self::Verbs { .. } => "verbs",
+            Self::Tcp { .. } => "tcp",
+        }
+    }
+}
+
+/// Opens the RDMA devices. Tests put the mock here.
+pub(crate) type Devices<'a> = &'a dyn Fn() -> Result<Vec<Arc<dyn Hca>>>;
+
+/// The address and port of a rank's TCP listener, or zeros.
+type Card = [u8; 18];
+
+fn listen(name: u64, shape: &Shape, settings: &Settings) -> Result<(Vec<Socket>, Card)> {
+    if settings.transport == Transport::Shm && shape.several_nodes {
+        refuse!(Setting, "ZCOLL_TRANSPORT is shm, but the job has several nodes; use auto");
+    }
+    let mut listeners = Vec::from_iter((shape.nodes.len() > 1).then(|| net::listen_locally(name)).transpose()?);
+    let (several_hosts, mut card) = (shape.is_here.contains(&false), Card::default());
+    if several_hosts || (shape.several_nodes && settings.transport != Transport::Verbs) {
+        let is_outward = several_hosts || settings.tcp_interface.is_some();
+        let ip = if is_outward { net::own_address(settings)? } else { Ipv4Addr::LOCALHOST.into() };
+        let (listener, address) = net::listen_on(ip, settings.tcp_ports.clone())?;
+        listeners.push(listener);
+        let ip = match ip {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+            IpAddr::V6(v6) => v6,
+        };
+        card[..16].copy_from_slice(&ip.octets());
+        card[16..].copy_from_slice(&address.port().to_ne_bytes());
+    }
+    Ok((listeners, card))
+}
+
+/// The control channel, and what hears from it.
+struct Channel {
+    control: Arc<Control>,
+    bell: Arc<Bell>,
+    inbox: Arc<SegQueue<Event>>,
+    packets_out: Arc<[AtomicU64]>,
+    health: Arc<Health>,
+    /// It is open before any other rank can use it.
+    world: Arc<Standing>,
+    address: Address,
+    thread: Option<control::Thread>,
+}
+
+impl Channel {
+    /// Collective. An error on one rank is one on all.
+    fn open(job: &mut Job, key: Key, shape: &Shape, settings: &Settings) -> Result<Self> {
+        let listening = listen(key.name_of(job.rank), shape, settings);
+        let cards = job.exchange(listening.as_ref().map_or(&Card::default(), |listening| &listening.1))?;
+        let address = |(&[ip @ .., low, high], &is_local): (&Card, &bool)| Address {
+            is_local,
+            ip,
+            port: u16::from_ne_bytes([low, high]),
+        };
+        let addresses = cards.iter().zip(&shape.is_here).map(address).collect();
+        let opened = listening.and_then(|(listeners, _)| Self::start(job.rank, key, addresses, listeners, shape));
+        job.agree(opened)
+    }
+
+    fn start(rank: usize, key: Key, addresses: Vec<Address>, listeners: Vec<Socket>, shape: &Shape) -> Result<Self> {
+        let (address, packets_out) = (addresses[rank], addresses.iter().map(|_| AtomicU64::new(0)).collect());
+        let (control, bell, inbox) = (Control::new(rank, key, addresses)?, Arc::<Bell>::default(), Arc::default());
+        let heirs = heirs(&shape.neighbours, rank).to_vec();
+        let health = Health::new(control.clone(), bell.clone(), heirs, Arc::clone(&inbox), Arc::clone(&packets_out));
+        if shape.neighbours[0] == rank && shape.neighbours.len() > 1 {
+            tracing::info!(
+                "the node shares memory by passing descriptors, which needs no /dev/shm, process_vm_readv or process ids"
+            );
+            health.hand_down_bell(&bell.cast()?)?;
+        }
+        let (health, is_alone) = (Arc::new(health), control.size() == 1);
+        let (listener, world) = (health.clone(), health.open(Group::WORLD));
+        let start = || control::Thread::start(control.clone(), listeners, move |event| listener.hear(event));
+        let thread = (!is_alone).then(start).transpose()?;
+        Ok(Self { control, bell, inbox, packets_out, health, world, address, thread })
+    }
+}
+
+/// Collective. It is verbs if they work between all ranks.
+fn route(mut search: Search, devices: Devices) -> Result<(Route, Fabric)> {
+    let Search { settings, shape, channel, .. } = search;
+    let lack = match settings.transport {
+        Transport::Verbs => search.run(devices)?,
+        _ if !shape.several_nodes => return Ok((Route::Nowhere, Fabric::SharedMemory)),
+        Transport::Auto => search.run(devices)?,
+        _ => Err(Lack { rank: 0, why: "ZCOLL_TRANSPORT is tcp".into() }),
+    };
+    let (job, Lack { rank, why }) = match lack {
+        Ok(mut link) => {
+            link.attach(channel.control.clone());
+            let Choice { hca, port, .. } = &link.choice;
+            let fabric = Fabric::Verbs { device: hca.device().name.clone(), port: port.number, rate: port.rate };
+            return Ok((Route::Verbs(Box::new(link)), fabric));
+        }
+        Err(lack) => (search.job, lack),
+    };
+    if settings.transport == Transport::Verbs {
+        refuse!(Device, "verbs was asked for, but {}; or unset ZCOLL_TRANSPORT", job.reason_of(rank, &why)?);
+    } else if job.first(settings.forbids_tcp)?.is_some() {
+        refuse!(Device, "the nodes have no RC verbs between them: {}", job.reason_of(rank, &why)?);
+    } else if rank == job.rank && settings.transport == Transport::Auto {
+        warn(format_args!("using TCP between nodes: on rank {rank}, {why}"));
+    }
+    let address = channel.address.remote().expect("a job of several nodes listens").ip();
+    Ok((Route::Tcp(TcpLink::new(channel.control.clone())?), Fabric::Tcp { address }))
+}
+
+impl Engine {
+    /// Starts a rank, and returns the group of the whole job.
+    pub fn start(job: &mut Job, settings: Settings, devices: Devices) -> Result<Group> {
+        let (rank, size, shape) = (job.rank, job.size, Shape::learn(job, &settings)?);
+        let key = job.make_key()?;
+        let (channel, ledger) = (Channel::open(job, key, &shape, &settings)?, Ledger::default());
+        let tally = ledger.open();
+        let search = Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone() };
+        let (route, fabric) = route(search, devices)?;
+        let (port, registrations) = match &route {
+            Route::Verbs(link) => (Some(link.choice.clone()), Some(link.cache.clone())),
+            _ => (None, None),
+        };
+        tracing::debug!("rank {rank} of {size} is on node {} with {fabric:?}", shape.nodes[rank]);
+
+        let Channel { control, bell, inbox, packets_out, health, world, thread, .. } = channel;
+        let node_slots = shm::slots_for(shape.cache, shape.neighbours.len());
+        let shm = ShmLink::new(control.clone(), bell.clone(), shape.neighbours.len(), node_slots);
+        let wire = Wire::new(shm, route, shape.nodes.clone(), rank, Policy::new(&settings), tally, packets_out);
+        let endpoint = Endpoint::new(wire, inbox);
+        let (faults, endpoint) = (endpoint.faults(), Arc::new(Mutex::new(endpoint)));
+        let threads = thread.map(|thread| Attendant::start(endpoint.clone(), &health).map(|it| (it, thread)));
+        let engine = Self {
+            streamed_from: if shape.several_nodes { usize::MAX } else { crate::isa::cache_size(3) / 4 },
+            node_segment: settings.node_segment.unwrap_or(shape.cache / 8),
+            node_slots,
+            rank,
+            settings,
+            nodes: shape.nodes,
+            fabric,
+            tally: Mutex::new(ledger.open()),
+            ledger,
+            control,
+            bell,
+            health,
+            crowded: shape.is_crowded,
+            port,
+            cache: registrations,
+            tasks: Default::default(),
+            faults,
+            endpoint,
+            process: Process::current(),
+            idle: Mutex::default(),
+            threads: Mutex::new(threads.transpose()?),
+        };
+        Ok(Group::new(Arc::new(engine), world, (0..size as u32).collect()))
+    }
+}

@@ -1,0 +1,75 @@
+//! Sharing out a rank's locked memory among its queues.
+//!
+//! On mlx5 a send queue pins its depth times its longest work request, rounded up to a power of two.
+//! A request takes 192 bytes and 16 for each entry. So the first peers, which are those of the
+//! collectives' trees and rings, get wide queues, and later ones get queues of one page.
+
+use std::io;
+use std::sync::Arc;
+
+use super::Pool;
+use crate::memory::{Access, Cache, Registrar, page_size};
+
+/// What a send queue is asked to hold.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub depth: usize,
+    pub entries: usize,
+    pub inline: u32,
+}
+
+/// It pins 128 KiB. Longer lists would make every request larger, for little gain.
+pub(super) const WIDE: Shape = Shape { depth: 128, entries: 32, inline: 256 };
+/// It pins 16 KiB.
+const MIDDLING: Shape = Shape { depth: 23, ..WIDE };
+/// It pins 4 KiB, and still takes the chain of the longest eager message.
+pub(super) const NARROW: Shape = Shape { depth: 12, entries: 8, inline: 124 };
+
+/// What is shared out where the limit is higher, or there is none.
+const AMPLE: usize = 256 << 20;
+/// The reserve is given up in pieces of this size.
+const PIECE: usize = 128 << 10;
+/// A queue pair also has a doorbell record, on a page that it shares.
+const DOORBELL: usize = 64;
+
+pub(super) struct Budget {
+    limit: usize,
+    pairs: usize,
+    /// Memory that is locked only so that users' buffers, and other libraries, leave room for narrow queues.
+    reserve: Vec<Pool>,
+    is_drawn_on: bool,
+}
+
+impl Budget {
+    pub fn new(limit: Option<usize>) -> Self {
+        Self { limit: limit.unwrap_or(AMPLE).min(AMPLE), pairs: 0, reserve: Vec::new(), is_drawn_on: false }
+    }
+
+    /// The depth of the shared receive queue: a long eager message from each peer, in an eighth of the limit.
+    pub fn receives(&self, peers: usize, slot_len: usize) -> usize {
+        (8 * peers).min(self.limit / 8 / slot_len).clamp(128, 4095)
+    }
+
+    /// Sets aside what there is of a narrow queue for each peer.
+    pub fn set_aside(&mut self, peers: usize, registrar: &Arc<dyn Registrar>) {
+        let wanted = if self.limit < AMPLE { (peers * (page_size() + DOORBELL)).min(self.limit / 2) } else { 0 };
+        let pieces =
+            (0..wanted).step_by(PIECE).map(|at| Pool::new(registrar, 1, PIECE.min(wanted - at), Access::Local));
+        self.reserve = pieces.map_while(Result::ok).collect();
+    }
+
+    /// Makes a queue pair as wide as its turn allows and the kernel grants.
+    pub fn make<T>(&mut self, cache: &Cache, create: impl Fn(Shape) -> io::Result<T>) -> io::Result<T> {
+        // Wide queues get a quarter of the limit, and middling ones an eighth.
+        let (wide, middling) = (self.limit / (4 * (128 << 10)), self.limit / (8 * (16 << 10)));
+        let allowed = [(WIDE, wide), (MIDDLING, wide + middling)].into_iter();
+        let mut shapes = allowed.filter(|(_, most)| self.pairs < *most && !self.is_drawn_on);
+        let wider = shapes.find_map(|(shape, _)| cache.making_room(|| create(shape)).ok());
+        let mut outcome = wider.map_or_else(|| cache.making_room(|| create(NARROW)), Ok);
+        while outcome.is_err() && self.reserve.pop().is_some() {
+            (self.is_drawn_on, outcome) = (true, create(NARROW));
+        }
+        self.pairs += 1;
+        outcome
+    }
+}

@@ -1,0 +1,195 @@
+//! Trying at start-up which of a rank's ports reach which of another rank's.
+//!
+//! Nothing that a port says of itself shows that: two fabrics can have the same subnet prefix, and
+//! RoCE may be routed. So for each pair of ports the rank calls its parent in a tree, which connects and
+//! answers. The rank then writes and sends, and the completion is the verdict.
+
+use std::io;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::budget::NARROW;
+use super::connection::{Address, Connection, Hold};
+use super::hca::{Keys, Queues, failure};
+use super::sys::*;
+use super::{Choice, Pool, Slot, library};
+use crate::error::Result;
+use crate::memory::{Access, Registrar};
+use crate::settings::Settings;
+use crate::transport::control::{Control, Notice, Subject};
+
+/// A port that reaches nothing shows as such after seven tries of 0.27 s.
+const TIMEOUT: usize = 16;
+const RETRIES: usize = 6;
+/// One for each port of two children.
+const RECEIVES: usize = 2 * Choice::MOST;
+const RECEIVE: u64 = u64::MAX;
+const LEN: usize = 64;
+
+/// For each of a rank's choices, a bit for each of its parent's that it reaches.
+pub(crate) type Reach = [u8; Choice::MOST];
+
+/// A call, or its answer.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Card {
+    target: u64,
+    address: Address,
+    key: u32,
+    /// The places of the child's choice and of the parent's.
+    places: [u16; 2],
+    is_ethernet: u16,
+    is_made: u16,
+}
+
+/// The order of the fields is the order of destruction.
+struct End {
+    pairs: Vec<Connection>,
+    queues: Arc<dyn Queues>,
+    memory: Pool,
+    choice: Choice,
+}
+
+impl End {
+    fn open(choice: &Choice) -> Result<Self> {
+        let (hca, registrar) = (&choice.hca, Arc::new(Keys(choice.hca.clone())) as Arc<dyn Registrar>);
+        let memory = Pool::new(&registrar, 1, LEN, Access::Write)?;
+        let queues = hca.clone().create_queues(RECEIVES + 2 * Choice::MOST, RECEIVES);
+        let queues = queues.map_err(|cause| failure(&**hca, "create its queues", &cause))?;
+        let end = Self { pairs: Vec::new(), queues, memory, choice: choice.clone() };
+        // SAFETY: only the device uses the memory, which outlives the queues.
+        let posted = (0..RECEIVES).try_for_each(|_| unsafe { end.queues.post_receive(RECEIVE, end.entry()) });
+        posted.map_err(|cause| failure(&**hca, "post a receive", &cause)).map(|()| end)
+    }
+
+    fn entry(&self) -> ibv_sge {
+        let addr = self.memory.address(&Slot(0)).expose_provenance() as u64;
+        ibv_sge { addr, length: LEN as u32, lkey: self.memory.keys().local_key() }
+    }
+
+    /// Makes a queue pair, which is then the last.
+    fn card(&mut self, places: [u16; 2]) -> io::Result<Card> {
+        let pair = Connection::new(&self.queues, &self.choice, NARROW)?;
+        let (target, key, is_ethernet) =
+            (self.entry().addr, self.memory.keys().remote_key(), self.choice.port.ethernet);
+        let card = Card { target, address: pair.address, key, places, is_ethernet: is_ethernet.into(), is_made: 1 };
+        self.pairs.push(pair);
+        Ok(card)
+    }
+
+    fn connect(&mut self, pair: usize, card: &Card, settings: &Settings) -> io::Result<()> {
+        if card.is_made == 0 {
+            return Err(io::Error::other("the other rank could not connect its end"));
+        } else if self.choice.port.ethernet != (card.is_ethernet == 1) {
+            return Err(io::Error::other("one is on InfiniBand and one on RoCE"));
+        }
+        self.pairs[pair].connect(&card.address, &self.choice, settings)
+    }
+
+    fn transfer(&mut self, pair: usize, card: &Card) -> io::Result<()> {
+        let mut entry = self.entry();
+        let (wr_id, sg_list) = (card.places[1].into(), &raw mut entry);
+        let request = |opcode| ibv_send_wr { wr_id, sg_list, num_sge: 1, opcode, ..Default::default() };
+        let mut requests = [IBV_WR_RDMA_WRITE, IBV_WR_SEND].map(request);
+        (requests[0].wr.rdma.remote_addr, requests[0].wr.rdma.rkey) = (card.target, card.key);
+        // SAFETY: the memory outlives the pair, whose queue is empty.
+        unsafe { self.pairs[pair].post(&mut requests, Some(Hold::Nothing)) }
+    }
+}
+
+/// A call to the parent that has no verdict yet.
+struct Call {
+    places: [u16; 2],
+    pair: usize,
+}
+
+/// One rank's part in a trial. It has to live until its children have their verdicts.
+pub(crate) struct Trial {
+    ends: Vec<Option<End>>,
+    calls: Vec<Call>,
+    control: Arc<Control>,
+    parent: usize,
+    round: u64,
+    settings: Settings,
+    /// The children's calls that it has answered.
+    pub answered: usize,
+    pub reach: Reach,
+    /// The first thing that went wrong here.
+    pub problem: Option<String>,
+}
+
+impl Trial {
+    /// Calls each of the `theirs` choices of `parent`, from each of this rank's.
+    pub fn start(
+        choices: &[Choice],
+        (parent, theirs): (usize, usize),
+        round: u64,
+        control: Arc<Control>,
+        settings: &Settings,
+    ) -> Self {
+        let mut settings = settings.clone();
+        (settings.qp_timeout, settings.qp_retries) = (TIMEOUT, RETRIES);
+        let mut problem = None;
+        let open = |choice| End::open(choice).inspect_err(|error| _ = problem.get_or_insert(error.to_string())).ok();
+        let (ends, calls) = (choices.iter().map(open).collect(), Vec::new());
+        let mut trial = Self { ends, calls, control, parent, round, settings, answered: 0, reach: [0; _], problem };
+        for places in (0..choices.len() as u16).flat_map(|own| (0..theirs as u16).map(move |far| [own, far])) {
+            let made = trial.attempt(places[0], |end, _| Ok((end.card(places)?, end.pairs.len() - 1)));
+            trial.calls.extend(made.map(|(_, pair)| Call { places, pair }));
+            trial.send(parent, places, made.map(|(card, _)| card));
+        }
+        trial
+    }
+
+    fn attempt<T>(&mut self, place: u16, work: impl FnOnce(&mut End, &Settings) -> io::Result<T>) -> Option<T> {
+        let end = self.ends.get_mut(usize::from(place))?.as_mut()?;
+        let outcome = work(end, &self.settings);
+        outcome.inspect_err(|cause| _ = self.problem.get_or_insert(format!("{}: {cause}", end.choice))).ok()
+    }
+
+    fn send(&self, to: usize, places: [u16; 2], card: Option<Card>) {
+        let card = card.unwrap_or(Card { places, ..Card::zeroed() });
+        self.control.send(to, Notice::new(Subject::Trial, self.round, card));
+    }
+
+    pub fn hear(&mut self, from: usize, notice: &Notice) {
+        let card @ Card { places, .. } = notice.value();
+        if notice.context != self.round {
+            return;
+        }
+        if from != self.parent {
+            let answer = self.attempt(places[1], |end, settings| {
+                let answer = end.card(places)?;
+                end.connect(end.pairs.len() - 1, &card, settings).map(|()| answer)
+            });
+            self.send(from, places, answer);
+            self.answered += 1;
+        } else if let Some(index) = self.calls.iter().position(|call| call.places == places) {
+            let pair = self.calls[index].pair;
+            let post = |end: &mut End, settings: &Settings| {
+                end.connect(pair, &card, settings).and_then(|()| end.transfer(pair, &card))
+            };
+            if self.attempt(places[0], post).is_none() {
+                self.calls.swap_remove(index);
+            }
+        }
+    }
+
+    /// Takes in completions, and returns whether every call of this rank's has its verdict.
+    pub fn poll(&mut self) -> bool {
+        for own in 0..self.ends.len() as u16 {
+            let mut polled = [ibv_wc::default(); 16];
+            let count = self.attempt(own, |end, _| end.queues.poll(&mut polled)).unwrap_or(0);
+            for done in polled[..count].iter().filter(|done| done.wr_id != RECEIVE) {
+                self.calls.retain(|call| call.places != [own, done.wr_id as u16]);
+                if done.status == IBV_WC_SUCCESS {
+                    self.reach[usize::from(own)] |= 1 << done.wr_id;
+                } else {
+                    self.attempt(own, |_, _| Err::<(), _>(io::Error::other(library::describe(done.status))));
+                }
+            }
+        }
+        self.calls.is_empty()
+    }
+}
