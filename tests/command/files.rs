@@ -65,6 +65,19 @@ fn a_refused_pack_or_unpack_changes_no_file() {
 }
 
 #[test]
+fn info_names_the_host_and_warns_of_low_limits_and_an_old_kernel() {
+    let (host, hurt) = (run("uname -n").succeeds(), "ulimit -l 64 -n 100 -f 5000; setarch --uname-2.6 zcoll info");
+    let (text, json) = (run(hurt).succeeds(), run(&format!("{hurt} --json")).succeeds());
+    let facts: serde_json::Value = json.parse().unwrap();
+    assert!(facts["host"] == host.trim() && text.contains(&format!("host: {}", host.trim())), "{text}");
+    assert!(facts["locked_memory"] == 65536 && facts["settings"]["ZCOLL_TRANSPORT"] == "auto", "{json}");
+    for words in ["ulimit -l", "ulimit -n", "ulimit -f", "older than 5.12"] {
+        assert!(text.contains(words) && facts["warnings"].to_string().contains(words), "{text}");
+    }
+    assert!(!run("zcoll info").succeeds().contains("ulimit -f"));
+}
+
+#[test]
 fn info_shows_the_settings_in_force_and_a_misspelt_one_gets_a_warning() {
     let outcome = run("ZCOLL_EAGER_LIMIT=4k ZCOLL_TRANSPROT=tcp zcoll info");
     assert!(outcome.err.contains("ZCOLL_TRANSPROT is not a setting, and is ignored; the nearest is ZCOLL_TRANSPORT"));

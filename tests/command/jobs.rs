@@ -48,6 +48,45 @@ fn check_joins_a_launchers_job() {
 }
 
 #[test]
+fn a_count_of_ranks_is_refused_under_a_launcher_that_has_several() {
+    for command in ["check", "bench", "tune"] {
+        run(&format!("zcoll run -n 3 -- zcoll {command} -n 3")).fails_with("leave out -n");
+    }
+    run("SLURM_STEP_NUM_TASKS=2 zcoll check -n 2").fails_with("SLURM_STEP_NUM_TASKS is 2");
+    check("zcoll run -n 1 -- zcoll check -n 2 --cases 10 --json");
+}
+
+#[test]
+fn torchruns_ranks_do_not_all_hold_a_connection_to_the_first() {
+    let job = format!("WORLD_SIZE=150 MASTER_ADDR=localhost MASTER_PORT={}", 10_000 + std::process::id() % 9000);
+    let rank = format!("{job} ZCOLL_TRANSPORT=tcp ZCOLL_WARN_AFTER=off zcoll check --require shm 2>&1");
+    // The requirement ends each rank once the job has started.
+    let said = run(&format!("ulimit -n 64; for rank in {{0..149}}; do RANK=$rank {rank} & done; wait")).succeeds();
+    assert!(said.contains("tcp, 127.0.0.1, 150 ranks"), "{said}");
+}
+
+#[test]
+fn check_passes_on_sharp_whatever_the_site_and_the_switches_refuse() {
+    let counts = |settings: &str| {
+        let library = sharp_stand_in::path();
+        let summary = check(&format!("ZCOLL_TRANSPORT=tcp ZCOLL_UCC_LIBRARY={library} {settings} --cases 46 --json"));
+        ["offloaded_calls", "refused_calls"].map(|name| summary[name].as_u64().unwrap())
+    };
+    let usual = counts("zcoll check -n 4");
+    assert!(usual[0] > 0 && usual[1] > 0, "{usual:?}");
+    // The first also switches off the reduction that checks each call.
+    for settings in ["UCC_TL_SHARP_TUNE=allreduce:0-4k:0", "SHARP_STAND_IN=old", "SHARP_STAND_IN=uneven"] {
+        let fewer = counts(&format!("{settings} zcoll check -n 4"));
+        assert!(
+            (1..usual[0]).contains(&fewer[0]) && fewer[0] + fewer[1] == usual[0] + usual[1],
+            "{settings}: {fewer:?}"
+        );
+    }
+    assert!(counts("UCC_TL_SHARP_MIN_TEAM_SIZE=2 ZCOLL_RANKS_PER_NODE=2 zcoll check -n 3")[0] > 0);
+    assert_eq!(counts("UCC_TL_SHARP_TUNE=0 zcoll check -n 4"), [0, 0]);
+}
+
+#[test]
 fn a_fallback_is_announced_once_and_fails_a_requirement() {
     let outcome = run("ZCOLL_PORT=255 ZCOLL_RANKS_PER_NODE=2 zcoll check -n 4 --require verbs");
     assert_eq!(outcome.err.matches("using TCP between nodes").count(), 1);
@@ -141,5 +180,5 @@ fn tune_writes_a_file_that_a_job_can_use_if_all_its_ranks_do() {
     run("zcoll run -n 2 -- bash -c '((PMI_RANK)) && export ZCOLL_TUNING=t.toml; exec zcoll check'")
         .fails_with("ZCOLL_TUNING differs");
     let log = run("ZCOLL_ALLREDUCE_SWITCHES=0,0 ZCOLL_LOG=debug zcoll check -n 3 --cases 1").err;
-    assert!(log.lines().any(|line| line.contains("allreduce of 6 u64") && line.contains("algorithm Ring")), "{log}");
+    assert!(log.lines().any(|line| line.contains("allreduce of 7 u64") && line.contains("algorithm Ring")), "{log}");
 }

@@ -10,7 +10,7 @@ use crate::call::Shape::{Counted, Displaced, Even, Typed};
 use crate::call::{Call, Kind, NOTHING};
 use crate::host::{Handle, Host, Pointer};
 use crate::narrow::{Argument, give_up, peers};
-use crate::{comms, dispatch, loaded, pack, progress, stats};
+use crate::{comms, dispatch, loaded, pack, progress, roll_call, stats};
 
 /// Exports a function under both names. In its body, `$on_host()` makes the same call of the host.
 macro_rules! export {
@@ -121,6 +121,10 @@ both_widths! {
 
 export!("", Barrier(comm: Handle), on_host =>
     dispatch(&Call { kind: Kind::Barrier, send: NOTHING, receive: NOTHING, op: None, root: 0, comm }, &on_host));
+
+export!("", Init(count: Pointer, arguments: Pointer), on_host => roll_call::after_start(on_host()));
+export!("", Init_thread(count: Pointer, arguments: Pointer, wanted: c_int, given: Pointer), on_host =>
+    roll_call::after_start(on_host()));
 
 // The program's callbacks may still make collective calls while the host finalises.
 export!("", Finalize(), on_host => {

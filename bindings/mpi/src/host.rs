@@ -97,6 +97,8 @@ functions! {
     Grequest_complete(Handle);
     Test(Pointer, &mut c_int, Pointer);
     Allgather(*const c_void, c_int, Handle, Pointer, c_int, Handle, Handle);
+    Iallreduce(*const c_void, Pointer, c_int, Handle, Handle, Handle, Pointer);
+    Abort(Handle, c_int);
     @large
     Type_get_envelope_c(Handle, &mut i64, &mut i64, &mut i64, &mut i64, &mut c_int);
     Type_get_contents_c(Handle, i64, i64, i64, i64, *mut c_int, *mut i64, *mut i64, Pointer);

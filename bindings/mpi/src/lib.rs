@@ -20,6 +20,7 @@ mod ops;
 mod pack;
 mod plan;
 mod progress;
+mod roll_call;
 mod stats;
 mod types;
 mod verify;

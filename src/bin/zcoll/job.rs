@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use zcoll::Comm;
 
 use crate::run;
 
 #[derive(clap::Args)]
 pub struct Ranks {
-    /// Start this many ranks on this host [default: the launcher's job, or else 2]
+    /// Start this many ranks on this host, outside a launcher [default: the launcher's job, or else 2]
     #[arg(short = 'n', long = "ranks", value_name = "N", value_parser = run::rank_count)]
     pub count: Option<usize>,
     /// Given to the ranks that this command has started
@@ -25,6 +25,12 @@ impl Ranks {
         if self.started || (self.count.is_none() && zcoll::launched()) {
             return work(Comm::world()?);
         }
+        if let Some(sign) = sign_of_several_ranks() {
+            bail!(
+                "a launcher has started several ranks ({sign}), and with -n each would run a job of its own on its \
+                 host, which tests no link; leave out -n to use the launcher's ranks"
+            );
+        }
         let mut command: Vec<OsString> = std::env::args_os().collect();
         command[0] = std::env::current_exe().context("cannot find this program's own file")?.into();
         command.insert(2, "--started".into());
@@ -35,6 +41,15 @@ impl Ranks {
     pub fn are_the_launchers(&self) -> bool {
         !self.started
     }
+}
+
+/// A launcher's variable which shows that this process is not its job's only one. PMIx sets no size.
+fn sign_of_several_ranks() -> Option<String> {
+    let sizes = ["PMI_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"].map(|name| (name, 1));
+    sizes.into_iter().chain([("PMIX_RANK", 0)]).filter(|_| zcoll::launched()).find_map(|(name, alone)| {
+        let value: u32 = std::env::var(name).ok()?.trim().parse().ok()?;
+        (value > alone).then(|| format!("{name} is {value}"))
+    })
 }
 
 /// Every rank's text, in rank order.

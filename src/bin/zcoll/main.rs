@@ -38,8 +38,8 @@ enum Command {
     Check(check::Args),
     /// Measure thresholds, segment sizes and algorithm switch points, and write them to a file
     Tune(tune::Args),
-    /// Show devices, ports, limits, CPU features and the settings in force
-    Info,
+    /// Show this host's devices, ports, limits, CPU features and settings, and what will hurt
+    Info(info::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -51,7 +51,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Explain(args) => explain::main(&args).map(|()| ExitCode::SUCCESS),
         Command::Pack(args) => pack::pack(&args).map(|()| ExitCode::SUCCESS),
         Command::Unpack(args) => pack::unpack(&args).map(|()| ExitCode::SUCCESS),
-        Command::Info => info::main().map(|()| ExitCode::SUCCESS),
+        Command::Info(args) => info::main(&args).map(|()| ExitCode::SUCCESS),
     }
 }
 

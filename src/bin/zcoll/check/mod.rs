@@ -71,11 +71,13 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 }
 
 fn summarise(world: &mut Comm, args: &Args, own_failures: u64, survived: u64) -> Result<ExitCode> {
-    let Counters { zero_copy_bytes, staged_bytes, offloaded_calls, repair_bytes, window_ops, .. } = world.counters();
-    let mut totals = [own_failures, zero_copy_bytes, staged_bytes, offloaded_calls, repair_bytes, window_ops];
+    let Counters { zero_copy_bytes, staged_bytes, offloaded_calls, refused_calls, repair_bytes, window_ops, .. } =
+        world.counters();
+    let mut totals =
+        [own_failures, zero_copy_bytes, staged_bytes, offloaded_calls, refused_calls, repair_bytes, window_ops];
     world.allreduce(&mut totals, Op::Sum)?;
     // The sum is the library's own work, so a rank's own failures count whatever it says.
-    let ([failures, zero_copy, staged, offloaded, repaired, window_ops], cases) = (totals, args.cases);
+    let ([failures, zero_copy, staged, offloaded, refused, repaired, window_ops], cases) = (totals, args.cases);
     let failures = failures.max(own_failures);
     if world.rank() == 0 && args.json {
         let summary = serde_json::json!({
@@ -84,6 +86,7 @@ fn summarise(world: &mut Comm, args: &Args, own_failures: u64, survived: u64) ->
             "zero_copy_bytes": zero_copy,
             "staged_bytes": staged,
             "offloaded_calls": offloaded,
+            "refused_calls": refused,
             "repair_bytes": repaired,
             "window_ops": window_ops,
             "faults_survived": survived,
@@ -92,10 +95,11 @@ fn summarise(world: &mut Comm, args: &Args, own_failures: u64, survived: u64) ->
     } else if world.rank() == 0 {
         let (verdict, ranks) = (if failures == 0 { "ok" } else { "FAILED" }, world.size());
         let faults = if args.faults { format!(", {survived} faults survived") } else { String::new() };
+        let refused = if refused > 0 { format!(" and {refused} refused") } else { String::new() };
         writeln!(
             std::io::stdout(),
             "{verdict}: {cases} cases on {ranks} ranks, {failures} failures; {zero_copy} bytes sent zero-copy, \
-             {staged} staged, {offloaded} calls offloaded, {window_ops} window operations{faults}"
+             {staged} staged, {offloaded} calls offloaded{refused}, {window_ops} window operations{faults}"
         )?;
     }
     // No rank's exit status may end the job before the summary is out.

@@ -1,0 +1,66 @@
+//! Finding out, as the host starts, whether every rank has this library.
+//!
+//! A rank without it would make the host's collectives against ours, and both would wait for ever.
+//! Only here can that be told from a slow rank, since the hosts' `MPI_Init` brings all ranks together.
+
+use std::ffi::c_int;
+use std::ptr::without_provenance_mut;
+use std::sync::Once;
+use std::time::{Duration, Instant};
+
+use crate::host::{Handle, Host, ask};
+use crate::mode::{Mode, SETUP};
+use crate::say;
+
+/// Each rank adds it. Any other sum has met a non-blocking call of a rank that lacks the library.
+const ANSWER: u64 = 0x007a_636f_6c6c;
+
+fn patience(size: c_int) -> Duration {
+    let list = SETUP.settings.iter().flat_map(zcoll::Settings::list);
+    let mut given = list.filter(|setting| setting.name == "ZCOLL_STARTUP_TIMEOUT" && setting.value != setting.default);
+    Duration::from_secs(given.find_map(|setting| setting.value.parse().ok()).unwrap_or(10 + size as u64 / 100))
+}
+
+/// Whether all ranks answer in time.
+fn all_answer(host: &Host, world: Handle, size: c_int, limit: Duration) -> bool {
+    // The host may use these for as long as the request is unfinished.
+    let (own, sum, request) = Box::leak(Box::new((ANSWER, 0u64, 0 as Handle)));
+    let (own, sum, request) = (std::ptr::from_mut(own), std::ptr::from_mut(sum), std::ptr::from_mut(request).cast());
+    let (start, no_status) = (Instant::now(), without_provenance_mut(host.constant("STATUS_IGNORE") as usize));
+    // SAFETY: the host is running, and the buffers and the request are never freed.
+    unsafe {
+        (host.mpi.Iallreduce)(own.cast(), sum.cast(), 1, host.handle("UINT64_T"), host.handle("SUM"), world, request);
+        while ask(|is_done| (host.mpi.Test)(request, is_done, no_status)) == Some(0) {
+            if start.elapsed() > limit {
+                return false;
+            }
+            std::thread::yield_now();
+        }
+        *sum == ANSWER.wrapping_mul(size as u64)
+    }
+}
+
+/// Passes on the code of the host's start, unless it ends the job. One form of starting may call the other.
+pub fn after_start(code: c_int) -> c_int {
+    static CALLED: Once = Once::new();
+    let takes_calls = || matches!(SETUP.mode, Mode::On | Mode::Verify);
+    let Some(host) = (code == 0).then(Host::get).flatten().filter(|_| takes_calls()) else { return code };
+    CALLED.call_once(|| {
+        let world = host.handle("COMM_WORLD");
+        // SAFETY: the host is running.
+        let size = ask(|size| unsafe { (host.mpi.Comm_size)(world, size) }).unwrap_or(1);
+        let limit = patience(size);
+        if size > 1 && !all_answer(host, world, size, limit) {
+            say(format_args!(
+                "this library is on only some ranks: not all {size} answered within {} s of MPI_Init. Give every \
+                 rank the same LD_PRELOAD and ZCOLL_MPI, or if they have them, set ZCOLL_STARTUP_TIMEOUT",
+                limit.as_secs()
+            ));
+            // A launcher may drop what it has yet to read when the job ends.
+            std::thread::sleep(Duration::from_millis(200));
+            // SAFETY: the host is running.
+            unsafe { (host.mpi.Abort)(world, 1) };
+        }
+    });
+    code
+}
