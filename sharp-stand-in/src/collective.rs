@@ -74,20 +74,17 @@ impl Collective {
         Self { terms: Terms { kind, datatype, op: arguments.op, root, len }, source, target }
     }
 
-    /// The layer registers both buffers, so each has to lie in the process's mappings.
+    /// The layer registers both buffers, so it has to be possible to fault their pages in as a device would.
     pub fn check_bounds(&self) {
-        let maps = std::fs::read("/proc/self/maps").expect("the list of mappings");
-        let maps = String::from_utf8_lossy(&maps);
-        for (addresses, rights) in [(&self.source, "r"), (&self.target, "rw")] {
-            let mut reached = addresses.start;
-            for (range, rest) in maps.lines().filter_map(|line| line.split_once(' ')) {
-                let (start, end) = range.split_once('-').expect("a range of addresses");
-                let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).expect("an address"));
-                if (start..end).contains(&reached) && rest.starts_with(rights) {
-                    reached = end;
-                }
-            }
-            assert!(reached >= addresses.end, "{addresses:x?} is not all mapped as {rights}");
+        for (addresses, advice) in [(&self.source, libc::MADV_POPULATE_READ), (&self.target, libc::MADV_POPULATE_WRITE)]
+        {
+            // SAFETY: neither call changes any memory.
+            let is_mapped = addresses.is_empty()
+                || unsafe {
+                    let start = addresses.start - addresses.start % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+                    libc::madvise(std::ptr::without_provenance_mut(start), addresses.end - start, advice) == 0
+                };
+            assert!(is_mapped, "{addresses:x?} is not all mapped with the rights that the call needs");
         }
     }
 }

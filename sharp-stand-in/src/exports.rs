@@ -84,14 +84,23 @@ extern "C" fn ucc_lib_config_read(_: *const c_char, _: *const c_char, config: &m
 #[unsafe(no_mangle)]
 extern "C" fn ucc_lib_config_release(_: *mut u8) {}
 
+/// UCC has no lock here, and frees a pool twice when threads meet. The pause makes a meeting likely.
+fn count_users() {
+    static COUNTING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _alone = COUNTING.try_lock().expect("two threads start or end UCC at once");
+    std::thread::sleep(std::time::Duration::from_millis(1));
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn ucc_init_version(major: u32, _: u32, _: *const c_void, _: *mut u8, lib: &mut *mut u8) -> ucc_status_t {
+    count_users();
     *lib = std::ptr::dangling_mut();
     if major == 1 { UCC_OK } else { UCC_ERR_NOT_SUPPORTED }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ucc_finalize(_: *mut u8) -> ucc_status_t {
+    count_users();
     UCC_OK
 }
 

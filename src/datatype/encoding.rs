@@ -193,7 +193,8 @@ impl Field for Distribution {
     }
 
     fn read(reader: &mut Reader) -> Result<Self> {
-        let way = one_of(reader, &[Self::Block, Self::Cyclic, |_| Self::None], "distribution")?;
+        let ways: [fn(_) -> _; 3] = [Self::Block, Self::Cyclic, |_| Self::None];
+        let way = one_of(reader, &ways, "distribution")?;
         Ok(way(Some(usize::read(reader)?).filter(|&len| len > 0)))
     }
 }

@@ -51,6 +51,7 @@ fn job(seed: u64) -> bool {
     let (size, fault) = (rng.usize(2..=4), rng.u8(..3));
     let config = if rng.bool() { Config::ROCE } else { Config::INFINIBAND };
     let mut setup = Setup::verbs(Config { seed, delay: rng.u64(1..40), ..config })
+        .with("ZCOLL_OFFLOAD", "off")
         .with("ZCOLL_ALGORITHM", ["latency", "bandwidth", "ring"][rng.usize(..3)])
         .with("ZCOLL_RECEIVE_QUEUE", [1, 4, 16][rng.usize(..3)])
         .with("ZCOLL_RANKS_PER_NODE", if size > 2 { rng.usize(1..=2) } else { 1 });

@@ -4,12 +4,17 @@ use std::ffi::CStr;
 use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
 
+use parking_lot::Mutex;
+
 use super::sys::*;
 use crate::error::{Error, Result, refuse};
 use crate::settings::Settings;
 
 /// The version whose structures `sys` declares.
 const VERSION: (u32, u32) = (1, 8);
+
+/// Starting and ending UCC count the users of its memory pools with no lock, whatever the thread mode.
+static STARTING_OR_ENDING: Mutex<()> = Mutex::new(());
 
 /// Equal on ranks whose `UCC_*` variables are, but for those that only log or name a host's devices.
 pub fn settings_digest() -> u32 {
@@ -53,6 +58,7 @@ impl Opened {
         let mut config = null_mut();
         // SAFETY: each call gets room for the handle that it makes, and handles that are live.
         unsafe {
+            let _alone = STARTING_OR_ENDING.lock();
             opened.check("read its settings", opened.library.ucc_lib_config_read(null(), null(), &mut config))?;
             let status = opened.library.ucc_init_version(VERSION.0, VERSION.1, &wanted, config, &mut opened.handle);
             opened.library.ucc_lib_config_release(config);
@@ -83,6 +89,7 @@ impl Opened {
 impl Drop for Opened {
     fn drop(&mut self) {
         if !self.handle.is_null() {
+            let _alone = STARTING_OR_ENDING.lock();
             // SAFETY: it is live, and every context holds it, so none is left.
             unsafe { self.library.ucc_finalize(self.handle) };
         }
