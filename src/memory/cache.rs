@@ -79,10 +79,12 @@ impl Cache {
     }
 
     /// Does something that locks memory. While that fails, it drops the oldest registration not in use, and tries again.
+    /// This device's go first, since the limit that was met may be the device's and not the process's.
     pub fn making_room<T, E>(&self, mut lock: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+        let is_own = |entry: &Entry| entry.owner == self.id() && entry.is_idle();
         loop {
             let outcome = lock();
-            if outcome.is_ok() || !self.evict(Entry::is_idle) {
+            if outcome.is_ok() || !(self.evict(is_own) || self.evict(Entry::is_idle)) {
                 return outcome;
             }
         }
