@@ -36,6 +36,8 @@ pub(crate) struct Standing {
     behind: Mutex<HashSet<usize>>,
     /// Whether the error has been given to a caller.
     pub(super) is_reported: AtomicBool,
+    /// Whether this rank has begun to shrink it. Its failure then explains no later one.
+    pub(super) is_shrunk: AtomicBool,
 }
 
 #[derive(Default)]
@@ -209,9 +211,27 @@ impl Health {
 
     /// Fails a communicator on every rank, unless it has failed already. Returns the first error.
     pub(super) fn fail(&self, standing: &Standing, error: Error) -> Error {
+        let error = self.with_first_cause(error);
         let first = standing.error.get_or_init(|| error);
         self.pass_on(Notice::new(Subject::Failed, standing.context, Verdict::new(first, self.control.rank)));
         first.clone()
+    }
+
+    /// A rank that hears of a loss on one communicator leaves its others too. The ranks that wait for it
+    /// there are told of that loss, and then of its leaving.
+    fn with_first_cause(&self, error: Error) -> Error {
+        let (Error::RankLost { rank: leaver, how: left }, state) = (&error, self.state.lock()) else { return error };
+        let has_leaver =
+            |standing: &Standing| standing.members.get().is_some_and(|all| all.contains(&(*leaver as u32)));
+        let mut shared =
+            state.open.values().filter(|standing| !standing.is_shrunk.load(Relaxed) && has_leaver(standing));
+        let first = shared.find_map(|standing| match standing.error.get()? {
+            Error::RankLost { rank, how } if rank != leaver && state.gone.contains(rank) => {
+                Some(Error::RankLost { rank: *rank, how: format!("{how}, and now rank {leaver} {left}") })
+            }
+            _ => None,
+        });
+        first.filter(|_| !state.dead.contains(leaver)).unwrap_or(error)
     }
 
     /// For an error of the device or the process.

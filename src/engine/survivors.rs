@@ -4,6 +4,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
@@ -102,6 +103,7 @@ impl Group {
     /// Joins an agreement on who is left. `ordinal` counts them.
     pub fn start_shrinking(&self, ordinal: u64) -> Shrinking {
         let (health, standing) = (self.engine.health.clone(), self.reserve(!ordinal, 0));
+        self.standing.is_shrunk.store(true, Relaxed);
         let meeting =
             Meeting { agreement: Agreement::new(self.rank, self.size()), size: self.size(), asked: HashMap::new() };
         health.meetings.lock().0.insert(standing.context, meeting);

@@ -307,6 +307,13 @@ impl<T: Pod + Element> std::fmt::Debug for Window<T> {
 
 #[cfg(test)]
 impl<T: Pod + Element> Window<T> {
+    /// Takes the memory away from the other ranks, and tells them why only after `between`.
+    pub(crate) fn fail_late(&self, between: impl FnOnce(), why: Error) {
+        self.origin.shared.own.withdraw();
+        between();
+        self.origin.group.fail(why);
+    }
+
     /// Makes this origin wrong about the length of a rank's window.
     pub(crate) fn misjudge(&mut self, rank: usize, bytes: usize) {
         Arc::get_mut(&mut self.origin).unwrap().targets[rank].0 = bytes;

@@ -113,7 +113,8 @@ impl Origin {
             };
             let Some(_held) = group.until(WAITING, take).await? else {
                 let how = "has exited or failed, and its window is gone".into();
-                return Err(group.fail(Error::RankLost { rank: group.job_rank(job.rank), how }));
+                let lost = Error::RankLost { rank: group.job_rank(job.rank), how };
+                return Err(Box::pin(group.fail_transfer(lost)).await);
             };
             let old = (job.terms.fetches != 0).then_some((&job.old, at));
             job.access.apply(at, step.min(job.terms.len - at), (&job.input, at), old)?;

@@ -234,13 +234,7 @@ impl Node {
         match self.ranks[rank].post {
             Post::Copied => self.tally.staged_bytes.add(len),
             Post::Lent { .. } if self.board.loan_held(rank) => {}
-            Post::Lent { .. } => {
-                turn.group.check()?;
-                return Err(Error::RankLost {
-                    rank: self.ranks[rank].job_rank,
-                    how: "left the call with an error".into(),
-                });
-            }
+            Post::Lent { .. } => return Err(turn.group.why_left(self.ranks[rank].job_rank)),
         }
         Ok(())
     }

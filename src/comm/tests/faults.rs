@@ -75,6 +75,30 @@ fn a_rank_that_drops_the_communicator_or_leaves_is_named() {
 }
 
 #[test]
+fn a_death_is_named_where_it_has_made_another_rank_leave_until_the_survivors_have_shrunk() {
+    for (mut setup, shrinks) in Setup::all().into_iter().flat_map(|setup| [(setup.clone(), false), (setup, true)]) {
+        setup.is_hasty = true;
+        let in_step = Barrier::new(3);
+        setup.run(3, |mut world| {
+            let mut pair = world.split(u64::from(world.rank() > 0), 0).unwrap();
+            in_step.wait();
+            if world.rank() == 0 {
+                world.group.engine.crash();
+            } else {
+                assert!(matches!(world.barrier(), Err(Error::RankLost { rank: 0, .. })));
+                let _survivors = shrinks.then(|| world.shrink().unwrap());
+                if world.rank() == 2 {
+                    let Err(Error::RankLost { rank, how }) = pair.barrier() else { panic!("rank 1 never called it") };
+                    assert_eq!((rank, how.contains("and now rank 1 has exited")), (usize::from(shrinks), !shrinks));
+                }
+                drop(pair);
+            }
+            in_step.wait();
+        });
+    }
+}
+
+#[test]
 fn a_root_that_has_left_has_still_delivered() {
     for setup in Setup::all() {
         setup.run(3, |mut comm| {

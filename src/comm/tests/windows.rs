@@ -218,6 +218,27 @@ fn a_dropped_window_is_served_until_all_have_dropped_it_and_then_freed() {
 }
 
 #[test]
+fn a_window_that_has_gone_gives_the_reason_that_comes_after() {
+    let in_step = Barrier::new(2);
+    Setup::shm().run(2, |mut comm| {
+        let mut window = zeros(&mut comm, 1);
+        window.fence().unwrap();
+        let reason = Error::Timeout("the reason".into());
+        if comm.rank() == 0 {
+            let pause = || {
+                in_step.wait();
+                std::thread::sleep(Duration::from_millis(5));
+            };
+            window.fail_late(pause, reason);
+        } else {
+            in_step.wait();
+            assert_eq!(window.put(&1.0, Target::new(0, 0)), Err(reason));
+        }
+        in_step.wait();
+    });
+}
+
+#[test]
 fn a_rank_that_leaves_with_a_lock_is_named() {
     for (setup, forgets) in Setup::all().into_iter().flat_map(|setup| [(setup.clone(), false), (setup, true)]) {
         setup.run(3, |mut comm| {
