@@ -64,6 +64,15 @@ impl Edge {
         poll(&mut [PollFd::new(self.socket.as_fd(), hung_up)], PollTimeout::ZERO) == Ok(1)
     }
 
+    /// Why a rank whose connection has ended has left.
+    fn last_words(&self) -> Error {
+        loop {
+            if let Err(error) = self.receive() {
+                return error;
+            }
+        }
+    }
+
     fn write(&self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             match self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
@@ -107,15 +116,34 @@ fn children(rank: usize, size: usize) -> std::ops::Range<usize> {
     (rank * FAN_OUT + 1).min(size)..(rank * FAN_OUT + 1 + FAN_OUT).min(size)
 }
 
+/// Tells the neighbours of a fault, so that every rank names the one at its root.
+fn pass_on<'a>(error: &Error, edges: impl IntoIterator<Item = &'a Edge>) {
+    let text = if let Error::Startup(text) = error { text.clone() } else { error.to_string() };
+    for edge in edges {
+        let _ = edge.write(&FAULT).and_then(|()| edge.send(text.as_bytes()));
+    }
+}
+
 /// Waits for each of `ranks` to come through the gate, and gives it to `serve`. It returns the edges that
 /// `serve` keeps, after the `known` ones. If one of those ends, so does the wait.
 pub(super) fn accept(
     mut gate: Gate,
-    mut ranks: BTreeSet<usize>,
+    ranks: BTreeSet<usize>,
     mut known: Vec<Edge>,
     settings: &Settings,
-    mut serve: impl FnMut(Edge) -> Result<Option<Edge>>,
+    serve: impl FnMut(Edge) -> Result<Option<Edge>>,
 ) -> Result<Vec<Edge>> {
+    admit_all(&mut gate, ranks, &mut known, settings, serve).inspect_err(|error| pass_on(error, &known))?;
+    Ok(known)
+}
+
+fn admit_all(
+    gate: &mut Gate,
+    mut ranks: BTreeSet<usize>,
+    known: &mut Vec<Edge>,
+    settings: &Settings,
+    mut serve: impl FnMut(Edge) -> Result<Option<Edge>>,
+) -> Result<()> {
     let deadline = Instant::now() + settings.patience();
     while !ranks.is_empty() {
         if Instant::now() > deadline {
@@ -127,7 +155,12 @@ pub(super) fn accept(
             );
         }
         let _ = poll(&mut gate.descriptors().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(), 100u8);
-        for caller in gate.admit() {
+        let callers = gate.admit();
+        // Ranks that are at the gate get in first, so that they hear of the fault too.
+        if let Some(edge) = known.iter().filter(|_| callers.is_empty()).find(|edge| edge.has_ended()) {
+            return Err(edge.last_words());
+        }
+        for caller in callers {
             if !ranks.remove(&caller.rank) {
                 refuse!(Startup, "a second process claims to be rank {}; give each its own rank", caller.rank);
             }
@@ -136,11 +169,8 @@ pub(super) fn accept(
         if let Some(cause) = gate.shortage.as_ref().filter(|_| !gate.has_callers()) {
             return Err(crate::descriptors::refusal("let the other ranks connect", cause));
         }
-        if let Some(edge) = known.iter().find(|edge| edge.has_ended()) {
-            return Err(edge.lost(&ErrorKind::UnexpectedEof.into()));
-        }
     }
-    Ok(known)
+    Ok(())
 }
 
 impl Tree {
@@ -186,14 +216,8 @@ impl Tree {
         Ok(Self::new(rank, size, accept(gate, children.collect(), known, settings, |edge| Ok(Some(edge)))?))
     }
 
-    /// A fault is passed on to the neighbours, so that every rank names the one at its root.
     pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
-        self.gather_and_spread(mine).inspect_err(|error| {
-            let text = if let Error::Startup(text) = error { text.clone() } else { error.to_string() };
-            for edge in self.parent.iter().chain(&self.children) {
-                let _ = edge.write(&FAULT).and_then(|()| edge.send(text.as_bytes()));
-            }
-        })
+        self.gather_and_spread(mine).inspect_err(|error| pass_on(error, self.parent.iter().chain(&self.children)))
     }
 
     fn gather_and_spread(&self, mine: &[u8]) -> Result<Vec<u8>> {
@@ -288,5 +312,21 @@ mod tests {
             ranks.into_iter().map(|rank| rank.join().unwrap()).sum()
         });
         assert!(calls <= 7 * SIZE, "{calls} calls");
+    }
+
+    #[test]
+    fn a_rank_that_leaves_while_others_are_awaited_is_named_beyond_its_parent() {
+        let (key, name, settings) = (Key([1; 16]), net::random().unwrap(), Settings::default());
+        let gate = Gate::new(key, 0, vec![net::listen_locally(name).unwrap()], &[]);
+        let [first, second] =
+            [1, 2].map(|rank| Edge::dial(&net::local_address(name), key, rank, 0, &settings).unwrap());
+        first.send(b"its part of the first exchange").unwrap();
+        drop(first);
+        let wait = |gate, ranks, known| accept(gate, ranks, known, &settings, |edge| Ok(Some(edge))).err().unwrap();
+        let on_parent = wait(gate, [1, 2, 3].into(), Vec::new());
+        let on_sibling = wait(Gate::new(key, 2, Vec::new(), &[]), [4].into(), vec![second]);
+        for error in [on_parent, on_sibling] {
+            assert!(error.to_string().contains("rank 1 left"), "{error}");
+        }
     }
 }
