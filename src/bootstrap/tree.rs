@@ -239,7 +239,8 @@ impl Tree {
                 sorted.iter().flat_map(|record| record.1).copied().collect()
             }
         };
-        self.children.iter().try_for_each(|child| child.send(&all))?;
+        // Some ranks may have the result already, so the exchange stands. A child that has left is missed in the next wait.
+        self.children.iter().for_each(|child| _ = child.send(&all));
         if all.len() != self.size * mine.len() {
             refuse!(Startup, "the ranks differ in zcoll's protocol version; run the same build everywhere");
         }
@@ -328,5 +329,15 @@ mod tests {
         for error in [on_parent, on_sibling] {
             assert!(error.to_string().contains("rank 1 left"), "{error}");
         }
+    }
+
+    #[test]
+    fn a_rank_that_leaves_once_it_has_given_its_part_fails_the_next_exchange() {
+        let (settings, (here, there)) =
+            (Settings::default(), Socket::pair(socket2::Domain::UNIX, Type::STREAM, None).unwrap());
+        Edge::new(0, there, &settings).unwrap().send(&[1, 0, 0, 0, 11]).unwrap();
+        let mut tree = Tree::new(0, 2, vec![Edge::new(1, here, &settings).unwrap()]);
+        assert_eq!(tree.allgather(&[10]).unwrap(), [10, 11]);
+        assert!(tree.allgather(&[10]).unwrap_err().to_string().contains("rank 1 left"));
     }
 }
