@@ -77,6 +77,19 @@ pub enum Error {
     Failed(String),
 }
 
+const LACK_OF_VERBS: &str = "the nodes have no RC verbs between them";
+
+impl Error {
+    pub(crate) fn lack_of_verbs(why: String) -> Self {
+        Self::Device(format!("{LACK_OF_VERBS}: {why}"))
+    }
+
+    /// Whether start-up failed only because of [`Settings::without_tcp`](crate::Settings::without_tcp).
+    pub fn is_lack_of_verbs(&self) -> bool {
+        matches!(self, Self::Device(text) if text.starts_with(LACK_OF_VERBS))
+    }
+}
+
 /// Turns a refusal by the operating system into an [`Error::System`].
 pub(crate) trait Context<T> {
     /// `action` completes the sentence "cannot ...".

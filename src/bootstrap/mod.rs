@@ -1,14 +1,14 @@
 //! Finding the job. A launcher gives only a rank, a size and a way to swap a few bytes.
 
 pub(crate) mod gate;
-mod job;
+mod launch;
 pub(crate) mod net;
 mod pmi;
 mod pmix;
 mod rendezvous;
 mod tree;
 
-pub(crate) use self::job::Job;
+pub(crate) use self::launch::Launch;
 use crate::error::{Result, refuse};
 use crate::settings::Settings;
 
@@ -75,7 +75,7 @@ fn unreachable_job() -> Option<&'static str> {
     ["SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"].into_iter().find(|name| is_several(name))
 }
 
-impl Job<'static> {
+impl Launch<'static> {
     /// Joins the launcher's job, or makes a job of one.
     pub fn find(settings: &Settings) -> Result<Self> {
         let over_store = |(store, rank, size): (&mut dyn Store, usize, usize)| {

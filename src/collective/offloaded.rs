@@ -11,7 +11,7 @@ use super::topology::Topology;
 use crate::datatype::{Makeup, Primitive};
 use crate::engine::Kind;
 use crate::error::Result;
-use crate::offload::{Answer, Arithmetic, Offload, Request, Shape, Task};
+use crate::offload::{Answer, Arithmetic, Offload, Order, Shape, Task};
 use crate::settings::Family;
 use crate::transport::shm::Stamp;
 
@@ -106,7 +106,7 @@ impl<'a> Offloaded<'a> {
         let (Stage { group, plan, .. }, arithmetic) = (self.stage, self.arithmetic);
         let (input, output) = (&self.stage.region(input), &self.stage.region(output));
         let (stamp, lease) = (self.stamp(), plan.lease.as_deref());
-        self.offload.run(group, Request { task, arithmetic, root, input, output, start, stamp, lease }).await
+        self.offload.run(group, Order { task, arithmetic, root, input, output, start, stamp, lease }).await
     }
 
     /// The leaders' part of an allreduce. Multicast, which refuses nothing, hands out what they have reduced.

@@ -11,8 +11,8 @@ use crate::memory::Access;
 use crate::p2p::DeviceKeys;
 use crate::sge::Policy;
 
-/// The keys of a part, or with no part of the whole. No keys means that it is staged.
-type Registered = (Option<usize>, DeviceKeys);
+/// A link's keys for a part, or with no part for the whole. No keys means that it is staged.
+type Registered = ((usize, Option<usize>), DeviceKeys);
 
 #[derive(Default)]
 pub(crate) struct Operand {
@@ -75,20 +75,28 @@ impl Operand {
         access: Access,
     ) -> DeviceKeys {
         let engine = &group.engine;
-        let is_staged = Policy::new(&engine.settings).is_eager_on_verbs(region.len())
-            || rank.is_some_and(|rank| !engine.is_over_verbs(group.job_rank(rank)));
-        if is_staged { None } else { self.register(engine, part, region, access) }
+        if Policy::new(&engine.settings).is_eager_on_verbs(region.len()) {
+            return None;
+        }
+        self.register(engine, engine.link_to(rank.map(|rank| group.job_rank(rank)))?, part, region, access)
     }
 
-    fn register(&self, engine: &Engine, part: Option<usize>, region: &Region, access: Access) -> DeviceKeys {
-        let (mut registered, part) = (self.registered.lock(), part.filter(|_| self.parts.is_some()));
-        if let Some(known) = registered.iter().find(|known| known.0 == part) {
+    fn register(
+        &self,
+        engine: &Engine,
+        link: usize,
+        part: Option<usize>,
+        region: &Region,
+        access: Access,
+    ) -> DeviceKeys {
+        let (mut registered, what) = (self.registered.lock(), (link, part.filter(|_| self.parts.is_some())));
+        if let Some(known) = registered.iter().find(|known| known.0 == what) {
             return known.1.clone();
         }
-        let found = engine.register(region, access);
+        let found = engine.register(link, region, access);
         // The cache is asked each time, since only it knows when its keys go stale.
         let (is_kept, keys) = (found.as_ref().is_some_and(|found| found.is_kept), found.map(|found| found.keys));
-        registered.extend((!is_kept).then(|| (part, keys.clone())));
+        registered.extend((!is_kept).then(|| (what, keys.clone())));
         keys
     }
 }

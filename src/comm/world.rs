@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::Comm;
-use crate::bootstrap::Job;
+use crate::bootstrap::Launch;
 use crate::engine::{Devices, Engine, Group};
 use crate::error::{Error, Result, refuse};
 use crate::offload::Chosen;
@@ -30,7 +30,7 @@ extern "C" fn close_at_exit() {
 /// The origin and its first duplicate. That one is made over the launcher's exchange, which opens no connection.
 fn join() -> Result<[Comm; 2]> {
     let settings = Settings::from_env()?;
-    let mut job = Job::find(&settings)?;
+    let mut job = Launch::find(&settings)?;
     let origin = Comm::start_rank(&mut job, settings, &verbs::open_all)?;
     let (group, chosen) = (&origin.group, origin.chosen.clone());
     let first = Comm::new(Group::new(group.engine.clone(), group.reserve(0, 0), group.members.clone()), chosen);
@@ -81,11 +81,11 @@ impl Comm {
         let allgather = Box::new(|mine: &[u8]| {
             allgather(mine).map_err(|cause| Error::Startup(format!("the allgather failed: {cause}")))
         });
-        Self::start_rank(&mut Job { rank, size, allgather }, settings, &verbs::open_all)?.with_provider()
+        Self::start_rank(&mut Launch { rank, size, allgather }, settings, &verbs::open_all)?.with_provider()
     }
 
     /// The communicator has yet to start its provider.
-    pub(super) fn start_rank(job: &mut Job, settings: Settings, devices: Devices) -> Result<Self> {
+    pub(super) fn start_rank(job: &mut Launch, settings: Settings, devices: Devices) -> Result<Self> {
         let group = Engine::start(job, settings, devices)?;
         let chosen = Chosen::for_job(&group.engine, job)?;
         Ok(Self::new(group, chosen))

@@ -17,7 +17,7 @@ use super::call::{History, Summary};
 use super::survivors::Meetings;
 use crate::error::{Error, Result};
 use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost};
-use crate::transport::shm::Bell;
+use crate::transport::shm::Waker;
 
 /// The part of a communicator that the control thread sees. It exists from before the call that
 /// makes the communicator, so a context that is not known is one that has closed.
@@ -60,14 +60,14 @@ struct State {
 
 pub(crate) struct Health {
     control: Arc<Control>,
-    bell: Arc<Bell>,
-    /// The ranks that get the node's bell from this one.
+    waker: Arc<Waker>,
+    /// The ranks that get the node's waker from this one.
     heirs: Vec<usize>,
     inbox: Arc<SegQueue<Event>>,
     packets_out: Arc<[AtomicU64]>,
     state: Mutex<State>,
     pub(super) meetings: Mutex<Meetings>,
-    pub(super) attendant: OnceLock<std::thread::Thread>,
+    pub(super) progress_thread: OnceLock<std::thread::Thread>,
 }
 
 /// The number of a call, or `NO_CALL`, and what it is.
@@ -130,13 +130,13 @@ fn died(rank: usize) -> Error {
 impl Health {
     pub fn new(
         control: Arc<Control>,
-        bell: Arc<Bell>,
+        waker: Arc<Waker>,
         heirs: Vec<usize>,
         inbox: Arc<SegQueue<Event>>,
         packets_out: Arc<[AtomicU64]>,
     ) -> Self {
-        let (state, meetings, attendant) = Default::default();
-        Self { control, bell, heirs, inbox, packets_out, state, meetings, attendant }
+        let (state, meetings, progress_thread) = Default::default();
+        Self { control, waker, heirs, inbox, packets_out, state, meetings, progress_thread }
     }
 
     pub fn open(&self, context: u64) -> Arc<Standing> {
@@ -201,7 +201,7 @@ impl Health {
     }
 
     pub(super) fn wake_here(&self) {
-        self.attendant.get().into_iter().for_each(std::thread::Thread::unpark);
+        self.progress_thread.get().into_iter().for_each(std::thread::Thread::unpark);
     }
 
     pub fn has_seen_failure(&self) -> bool {
@@ -261,8 +261,8 @@ impl Health {
         }
     }
 
-    pub(super) fn hand_down_bell(&self, descriptor: &OwnedFd) -> Result<()> {
-        let pass = |rank, copy| self.control.pass(rank, Notice::new(Subject::Bell, 0, ()), copy);
+    pub(super) fn hand_down_waker(&self, descriptor: &OwnedFd) -> Result<()> {
+        let pass = |rank, copy| self.control.pass(rank, Notice::new(Subject::Waker, 0, ()), copy);
         self.heirs.iter().try_for_each(|&rank| crate::descriptors::duplicate(descriptor).map(|copy| pass(rank, copy)))
     }
 
@@ -294,7 +294,7 @@ impl Health {
                 self.wake_here();
             }
         }
-        self.bell.ring();
+        self.waker.wake();
     }
 
     fn read(&self, from: usize, notice: Notice, descriptor: Option<OwnedFd>) {
@@ -310,8 +310,8 @@ impl Health {
             (Some(Subject::Heap), _) => {
                 drop(self.state.lock().heaps.insert(from, descriptor.map(Arc::new).ok_or_else(descriptor_lost)))
             }
-            // With no bell, sleeps end by their time limit alone.
-            (Some(Subject::Bell), _) => drop(descriptor.map(|it| self.bell.hang(&it).and(self.hand_down_bell(&it)))),
+            // With no waker, sleeps end by their time limit alone.
+            (Some(Subject::Waker), _) => drop(descriptor.map(|it| self.waker.open(&it).and(self.hand_down_waker(&it)))),
             (Some(Subject::Waiting), standing) => self.answer(from, &notice, standing.as_deref()),
             (Some(Subject::Alive), standing) => {
                 if let Some(mut behind) = standing.as_ref().map(|standing| standing.behind.lock()) {

@@ -1,10 +1,10 @@
 //! What the communicators of a rank share: the links, progress, waiting and liveness.
 
 mod agreement;
-mod attendant;
 mod call;
 mod group;
 mod health;
+mod progress;
 mod stall;
 mod startup;
 mod survivors;
@@ -18,11 +18,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub(crate) use self::attendant::AWAKE;
 pub(crate) use self::call::{Kind, Summary};
 pub(crate) use self::group::{Group, Unfinished};
 use self::health::Health;
 pub(crate) use self::health::{Standing, fixed, unfixed};
+pub(crate) use self::progress::AWAKE;
 pub(crate) use self::stall::{Wait, Waiting};
 pub(crate) use self::startup::Devices;
 pub use self::startup::Fabric;
@@ -40,8 +40,8 @@ use crate::p2p::Endpoint;
 use crate::settings::Settings;
 use crate::sge::Policy;
 use crate::transport::control::{self, Control};
-use crate::transport::shm::Bell;
-use crate::transport::verbs::Choice;
+use crate::transport::shm::Waker;
+use crate::transport::verbs::{Choice, Rails};
 
 pub(crate) struct Engine {
     pub rank: usize,
@@ -51,7 +51,7 @@ pub(crate) struct Engine {
     pub fabric: Fabric,
     pub ledger: Ledger,
     pub control: Arc<Control>,
-    pub bell: Arc<Bell>,
+    pub waker: Arc<Waker>,
     pub health: Arc<Health>,
     /// Whether this host has more ranks than CPUs for them, so that spinning would only be in the way.
     pub crowded: bool,
@@ -61,9 +61,11 @@ pub(crate) struct Engine {
     pub node_slots: usize,
     /// An output this long is stored past the cache. Between nodes none is, since algorithms read it again.
     pub streamed_from: usize,
-    /// The port and its device, on verbs.
+    /// On verbs, the port on which this rank reaches every other.
     pub port: Option<Choice>,
-    cache: Option<Arc<Cache>>,
+    pub rails: Rails,
+    /// The registrations of each link.
+    caches: Vec<Arc<Cache>>,
     /// Registrations are made on any thread.
     tally: Mutex<Arc<Tally>>,
     tasks: task::Tasks,
@@ -72,14 +74,19 @@ pub(crate) struct Engine {
     pub endpoint: Arc<Mutex<Endpoint>>,
     process: Process,
     pub idle: Mutex<Option<wait::Hook>>,
-    threads: Mutex<Option<(attendant::Attendant, control::Thread)>>,
+    threads: Mutex<Option<(progress::ProgressThread, control::Thread)>>,
 }
 
 impl Engine {
-    /// Whether a rank of the job is reached through the RDMA device.
+    /// The verbs link by which a rank of the job is reached. With no rank, the one that reaches any, if one does.
     #[inline]
-    pub fn is_over_verbs(&self, rank: usize) -> bool {
-        self.cache.is_some() && self.nodes[rank] != self.nodes[self.rank]
+    pub fn link_to(&self, rank: Option<usize>) -> Option<usize> {
+        match rank {
+            Some(rank) => {
+                (self.port.is_some() && self.nodes[rank] != self.nodes[self.rank]).then(|| self.rails.link_to(rank))
+            }
+            None => (self.caches.len() == 1).then_some(0),
+        }
     }
 
     /// The way that a region's bytes would take on verbs.
@@ -87,27 +94,27 @@ impl Engine {
         Policy::new(&self.settings).path(region.layout(), heap::offset_of(&region.span()).is_some())
     }
 
-    /// Keys for a region's whole layout, if it is to go zero-copy. It is staged if registering fails.
-    pub fn register(&self, region: &Region, access: Access) -> Option<Keys> {
-        let cache = self.cache.as_ref()?;
+    /// A link's keys for a region's whole layout, if it is to go zero-copy. It is staged if registering fails.
+    pub fn register(&self, link: usize, region: &Region, access: Access) -> Option<Keys> {
+        let cache = self.caches.get(link)?;
         let goes_zero_copy = |registered| Policy::new(&self.settings).path(region.layout(), registered).is_zero_copy();
         if !goes_zero_copy(true) {
             return None;
         }
         let outcome = self
-            .keys_of_buffer(&region.span(), Access::Write)
+            .keys_of_buffer(link, &region.span(), Access::Write)
             .or_else(|| goes_zero_copy(false).then(|| cache.keys_for(region, access)))?;
         self.counted(outcome, "staging a buffer")
     }
 
     /// Keys by which other ranks' devices reach these addresses of a `Buffer`, if it can be registered.
-    pub fn expose(&self, addresses: &Range<usize>) -> Option<Arc<dyn Registration>> {
-        self.counted(self.keys_of_buffer(addresses, Access::Window)?, "serving a window by messages")
+    pub fn expose(&self, link: usize, addresses: &Range<usize>) -> Option<Arc<dyn Registration>> {
+        self.counted(self.keys_of_buffer(link, addresses, Access::Window)?, "serving a window by messages")
             .map(|found| found.keys)
     }
 
-    fn keys_of_buffer(&self, addresses: &Range<usize>, access: Access) -> Option<Result<Keys>> {
-        let outcome = heap::registration(addresses, &(self.cache.clone()? as Arc<dyn Registrar>), access)?;
+    fn keys_of_buffer(&self, link: usize, addresses: &Range<usize>, access: Access) -> Option<Result<Keys>> {
+        let outcome = heap::registration(addresses, &(self.caches.get(link)?.clone() as Arc<dyn Registrar>), access)?;
         Some(outcome.map(|(keys, is_new)| Keys { keys, is_new, is_kept: true }))
     }
 

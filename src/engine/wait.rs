@@ -9,7 +9,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Engine, Fabric, attendant};
+use super::{Engine, Fabric, progress};
 
 /// How a wait goes on. It goes by the clock, since a turn takes from ten nanoseconds to a system call.
 struct Pace {
@@ -28,7 +28,7 @@ const NETWORK: Pace =
     Pace { spinning: Duration::from_micros(5), turns_per_clock: 2, yielding: Duration::from_millis(20) };
 /// While it spins, the idle hook runs once in this many turns.
 const SPINS_PER_HOOK: u32 = 256;
-/// A device or a socket does not ring the bell, so a sleep is an eighth of the wait so far, up to this.
+/// A device or a socket does not wake a sleeper, so a sleep is an eighth of the wait so far, up to this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 /// How long a failed call waits for a peer's help before it goes on without.
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
@@ -69,7 +69,7 @@ impl Engine {
     /// Gives the transfers a turn, and with `tasks` the requests. Returns whether anything happened.
     /// What another thread is driving is left to it.
     pub fn progress(&self, tasks: bool) -> bool {
-        let moved = attendant::turn(self.endpoint.try_lock(), &self.health);
+        let moved = progress::turn(self.endpoint.try_lock(), &self.health);
         if tasks {
             self.tasks.drive(&self.faults);
         }
@@ -113,8 +113,8 @@ impl Engine {
             } else {
                 match armed.take() {
                     _ if waited < pace.yielding || wish == Idle::StayAwake => std::thread::yield_now(),
-                    None => armed = Some(self.bell.arm()),
-                    Some(armed) => self.bell.sleep(armed, LONGEST_SLEEP.min(waited / 8)),
+                    None => armed = Some(self.waker.arm()),
+                    Some(armed) => self.waker.sleep(armed, LONGEST_SLEEP.min(waited / 8)),
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::ucc::{self, Ucc};
-use crate::bootstrap::Job;
+use crate::bootstrap::Launch;
 use crate::engine::Engine;
 use crate::error::{Error, Result, refuse};
 use crate::settings::{Offloading, Settings};
@@ -17,7 +17,7 @@ pub(crate) enum Chosen {
 }
 
 /// Loads UCC on every rank, since any may come to lead a node. Only a job that ends for lack of it hears why.
-fn load_ucc(engine: &Engine, job: &mut Job, only_sharp: bool) -> Result<Option<Ucc>> {
+fn load_ucc(engine: &Engine, job: &mut Launch, only_sharp: bool) -> Result<Option<Ucc>> {
     let loaded = Ucc::load(&engine.settings, only_sharp).and_then(|ucc| match !only_sharp || ucc.has_sharp_layer() {
         true => Ok(ucc),
         false => Err(Error::Offload("UCC has no tl/sharp layer".into())),
@@ -39,7 +39,7 @@ fn load_ucc(engine: &Engine, job: &mut Job, only_sharp: bool) -> Result<Option<U
 
 impl Chosen {
     /// Collective over the job, through its start-up exchange.
-    pub fn for_job(engine: &Engine, job: &mut Job) -> Result<Option<Self>> {
+    pub fn for_job(engine: &Engine, job: &mut Launch) -> Result<Option<Self>> {
         match engine.settings.offload {
             Offloading::Off => Ok(None),
             Offloading::Auto if engine.nodes.iter().all(|&node| node == 0) => Ok(None),

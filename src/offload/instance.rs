@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::multicast::Multicast;
-use super::staging::{LARGEST_UNIT, Request, Slots};
+use super::staging::{LARGEST_UNIT, Order, Slots};
 use super::{Allgather, Answer, Arithmetic, Chosen, Lease, Task, ucc};
 use crate::counters::Tally;
 use crate::datatype::Region;
@@ -109,23 +109,23 @@ impl Offload {
     }
 
     /// Returns `false`, on every leader and with no byte touched, if the provider refuses. Other ranks do nothing.
-    pub async fn run(&mut self, group: &Group, mut request: Request<'_>) -> Result<bool> {
-        request.lease = self.lease_for(request.task, request.lease, [request.input, request.output]);
+    pub async fn run(&mut self, group: &Group, mut order: Order<'_>) -> Result<bool> {
+        order.lease = self.lease_for(order.task, order.lease, [order.input, order.output]);
         match &mut self.leader {
             None => {}
             Some((Backend::Ucc(team), slots)) => {
                 if let Some(answer) = &mut self.rehearsal {
                     if *answer == Answer::Takes {
-                        *answer = slots.rehearse(team, group, &request).await?;
+                        *answer = slots.rehearse(team, group, &order).await?;
                     }
                     if *answer != Answer::Takes {
                         return Ok(false);
                     }
                 }
-                slots.pipeline(team, group, &request, &self.tally).await?
+                slots.pipeline(team, group, &order, &self.tally).await?
             }
             Some((Backend::Multicast(multicast), slots)) => {
-                slots.pipeline(&mut **multicast, group, &request, &self.tally).await?
+                slots.pipeline(&mut **multicast, group, &order, &self.tally).await?
             }
         }
         Ok(true)

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub(crate) use self::choice::Chosen;
 pub use self::choice::{ProviderInfo, providers};
 pub(crate) use self::instance::{Offload, Shape};
-pub(crate) use self::staging::Request;
+pub(crate) use self::staging::Order;
 use crate::datatype::{Primitive, Region};
 use crate::engine::Group;
 use crate::error::Result;
@@ -49,7 +49,7 @@ pub(crate) enum Answer {
 }
 
 /// One segment of a collective. The regions are contiguous.
-struct Job<'a> {
+struct Piece<'a> {
     task: Task,
     arithmetic: Arithmetic,
     root: usize,
@@ -68,16 +68,16 @@ trait Provider {
     /// Blocks start at multiples of this many bytes.
     fn grain(&self) -> usize;
 
-    /// Whether dropping it ends its use of a job's memory.
+    /// Whether dropping it ends its use of a piece's memory.
     fn can_be_stopped(&self) -> bool;
 
-    /// Finds out whether it takes such a job, which all leaders do together. It may spoil the job's memory.
-    async fn rehearse(&mut self, _: &Group, _: Job<'_>) -> Result<Answer> {
+    /// Finds out whether it takes such a piece, which all leaders do together. It may spoil the piece's memory.
+    async fn rehearse(&mut self, _: &Group, _: Piece<'_>) -> Result<Answer> {
         Ok(Answer::Takes)
     }
 
-    /// Runs a job of a kind that it takes. No byte of the result is to be trusted before it returns.
-    async fn run(&mut self, group: &Group, job: Job<'_>) -> Result<()>;
+    /// Runs a piece of a kind that it takes. No byte of the result is to be trusted before it returns.
+    async fn run(&mut self, group: &Group, piece: Piece<'_>) -> Result<()>;
 }
 
 /// The `Buffer`s that a request owns. A provider that cannot cancel may work on them directly,

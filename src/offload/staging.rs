@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use futures_lite::future::try_zip;
 
-use super::{Answer, Arithmetic, Job, Lease, Provider, Task};
+use super::{Answer, Arithmetic, Lease, Piece, Provider, Task};
 use crate::convertor::copy;
 use crate::counters::Tally;
 use crate::datatype::Region;
@@ -24,14 +24,14 @@ pub(super) struct Slots {
     pub region: Region,
     place: usize,
     lens: Vec<usize>,
-    /// The digest of the latest call that was rehearsed, and the bytes in the slot and in the blocks of each job tried.
+    /// The digest of the latest call that was rehearsed, and the bytes in the slot and in the blocks of each piece tried.
     rehearsed: (u64, Vec<[usize; 2]>),
     /// Set while a provider that cannot cancel may be using the memory.
     in_use: bool,
 }
 
 /// The leaders' part of a collective, on regions of any layout.
-pub(crate) struct Request<'a> {
+pub(crate) struct Order<'a> {
     pub task: Task,
     pub arithmetic: Arithmetic,
     /// The place of the root's node.
@@ -44,7 +44,7 @@ pub(crate) struct Request<'a> {
     pub lease: Option<&'a Lease>,
 }
 
-/// How a request is cut into segments.
+/// How an order is cut into segments.
 struct Cut {
     /// The bytes of the message, or of its longest block.
     len: usize,
@@ -76,8 +76,8 @@ impl Cut {
     }
 }
 
-impl Request<'_> {
-    /// The input, if it is not the data, and the data of a segment's job. `lens` become those of its blocks.
+impl Order<'_> {
+    /// The input, if it is not the data, and the data of a segment's piece. `lens` become those of its blocks.
     fn operands(&self, Segment { range, stride, slot }: &Segment, lens: &mut [usize]) -> (Option<Region>, Region) {
         if matches!(self.task, Task::Allgather | Task::ReduceScatter) {
             lens.iter_mut().enumerate().for_each(|(place, len)| *len = self.block(place, range).len());
@@ -89,14 +89,14 @@ impl Request<'_> {
         }
     }
 
-    fn job<'a>(
+    fn piece<'a>(
         &self,
         (input, data): &'a (Option<Region>, Region),
         lens: &'a [usize],
         lease: Option<&'a Lease>,
-    ) -> Job<'a> {
+    ) -> Piece<'a> {
         let Self { task, arithmetic, root, stamp, .. } = *self;
-        Job { task, arithmetic, root, data, input: input.as_ref(), lens, stamp, lease }
+        Piece { task, arithmetic, root, data, input: input.as_ref(), lens, stamp, lease }
     }
 
     /// The part of a leader's block that is in a segment.
@@ -137,36 +137,31 @@ impl Slots {
         Ok(Self { memory, region, place: leaders.rank, lens, rehearsed: Default::default(), in_use: false })
     }
 
-    fn cut(&self, request: &Request, grain: usize) -> Cut {
+    fn cut(&self, order: &Order, grain: usize) -> Cut {
         let (slot_len, leaders) = (self.region.len() / 2, self.lens.len());
-        let blocks = match request.task {
+        let blocks = match order.task {
             Task::Allgather => leaders,
             Task::ReduceScatter => leaders + 1,
-            _ => return Cut { len: request.input.len(), piece: slot_len, grain, blocks: 0 },
+            _ => return Cut { len: order.input.len(), piece: slot_len, grain, blocks: 0 },
         };
-        let longest = (0..leaders).map(|place| request.block(place, &(0..isize::MAX as usize)).len()).max();
+        let longest = (0..leaders).map(|place| order.block(place, &(0..isize::MAX as usize)).len()).max();
         let multiple = grain.max(LARGEST_UNIT);
         Cut { len: longest.unwrap_or(0), piece: slot_len / blocks / multiple * multiple, grain, blocks }
     }
 
-    /// Tries each size of segment that the request has, unless an earlier part of the call has had it.
-    pub async fn rehearse(
-        &mut self,
-        provider: &mut impl Provider,
-        group: &Group,
-        request: &Request<'_>,
-    ) -> Result<Answer> {
-        if std::mem::replace(&mut self.rehearsed.0, request.stamp.digest) != request.stamp.digest {
+    /// Tries each size of segment that the order has, unless an earlier part of the call has had it.
+    pub async fn rehearse(&mut self, provider: &mut impl Provider, group: &Group, order: &Order<'_>) -> Result<Answer> {
+        if std::mem::replace(&mut self.rehearsed.0, order.stamp.digest) != order.stamp.digest {
             self.rehearsed.1.clear();
         }
-        let (cut, mut answer) = (self.cut(request, provider.grain()), Answer::Takes);
+        let (cut, mut answer) = (self.cut(order, provider.grain()), Answer::Takes);
         self.in_use = !provider.can_be_stopped();
         for index in 0..cut.count() {
-            let operands = request.operands(&cut.segment(index, &self.region), &mut self.lens);
+            let operands = order.operands(&cut.segment(index, &self.region), &mut self.lens);
             let sizes = [operands.1.len(), self.lens.iter().sum()];
             if answer == Answer::Takes && !self.rehearsed.1.contains(&sizes) {
                 self.rehearsed.1.push(sizes);
-                answer = provider.rehearse(group, request.job(&operands, &self.lens, None)).await?;
+                answer = provider.rehearse(group, order.piece(&operands, &self.lens, None)).await?;
             }
         }
         self.in_use &= answer == Answer::Stuck;
@@ -177,11 +172,10 @@ impl Slots {
         &mut self,
         provider: &mut impl Provider,
         group: &Group,
-        request: &Request<'_>,
+        order: &Order<'_>,
         tally: &Tally,
     ) -> Result<()> {
-        let (cut, leaders, own, lease) =
-            (self.cut(request, provider.grain()), self.lens.len(), self.place, request.lease);
+        let (cut, leaders, own, lease) = (self.cut(order, provider.grain()), self.lens.len(), self.place, order.lease);
         let segment = |turn: usize, lag: usize| {
             turn.checked_sub(lag).filter(|&index| index < cut.count()).map(|index| cut.segment(index, &self.region))
         };
@@ -190,20 +184,20 @@ impl Slots {
             let run = async {
                 let Some(segment) = segment(turn, 1) else { return Ok(()) };
                 let operands = if lease.is_some() {
-                    let [input, output] = [request.input, request.output].map(|all| all.slice(segment.range.clone()));
-                    let is_read = request.task == Task::Allreduce || request.root == own;
+                    let [input, output] = [order.input, order.output].map(|all| all.slice(segment.range.clone()));
+                    let is_read = order.task == Task::Allreduce || order.root == own;
                     tally.zero_copy_bytes.add(if is_read { output.len() } else { 0 });
                     (Some(input).filter(|input| !input.is(&output)), output)
                 } else {
-                    request.operands(&segment, &mut self.lens)
+                    order.operands(&segment, &mut self.lens)
                 };
-                provider.run(group, request.job(&operands, &self.lens, lease)).await
+                provider.run(group, order.piece(&operands, &self.lens, lease)).await
             };
             let convert = async {
                 for (lag, packing) in [(2, false), (0, true)].into_iter().filter(|_| lease.is_none()) {
                     tally
                         .staged_bytes
-                        .add(segment(turn, lag).map_or(0, |segment| request.convert(&segment, packing, own, leaders)));
+                        .add(segment(turn, lag).map_or(0, |segment| order.convert(&segment, packing, own, leaders)));
                 }
                 Ok(())
             };

@@ -6,10 +6,10 @@ use crossbeam::queue::SegQueue;
 
 use super::matching::Unexpected;
 use super::packet::*;
-use super::table::{Handle, Start, Table, index};
+use super::table::{Handle, Start, Table};
 use super::transfer::Phase;
 use super::wire::{Route, Sent, Wire};
-use super::{DeviceKeys, Envelope, Fold, Payload, Receipt, Remote, Service, Tag};
+use super::{DeviceKeys, Envelope, Fold, Payload, Receipt, Remote, Service, Tag, index};
 use crate::datatype::Region;
 use crate::error::{Error, Result};
 use crate::transport::control::{Event, Subject};
@@ -78,9 +78,9 @@ impl Endpoint {
         handle
     }
 
-    /// On verbs, whether the device can scatter a read.
-    pub fn can_read(&mut self) -> bool {
-        self.wire.verbs().can_read()
+    /// On verbs, whether the device that reaches a peer can scatter a read.
+    pub fn can_read(&mut self, peer: usize) -> bool {
+        self.wire.verbs(peer).can_read()
     }
 
     /// The longest payload of a packet to a peer.
@@ -149,7 +149,7 @@ impl Endpoint {
     pub fn sever(&mut self, peer: usize) {
         let error = unreachable(peer, "its connection was closed to stop a transfer of a failed call");
         if self.wire.is_over_verbs(peer) {
-            self.wire.verbs().sever(peer, error.clone());
+            self.wire.verbs(peer).sever(peer, error.clone());
         }
         self.table.break_off(peer, &error);
         self.table.advance_all(&mut self.wire);
@@ -195,7 +195,7 @@ impl Endpoint {
                 (Event::Notice { from, notice, .. }, Route::Verbs(verbs))
                     if notice.subject() != Some(Subject::Trial) =>
                 {
-                    verbs.hear(from, &notice)?
+                    verbs.to(from).hear(from, &notice)?
                 }
                 (Event::Stream { from, socket }, Route::Tcp(tcp)) => tcp.accept(from, socket)?,
                 _ => {}

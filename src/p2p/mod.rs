@@ -10,6 +10,7 @@ mod matching;
 mod packet;
 mod rdma;
 mod service;
+mod side;
 mod stream;
 mod table;
 mod transfer;
@@ -26,6 +27,11 @@ pub(crate) use self::wire::{Route, Wire};
 use crate::datatype::Region;
 use crate::memory::Registration;
 use crate::op::Reducer;
+
+/// The place in the table of the transfer that a handle names.
+fn index(handle: u64) -> usize {
+    handle as u32 as usize
+}
 
 /// What a message is matched by, and what its receiver checks.
 #[derive(Clone, Copy)]

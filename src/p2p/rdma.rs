@@ -8,16 +8,15 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 
-use super::Remote;
 use super::packet::{DONE, OFFER};
-use super::table::index;
-use super::transfer::{Phase, Side};
+use super::side::Side;
 use super::wire::Wire;
+use super::{Remote, index};
 use crate::convertor::{Place, copy};
 use crate::error::Result;
 use crate::sge::{Reach, Sge, gather};
 use crate::transport::Header;
-use crate::transport::verbs::{Chain, Hold, LONGEST_SLOT, Request, Room, Staged};
+use crate::transport::verbs::{Chain, Hold, LONGEST_SLOT, Room, Staged, WorkRequest};
 
 /// The offers that may be open at once, which lets packing and reducing overlap with the wire.
 const OPEN_OFFERS: usize = 4;
@@ -43,7 +42,7 @@ fn reach(side: &Side, wire: &Wire) -> Reach {
 /// The length of the pieces that a sender could offer, or 0 if it would rather write.
 pub(super) fn piece(side: &Side, wire: &mut Wire) -> usize {
     match reach(side, wire) {
-        _ if !wire.verbs().can_read() => 0,
+        _ if !wire.verbs(side.receipt.peer).can_read() => 0,
         Reach::Remote => side.payload.region.mean_run(),
         Reach::Staged => slot_len(side).min(side.receipt.len),
         Reach::Local => 0,
@@ -53,49 +52,12 @@ pub(super) fn piece(side: &Side, wire: &mut Wire) -> usize {
 /// Whether a receiver should read the sender's pieces, and not offer its own.
 pub(super) fn should_pull(side: &Side, piece: usize, wire: &mut Wire) -> bool {
     let fewer_requests = piece > side.payload.region.mean_run().min(side.receipt.len);
-    wire.verbs().can_read()
+    wire.verbs(side.receipt.peer).can_read()
         && match reach(side, wire) {
             Reach::Staged => false,
             Reach::Local => piece > 0,
             Reach::Remote => fewer_requests,
         }
-}
-
-/// The states of finished transfers, kept for their allocations.
-#[derive(Default)]
-#[allow(clippy::vec_box, reason = "the boxes are among the allocations")]
-pub(super) struct Spares {
-    offerers: Vec<Box<Offerer>>,
-    movers: Vec<Box<Mover>>,
-}
-
-/// The most of each kind that are kept.
-const SPARES: usize = 64;
-
-impl Spares {
-    pub fn offerer(&mut self) -> Box<Offerer> {
-        let mut offerer = self.offerers.pop().unwrap_or_default();
-        *offerer = Offerer { open: std::mem::take(&mut offerer.open), ..Offerer::default() };
-        offerer
-    }
-
-    pub fn mover(&mut self) -> Box<Mover> {
-        self.movers.pop().unwrap_or_default()
-    }
-
-    /// Takes a state that has finished or wound down.
-    pub fn keep(&mut self, phase: Phase) {
-        match phase {
-            Phase::Offering(offerer) if self.offerers.len() < SPARES => self.offerers.push(offerer),
-            Phase::Moving(mut mover) if self.movers.len() < SPARES => {
-                let Mover { mut remote, posted, chain, .. } = std::mem::take(&mut *mover);
-                remote.clear();
-                *mover = Mover { remote, posted, chain, ..Mover::default() };
-                self.movers.push(mover);
-            }
-            _ => {}
-        }
-    }
 }
 
 struct Offer {
@@ -119,6 +81,10 @@ pub(super) struct Offerer {
 }
 
 impl Offerer {
+    pub fn reset(&mut self) {
+        *self = Self { open: std::mem::take(&mut self.open), ..Self::default() };
+    }
+
     pub fn dealt_with(&mut self, offers: usize) {
         self.dealt_with += offers;
     }
@@ -148,7 +114,7 @@ impl Offerer {
             return Ok(true);
         };
         let stored = if side.sending { Ok(()) } else { side.store(at, (slot.region(), 0), len, tally) };
-        wire.verbs().offered.give(slot);
+        wire.verbs(side.receipt.peer).offered.give(slot);
         stored.map(|()| true)
     }
 
@@ -179,7 +145,7 @@ impl Offerer {
         while self.may_open(side) && !(side.sending && self.unsent > 0) {
             let len = slot_len(side).min(side.receipt.len - self.end);
             let fits = self.end + len - self.start <= MOST_STAGED;
-            let Some(slot) = fits.then(|| wire.verbs().offered.take(len)).flatten() else { break };
+            let Some(slot) = fits.then(|| wire.verbs(side.receipt.peer).offered.take(len)).flatten() else { break };
             if side.sending {
                 copy((slot.region(), 0), (&side.payload.region, self.end), len);
                 wire.tally.staged_bytes.add(len);
@@ -194,17 +160,20 @@ impl Offerer {
         for (range, Offer { len, slot }) in ranges.iter_mut().zip(self.open.range(self.open.len() - self.unsent..)) {
             *range = [slot.as_ref().map_or(0, |slot| slot.address().expose_provenance()), *len];
         }
-        let key = wire.verbs().offered.remote_key;
+        let key = wire.verbs(side.receipt.peer).offered.remote_key;
         let sent = send_offer(side, wire, key, &ranges[..self.unsent], true)?;
         self.unsent *= usize::from(!sent);
         Ok(sent)
     }
 
     /// Returns whether the peer is done with this side's memory, and then gives back the slots.
-    pub fn wind_down(&mut self, wire: &mut Wire) -> bool {
+    pub fn wind_down(&mut self, side: &Side, wire: &mut Wire) -> bool {
         let quiet = self.released || self.dealt_with + self.unsent >= self.open.len();
         if quiet {
-            self.open.drain(..).filter_map(|offer| offer.slot).for_each(|slot| wire.verbs().offered.give(slot));
+            self.open
+                .drain(..)
+                .filter_map(|offer| offer.slot)
+                .for_each(|slot| wire.verbs(side.receipt.peer).offered.give(slot));
         }
         quiet
     }
@@ -250,6 +219,12 @@ pub(super) struct Mover {
 }
 
 impl Mover {
+    pub fn reset(&mut self) {
+        let Self { mut remote, posted, chain, .. } = std::mem::take(self);
+        remote.clear();
+        *self = Self { remote, posted, chain, ..Self::default() };
+    }
+
     pub fn take_offer(&mut self, header: &Header, payload: &[u8]) {
         let mut ranges = payload.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>).peekable();
         while let Some([address, len]) = ranges.next() {
@@ -280,7 +255,7 @@ impl Mover {
                 if !side.sending && side.error.is_none() {
                     copy((&side.payload.region, range.start), (slot.region(), 0), range.len());
                 }
-                wire.verbs().outgoing.give(slot);
+                wire.verbs(side.receipt.peer).outgoing.give(slot);
             }
             self.unreported += offers;
         }
@@ -313,7 +288,7 @@ impl Mover {
             let (at, first) = (self.position - base, list.len());
             let wanted = remote.len.min(room.max_message).min(local.len() - at);
             let len = gather(local, at..at + wanted, room.max_sge, list, Sge::under(lkey));
-            requests.push(Request { address: remote.address, key: remote.key, entries: first..list.len() });
+            requests.push(WorkRequest { address: remote.address, key: remote.key, entries: first..list.len() });
             (remote.address, remote.len, self.position) =
                 (remote.address + len as u64, remote.len - len, self.position + len);
             // A chain stops at the end of an offer, so that the peer gets each slot back as soon as it can.
@@ -329,7 +304,7 @@ impl Mover {
     fn post(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
         let (peer, region, start) = (side.receipt.peer, &side.payload.region, self.position);
         let direct = side.payload.keys.as_ref().filter(|_| reach(side, wire) > Reach::Staged);
-        let verbs = wire.verbs();
+        let verbs = wire.verbs(side.receipt.peer);
         let room = verbs.room(peer, !side.sending)?;
         let (slot, ends_offer) = match direct {
             _ if room.requests == 0 => return Ok(false),
@@ -367,7 +342,7 @@ impl Mover {
         let mark = is_marked.then_some(index(side.remote) as u32);
         // SAFETY: the link holds the slot. Or the transfer holds it and the keys, and is not done until
         // the batch has completed or the link has let go. Its call does not end before that.
-        unsafe { wire.verbs().post(peer, !side.sending, &mut self.chain, mark, hold) }?;
+        unsafe { wire.verbs(side.receipt.peer).post(peer, !side.sending, &mut self.chain, mark, hold) }?;
         if is_marked {
             wire.count_packet(peer);
         }

@@ -1,7 +1,7 @@
 //! A message as a stream of packets: in shared memory, on TCP, and on verbs when it is eager.
 
 use super::packet::{DATA, EAGER, REQUEST};
-use super::transfer::Side;
+use super::side::Side;
 use super::wire::Wire;
 use crate::convertor::Elements;
 use crate::counters::Tally;

@@ -8,10 +8,9 @@ use slab::Slab;
 use super::credits::Accounts;
 use super::matching::Matcher;
 use super::packet::*;
-use super::rdma::Spares;
-use super::transfer::{Phase, Transfer};
+use super::transfer::{Phase, Spares, Transfer};
 use super::turns::Turns;
-use super::{Envelope, Fold, Payload, Service};
+use super::{Envelope, Fold, Payload, Service, index};
 use crate::counters::Tally;
 use crate::error::Error;
 use crate::sge::Policy;
@@ -20,10 +19,6 @@ use crate::transport::{Arrival, Header};
 /// Names a transfer. The upper half is a serial number, so a late packet finds no newer transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(pub(super) u64);
-
-pub(super) fn index(handle: u64) -> usize {
-    handle as u32 as usize
-}
 
 #[inline]
 pub(super) fn find(transfers: &mut Slab<Transfer>, handle: u64) -> Option<&mut Transfer> {

@@ -1,11 +1,11 @@
 //! One side of one message, from its announcement to its last byte.
 
 use super::packet::*;
-use super::rdma::{self, Mover, Offerer, Spares};
+use super::rdma::{self, Mover, Offerer};
+use super::side::Side;
 use super::stream::{Receiver, Sender};
 use super::wire::{Sent, Wire};
 use super::{Envelope, Fold, Payload, Receipt, Tag};
-use crate::convertor::{Place, combine, copy};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::datatype::signature::{Signature, begins, compatible};
@@ -33,19 +33,40 @@ pub(super) enum Phase {
     Done,
 }
 
-/// The user's side of a transfer, and how far it has got.
-pub(super) struct Side {
-    pub sending: bool,
-    pub payload: Payload,
-    /// It and the error are boxed, since there may be very many transfers.
-    pub fold: Option<Box<Fold>>,
-    /// Final once the message has been matched.
-    pub receipt: Receipt,
-    /// The handles of this transfer and of the peer's.
-    pub own: u64,
-    pub remote: u64,
-    /// Once this is set, the transfer only winds down.
-    pub error: Option<Box<Error>>,
+/// The states of finished transfers, kept for their allocations.
+#[derive(Default)]
+#[allow(clippy::vec_box, reason = "the boxes are among the allocations")]
+pub(super) struct Spares {
+    offerers: Vec<Box<Offerer>>,
+    movers: Vec<Box<Mover>>,
+}
+
+/// The most of each kind that are kept.
+const SPARES: usize = 64;
+
+impl Spares {
+    fn offerer(&mut self) -> Box<Offerer> {
+        self.offerers.pop().unwrap_or_default()
+    }
+
+    pub fn mover(&mut self) -> Box<Mover> {
+        self.movers.pop().unwrap_or_default()
+    }
+
+    /// Takes a state that has finished or wound down.
+    fn keep(&mut self, phase: Phase) {
+        match phase {
+            Phase::Offering(mut offerer) if self.offerers.len() < SPARES => {
+                offerer.reset();
+                self.offerers.push(offerer);
+            }
+            Phase::Moving(mut mover) if self.movers.len() < SPARES => {
+                mover.reset();
+                self.movers.push(mover);
+            }
+            _ => {}
+        }
+    }
 }
 
 pub(super) struct Transfer {
@@ -54,35 +75,6 @@ pub(super) struct Transfer {
     pub phase: Phase,
     /// Whether it is among those that take turns.
     pub is_waiting: bool,
-}
-
-impl Side {
-    /// A header for the peer's transfer.
-    pub fn header(&self, kind: u32) -> Header {
-        Header { kind, target: self.remote, source: self.own, ..Header::default() }
-    }
-
-    #[inline]
-    pub fn has_closure(&self) -> bool {
-        self.fold.as_ref().is_some_and(|fold| fold.reducer.is_closure())
-    }
-
-    pub fn unit(&self) -> usize {
-        self.fold.as_ref().map_or(1, |fold| fold.reducer.unit)
-    }
-
-    /// Unpacks or reduces staged bytes into their place.
-    #[inline]
-    pub fn store(&self, at: usize, incoming: Place, len: usize, tally: &Tally) -> Result<()> {
-        tally.staged_bytes.add(len);
-        let to = (&self.payload.region, at);
-        match &self.fold {
-            None => copy(to, incoming, len),
-            Some(fold) if fold.incoming_first => combine(&fold.reducer, to, incoming, (&fold.own, at), len)?,
-            Some(fold) => combine(&fold.reducer, to, (&fold.own, at), incoming, len)?,
-        }
-        Ok(())
-    }
 }
 
 impl Envelope {
@@ -214,7 +206,7 @@ impl Transfer {
                 sender.wind_down(&self.side, wire);
                 true
             }
-            Phase::Offering(offerer) => offerer.wind_down(wire),
+            Phase::Offering(offerer) => offerer.wind_down(&self.side, wire),
             Phase::Moving(mover) => {
                 let quiet = mover.wind_down(&self.side, wire);
                 let owes_refusal = quiet && mover.exposed.is_none();

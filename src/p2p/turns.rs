@@ -5,7 +5,8 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::table::{Table, find, index};
+use super::index;
+use super::table::{Table, find};
 use super::transfer::Phase;
 use super::wire::Wire;
 

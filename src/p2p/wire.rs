@@ -11,14 +11,14 @@ use crate::error::Result;
 use crate::sge::{Policy, VERBS_EAGER};
 use crate::transport::shm::ShmLink;
 use crate::transport::tcp::{Stretch, TcpLink};
-use crate::transport::verbs::VerbsLink;
+use crate::transport::verbs::{Links, VerbsLink};
 use crate::transport::{Arrival, Fill, Header, Link, Peers};
 
 /// How this rank reaches those of other nodes.
 pub(crate) enum Route {
     /// There are none.
     Nowhere,
-    Verbs(Box<VerbsLink>),
+    Verbs(Box<Links>),
     Tcp(TcpLink),
 }
 
@@ -85,7 +85,7 @@ impl Wire {
     #[inline]
     pub(super) fn link(&mut self, peer: usize) -> &mut dyn Link {
         match &mut self.route {
-            Route::Verbs(verbs) if self.nodes[peer] != self.node => &mut **verbs,
+            Route::Verbs(verbs) if self.nodes[peer] != self.node => verbs.to(peer),
             Route::Tcp(tcp) if self.nodes[peer] != self.node => tcp,
             _ => &mut self.shm,
         }
@@ -97,9 +97,9 @@ impl Wire {
     }
 
     /// For transfers that [`is_over_verbs`](Self::is_over_verbs) has let in.
-    pub(super) fn verbs(&mut self) -> &mut VerbsLink {
+    pub(super) fn verbs(&mut self, peer: usize) -> &mut VerbsLink {
         match &mut self.route {
-            Route::Verbs(verbs) => verbs,
+            Route::Verbs(verbs) => verbs.to(peer),
             _ => unreachable!("only verbs moves memory"),
         }
     }
@@ -123,7 +123,7 @@ impl Wire {
         header.credits = account.owed as u32;
         // Each link is named, so that its code is inlined.
         let sent = match (&mut self.route, self.nodes[peer] != self.node) {
-            (Route::Verbs(verbs), true) => send_short(&mut **verbs, VERBS_EAGER, peer, &header, region),
+            (Route::Verbs(verbs), true) => send_short(verbs.to(peer), VERBS_EAGER, peer, &header, region),
             (Route::Tcp(tcp), true) => send_short(tcp, tcp.capacity(), peer, &header, region),
             _ => {
                 let capacity = self.shm.capacity();
@@ -204,7 +204,7 @@ impl Wire {
     pub(super) fn is_delivered(&mut self, gone: &dyn Fn(usize) -> bool) -> bool {
         match &mut self.route {
             Route::Nowhere => true,
-            Route::Verbs(verbs) => verbs.is_delivered(gone),
+            Route::Verbs(verbs) => verbs.all().fold(true, |all, link| all & link.is_delivered(gone)),
             Route::Tcp(tcp) => tcp.is_delivered(gone),
         }
     }

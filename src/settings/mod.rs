@@ -7,11 +7,12 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+pub(crate) use self::values::Named;
 use self::values::*;
 use crate::error::{Error, Result, warn};
 
 /// How many settings have to agree between ranks.
-pub(crate) const SHARED: usize = 12;
+pub(crate) const SHARED: usize = 13;
 
 /// How ranks reach each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,8 +97,10 @@ settings! {
         "`auto`, `shm`, `verbs` or `tcp`. The last two treat each rank as a node";
     ranks_per_node: Option<usize> = "ZCOLL_RANKS_PER_NODE", "auto", or_auto(number(1..=1 << 20)),
         "Splits each host into pretend nodes of this many ranks";
-    device: Option<String> = "ZCOLL_DEVICE", "auto", or_auto(text),
-        "The RDMA device, such as `mlx5_0`. `auto` takes the best and nearest one that reaches the other ranks";
+    ranks_per_domain: Option<[usize; 2]> = "ZCOLL_RANKS_PER_DOMAIN", "auto", or_auto(two_counts),
+        "Splits each node into pretend NUMA domains of this many ranks. `8,32` makes domains of 32, in which 8 share a cache";
+    device: Option<Vec<Named>> = "ZCOLL_DEVICE", "auto", or_auto(devices),
+        "The RDMA devices, such as `mlx5_0` or `mlx5_0,mlx5_2:1`. Of these, or with `auto` of all, a node uses the best ports that reach the other ranks";
     port: Option<usize> = "ZCOLL_PORT", "auto", or_auto(number(1..=255)),
         "The device's port. `auto` chooses it with the device";
     gid_index: Option<usize> = "ZCOLL_GID_INDEX", "auto", or_auto(number(0..=255)),
@@ -247,6 +250,7 @@ impl Settings {
             ("ZCOLL_ALLGATHER_SWITCHES", digest(&self.allgather_switches)),
             ("ZCOLL_TRANSPORT", self.transport as u64),
             ("ZCOLL_RANKS_PER_NODE", self.ranks_per_node.unwrap_or(0) as u64),
+            ("ZCOLL_RANKS_PER_DOMAIN", digest(&self.ranks_per_domain)),
             ("ZCOLL_ALGORITHM", self.algorithm as u64),
             ("ZCOLL_SEGMENT", self.segment as u64),
             ("ZCOLL_REPRODUCIBLE", self.reproducible as u64),

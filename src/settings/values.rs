@@ -58,6 +58,44 @@ pub fn time(value: &str) -> Parsed<Option<Duration>> {
     parsed.map(|time| Some(time).filter(|time| !time.is_zero())).ok_or("off, or a time such as 30, 30s or 5m".into())
 }
 
+/// A device, or one port of it.
+#[derive(Clone, Debug)]
+pub(crate) struct Named(String, Option<u8>);
+
+impl Named {
+    pub fn is(&self, device: &str, port: u8) -> bool {
+        self.0.eq_ignore_ascii_case(device) && self.1.is_none_or(|wanted| wanted == port)
+    }
+}
+
+impl std::fmt::Display for Named {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.0).and(self.1.map_or(Ok(()), |port| write!(f, ":{port}")))
+    }
+}
+
+fn list<T>(value: &str, parse: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
+    let items = value.split([',', ';', ' ']).filter(|item| !item.is_empty()).map(parse).collect::<Option<Vec<_>>>();
+    items.filter(|items| !items.is_empty())
+}
+
+pub fn devices(value: &str) -> Parsed<Vec<Named>> {
+    let named = |item: &str| match item.split_once(':') {
+        Some((device, port)) => Some(Named(device.into(), Some(port.parse().ok()?))),
+        None => Some(Named(item.into(), None)),
+    };
+    list(value, named).ok_or("a list of devices, such as mlx5_0,mlx5_1 or mlx5_0:1".into())
+}
+
+/// The ranks that share a cache and those of a NUMA domain. One number stands for both.
+pub fn two_counts(value: &str) -> Parsed<[usize; 2]> {
+    match list(value, |item| item.parse::<usize>().ok().filter(|&count| count > 0)).as_deref() {
+        Some(&[both]) => Ok([both; 2]),
+        Some(&[cache, domain]) if cache <= domain => Ok([cache, domain]),
+        _ => Err("a number of ranks, or two rising ones such as 8,32".into()),
+    }
+}
+
 pub fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
     let (low, high) = value.split_once(['-', ':']).unwrap_or((value, value));
     match (low.trim().parse(), high.trim().parse()) {

@@ -81,6 +81,6 @@ impl<T: Pod + Element> Window<T> {
         let target = Target::new(rank, 0).with_count(Datatype::predefined(Primitive::U32), 2);
         let (input, room) = (View::from(&added).message, ViewMut::from(&mut old).message);
         let terms = super::Terms { to_counters: 1, origin, ..self.terms(Op::Sum.code(), &target, &input, true)? };
-        self.run(&self.job(terms, &target, input.region, room.region)?).map(|()| old)
+        self.run(&self.operation(terms, &target, input.region, room.region)?).map(|()| old)
     }
 }

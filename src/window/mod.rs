@@ -19,7 +19,7 @@ use bytemuck::Pod;
 
 use self::access::{GET, PUT, SWAP, Terms};
 pub use self::lock::Lock;
-use self::origin::{Job, Origin};
+use self::origin::{Operation, Origin};
 pub use self::target::Target;
 use crate::comm::{Comm, Scope, Started};
 use crate::datatype::signature::compatible;
@@ -127,7 +127,7 @@ impl<T: Pod + Element> Window<T> {
         let room = ViewMut::from(&mut old).message;
         let terms = self.terms(SWAP, &target, &room, true)?;
         self.origin.tally.window_ops.add(1);
-        self.run(&self.job(terms, &target, View::from(&both).message.region, room.region)?).map(|()| old)
+        self.run(&self.operation(terms, &target, View::from(&both).message.region, room.region)?).map(|()| old)
     }
 
     /// Waits until this rank's accesses to a rank have taken effect there.
@@ -202,9 +202,9 @@ impl<T: Pod + Element> Window<T> {
     }
 
     #[inline]
-    fn job<'a>(&'a self, terms: Terms, target: &Target<'a>, input: Region, old: Region) -> Result<Job<'a>> {
+    fn operation<'a>(&'a self, terms: Terms, target: &Target<'a>, input: Region, old: Region) -> Result<Operation<'a>> {
         let datatype = target.layout.map_or(&self.element, |layout| layout.0);
-        Ok(Job {
+        Ok(Operation {
             rank: target.rank,
             terms,
             access: self.origin.check(target.rank, &terms, datatype)?,
@@ -215,9 +215,9 @@ impl<T: Pod + Element> Window<T> {
     }
 
     #[inline]
-    fn run(&self, job: &Job) -> Result<()> {
+    fn run(&self, operation: &Operation) -> Result<()> {
         crate::op::refuse_within_closure()?;
-        self.origin.group.engine.block_on(self.origin.run(job))
+        self.origin.group.engine.block_on(self.origin.run(operation))
     }
 
     fn access(&mut self, action: u8, target: &Target, input: Option<Message>, old: Option<Message>) -> Result<()> {
@@ -235,9 +235,9 @@ impl<T: Pod + Element> Window<T> {
             numbers.map_or(Ok(()), |((number, _), reals)| backing::check_numbers(number, reals))?;
         }
         let [input, old] = [input, old].map(|side| side.unwrap_or_default().region);
-        let job = self.job(terms, target, input, old)?;
+        let operation = self.operation(terms, target, input, old)?;
         self.origin.tally.window_ops.add(1);
-        self.run(&job)
+        self.run(&operation)
     }
 }
 
@@ -265,17 +265,17 @@ impl<'env> Scope<'env> {
         window.origin.group.check()?;
         let room = room.into().message;
         let terms = window.terms(GET, &target, &room, true)?;
-        let mut job = window.job(terms, &target, Region::default(), room.region)?;
+        let mut operation = window.operation(terms, &target, Region::default(), room.region)?;
         window.origin.tally.window_ops.add(1);
         // Only a far target keeps later accesses behind this one.
         if window.origin.mapped(target.rank).is_some() {
-            window.run(&job)?;
-            job.terms.len = 0;
+            window.run(&operation)?;
+            operation.terms.len = 0;
         }
-        let Job { rank, terms, access, datatype, input, old } = job;
+        let Operation { rank, terms, access, datatype, input, old } = operation;
         let (origin, datatype) = (window.origin.clone(), datatype.clone());
         Ok(self.spawn(&window.comm, async move {
-            origin.run(&Job { rank, terms, access, datatype: &datatype, input, old }).await
+            origin.run(&Operation { rank, terms, access, datatype: &datatype, input, old }).await
         }))
     }
 }

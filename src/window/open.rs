@@ -18,18 +18,19 @@ const NO_KEY: usize = usize::MAX;
 pub(super) fn open<T: Pod + Send>(comm: &mut Comm, buffer: Buffer<T>) -> Result<Origin> {
     let group = comm.group().clone();
     let span = buffer.as_ptr().addr()..buffer.as_ptr().addr() + size_of_val(&*buffer);
-    let key = group.engine.expose(&span).map_or(NO_KEY, |keys| keys.remote_key() as usize);
-    let card = [span.start, span.len(), heap::offset_of(&span).expect("a buffer is in the heap"), key];
-    let mut cards = vec![[0; 4]; group.size()];
+    // A rank with a second link is reached on it by the ranks of that rail, and by them alone.
+    let keys = [0, 1].map(|link| group.engine.expose(link, &span).map_or(NO_KEY, |keys| keys.remote_key() as usize));
+    let card = [span.start, span.len(), heap::offset_of(&span).expect("a buffer is in the heap"), keys[0], keys[1]];
+    let mut cards = vec![[0; 5]; group.size()];
     comm.allgather(&card, &mut cards)?;
 
     let origin = group.engine.block_on(connect(&group, buffer, &cards)).map_err(|error| group.fail(error))?;
-    let server = Server::new(origin.shared.clone(), group.witness(), key != NO_KEY);
+    let server = Server::new(origin.shared.clone(), group.witness(), keys != [NO_KEY; 2]);
     group.engine.endpoint.lock().attach(group.window_context(), Box::new(server));
     Ok(origin)
 }
 
-async fn connect<T: Pod + Send>(group: &Arc<Group>, buffer: Buffer<T>, cards: &[[usize; 4]]) -> Result<Origin> {
+async fn connect<T: Pod + Send>(group: &Arc<Group>, buffer: Buffer<T>, cards: &[[usize; 5]]) -> Result<Origin> {
     let engine = &group.engine;
     let neighbours: Vec<_> =
         (0..group.size()).filter(|&rank| engine.nodes[group.job_rank(rank)] == engine.nodes[engine.rank]).collect();
@@ -38,7 +39,8 @@ async fn connect<T: Pod + Send>(group: &Arc<Group>, buffer: Buffer<T>, cards: &[
     }
     let shares = Arc::new(group.share(&neighbours, neighbours.len() * SHARE).await?);
     let mut targets = Vec::new();
-    for (rank, &[address, len, offset, key]) in cards.iter().enumerate() {
+    for (rank, &[address, len, offset, ref keys @ ..]) in cards.iter().enumerate() {
+        let key = keys[engine.rails.link_to(group.job_rank(rank))];
         let route = match neighbours.binary_search(&rank) {
             _ if rank == group.rank => Route::Own,
             Ok(place) => {

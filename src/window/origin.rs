@@ -60,7 +60,7 @@ pub(super) struct Origin {
 }
 
 /// A checked access and its buffers. One that it does not have is empty.
-pub(super) struct Job<'a> {
+pub(super) struct Operation<'a> {
     pub rank: usize,
     pub terms: Terms,
     pub access: Access,
@@ -91,21 +91,21 @@ impl Origin {
         }
     }
 
-    /// Returns once the job's buffers are done with. Only a datatype that cannot be encoded is an
+    /// Returns once the operation's buffers are done with. Only a datatype that cannot be encoded is an
     /// error that leaves the window usable.
     #[inline]
-    pub async fn run(&self, job: &Job<'_>) -> Result<()> {
+    pub async fn run(&self, operation: &Operation<'_>) -> Result<()> {
         self.group.check()?;
-        match self.mapped(job.rank) {
-            _ if job.terms.len == 0 => Ok(()),
-            Some(mapped) => self.run_mapped(mapped, job).await,
-            None => Box::pin(async { self.turn(job.rank).await?.run(job).await }).await,
+        match self.mapped(operation.rank) {
+            _ if operation.terms.len == 0 => Ok(()),
+            Some(mapped) => self.run_mapped(mapped, operation).await,
+            None => Box::pin(async { self.turn(operation.rank).await?.run(operation).await }).await,
         }
     }
 
-    async fn run_mapped(&self, mapped: &Mapped, job: &Job<'_>) -> Result<()> {
-        let (group, step) = (&*self.group, LATCHED - LATCHED % job.access.unit);
-        for at in (0..job.terms.len).step_by(step) {
+    async fn run_mapped(&self, mapped: &Mapped, operation: &Operation<'_>) -> Result<()> {
+        let (group, step) = (&*self.group, LATCHED - LATCHED % operation.access.unit);
+        for at in (0..operation.terms.len).step_by(step) {
             let take = || match mapped.latch().take(group.engine.rank) {
                 Ok(held) => Wait::Ready(Some(held)),
                 Err(Refusal::HeldBy(rank)) => Wait::For(rank),
@@ -113,13 +113,13 @@ impl Origin {
             };
             let Some(_held) = group.until(WAITING, take).await? else {
                 let how = "has exited or failed, and its window is gone".into();
-                let lost = Error::RankLost { rank: group.job_rank(job.rank), how };
+                let lost = Error::RankLost { rank: group.job_rank(operation.rank), how };
                 return Err(Box::pin(group.fail_transfer(lost)).await);
             };
-            let old = (job.terms.fetches != 0).then_some((&job.old, at));
-            job.access.apply(at, step.min(job.terms.len - at), (&job.input, at), old)?;
+            let old = (operation.terms.fetches != 0).then_some((&operation.old, at));
+            operation.access.apply(at, step.min(operation.terms.len - at), (&operation.input, at), old)?;
         }
-        self.tally.zero_copy_bytes.add(job.terms.len);
+        self.tally.zero_copy_bytes.add(operation.terms.len);
         Ok(())
     }
 
@@ -159,24 +159,24 @@ impl Drop for Turn<'_> {
 }
 
 impl Turn<'_> {
-    async fn run(&self, job: &Job<'_>) -> Result<()> {
+    async fn run(&self, operation: &Operation<'_>) -> Result<()> {
         let engine = &self.origin.group.engine;
-        let has_long_runs = Policy::new(&engine.settings).reach(job.access.region.layout()) == Reach::Remote;
-        match self.key.filter(|_| has_long_runs && matches!(job.terms.action, PUT | GET)) {
-            Some(key) if engine.endpoint.lock().can_read() => self.by_rdma(job, key).await,
-            _ => self.by_packets(job).await,
+        let has_long_runs = Policy::new(&engine.settings).reach(operation.access.region.layout()) == Reach::Remote;
+        match self.key.filter(|_| has_long_runs && matches!(operation.terms.action, PUT | GET)) {
+            Some(key) if engine.endpoint.lock().can_read(self.peer) => self.by_rdma(operation, key).await,
+            _ => self.by_packets(operation).await,
         }
     }
 
-    async fn by_rdma(&self, job: &Job<'_>, key: u32) -> Result<()> {
+    async fn by_rdma(&self, operation: &Operation<'_>, key: u32) -> Result<()> {
         // The device would overtake packets that the target has yet to look at.
         self.flush().await?;
-        let (group, writes, mut pending) = (&*self.origin.group, job.terms.action == PUT, Pending::default());
-        let (region, rights) = if writes { (&job.input, Rights::Read) } else { (&job.old, Rights::Local) };
-        let payload =
-            Payload { region: region.clone(), keys: group.engine.register(region, rights).map(|found| found.keys) };
+        let (group, writes, mut pending) = (&*self.origin.group, operation.terms.action == PUT, Pending::default());
+        let (region, rights) = if writes { (&operation.input, Rights::Read) } else { (&operation.old, Rights::Local) };
+        let found = group.engine.register(group.engine.rails.link_to(self.peer), region, rights);
+        let payload = Payload { region: region.clone(), keys: found.map(|found| found.keys) };
         let mut transfers = Transfers::new(group, &mut pending, group.window_context());
-        transfers.access(job.rank, writes, payload, Remote { region: job.access.region.clone(), key });
+        transfers.access(operation.rank, writes, payload, Remote { region: operation.access.region.clone(), key });
         self.until(|| match transfers.look(&mut None) {
             Wait::Ready(outcome) => Some(outcome.map_err(|(error, _)| error)),
             _ => None,
@@ -184,19 +184,20 @@ impl Turn<'_> {
         .await
     }
 
-    async fn by_packets(&self, job: &Job<'_>) -> Result<()> {
-        let (slot, len, fetches) = (self.define(job.datatype).await?, job.terms.len, job.terms.fetches != 0);
-        let step = self.payload() - self.payload() % job.access.unit;
+    async fn by_packets(&self, operation: &Operation<'_>) -> Result<()> {
+        let (slot, len, fetches) =
+            (self.define(operation.datatype).await?, operation.terms.len, operation.terms.fetches != 0);
+        let step = self.payload() - self.payload() % operation.access.unit;
         if fetches {
-            self.origin.shared.awaited.lock().insert(self.peer, Awaited { room: job.old.clone(), received: 0 });
+            self.origin.shared.awaited.lock().insert(self.peer, Awaited { room: operation.old.clone(), received: 0 });
         }
         for at in (0..len).step_by(step) {
             if fetches {
                 self.received(at.saturating_sub(FETCHES * step)).await?;
             }
-            let lead = Lead { kind: ACCESS, slot, at, len: step.min(len - at), terms: job.terms };
-            let input = job.access.input_len(lead.len);
-            self.send(lead, input, &mut |room| job.input.pack(if input == 0 { 0 } else { at }, room)).await?;
+            let lead = Lead { kind: ACCESS, slot, at, len: step.min(len - at), terms: operation.terms };
+            let input = operation.access.input_len(lead.len);
+            self.send(lead, input, &mut |room| operation.input.pack(if input == 0 { 0 } else { at }, room)).await?;
         }
         if fetches {
             self.received(len).await?;

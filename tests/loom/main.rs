@@ -8,13 +8,13 @@ mod stand_ins;
 #[allow(dead_code)]
 #[path = "../../src/transport/shm"]
 mod shm {
-    pub use crate::stand_ins::Bell;
+    pub use crate::stand_ins::Waker;
     pub const LINE: usize = 128;
 
     pub mod board;
-    mod courier;
     pub mod latch;
     pub mod ring;
+    mod store_policy;
 }
 
 use std::sync::Arc;

@@ -31,10 +31,10 @@ pub mod transport {
 }
 
 #[derive(Default)]
-pub struct Bell;
+pub struct Waker;
 
-impl Bell {
-    pub fn ring(&self) {}
+impl Waker {
+    pub fn wake(&self) {}
 }
 
 pub struct Region;

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use zcoll::{Comm, Error, Job};
+use zcoll::{Comm, Job};
 
 use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing};
 use crate::mode::{Mode, SETUP};
@@ -128,7 +128,7 @@ unsafe fn attach(host: &'static Host, comm: Handle) -> Attribute {
             comm.job().on_idle(|| progress::turn(host));
             Ok(Attached { rank, size, state: Some(State { comm, parts: RecentParts::default() }) })
         }
-        Err(Error::Device(why)) if why.contains("no RC verbs") => Err(Reason::NoVerbs),
+        Err(error) if error.is_lack_of_verbs() => Err(Reason::NoVerbs),
         other => {
             static SAID: std::sync::Once = std::sync::Once::new();
             if let (0, Err(error)) = (rank, other) {

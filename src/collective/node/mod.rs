@@ -103,7 +103,7 @@ impl Node {
     pub async fn open(group: &Group, neighbours: &[usize]) -> Result<Self> {
         let segment = group.share(neighbours, Board::bytes_for(neighbours.len(), group.engine.node_slots)).await?;
         let me = neighbours.partition_point(|&rank| rank < group.rank);
-        let board = Board::new(segment, me, neighbours.len(), group.engine.bell.clone());
+        let board = Board::new(segment, me, neighbours.len(), group.engine.waker.clone());
         let ranks = neighbours.iter().map(|&rank| Neighbour {
             job_rank: group.job_rank(rank),
             post: Post::Copied,

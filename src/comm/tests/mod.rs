@@ -21,7 +21,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Barrier, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::bootstrap::Job;
+use crate::bootstrap::Launch;
 use crate::transport::verbs::mock::{Config, Fabric};
 use crate::*;
 
@@ -103,7 +103,7 @@ impl Setup {
                 // Odd ranks are nearer to their second device, on a machine of one NUMA node.
                 spare => (0..=spare).map(|nth| fabric.device_on(10 * rank + nth, nth ^ (rank % 2))).collect(),
             };
-            let mut job = Job { rank, size, allgather };
+            let mut job = Launch { rank, size, allgather };
             let started = Comm::start_rank(&mut job, settings, &|| Ok(self.fabric.iter().flat_map(devices).collect()));
             // The last exchange comes after every rank's trial.
             self.fabric.iter().for_each(|fabric| fabric.set_starting(false));

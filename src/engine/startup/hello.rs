@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
-use crate::bootstrap::{Job, net};
+use crate::bootstrap::{Launch, net};
 use crate::error::{Result, refuse};
 use crate::settings::{Settings, Transport};
 
@@ -54,14 +54,14 @@ fn hello(settings: &Settings) -> Result<Hello> {
 }
 
 /// The version goes by itself, since any other exchange may change its size from one to the next.
-fn check_versions(job: &mut Job) -> Result<()> {
+fn check_versions(job: &mut Launch) -> Result<()> {
     let all = job.exchange(&PROTOCOL)?;
     let Some(rank) = all.iter().position(|&version| version != all[0]) else { return Ok(()) };
     let what = if all[rank].swap_bytes() == all[0] { "byte order" } else { "zcoll's protocol version" };
     refuse!(Startup, "ranks 0 and {rank} differ in {what}; run the same build on machines of one kind")
 }
 
-fn check_settings(job: &mut Job, hellos: &[Hello], settings: &Settings) -> Result<()> {
+fn check_settings(job: &mut Launch, hellos: &[Hello], settings: &Settings) -> Result<()> {
     let Some(rank) = hellos.iter().position(|hello| hello.settings != hellos[0].settings) else { return Ok(()) };
     let all = job.exchange(&settings.shared().map(|each| each.1))?;
     let differing = settings.shared().into_iter().enumerate().find(|&(index, _)| all[rank][index] != all[0][index]);
@@ -83,7 +83,7 @@ fn nodes(hellos: &[Hello], settings: &Settings) -> Arc<[u32]> {
 }
 
 impl Shape {
-    pub fn learn(job: &mut Job, settings: &Settings) -> Result<Self> {
+    pub fn learn(job: &mut Launch, settings: &Settings) -> Result<Self> {
         check_versions(job)?;
         let hellos = job.exchange(&hello(settings)?)?;
         check_settings(job, &hellos, settings)?;

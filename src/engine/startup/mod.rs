@@ -13,22 +13,22 @@ use socket2::Socket;
 
 use self::hello::Shape;
 use self::ports::{Lack, Search};
-use super::attendant::Attendant;
 use super::group::heirs;
 use super::health::Health;
+use super::progress::ProgressThread;
 use super::{Engine, Group, Standing};
 use crate::bootstrap::gate::Key;
-use crate::bootstrap::{Job, net};
+use crate::bootstrap::{Launch, net};
 use crate::counters::Ledger;
-use crate::error::{Result, refuse, warn};
+use crate::error::{Error, Result, refuse, warn};
 use crate::fork::Process;
 use crate::p2p::{Endpoint, Route, Wire};
 use crate::settings::{Settings, Transport};
 use crate::sge::Policy;
 use crate::transport::control::{self, Address, Control, Event};
-use crate::transport::shm::{self, Bell, ShmLink};
+use crate::transport::shm::{self, ShmLink, Waker};
 use crate::transport::tcp::TcpLink;
-use crate::transport::verbs::{Choice, Hca};
+use crate::transport::verbs::{Choice, Hca, Rails};
 
 /// How a rank reaches other nodes.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,7 +39,7 @@ pub enum Fabric {
     /// Through an RDMA device.
     #[non_exhaustive]
     Verbs {
-        /// The device's name.
+        /// The name of the device on this rank's own rail.
         device: String,
         /// The port's number.
         port: u8,
@@ -95,7 +95,7 @@ fn listen(name: u64, shape: &Shape, settings: &Settings) -> Result<(Vec<Socket>,
 /// The control channel, and what hears from it.
 struct Channel {
     control: Arc<Control>,
-    bell: Arc<Bell>,
+    waker: Arc<Waker>,
     inbox: Arc<SegQueue<Event>>,
     packets_out: Arc<[AtomicU64]>,
     health: Arc<Health>,
@@ -107,7 +107,7 @@ struct Channel {
 
 impl Channel {
     /// Collective. An error on one rank is one on all.
-    fn open(job: &mut Job, key: Key, shape: &Shape, settings: &Settings) -> Result<Self> {
+    fn open(job: &mut Launch, key: Key, shape: &Shape, settings: &Settings) -> Result<Self> {
         let listening = listen(key.name_of(job.rank), shape, settings);
         let cards = job.exchange(listening.as_ref().map_or(&Card::default(), |listening| &listening.1))?;
         let address = |(&[ip @ .., low, high], &is_local): (&Card, &bool)| Address {
@@ -122,20 +122,20 @@ impl Channel {
 
     fn start(rank: usize, key: Key, addresses: Vec<Address>, listeners: Vec<Socket>, shape: &Shape) -> Result<Self> {
         let (address, packets_out) = (addresses[rank], addresses.iter().map(|_| AtomicU64::new(0)).collect());
-        let (control, bell, inbox) = (Control::new(rank, key, addresses)?, Arc::<Bell>::default(), Arc::default());
+        let (control, waker, inbox) = (Control::new(rank, key, addresses)?, Arc::<Waker>::default(), Arc::default());
         let heirs = heirs(&shape.neighbours, rank).to_vec();
-        let health = Health::new(control.clone(), bell.clone(), heirs, Arc::clone(&inbox), Arc::clone(&packets_out));
+        let health = Health::new(control.clone(), waker.clone(), heirs, Arc::clone(&inbox), Arc::clone(&packets_out));
         if shape.neighbours[0] == rank && shape.neighbours.len() > 1 {
             tracing::info!(
                 "the node shares memory by passing descriptors, which needs no /dev/shm, process_vm_readv or process ids"
             );
-            health.hand_down_bell(&bell.cast()?)?;
+            health.hand_down_waker(&waker.create()?)?;
         }
         let (health, is_alone) = (Arc::new(health), control.size() == 1);
         let (listener, world) = (health.clone(), health.open(Group::WORLD));
         let start = || control::Thread::start(control.clone(), listeners, move |event| listener.hear(event));
         let thread = (!is_alone).then(start).transpose()?;
-        Ok(Self { control, bell, inbox, packets_out, health, world, address, thread })
+        Ok(Self { control, waker, inbox, packets_out, health, world, address, thread })
     }
 }
 
@@ -149,18 +149,18 @@ fn route(mut search: Search, devices: Devices) -> Result<(Route, Fabric)> {
         _ => Err(Lack { rank: 0, why: "ZCOLL_TRANSPORT is tcp".into() }),
     };
     let (job, Lack { rank, why }) = match lack {
-        Ok(mut link) => {
-            link.attach(channel.control.clone());
-            let Choice { hca, port, .. } = &link.choice;
+        Ok(mut links) => {
+            links.all().for_each(|link| link.attach(channel.control.clone()));
+            let Choice { hca, port, .. } = &links.second.as_ref().unwrap_or(&links.first).choice;
             let fabric = Fabric::Verbs { device: hca.device().name.clone(), port: port.number, rate: port.rate };
-            return Ok((Route::Verbs(Box::new(link)), fabric));
+            return Ok((Route::Verbs(Box::new(links)), fabric));
         }
         Err(lack) => (search.job, lack),
     };
     if settings.transport == Transport::Verbs {
         refuse!(Device, "verbs was asked for, but {}; or unset ZCOLL_TRANSPORT", job.reason_of(rank, &why)?);
     } else if job.first(settings.forbids_tcp)?.is_some() {
-        refuse!(Device, "the nodes have no RC verbs between them: {}", job.reason_of(rank, &why)?);
+        return Err(Error::lack_of_verbs(job.reason_of(rank, &why)?));
     } else if rank == job.rank && settings.transport == Transport::Auto {
         warn(format_args!("using TCP between nodes: on rank {rank}, {why}"));
     }
@@ -170,26 +170,30 @@ fn route(mut search: Search, devices: Devices) -> Result<(Route, Fabric)> {
 
 impl Engine {
     /// Starts a rank, and returns the group of the whole job.
-    pub fn start(job: &mut Job, settings: Settings, devices: Devices) -> Result<Group> {
+    pub fn start(job: &mut Launch, settings: Settings, devices: Devices) -> Result<Group> {
         let (rank, size, shape) = (job.rank, job.size, Shape::learn(job, &settings)?);
         let key = job.make_key()?;
         let (channel, ledger) = (Channel::open(job, key, &shape, &settings)?, Ledger::default());
         let tally = ledger.open();
         let search = Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone() };
-        let (route, fabric) = route(search, devices)?;
-        let (port, registrations) = match &route {
-            Route::Verbs(link) => (Some(link.choice.clone()), Some(link.cache.clone())),
-            _ => (None, None),
+        let (mut route, fabric) = route(search, devices)?;
+        let (port, rails, caches) = match &mut route {
+            Route::Verbs(links) => (
+                Some(links.first.choice.clone()),
+                links.rails.clone(),
+                links.all().map(|link| link.cache.clone()).collect(),
+            ),
+            _ => (None, Rails::one(size), Vec::new()),
         };
         tracing::debug!("rank {rank} of {size} is on node {} with {fabric:?}", shape.nodes[rank]);
 
-        let Channel { control, bell, inbox, packets_out, health, world, thread, .. } = channel;
+        let Channel { control, waker, inbox, packets_out, health, world, thread, .. } = channel;
         let node_slots = shm::slots_for(shape.cache, shape.neighbours.len());
-        let shm = ShmLink::new(control.clone(), bell.clone(), shape.neighbours.len(), node_slots);
+        let shm = ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots);
         let wire = Wire::new(shm, route, shape.nodes.clone(), rank, Policy::new(&settings), tally, packets_out);
         let endpoint = Endpoint::new(wire, inbox);
         let (faults, endpoint) = (endpoint.faults(), Arc::new(Mutex::new(endpoint)));
-        let threads = thread.map(|thread| Attendant::start(endpoint.clone(), &health).map(|it| (it, thread)));
+        let threads = thread.map(|thread| ProgressThread::start(endpoint.clone(), &health).map(|it| (it, thread)));
         let engine = Self {
             streamed_from: if shape.several_nodes { usize::MAX } else { crate::isa::cache_size(3) / 4 },
             node_segment: settings.node_segment.unwrap_or(shape.cache / 8),
@@ -201,11 +205,12 @@ impl Engine {
             tally: Mutex::new(ledger.open()),
             ledger,
             control,
-            bell,
+            waker,
             health,
             crowded: shape.is_crowded,
             port,
-            cache: registrations,
+            rails,
+            caches,
             tasks: Default::default(),
             faults,
             endpoint,

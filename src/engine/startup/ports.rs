@@ -1,18 +1,19 @@
 //! The ranks' search, together, for ports between which verbs work.
 //!
 //! Ports that reach each other are on one fabric, so it is enough that each rank reaches its parent in
-//! the control channel's tree. They try each rank's nearest port, then each one's first, and then every pair.
+//! the control channel's tree. They try the ports that they would like, then each rail by itself, then each
+//! rank's first port, and then every pair.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Channel, Devices, Shape};
-use crate::bootstrap::Job;
+use crate::bootstrap::Launch;
 use crate::counters::Tally;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 use crate::transport::control::Event;
-use crate::transport::verbs::{Choice, Trial, VerbsLink};
+use crate::transport::verbs::{Choice, Links, Rails, Trial, VerbsLink};
 
 /// A trial's wait yields for this long, and then sleeps for as long at a time.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -24,11 +25,29 @@ pub(super) struct Lack {
 }
 
 pub(super) struct Search<'a, 'job> {
-    pub job: &'a mut Job<'job>,
+    pub job: &'a mut Launch<'job>,
     pub settings: &'a Settings,
     pub shape: &'a Shape,
     pub channel: &'a Channel,
     pub tally: Arc<Tally>,
+}
+
+/// What a rank tells the others of its choices.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Ports {
+    count: u8,
+    nearest: u8,
+    /// How many are equally good ports, and a bit for each of those that is near.
+    rails: u8,
+    near: u8,
+}
+
+impl Ports {
+    fn of(all: &[Choice]) -> Self {
+        let [rails, near] = Choice::rails(all);
+        Self { count: all.len() as u8, nearest: Choice::nearest(all) as u8, rails, near }
+    }
 }
 
 fn parent(rank: usize) -> usize {
@@ -70,7 +89,7 @@ impl Reaches {
 
 impl Search<'_, '_> {
     /// Collective. An error is the same on all ranks, and so is a lack.
-    pub fn run(&mut self, devices: Devices) -> Result<Result<VerbsLink, Lack>> {
+    pub fn run(&mut self, devices: Devices) -> Result<Result<Links, Lack>> {
         let found = match devices().and_then(|all| Choice::all(&all, self.settings)) {
             Err(Error::Device(why)) if self.settings.device.is_none() => Ok(Err(why)),
             Err(Error::Device(why)) => {
@@ -79,33 +98,67 @@ impl Search<'_, '_> {
             outcome => outcome.map(Ok),
         };
         let found = self.job.agree(found)?;
-        let own = found.as_ref().map_or([0; 2], |all| [all.len() as u8, Choice::nearest(all) as u8]);
-        let counts = self.job.exchange(&own)?;
-        let mut all = match (found, counts.iter().position(|count| count[0] == 0)) {
+        let own = found.as_ref().map_or(Ports::default(), |all| Ports::of(all));
+        let ports = self.job.exchange(&own)?;
+        let mut all = match (found, ports.iter().position(|theirs| theirs.count == 0)) {
             (Ok(all), None) => all,
             (found, rank) => return Ok(Err(Lack { rank: rank.unwrap_or(0), why: found.err().unwrap_or_default() })),
         };
-        let (nearest, one_each) = (usize::from(own[1]), vec![1; counts.len()]);
-        let mut chosen = self.try_out(0, &all[nearest..=nearest], &one_each)?;
-        if chosen.is_err() && counts.iter().any(|count| count[1] > 0) {
-            chosen = self.try_out(1, &all[..1], &one_each)?;
+        let (nodes, rank, one_each) = (&self.shape.nodes, self.job.rank, vec![1; ports.len()]);
+        let has_shared_node = nodes.iter().all(|&node| (node as usize) < nodes.len() - 1);
+        let rails = ports.iter().map(|theirs| theirs.rails).min().filter(|&rails| rails > 1 && has_shared_node);
+        let deal = |usable| Rails::deal(nodes, |rank| ports[rank].near, usable);
+        let dealt = rails.map(|rails| deal(u8::MAX >> (8 - rails)));
+        let liked = usize::from(dealt.as_ref().map_or(own.nearest, |of| of[rank]));
+        let mut chosen = self.try_out(0, &all[liked..=liked], &one_each)?;
+        if let (Ok(choice), Some(of)) = (&chosen, dealt) {
+            return self.open(choice, None, of);
         }
-        if chosen.is_err() && counts.iter().any(|count| count[0] > 1) {
-            all[..=nearest].rotate_right(1);
-            chosen = self.try_out(2, &all, &counts.iter().map(|count| count[0].into()).collect::<Vec<_>>())?;
+        if let Some(rails) = rails {
+            let usable = self.try_rails(1, &all[..rails.into()])?;
+            if usable.count_ones() > 1 {
+                let (of, common) = (deal(usable), usable.trailing_zeros() as usize);
+                let own = Some(usize::from(of[rank])).filter(|&own| own != common).map(|own| &all[own]);
+                if let Ok(links) = self.open(&all[common], own, of)? {
+                    return Ok(Ok(links));
+                }
+            }
         }
-        chosen.map_or_else(|lack| Ok(Err(lack)), |choice| self.open(choice))
+        if chosen.is_err() && (rails.is_some() || ports.iter().any(|theirs| theirs.nearest > 0)) {
+            chosen = self.try_out(2, &all[..1], &one_each)?;
+        }
+        if chosen.is_err() && ports.iter().any(|theirs| theirs.count > 1) {
+            all[..=own.nearest.into()].rotate_right(1);
+            chosen = self.try_out(3, &all, &ports.iter().map(|theirs| theirs.count.into()).collect::<Vec<_>>())?;
+        }
+        chosen.map_or_else(|lack| Ok(Err(lack)), |choice| self.open(&choice, None, Rails::one(ports.len()).of))
     }
 
-    /// One round, in which each rank has so many `choices`.
-    fn try_out(&mut self, round: u64, choices: &[Choice], counts: &[usize]) -> Result<Result<Choice, Lack>> {
+    /// This rank's part in a round, in which each rank tries `pairs(rank)` with its parent.
+    fn trial(&self, round: u64, choices: &[Choice], pairs: impl Fn(usize) -> Vec<[u16; 2]>) -> Trial {
         let (rank, control) = (self.job.rank, self.channel.control.clone());
-        let children = (2 * rank + 1..2 * rank + 3).filter(|&child| child < counts.len());
-        let above = (parent(rank), if rank == 0 { 0 } else { counts[parent(rank)] });
-        let mut trial = Trial::start(choices, above, round, control, self.settings);
-        let calls = children.clone().map(|child| counts[child] * choices.len()).sum();
+        let children = (2 * rank + 1..2 * rank + 3).filter(|&child| child < self.job.size);
+        let own = pairs(rank).into_iter().filter(|_| rank > 0);
+        let mut trial = Trial::start(choices, parent(rank), own, round, control, self.settings);
+        let calls = children.clone().map(|child| pairs(child).len()).sum();
         self.see_through(&mut trial, calls, &children.chain([parent(rank)]).collect::<Vec<_>>());
+        trial
+    }
 
+    /// Returns a bit for each rail on which all ranks reach each other.
+    fn try_rails(&mut self, round: u64, rails: &[Choice]) -> Result<u8> {
+        let trial = self.trial(round, rails, |_| (0..rails.len() as u16).map(|rail| [rail; 2]).collect());
+        let all = self.job.gather(&[trial.reach.iter().fold(0, |any, row| any | row)])?;
+        Ok(all[1..].iter().fold(u8::MAX, |usable, theirs| usable & theirs))
+    }
+
+    /// One round, in which each rank has so many `choices`, and tries each with each of its parent's.
+    fn try_out(&mut self, round: u64, choices: &[Choice], counts: &[usize]) -> Result<Result<Choice, Lack>> {
+        let pairs = |rank: usize| {
+            let [own, far] = [rank, parent(rank)].map(|rank| counts[rank] as u16);
+            (0..own * far).map(|pair| [pair / far, pair % far]).collect()
+        };
+        let (rank, mut trial) = (self.job.rank, self.trial(round, choices, pairs));
         let width = counts.iter().copied().max().unwrap_or(1);
         let full = choices.iter().rev().fold(0, |bits, choice| bits << 1 | u8::from(!choice.is_limited()));
         let reaches = Reaches { all: self.job.gather(&[&[full], &trial.reach[..width]].concat())?, width: 1 + width };
@@ -141,12 +194,18 @@ impl Search<'_, '_> {
         }
     }
 
-    fn open(&mut self, choice: Choice) -> Result<Result<VerbsLink, Lack>> {
+    /// Opens `choice`, and the rank's own rail if that is `second`. `of` has the rail of each rank.
+    fn open(&mut self, choice: &Choice, second: Option<&Choice>, of: Arc<[u8]>) -> Result<Result<Links, Lack>> {
         const LIMITED: u8 = 1;
         const FAILED: u8 = 2;
         let (nodes, name, is_limited) = (&self.shape.nodes, choice.to_string(), choice.is_limited());
-        let peers = nodes.len() - self.shape.neighbours.len();
-        let link = VerbsLink::open(choice, nodes.len(), peers, self.settings, self.tally.clone());
+        let rails = Rails { second: second.map(|_| of[self.job.rank]), of };
+        let open = |choice: &Choice, index| {
+            let is_reached = |&peer: &usize| nodes[peer] != nodes[self.job.rank] && rails.link_to(peer) == index;
+            let (peers, links) = ((0..nodes.len()).filter(is_reached).count(), 1 + usize::from(second.is_some()));
+            VerbsLink::open(choice.clone(), nodes.len(), peers, links, self.settings, self.tally.clone())
+        };
+        let link = open(choice, 0).and_then(|first| Ok((first, second.map(|own| open(own, 1)).transpose()?)));
         let states = self.job.gather(&[if link.is_ok() { u8::from(is_limited) * LIMITED } else { FAILED }])?;
         if let Some(rank) = states.iter().position(|&state| state == FAILED) {
             return Ok(Err(Lack { rank, why: link.err().map(|error| error.to_string()).unwrap_or_default() }));
@@ -158,7 +217,7 @@ impl Search<'_, '_> {
                 let why = format!("{name} and the port of rank {other} are both limited members; set ZCOLL_PKEY");
                 Ok(Err(Lack { rank, why }))
             }
-            None => link.map(Ok),
+            None => link.map(|(first, second)| Ok(Links { first, second, rails })),
         }
     }
 }

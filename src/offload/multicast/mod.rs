@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::packets::Packets;
-use super::{Allgather, Job, Provider, Task};
+use super::{Allgather, Piece, Provider, Task};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::engine::{Group, Pending, Transfers, Wait, Waiting};
@@ -70,45 +70,46 @@ impl Multicast {
     async fn round(
         &mut self,
         group: &Group,
-        job: &Job<'_>,
+        piece: &Piece<'_>,
         post: impl FnOnce(&mut Post, &Packets, &mut [Vec<u8>; 2]),
     ) -> Result<()> {
         let mut round = Post {
             transfers: Transfers::new(group, &mut self.pending, group.collective_context()),
             leaders: &self.leaders,
-            job,
+            piece,
         };
         post(&mut round, &self.packets, &mut self.lists);
-        round.transfers.finish_while(|| self.packets.take_in(job)).await.map(drop)
+        round.transfers.finish_while(|| self.packets.take_in(piece)).await.map(drop)
     }
 
     /// Completes this rank's blocks from a leader that has them, and another leader's from this rank.
-    async fn repair(&mut self, group: &Group, job: &Job<'_>, from: Partner, to: Partner) -> Result<()> {
+    async fn repair(&mut self, group: &Group, piece: &Piece<'_>, from: Partner, to: Partner) -> Result<()> {
         let (source, target) = (from.as_ref().map(|from| from.0), to.as_ref().map(|to| to.0));
-        self.round(group, job, |post, _, _| post.swap(target, source, [Region::default(), Region::default()])).await?;
+        self.round(group, piece, |post, _, _| post.swap(target, source, [Region::default(), Region::default()]))
+            .await?;
         if let Some((place, blocks)) = &from {
             // The word may have overtaken the packets.
             let (rank, mut quiet) = (group.job_rank(self.leaders[*place]), None);
             group
                 .until(Waiting::Collective, || {
-                    self.packets.settle(job, blocks, &mut quiet).transpose().map_or(Wait::For(rank), Wait::Ready)
+                    self.packets.settle(piece, blocks, &mut quiet).transpose().map_or(Wait::For(rank), Wait::Ready)
                 })
                 .await??;
             self.packets.close(blocks, &mut self.lists[0]);
         }
-        self.round(group, job, |post, _, lists| {
+        self.round(group, piece, |post, _, lists| {
             post.swap(source, target, lists.each_mut().map(|list| crate::ViewMut::from(list).message.region));
         })
         .await?;
         let mut repaired = 0;
-        self.round(group, job, |post, packets, [own, theirs]| {
+        self.round(group, piece, |post, packets, [own, theirs]| {
             if let Some((place, blocks)) = &from {
-                packets.lacking(job, blocks, own).for_each(|range| post.receive(*place, job.data.slice(range)));
+                packets.lacking(piece, blocks, own).for_each(|range| post.receive(*place, piece.data.slice(range)));
             }
             if let Some((place, blocks)) = &to {
-                for range in packets.lacking(job, blocks, theirs) {
+                for range in packets.lacking(piece, blocks, theirs) {
                     repaired += range.len();
-                    post.send(*place, job.data.slice(range));
+                    post.send(*place, piece.data.slice(range));
                 }
             }
         })
@@ -118,34 +119,38 @@ impl Multicast {
     }
 
     /// Down a binomial tree. Word then comes back up, so the root does not run ahead of the receive queues.
-    async fn finish_bcast(&mut self, group: &Group, job: &Job<'_>) -> Result<()> {
+    async fn finish_bcast(&mut self, group: &Group, piece: &Piece<'_>) -> Result<()> {
         let size = self.leaders.len();
-        let from_root = (self.place + size - job.root) % size;
+        let from_root = (self.place + size - piece.root) % size;
         let reach = if from_root == 0 { size.next_power_of_two() } else { 1 << from_root.trailing_zeros() };
-        let parent = from_root.checked_sub(reach).map(|place| (place + job.root) % size);
+        let parent = from_root.checked_sub(reach).map(|place| (place + piece.root) % size);
         let children = (0..reach.ilog2())
             .rev()
             .map(|bit| from_root + (1 << bit))
             .filter(|&place| place < size)
-            .map(|place| (place + job.root) % size);
+            .map(|place| (place + piece.root) % size);
         if let Some(parent) = parent {
-            self.repair(group, job, Some((parent, 0..1)), None).await?;
+            self.repair(group, piece, Some((parent, 0..1)), None).await?;
         }
         for child in children.clone() {
-            self.repair(group, job, None, Some((child, 0..1))).await?;
+            self.repair(group, piece, None, Some((child, 0..1))).await?;
         }
-        self.round(group, job, |post, _, _| children.for_each(|child| post.receive(child, Region::default()))).await?;
-        self.round(group, job, |post, _, _| parent.into_iter().for_each(|parent| post.send(parent, Region::default())))
-            .await
+        self.round(group, piece, |post, _, _| children.for_each(|child| post.receive(child, Region::default())))
+            .await?;
+        self.round(group, piece, |post, _, _| {
+            parent.into_iter().for_each(|parent| post.send(parent, Region::default()))
+        })
+        .await
     }
 
     /// By dissemination: each round doubles the blocks that a leader is sure of.
-    async fn finish_allgather(&mut self, group: &Group, job: &Job<'_>) -> Result<()> {
+    async fn finish_allgather(&mut self, group: &Group, piece: &Piece<'_>) -> Result<()> {
         let (place, size) = (self.place, self.leaders.len());
         for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
             let (ahead, behind, count) =
                 ((place + distance) % size, (place + size - distance) % size, distance.min(size - distance));
-            self.repair(group, job, Some((ahead, ahead..ahead + count)), Some((behind, place..place + count))).await?;
+            self.repair(group, piece, Some((ahead, ahead..ahead + count)), Some((behind, place..place + count)))
+                .await?;
         }
         Ok(())
     }
@@ -155,22 +160,22 @@ impl Multicast {
 struct Post<'a> {
     transfers: Transfers<'a>,
     leaders: &'a [usize],
-    job: &'a Job<'a>,
+    piece: &'a Piece<'a>,
 }
 
 impl Post<'_> {
     fn send(&mut self, to: usize, region: Region) {
         self.transfers.send(
             self.leaders[to],
-            Tag::Next(self.job.stamp.digest),
-            self.job.stamp.signature,
+            Tag::Next(self.piece.stamp.digest),
+            self.piece.stamp.signature,
             &region,
             None,
         );
     }
 
     fn receive(&mut self, from: usize, region: Region) {
-        let (stamp, payload) = (self.job.stamp, Payload { region, keys: None });
+        let (stamp, payload) = (self.piece.stamp, Payload { region, keys: None });
         self.transfers.receive(Some(self.leaders[from]), Tag::Next(stamp.digest), stamp.signature, payload, None);
     }
 
@@ -189,23 +194,24 @@ impl Provider for Multicast {
         true
     }
 
-    async fn run(&mut self, group: &Group, job: Job<'_>) -> Result<()> {
-        let own = if job.task == Task::Allgather { Some(self.place) } else { (job.root == self.place).then_some(0) };
-        let mut unsent = self.packets.begin(&job, own)?;
+    async fn run(&mut self, group: &Group, piece: Piece<'_>) -> Result<()> {
+        let own =
+            if piece.task == Task::Allgather { Some(self.place) } else { (piece.root == self.place).then_some(0) };
+        let mut unsent = self.packets.begin(&piece, own)?;
         self.tally
             .multicast_bytes
-            .add(own.map_or(0, |block| if job.task == Task::Bcast { job.data.len() } else { job.lens[block] }));
+            .add(own.map_or(0, |block| if piece.task == Task::Bcast { piece.data.len() } else { piece.lens[block] }));
         // Only this rank's own device is waited for.
         let here = group.engine.rank;
         group
             .until(Waiting::Collective, || {
-                self.packets.send(&job, &mut unsent).transpose().map_or(Wait::For(here), Wait::Ready)
+                self.packets.send(&piece, &mut unsent).transpose().map_or(Wait::For(here), Wait::Ready)
             })
             .await??;
-        if job.task == Task::Bcast {
-            self.finish_bcast(group, &job).await
+        if piece.task == Task::Bcast {
+            self.finish_bcast(group, &piece).await
         } else {
-            self.finish_allgather(group, &job).await
+            self.finish_allgather(group, &piece).await
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
-use crate::offload::{Job, Task};
+use crate::offload::{Piece, Task};
 use crate::transport::verbs::{Channel, Datagram};
 
 /// How long a rank waits for missing packets after the last one came. It grows whenever a packet
@@ -56,10 +56,10 @@ impl Packets {
     }
 
     /// The bytes of a packet in the segment. Those past the end of their block have none.
-    fn bytes(&self, job: &Job, index: usize) -> Range<usize> {
+    fn bytes(&self, piece: &Piece, index: usize) -> Range<usize> {
         let len = match index.checked_div(self.per_block).filter(|&block| block < self.blocks) {
             None => 0,
-            Some(block) => if job.task == Task::Bcast { job.data.len() } else { job.lens[block] }
+            Some(block) => if piece.task == Task::Bcast { piece.data.len() } else { piece.lens[block] }
                 .saturating_sub(index % self.per_block * self.payload),
         };
         index * self.payload..index * self.payload + len.min(self.payload)
@@ -71,48 +71,48 @@ impl Packets {
     }
 
     /// Starts a segment of which this rank has the block `own`, and returns the packets to send.
-    pub fn begin(&mut self, job: &Job, own: Option<usize>) -> Result<Range<usize>> {
+    pub fn begin(&mut self, piece: &Piece, own: Option<usize>) -> Result<Range<usize>> {
         self.sequence += 1;
-        self.blocks = if job.task == Task::Bcast { 1 } else { job.lens.len() };
-        self.per_block = (job.data.len() / self.blocks).div_ceil(self.payload);
+        self.blocks = if piece.task == Task::Bcast { 1 } else { piece.lens.len() };
+        self.per_block = (piece.data.len() / self.blocks).div_ceil(self.payload);
         let own = own.map_or(0..0, |block| block * self.per_block..(block + 1) * self.per_block);
         for index in 0..self.states.len() {
             self.states[index] =
-                if own.contains(&index) || self.bytes(job, index).is_empty() { State::Here } else { State::Missing };
+                if own.contains(&index) || self.bytes(piece, index).is_empty() { State::Here } else { State::Missing };
         }
         for index in (0..self.early.len()).rev() {
             let datagram = self.early.swap_remove(index);
-            self.sort(job, datagram)?;
+            self.sort(piece, datagram)?;
         }
         Ok(own)
     }
 
     /// Sends what it can, and has a value once all have left.
-    pub fn send(&mut self, job: &Job, unsent: &mut Range<usize>) -> Result<Option<()>> {
+    pub fn send(&mut self, piece: &Piece, unsent: &mut Range<usize>) -> Result<Option<()>> {
         while unsent.start < unsent.end {
-            let bytes = self.bytes(job, unsent.start);
+            let bytes = self.bytes(piece, unsent.start);
             if !bytes.is_empty() {
                 let header = [self.token, self.sequence, unsent.start as u64, 0];
                 // SAFETY: the slots were registered with the channel and outlive it. This one is not
                 // packed again before the segment ends, and all its packets have left by then.
-                if !unsafe { self.channel.try_send(header, job.data.run_at(bytes.clone()).0, bytes.len()) }? {
+                if !unsafe { self.channel.try_send(header, piece.data.run_at(bytes.clone()).0, bytes.len()) }? {
                     break;
                 }
             }
             unsent.start += 1;
         }
-        self.take_in(job)?;
+        self.take_in(piece)?;
         Ok((unsent.start == unsent.end && self.channel.is_idle()).then_some(()))
     }
 
-    pub fn take_in(&mut self, job: &Job) -> Result<()> {
+    pub fn take_in(&mut self, piece: &Piece) -> Result<()> {
         while let Some(datagram) = self.channel.receive()? {
-            self.sort(job, datagram)?;
+            self.sort(piece, datagram)?;
         }
         Ok(())
     }
 
-    fn sort(&mut self, job: &Job, datagram: Datagram) -> Result<()> {
+    fn sort(&mut self, piece: &Piece, datagram: Datagram) -> Result<()> {
         let ([token, sequence, index, _], payload) = self.channel.open(&datagram);
         let (index, is_ours) = (index as usize, token == self.token);
         let state = self.states.get(index).copied().filter(|_| sequence == self.sequence);
@@ -120,8 +120,8 @@ impl Packets {
             self.early.push(datagram);
             return Ok(());
         }
-        if is_ours && state == Some(State::Missing) && payload.len() == self.bytes(job, index).len() {
-            job.data.unpack(index * self.payload, payload);
+        if is_ours && state == Some(State::Missing) && payload.len() == self.bytes(piece, index).len() {
+            piece.data.unpack(index * self.payload, payload);
             (self.states[index], self.arrivals) = (State::Here, self.arrivals + 1);
         } else if let Some((_, when)) =
             self.gave_up.take_if(|last| is_ours && last.0 == sequence && state != Some(State::Here))
@@ -134,12 +134,12 @@ impl Packets {
     /// Takes in packets, and has a value once those of `blocks` are all here or have stopped coming.
     pub fn settle(
         &mut self,
-        job: &Job,
+        piece: &Piece,
         blocks: &Range<usize>,
         quiet: &mut Option<(usize, Instant)>,
     ) -> Result<Option<()>> {
         let now = Instant::now();
-        self.take_in(job)?;
+        self.take_in(piece)?;
         if self.indices(blocks).all(|index| self.states[index] != State::Missing) {
             return Ok(Some(()));
         }
@@ -158,7 +158,7 @@ impl Packets {
     }
 
     /// The bytes of the packets of `blocks` that are marked in a list.
-    pub fn lacking(&self, job: &Job, blocks: &Range<usize>, list: &[u8]) -> impl Iterator<Item = Range<usize>> {
-        self.indices(blocks).filter(|&index| list[index] == 1).map(|index| self.bytes(job, index))
+    pub fn lacking(&self, piece: &Piece, blocks: &Range<usize>, list: &[u8]) -> impl Iterator<Item = Range<usize>> {
+        self.indices(blocks).filter(|&index| list[index] == 1).map(|index| self.bytes(piece, index))
     }
 }

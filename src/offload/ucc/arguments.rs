@@ -3,7 +3,7 @@
 use super::sys::*;
 use crate::datatype::Primitive::{self, *};
 use crate::datatype::Region;
-use crate::offload::{Arithmetic, Job, Task};
+use crate::offload::{Arithmetic, Piece, Task};
 
 /// UCC's op for each of our codes.
 const OPS: [ucc_reduction_op_t; 10] = [
@@ -85,24 +85,30 @@ pub(super) fn in_place(
 /// The counts and displacements of an allgather whose blocks differ.
 pub(super) type Blocks = [Vec<u64>; 2];
 
-/// The arguments of a job on the leader at `place`. With no `blocks`, an allgather moves the gaps between them too.
-pub(super) fn of_job(job: &Job, place: usize, blocks: Option<&mut Blocks>) -> ucc_coll_args_t {
+/// The arguments of a piece on the leader at `place`. With no `blocks`, an allgather moves the gaps between them too.
+pub(super) fn of_piece(piece: &Piece, place: usize, blocks: Option<&mut Blocks>) -> ucc_coll_args_t {
     let address = |region: &Region| region.run_at(0..region.len()).0;
-    let mut call = in_place(job.task, job.arithmetic, (job.root, job.root == place), address(job.data), job.data.len());
-    if let Some((input, (_, primitive))) = job.input.zip(job.arithmetic) {
+    let mut call = in_place(
+        piece.task,
+        piece.arithmetic,
+        (piece.root, piece.root == place),
+        address(piece.data),
+        piece.data.len(),
+    );
+    if let Some((input, (_, primitive))) = piece.input.zip(piece.arithmetic) {
         (call.flags, call.src.info.buffer) = (0, address(input).cast());
         call.src.info.count = (input.len() / primitive.size()) as u64;
     }
-    let stride = job.data.len() / job.lens.len();
-    let is_uneven = job.task == Task::Allgather && job.lens.iter().any(|&len| len != stride);
+    let stride = piece.data.len() / piece.lens.len();
+    let is_uneven = piece.task == Task::Allgather && piece.lens.iter().any(|&len| len != stride);
     if let Some([counts, displacements]) = blocks.filter(|_| is_uneven) {
-        for (place, &len) in job.lens.iter().enumerate() {
+        for (place, &len) in piece.lens.iter().enumerate() {
             (counts[place], displacements[place]) = (len as u64, (place * stride) as u64);
         }
         call.coll_type = UCC_COLL_TYPE_ALLGATHERV;
         call.flags |= u64::from(UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT);
         call.dst.info_v = ucc_coll_buffer_info_v_t {
-            buffer: address(job.data).cast(),
+            buffer: address(piece.data).cast(),
             counts: counts.as_mut_ptr(),
             displacements: displacements.as_mut_ptr(),
             datatype: datatype(SUM, U8).expect("bytes are on the list"),

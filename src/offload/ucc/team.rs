@@ -14,7 +14,7 @@ use crate::datatype::signature::ANY;
 use crate::engine::{Group, Wait, Waiting};
 use crate::error::{Error, Result, refuse};
 use crate::offload::vote::Voters;
-use crate::offload::{Allgather, Answer, Job, Lease, Provider, Task};
+use crate::offload::{Allgather, Answer, Lease, Piece, Provider, Task};
 use crate::transport::shm::Stamp;
 
 /// The places of a team's two requests.
@@ -128,9 +128,9 @@ impl Team {
         Ok(())
     }
 
-    /// Sets up the check of the stamp, or the job.
-    fn prepare(&mut self, index: usize, job: &Job) -> Result<()> {
-        let (Shared { stamp, blocks, .. }, Stamp { digest, signature }) = (&mut **self.shared, job.stamp);
+    /// Sets up the check of the stamp, or the piece.
+    fn prepare(&mut self, index: usize, piece: &Piece) -> Result<()> {
+        let (Shared { stamp, blocks, .. }, Stamp { digest, signature }) = (&mut **self.shared, piece.stamp);
         let arguments = if index == CHECK {
             *stamp = if signature == ANY { [digest, !digest, 0, 0] } else { [digest, !digest, signature, !signature] };
             arguments::in_place(
@@ -141,7 +141,7 @@ impl Team {
                 size_of_val(stamp),
             )
         } else {
-            arguments::of_job(job, self.voters.place, Some(blocks).filter(|_| !self.context.only_sharp))
+            arguments::of_piece(piece, self.voters.place, Some(blocks).filter(|_| !self.context.only_sharp))
         };
         self.requests[index] = self.init(arguments)?;
         self.is_busy = true;
@@ -155,12 +155,12 @@ impl Team {
     }
 
     /// Runs one of the two requests as far as every leader's UCC lets it go.
-    async fn try_out(&mut self, group: &Group, index: usize, job: &Job<'_>) -> Result<Answer> {
-        let is_prepared = self.prepare(index, job).inspect_err(|why| tracing::debug!("{why}")).is_ok();
+    async fn try_out(&mut self, group: &Group, index: usize, piece: &Piece<'_>) -> Result<Answer> {
+        let is_prepared = self.prepare(index, piece).inspect_err(|why| tracing::debug!("{why}")).is_ok();
         let mut answer = Answer::Refuses;
-        if !self.voters.vote(group, job.stamp, is_prepared).await?.any_no {
+        if !self.voters.vote(group, piece.stamp, is_prepared).await?.any_no {
             let is_posted = self.post(index).inspect_err(|why| tracing::debug!("{why}")).is_ok();
-            let count = self.voters.vote(group, job.stamp, is_posted).await?;
+            let count = self.voters.vote(group, piece.stamp, is_posted).await?;
             if count.any_yes && count.any_no {
                 return Ok(Answer::Stuck);
             } else if is_posted {
@@ -171,7 +171,7 @@ impl Team {
         if is_prepared {
             self.release(self.requests[index])?;
         }
-        (self.is_busy, self.checked) = (false, Some(job.stamp.digest));
+        (self.is_busy, self.checked) = (false, Some(piece.stamp.digest));
         Ok(answer)
     }
 
@@ -204,27 +204,27 @@ impl Provider for Team {
         false
     }
 
-    async fn rehearse(&mut self, group: &Group, job: Job<'_>) -> Result<Answer> {
+    async fn rehearse(&mut self, group: &Group, piece: Piece<'_>) -> Result<Answer> {
         if self.takes_check.is_none() {
-            match self.try_out(group, CHECK, &job).await? {
+            match self.try_out(group, CHECK, &piece).await? {
                 Answer::Stuck => return Ok(Answer::Stuck),
                 answer => self.takes_check = Some(answer == Answer::Takes),
             }
         }
-        self.try_out(group, CALL, &job).await
+        self.try_out(group, CALL, &piece).await
     }
 
-    async fn run(&mut self, group: &Group, job: Job<'_>) -> Result<()> {
-        let is_unchecked = self.checked.replace(job.stamp.digest) != Some(job.stamp.digest);
+    async fn run(&mut self, group: &Group, piece: Piece<'_>) -> Result<()> {
+        let is_unchecked = self.checked.replace(piece.stamp.digest) != Some(piece.stamp.digest);
         let needs_check = is_unchecked && self.takes_check == Some(true);
         if needs_check {
-            self.prepare(CHECK, &job).and_then(|()| self.post(CHECK))?;
+            self.prepare(CHECK, &piece).and_then(|()| self.post(CHECK))?;
         } else if is_unchecked {
-            self.voters.vote(group, job.stamp, true).await?;
+            self.voters.vote(group, piece.stamp, true).await?;
         }
-        let mut pledge = Pledge(job.lease);
+        let mut pledge = Pledge(piece.lease);
         // If the leaders disagree, UCC may refuse this at once. The check then has the better error.
-        let posted = self.prepare(CALL, &job).and_then(|()| self.post(CALL));
+        let posted = self.prepare(CALL, &piece).and_then(|()| self.post(CALL));
         if needs_check {
             group.until(Waiting::Collective, || self.look(CHECK, self.next)).await??;
             let [most, least, signature, complement] = self.shared.stamp;

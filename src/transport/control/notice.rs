@@ -13,8 +13,8 @@ pub(crate) enum Subject {
     Board,
     /// Comes with the sender's shared heap.
     Heap,
-    /// Comes with the bell of the node.
-    Bell,
+    /// Comes with the waker of the node.
+    Waker,
     /// The address of the sender's queue pair.
     QueuePair,
     /// The sender's queue pair can receive.
@@ -46,7 +46,7 @@ pub(crate) enum Subject {
 const SUBJECTS: [Subject; 18] = {
     use Subject::*;
     [
-        Goodbye, Ring, Board, Heap, Bell, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died, Wake, RollCall,
+        Goodbye, Ring, Board, Heap, Waker, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died, Wake, RollCall,
         Present, Retired, Moved, Trial,
     ]
 };

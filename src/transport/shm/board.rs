@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::courier::{Courier, claim};
-use super::{Bell, LINE};
+use super::store_policy::{StorePolicy, claim};
+use super::{LINE, Waker};
 use crate::convertor::Place;
 use crate::datatype::Region;
 use crate::memory::{Segment, Word, fence};
@@ -49,8 +49,8 @@ pub(crate) enum Post {
 pub(crate) struct Board {
     segment: Segment,
     region: Region,
-    bell: Arc<Bell>,
-    courier: Courier,
+    waker: Arc<Waker>,
+    policy: StorePolicy,
     pub me: usize,
     pub size: usize,
     /// A rank's slots, which are a power of two, and all its bytes.
@@ -72,7 +72,7 @@ impl Board {
         size * (SLOTS_AT + slots.next_power_of_two().max(CELLS as usize) * SLOT)
     }
 
-    pub fn new(segment: Segment, me: usize, size: usize, bell: Arc<Bell>) -> Self {
+    pub fn new(segment: Segment, me: usize, size: usize, waker: Arc<Waker>) -> Self {
         // SAFETY: the region is only lent out with the board borrowed, and the rounds are the protocol.
         let region = unsafe { segment.region() };
         let per_rank = segment.len() / size;
@@ -82,8 +82,8 @@ impl Board {
             per_rank,
             segment,
             region,
-            bell,
-            courier: Courier::default(),
+            waker,
+            policy: StorePolicy::default(),
             me,
             next: 0,
             all_done: 0,
@@ -142,7 +142,7 @@ impl Board {
         assert!(at + len <= self.segment.len());
         // SAFETY: the slot lies in the board, and no rank reads it until it is published.
         let slot = unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(at), len) };
-        self.courier.deliver(self.slot_index(round), slot, source, fill);
+        self.policy.deliver(self.slot_index(round), slot, source, fill);
     }
 
     /// Packs `range` of a region into this rank's place for a round, and publishes it.
@@ -205,7 +205,7 @@ impl Board {
             }
         };
         sequence.store((round + 1) | flag, Release);
-        self.bell.ring();
+        self.waker.wake();
     }
 
     /// A rank's post, once it is there.
@@ -225,7 +225,7 @@ impl Board {
     pub fn done_until(&mut self, round: u64) {
         self.next = round;
         self.count_of(self.me).store(round, Release);
-        self.bell.ring();
+        self.waker.wake();
     }
 
     /// What [`laggard`](Self::laggard) has to pass before this rank's memory is its own again.

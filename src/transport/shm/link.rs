@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::Bell;
+use super::Waker;
 use super::ring::{self, Ring};
 use crate::error::Result;
 use crate::memory::Segment;
@@ -17,7 +17,7 @@ const BURST: usize = 4;
 
 pub(crate) struct ShmLink {
     control: Arc<Control>,
-    bell: Arc<Bell>,
+    waker: Arc<Waker>,
     slots: usize,
     outgoing: Peers<Ring>,
     incoming: Vec<(usize, Ring)>,
@@ -25,9 +25,9 @@ pub(crate) struct ShmLink {
 
 impl ShmLink {
     /// The rank's rings together have about `slots` slots.
-    pub fn new(control: Arc<Control>, bell: Arc<Bell>, node_size: usize, slots: usize) -> Self {
+    pub fn new(control: Arc<Control>, waker: Arc<Waker>, node_size: usize, slots: usize) -> Self {
         let slots = (slots / (node_size - 1).max(1)).max(FEWEST_SLOTS);
-        Self { outgoing: Peers::new(control.size()), control, bell, slots, incoming: Vec::new() }
+        Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming: Vec::new() }
     }
 
     /// Starts reading the ring that a peer has made.
@@ -54,7 +54,7 @@ impl Link for ShmLink {
         })?;
         let sent = ring.try_write(header, len, fill);
         if sent {
-            self.bell.ring();
+            self.waker.wake();
         }
         Ok(sent)
     }
@@ -67,7 +67,7 @@ impl Link for ShmLink {
             any |= (0..BURST).take_while(|_| read()).count() > 0;
         }
         if any {
-            self.bell.ring();
+            self.waker.wake();
         }
         Ok(any)
     }

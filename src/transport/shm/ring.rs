@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::LINE;
-use super::courier::{Courier, claim};
+use super::store_policy::{StorePolicy, claim};
 use crate::memory::Segment;
 use crate::transport::{Fill, HEADER, Header};
 
@@ -29,7 +29,7 @@ pub(crate) struct Ring {
     at: usize,
     /// For the writer, the reader's count when last seen.
     seen: u64,
-    courier: Courier,
+    policy: StorePolicy,
 }
 
 /// A short payload follows the header. A long one starts on a line of its own.
@@ -45,7 +45,7 @@ impl Ring {
             count: 0,
             at: LINE,
             seen: 0,
-            courier: Courier::default(),
+            policy: StorePolicy::default(),
         }
     }
 
@@ -65,7 +65,7 @@ impl Ring {
         // SAFETY: the payload lies in the slot, which the reader has given back.
         let slot =
             unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(self.at + payload_offset(len)), len) };
-        self.courier.deliver(self.at / SLOT, slot, None, fill);
+        self.policy.deliver(self.at / SLOT, slot, None, fill);
         let [first, rest @ ..] = self.segment.words::<{ 1 + HEADER / 8 }>(self.at);
         rest.iter()
             .zip(bytemuck::cast::<_, [u64; HEADER / 8]>(*header))

@@ -9,6 +9,16 @@ use std::sync::Arc;
 
 use super::Pool;
 use crate::memory::{Access, Cache, Registrar, page_size};
+use crate::transport::HEADER;
+
+/// The payload that one entry of the receive queue has room for. A longer packet takes several.
+pub(super) const FRAGMENT: usize = 8 << 10;
+/// With these the pools come to 3.5 MiB under the usual locked-memory limit of 8, for any number of peers.
+pub(super) const RECEIVE_SLOT: usize = (HEADER + FRAGMENT).next_multiple_of(64);
+pub(super) const OUTGOING_BLOCKS: usize = 64;
+pub(super) const OUTGOING_BLOCK: usize = 16 << 10;
+pub(super) const OFFERED_BLOCKS: usize = 48;
+pub(super) const OFFERED_BLOCK: usize = 32 << 10;
 
 /// What a send queue is asked to hold.
 #[derive(Clone, Copy)]
@@ -34,6 +44,8 @@ const DOORBELL: usize = 64;
 
 pub(super) struct Budget {
     limit: usize,
+    /// How many links share what one would have for staging.
+    sharers: usize,
     pairs: usize,
     /// Memory that is locked only so that users' buffers, and other libraries, leave room for narrow queues.
     reserve: Vec<Pool>,
@@ -41,13 +53,20 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub fn new(limit: Option<usize>) -> Self {
-        Self { limit: limit.unwrap_or(AMPLE).min(AMPLE), pairs: 0, reserve: Vec::new(), is_drawn_on: false }
+    /// For one of a rank's `links`.
+    pub fn new(limit: Option<usize>, links: usize) -> Self {
+        let limit = limit.unwrap_or(AMPLE).min(AMPLE);
+        let sharers = if limit < AMPLE { links } else { 1 };
+        Self { limit: limit / sharers, sharers, pairs: 0, reserve: Vec::new(), is_drawn_on: false }
+    }
+
+    pub fn share_of(&self, blocks: usize) -> usize {
+        blocks / self.sharers
     }
 
     /// The depth of the shared receive queue: a long eager message from each peer, in an eighth of the limit.
-    pub fn receives(&self, peers: usize, slot_len: usize) -> usize {
-        (8 * peers).min(self.limit / 8 / slot_len).clamp(128, 4095)
+    pub fn receives(&self, peers: usize) -> usize {
+        (8 * peers).min(self.limit / 8 / RECEIVE_SLOT).clamp(128, 4095)
     }
 
     /// Sets aside what there is of a narrow queue for each peer.

@@ -1,11 +1,11 @@
-//! A rank's queues, pools and connections.
+//! A rank's queues, pools and connections on one port.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::budget::Budget;
+use super::budget::*;
 use super::connection::{Connection, Hold};
 use super::hca::{Keys, Queues, failure};
 use super::posting::Scratch;
@@ -17,16 +17,8 @@ use crate::error::{Error, Result};
 use crate::memory::{Access, Cache, Registrar, heap};
 use crate::settings::Settings;
 use crate::transport::control::{Control, Notice, Subject};
-use crate::transport::{Arrival, Fill, HEADER, Header, Link, Peers};
+use crate::transport::{Arrival, Fill, Header, Link, Peers};
 
-/// The payload that one entry of the receive queue has room for. A longer packet takes several.
-pub(super) const FRAGMENT: usize = 8 << 10;
-/// With these the pools come to 3.5 MiB under the usual locked-memory limit of 8, for any number of peers.
-const RECEIVE_SLOT: usize = (HEADER + FRAGMENT).next_multiple_of(64);
-pub(super) const OUTGOING_BLOCKS: usize = 64;
-const OUTGOING_BLOCK: usize = 16 << 10;
-const OFFERED_BLOCKS: usize = 48;
-const OFFERED_BLOCK: usize = 32 << 10;
 /// The longest piece of a staged transfer.
 pub(crate) const LONGEST_SLOT: usize = 256 << 10;
 /// The completion queue's room for sends. Half is kept for the flush of a broken queue pair.
@@ -65,15 +57,22 @@ pub(crate) struct VerbsLink {
 }
 
 impl VerbsLink {
-    /// Makes the queues and pools, for a job of `size` with so many `peers` on other nodes. The link
-    /// connects nothing until it is given the control channel.
-    pub fn open(choice: Choice, size: usize, peers: usize, settings: &Settings, tally: Arc<Tally>) -> Result<Self> {
+    /// Makes the queues and pools, for a job of `size` in which it may reach so many `peers`. It is one of
+    /// the rank's `links`, and connects nothing until it is given the control channel.
+    pub fn open(
+        choice: Choice,
+        size: usize,
+        peers: usize,
+        links: usize,
+        settings: &Settings,
+        tally: Arc<Tally>,
+    ) -> Result<Self> {
         let (hca, device) = (&choice.hca, choice.hca.device());
         let kept = if hca.keeps_pages_across_fork() { settings.register_cache } else { 0 };
         let cache = Arc::new(Cache::new(Arc::new(Keys(hca.clone())), kept));
         let registrar: Arc<dyn Registrar> = cache.clone();
-        let budget = Budget::new(hca.locked_limit());
-        let depth = settings.receive_queue.unwrap_or(budget.receives(peers, RECEIVE_SLOT));
+        let budget = Budget::new(hca.locked_limit(), links);
+        let depth = settings.receive_queue.unwrap_or(budget.receives(peers));
         let depth = depth.min(device.max_srq_wr).min(device.max_cqe / 2);
         let sends = SEND_COMPLETIONS.min(device.max_cqe - depth);
         let queues = hca.clone().create_queues(depth + sends, depth);
@@ -82,8 +81,8 @@ impl VerbsLink {
             flushed: Vec::new(),
             queues: queues.map_err(|cause| failure(&**hca, "create its queues", &cause))?,
             receives: Pool::new(&registrar, depth, RECEIVE_SLOT, Access::Local)?,
-            offered: Staging::new(&registrar, OFFERED_BLOCKS, OFFERED_BLOCK, Access::Write)?,
-            outgoing: Staging::new(&registrar, OUTGOING_BLOCKS, OUTGOING_BLOCK, Access::Local)?,
+            offered: Staging::new(&registrar, budget.share_of(OFFERED_BLOCKS), OFFERED_BLOCK, Access::Write)?,
+            outgoing: Staging::new(&registrar, budget.share_of(OUTGOING_BLOCKS), OUTGOING_BLOCK, Access::Local)?,
             budget,
             cache,
             choice,

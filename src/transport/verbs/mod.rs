@@ -1,4 +1,4 @@
-//! Verbs RC, for InfiniBand and RoCE: one completion queue and one shared receive queue a rank,
+//! Verbs RC, for InfiniBand and RoCE: one completion queue and one shared receive queue for a link,
 //! and a queue pair for each peer, connected on first use.
 
 mod budget;
@@ -14,6 +14,7 @@ pub(crate) mod mock;
 mod pool;
 mod port;
 mod posting;
+mod rails;
 mod staging;
 #[allow(warnings, clippy::all, clippy::restriction)]
 mod sys;
@@ -27,6 +28,7 @@ pub(crate) use self::library::open_all;
 pub(crate) use self::link::{LONGEST_SLOT, VerbsLink};
 use self::pool::{Pool, Slot};
 pub(crate) use self::port::Choice;
-pub(crate) use self::posting::{Chain, Request, Room};
+pub(crate) use self::posting::{Chain, Room, WorkRequest};
+pub(crate) use self::rails::{Links, Rails};
 pub(crate) use self::staging::Staged;
 pub(crate) use self::trial::Trial;

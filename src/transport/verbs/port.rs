@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::device::FULL_MEMBER;
 use super::{Gid, Hca, Port};
 use crate::error::{Result, refuse};
-use crate::settings::Settings;
+use crate::settings::{Named, Settings};
 
 /// A port that can be used, and the entries of its tables to use.
 #[derive(Clone)]
@@ -42,7 +42,10 @@ impl Choice {
     pub fn all(devices: &[Arc<dyn Hca>], settings: &Settings) -> Result<Vec<Self>> {
         let ports = || devices.iter().flat_map(|hca| hca.device().ports.iter().map(move |port| (hca, port)));
         let is_allowed = |(hca, port): &(&Arc<dyn Hca>, &Port)| {
-            settings.device.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&hca.device().name))
+            settings
+                .device
+                .as_ref()
+                .is_none_or(|list| list.iter().any(|named| named.is(&hca.device().name, port.number)))
                 && settings.port.is_none_or(|number| number == usize::from(port.number))
                 && port.active
                 && port.gid.is_some()
@@ -54,7 +57,9 @@ impl Choice {
         // Every port comes before any port's second partition.
         let nth = |n| found.iter().flatten().filter_map(move |choices: &Vec<Self>| choices.get(n).cloned());
         let all: Vec<_> = (0..Self::MOST).flat_map(nth).take(Self::MOST).collect();
-        if !all.is_empty() {
+        let is_absent = |named: &&Named| !ports().any(|(hca, port)| named.is(&hca.device().name, port.number));
+        let absent = settings.device.iter().flatten().find(is_absent);
+        if !all.is_empty() && absent.is_none() {
             return Ok(all);
         }
         found.into_iter().try_for_each(|outcome| outcome.map(drop))?;
@@ -67,7 +72,8 @@ impl Choice {
             };
             format!("{} port {} ({state})", hca.device().name, port.number)
         };
-        let asked = settings.device.as_ref().map_or(String::new(), |name| format!(" on {name}"));
+        let asked =
+            absent.or(settings.device.iter().flatten().next()).map_or(String::new(), |named| format!(" on {named}"));
         refuse!(
             Device,
             "there is no active RDMA port{asked} that zcoll can use; check the link, or set ZCOLL_DEVICE and ZCOLL_PORT from: {}",
@@ -114,6 +120,17 @@ impl Choice {
     pub(super) fn nearest_to(node: Option<usize>, all: &[Self]) -> usize {
         let is_near = |each: &Self| merit(&each.port) == merit(&all[0].port) && each.hca.device().numa_node == node;
         all.iter().position(is_near).unwrap_or(0)
+    }
+
+    /// How many of `all` are different ports that are as good as the first, and a bit for each that is near this thread.
+    pub fn rails(all: &[Self]) -> [u8; 2] {
+        let is_new = |place: usize| all[..place].iter().all(|earlier| earlier.to_string() != all[place].to_string());
+        let count =
+            (0..all.len()).take_while(|&place| merit(&all[place].port) == merit(&all[0].port) && is_new(place)).count();
+        let node = numa_node();
+        let near =
+            all[..count].iter().rev().fold(0, |bits, each| bits << 1 | u8::from(each.hca.device().numa_node == node));
+        [count as u8, near]
     }
 
     pub(super) fn pkey(&self) -> u16 {

@@ -6,9 +6,8 @@
 use std::io;
 use std::ops::Range;
 
-use super::budget::WIDE;
+use super::budget::{FRAGMENT, OUTGOING_BLOCKS, WIDE};
 use super::connection::Hold;
-use super::link::{FRAGMENT, OUTGOING_BLOCKS};
 use super::sys::*;
 use super::{Staged, VerbsLink};
 use crate::error::{Error, Result};
@@ -22,7 +21,7 @@ const BLOCKS_PER_PEER: usize = OUTGOING_BLOCKS * 3 / 8;
 const PACKET_AT: usize = 64 - HEADER;
 
 /// One read or write: a remote range, and which entries of a list it scatters to or gathers from.
-pub(crate) struct Request {
+pub(crate) struct WorkRequest {
     pub address: u64,
     pub key: u32,
     pub entries: Range<usize>,
@@ -31,7 +30,7 @@ pub(crate) struct Request {
 /// Reads or writes that take one doorbell.
 #[derive(Default)]
 pub(crate) struct Chain {
-    pub requests: Vec<Request>,
+    pub requests: Vec<WorkRequest>,
     pub list: Vec<Sge>,
 }
 

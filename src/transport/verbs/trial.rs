@@ -120,10 +120,11 @@ pub(crate) struct Trial {
 }
 
 impl Trial {
-    /// Calls each of the `theirs` choices of `parent`, from each of this rank's.
+    /// Calls `parent` once for each of the `pairs`: the place of one of this rank's choices, and of one of the parent's.
     pub fn start(
         choices: &[Choice],
-        (parent, theirs): (usize, usize),
+        parent: usize,
+        pairs: impl Iterator<Item = [u16; 2]>,
         round: u64,
         control: Arc<Control>,
         settings: &Settings,
@@ -134,7 +135,7 @@ impl Trial {
         let open = |choice| End::open(choice).inspect_err(|error| _ = problem.get_or_insert(error.to_string())).ok();
         let (ends, calls) = (choices.iter().map(open).collect(), Vec::new());
         let mut trial = Self { ends, calls, control, parent, round, settings, answered: 0, reach: [0; _], problem };
-        for places in (0..choices.len() as u16).flat_map(|own| (0..theirs as u16).map(move |far| [own, far])) {
+        for places in pairs {
             let made = trial.attempt(places[0], |end, _| Ok((end.card(places)?, end.pairs.len() - 1)));
             trial.calls.extend(made.map(|(_, pair)| Call { places, pair }));
             trial.send(parent, places, made.map(|(card, _)| card));

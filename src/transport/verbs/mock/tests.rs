@@ -60,7 +60,7 @@ fn a_queue_pair_pins_what_it_would_on_mlx5_and_asks_for_less_inline_data_where_i
 
 /// Two links, each of whose `peers` is connected to the other's peer of that number, after `meanwhile`.
 fn linked<T>(fabric: &Fabric, peers: usize, meanwhile: impl Fn(&VerbsLink) -> T) -> crate::Result<[VerbsLink; 2]> {
-    let open = |id| VerbsLink::open(first_choice(fabric, id), peers, peers, &Settings::default(), Arc::default());
+    let open = |id| VerbsLink::open(first_choice(fabric, id), peers, peers, 1, &Settings::default(), Arc::default());
     let mut links = [open(0)?, open(1)?];
     let _kept = links.each_ref().map(meanwhile);
     for peer in 0..peers {

@@ -22,7 +22,7 @@ const TRIAL_LAPS: usize = 3;
 const BYPASS_AT_BEST: f32 = 0.06;
 
 #[derive(Default)]
-pub(super) struct Courier {
+pub(super) struct StorePolicy {
     /// One for each power of two in length, since a short copy costs more for each byte.
     choices: [Choice; 6],
     scratch: Vec<u8>,
@@ -42,7 +42,7 @@ struct Choice {
     has_timed_bypass: bool,
 }
 
-impl Courier {
+impl StorePolicy {
     /// Puts a payload in slot number `index` of a ring. `fill` writes it, and `source` has it if it is one run.
     #[inline]
     pub fn deliver(&mut self, index: usize, slot: &mut [u8], source: Option<&[u8]>, fill: impl FnOnce(&mut [u8])) {
@@ -108,10 +108,10 @@ mod tests {
         let payload: Vec<u8> = (0..5003).map(|i| (i % 251) as u8).collect();
         for way in 0..16 {
             let choice = Choice { bypasses: way & 1 > 0, has_timed_bypass: way & 2 > 0, ..Choice::default() };
-            let mut courier = Courier { choices: [choice; 6], ..Courier::default() };
+            let mut policy = StorePolicy { choices: [choice; 6], ..StorePolicy::default() };
             let mut slot = vec![0; 5020];
             let source = (way & 4 > 0).then_some(payload.as_slice());
-            courier.deliver(way & 8, &mut slot[way..][..5003], source, |room| room.copy_from_slice(&payload));
+            policy.deliver(way & 8, &mut slot[way..][..5003], source, |room| room.copy_from_slice(&payload));
             assert_eq!(slot, [&vec![0; way][..], &payload, &vec![0; 17 - way]].concat());
         }
     }

@@ -1,6 +1,6 @@
 //! The futex on which a node's waiting ranks sleep.
 //!
-//! Ringing has no fence, which keeps it to one load while nobody sleeps. A rank that falls asleep
+//! Waking has no fence, which keeps it to one load while nobody sleeps. A rank that falls asleep
 //! at that very moment can miss it, so every sleep is bounded.
 
 use std::os::fd::OwnedFd;
@@ -12,25 +12,25 @@ use std::time::Duration;
 use crate::error::Result;
 use crate::memory::Segment;
 
-/// Set in the word while some rank may be asleep. The bits above count the rings.
+/// Set in the word while some rank may be asleep. The bits above count the wakes.
 const SLEEPER: u32 = 1;
 
-/// Until the node's segment has been hung, the bell is private and wakes only this process.
+/// Until the node's segment has been opened, the waker is private and wakes only this process.
 #[derive(Default)]
-pub(crate) struct Bell {
+pub(crate) struct Waker {
     shared: OnceLock<Segment>,
     private: AtomicU32,
 }
 
-impl Bell {
-    /// Makes the node's bell, and returns the descriptor that the other ranks [`hang`](Self::hang).
-    pub fn cast(self: &Arc<Self>) -> Result<OwnedFd> {
+impl Waker {
+    /// Makes the node's waker, and returns the descriptor that the other ranks [`open`](Self::open).
+    pub fn create(self: &Arc<Self>) -> Result<OwnedFd> {
         let (segment, descriptor) = Segment::create(super::LINE)?;
         let _ = self.shared.set(segment);
         Ok(descriptor)
     }
 
-    pub fn hang(&self, descriptor: &OwnedFd) -> Result<()> {
+    pub fn open(&self, descriptor: &OwnedFd) -> Result<()> {
         let _ = self.shared.set(Segment::open(descriptor)?);
         Ok(())
     }
@@ -42,7 +42,7 @@ impl Bell {
 
     /// Wakes the node's sleepers.
     #[inline]
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         let word = self.word();
         let seen = word.load(Relaxed);
         if seen & SLEEPER != 0 && word.compare_exchange(seen, seen.wrapping_add(1), SeqCst, Relaxed).is_ok() {
@@ -56,7 +56,7 @@ impl Bell {
         self.word().fetch_or(SLEEPER, SeqCst) | SLEEPER
     }
 
-    /// Sleeps unless the bell has rung since `arm`. `limit` is under a second.
+    /// Sleeps unless there has been a wake since `arm`. `limit` is under a second.
     pub fn sleep(&self, armed: u32, limit: Duration) {
         let limit = libc::timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
         // SAFETY: the word and the limit outlive the call. Any outcome means only "look again".

@@ -13,13 +13,13 @@ pub(crate) type Allgather<'a> = Box<dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a>;
 /// The most bytes of a rank's reason that the others hear.
 const REASON: usize = 400;
 
-pub(crate) struct Job<'a> {
+pub(crate) struct Launch<'a> {
     pub rank: usize,
     pub size: usize,
     pub allgather: Allgather<'a>,
 }
 
-impl Job<'_> {
+impl Launch<'_> {
     /// Every rank's bytes, in rank order.
     pub fn gather(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
         let all = (self.allgather)(mine)?;

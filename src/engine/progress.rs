@@ -20,7 +20,7 @@ pub(crate) const AWAKE: Duration = Duration::from_millis(4);
 const NAP: Duration = Duration::from_micros(20);
 
 /// Dropping it ends the thread.
-pub(super) struct Attendant {
+pub(super) struct ProgressThread {
     stop: Arc<AtomicBool>,
     handle: Option<JoinHandle<()>>,
 }
@@ -33,7 +33,7 @@ pub(super) fn turn(endpoint: Option<MutexGuard<Endpoint>>, health: &Health) -> b
     outcome.inspect_err(|error| health.fail_all(error)).unwrap_or(false)
 }
 
-impl Attendant {
+impl ProgressThread {
     pub fn start(endpoint: Arc<Mutex<Endpoint>>, health: &Arc<Health>) -> Result<Self> {
         let stop = Arc::<AtomicBool>::default();
         let (stopped, state) = (stop.clone(), health.clone());
@@ -57,12 +57,12 @@ impl Attendant {
             .name("zcoll-progress".into())
             .spawn(serve)
             .cannot("start the progress thread")?;
-        let _ = health.attendant.set(handle.thread().clone());
+        let _ = health.progress_thread.set(handle.thread().clone());
         Ok(Self { stop, handle: Some(handle) })
     }
 }
 
-impl Drop for Attendant {
+impl Drop for ProgressThread {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);
         if let Some(handle) = self.handle.take() {
