@@ -79,10 +79,13 @@ impl Count {
 pub(crate) struct Ledger(Mutex<(Counters, Vec<Arc<Tally>>)>);
 
 impl Ledger {
-    /// Opens a tally for a new writer, and folds away those whose writers are gone.
+    /// Opens a tally for a new writer, and now and then folds away those whose writers are gone.
     pub fn open(&self) -> Arc<Tally> {
         let (retired, live) = &mut *self.0.lock();
-        live.retain_mut(|tally| Arc::get_mut(tally).map(|closed| closed.add_to(retired)).is_none());
+        if live.len() == live.capacity() {
+            live.retain_mut(|tally| Arc::get_mut(tally).map(|closed| closed.add_to(retired)).is_none());
+            live.reserve(live.len());
+        }
         let tally = Arc::<Tally>::default();
         live.push(tally.clone());
         tally

@@ -60,6 +60,10 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 
 pub use crate::bootstrap::launched;
+// For the command alone, and no promise to programs.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use crate::collective::simulator::forecast::{Forecast, StageShown};
 pub use crate::comm::{Call, Comm, Job, Neighbours, Request, Scope, Started, Status, Storage, scope};
 pub use crate::convertor::local::{copy, reduce};
 pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};

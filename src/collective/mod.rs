@@ -1,19 +1,26 @@
-//! The collectives: on the board within a node, by schedules between nodes, and both in two levels.
+//! The collectives. A call becomes a route, which is a list of stages, and the pipeline runs it.
+//!
+//! A stage is one algorithm on one team of ranks. Routes and algorithms have no I/O in them: they are
+//! written against the traits of `medium`, which `host` implements for real and `simulator` in virtual time.
 
 mod algorithm;
-mod driver;
-mod executor;
-mod lane;
-mod node;
-mod offloaded;
+mod host;
+mod medium;
+mod model;
 mod operand;
+mod outline;
+mod pipeline;
 mod plan;
+mod route;
 mod schedule;
-mod select;
-#[cfg(test)]
-mod simulator;
+#[cfg(feature = "cli")]
+pub(crate) mod simulator;
+mod state;
+mod table;
 mod topology;
+mod work;
 
-pub(crate) use self::lane::Lane;
 pub(crate) use self::operand::Operand;
 pub(crate) use self::plan::Plan;
+pub(crate) use self::state::State;
+pub(crate) use self::topology::Topology;

@@ -54,13 +54,10 @@ impl Operand {
         self.parts.as_ref().map_or(ANY, |parts| parts.fingerprint(index))
     }
 
-    /// Part `index` of `count`, with its own layout if it has one.
+    /// A part with its own layout, if there are parts.
     #[inline(always)]
-    pub fn part(&self, index: usize, count: usize) -> Region {
-        match &self.parts {
-            Some(parts) => parts.region(&self.message, index),
-            None => self.region().slice(self.range(index, count)),
-        }
+    pub fn part(&self, index: usize) -> Option<Region> {
+        self.parts.as_ref().map(|parts| parts.region(&self.message, index))
     }
 
     /// The keys for `region`, which is this operand's `part` or a stretch of the whole, as it goes to

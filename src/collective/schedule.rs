@@ -1,19 +1,16 @@
-//! The terms in which an algorithm is written: steps on ranges of the stream, with no I/O in them.
-//!
-//! An algorithm posts the steps of a round and then waits for them all. The executor runs them on
-//! the transports, and the simulator runs the same code in virtual time.
+//! The terms in which an algorithm is written: ranges of the stream, and steps on them.
 
 use std::ops::Range;
-
-use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Buf {
     Input,
     Output,
-    /// A packed temporary, one segment long. Algorithms use 0 and 1, and the driver 2.
-    Temp(usize),
-    /// The part for a rank, with its own layout. It is always taken whole.
+    /// The route's packed temporary.
+    Temp,
+    /// One of an algorithm's two, each a segment long.
+    Spare(usize),
+    /// The part for a rank, with its own layout.
     InputPart(usize),
     OutputPart(usize),
 }
@@ -28,27 +25,26 @@ pub(super) struct Data {
 
 impl Buf {
     /// The first `len` bytes.
+    #[inline]
     pub fn first(self, len: usize) -> Data {
         Data { buf: self, start: 0, len }
     }
 }
 
 impl Data {
-    pub fn input_part(rank: usize) -> Self {
-        Buf::InputPart(rank).first(0)
+    #[inline]
+    pub fn shifted(self, by: usize) -> Self {
+        Self { start: self.start + by, ..self }
     }
 
-    pub fn output_part(rank: usize) -> Self {
-        Buf::OutputPart(rank).first(0)
-    }
-
+    #[inline]
     pub fn slice(self, range: Range<usize>) -> Self {
         Self { start: self.start + range.start, len: range.len(), ..self }
     }
 
     /// A temporary of this length that is not this one.
     pub fn spare(self) -> Self {
-        Buf::Temp(usize::from(self.buf == Buf::Temp(0))).first(self.len)
+        Buf::Spare(usize::from(self.buf == Buf::Spare(0))).first(self.len)
     }
 }
 
@@ -76,23 +72,8 @@ pub(super) enum Step {
     },
 }
 
-/// Runs the steps of one rank of a team. Messages from one rank to another match in order.
-pub(super) trait Runner {
-    fn rank(&self) -> usize;
-    fn size(&self) -> usize;
-    /// No step of a round writes what another of that round reads or writes.
-    fn post(&mut self, step: Step);
-    /// Ends the round.
-    async fn finish(&mut self) -> Result<()>;
-
-    async fn round<const N: usize>(&mut self, steps: [Step; N]) -> Result<()> {
-        steps.into_iter().for_each(|step| self.post(step));
-        self.finish().await
-    }
-}
-
 /// A stream cut into pieces of one length, but for the last. An empty stream has one empty piece.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Pieces {
     pub len: usize,
     pub piece: usize,

@@ -130,7 +130,7 @@ fn exchange<'a>(
 ) -> Transfers<'a> {
     let mut transfers = Transfers::new(group, pending, group.neighbour_context());
     let part = |operand: &Operand, index, rank, access| {
-        let region = operand.part(index, 0);
+        let region = operand.part(index).expect("a pattern has parts");
         (
             operand.fingerprint(index),
             Payload { keys: operand.keys(group, Some(rank), Some(index), &region, access), region },

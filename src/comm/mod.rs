@@ -23,7 +23,7 @@ pub use self::neighbours::Neighbours;
 use self::queue::Queue;
 pub use self::request::{Request, Storage};
 pub use self::scope::{Scope, Started, scope};
-use crate::collective::{Lane, Operand, Plan};
+use crate::collective::{Operand, Plan, State, Topology};
 use crate::counters::Counters;
 use crate::datatype::{View, ViewMut};
 use crate::engine::{Fabric, Group, Kind, Pending};
@@ -44,7 +44,8 @@ use crate::op::refuse_within_closure;
 pub struct Comm {
     group: Arc<Group>,
     /// `None` while requests have it, and after a failure.
-    lane: Option<Box<Lane>>,
+    state: Option<Box<State>>,
+    topology: Arc<Topology>,
     queue: Arc<Queue>,
     pending: Pending,
     /// How many communicators have been made from this one.
@@ -57,8 +58,13 @@ pub struct Comm {
 
 impl Comm {
     fn new(group: Group, chosen: Option<Chosen>) -> Self {
+        Self::on(Arc::new(Topology::of(&group)), group, chosen)
+    }
+
+    fn on(topology: Arc<Topology>, group: Group, chosen: Option<Chosen>) -> Self {
         Self {
-            lane: Some(Lane::new(&group)),
+            state: Some(State::new(&group, topology.clone())),
+            topology,
             group: Arc::new(group),
             queue: Arc::default(),
             pending: Pending::default(),
@@ -131,18 +137,18 @@ impl Comm {
 
     #[inline(always)]
     fn run_checked(&mut self, plan: &Plan) -> Result<()> {
-        let (mut lane, group) = (self.take_lane()?, &*self.group);
-        group.engine.block_on(lane.run(group, plan)).map_err(|error| group.fail(error))?;
-        self.lane = Some(lane);
+        let (mut state, group) = (self.take_state()?, &*self.group);
+        group.engine.block_on(state.run(group, plan)).map_err(|error| group.fail(error))?;
+        self.state = Some(state);
         Ok(())
     }
 
     /// Waits until the collectives that were started before have finished.
     #[inline(always)]
-    fn take_lane(&mut self) -> Result<Box<Lane>> {
+    fn take_state(&mut self) -> Result<Box<State>> {
         let group = &*self.group;
         group.check()?;
-        self.lane
+        self.state
             .take()
             .map_or_else(|| group.engine.block_on(self.queue.take(group, self.queue.ticket(None), None)), Ok)
     }
@@ -173,7 +179,8 @@ impl Comm {
 
     pub(crate) fn dup_plainly(&mut self) -> Result<Self> {
         let standing = self.reserve(0, Operand::default(), Operand::default())?;
-        Ok(Self::new(Group::new(self.group.engine.clone(), standing, self.group.members.clone()), self.chosen.clone()))
+        let group = Group::new(self.group.engine.clone(), standing, self.group.members.clone());
+        Ok(Self::on(self.topology.clone(), group, self.chosen.clone()))
     }
 
     /// Collectively ends the communicator, and fails if the ranks have differed in any call.
@@ -221,7 +228,7 @@ impl Drop for Comm {
     fn drop(&mut self) {
         if self.group.engine.is_inherited() {
             std::mem::forget((
-                self.lane.take(),
+                self.state.take(),
                 self.queue.clone(),
                 self.chosen.take(),
                 std::mem::take(&mut self.recovery),

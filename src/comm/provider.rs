@@ -1,6 +1,5 @@
 //! Starting a communicator's offload provider, on which all its ranks agree.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::Comm;
@@ -20,10 +19,8 @@ impl Comm {
     /// Collective. A communicator on one node has nothing to offload.
     pub(super) fn with_provider(mut self) -> Result<Self> {
         let (Some(chosen), group) = (self.chosen.clone(), self.group.clone()) else { return Ok(self) };
-        let mut seen = HashSet::new();
-        let is_first = |&rank: &u32| seen.insert(group.engine.nodes[rank as usize]);
-        let leaders: Arc<[u32]> = group.members.iter().copied().filter(is_first).collect();
-        if leaders.len() == 1 {
+        let leaders: Arc<[u32]> = self.topology.leaders().iter().map(|&rank| group.members[rank as usize]).collect();
+        if leaders.len() <= 1 {
             return Ok(self);
         }
         let standing = self.reserve(0, Operand::default(), Operand::default())?;
@@ -41,8 +38,8 @@ impl Comm {
         self.allreduce(&mut failed, Op::Min)?;
         if failed == u64::MAX {
             self.provider = Some(offload.name);
-            let lane = self.lane.as_mut().ok_or_else(|| Error::Failed("it was lost while it was made".into()))?;
-            lane.offload = Some(offload);
+            let state = self.state.as_mut().ok_or_else(|| Error::Failed("it was lost while it was made".into()))?;
+            state.offload = Some(offload);
             return Ok(self);
         }
         let mut why: [u8; 300] = fixed(&problem.map(|error| error.to_string()).unwrap_or_default());

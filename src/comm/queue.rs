@@ -1,6 +1,6 @@
-//! The turns in which a communicator's requests hold its lane.
+//! The turns in which a communicator's requests hold its collective state.
 //!
-//! A blocking call keeps the lane in the communicator, and so takes no lock while there are no requests.
+//! A blocking call keeps the state in the communicator, and so takes no lock while there are no requests.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -8,16 +8,16 @@ use std::task::Poll;
 
 use parking_lot::Mutex;
 
-use crate::collective::Lane;
+use crate::collective::State;
 use crate::engine::{Group, Signal, Unfinished};
 use crate::error::Result;
 
 #[derive(Default)]
-pub(super) struct Queue(Mutex<State>);
+pub(super) struct Queue(Mutex<Turns>);
 
 #[derive(Default)]
-struct State {
-    lane: Option<Box<Lane>>,
+struct Turns {
+    state: Option<Box<State>>,
     issued: u64,
     served: u64,
     /// The tickets of the tasks that sleep until their turn, with their keys, in order.
@@ -25,43 +25,43 @@ struct State {
 }
 
 impl Queue {
-    /// Joins the queue. The communicator hands in the lane if it has it.
-    pub fn ticket(&self, lane: Option<Box<Lane>>) -> u64 {
-        let mut state = self.0.lock();
-        state.lane = state.lane.take().or(lane);
-        state.issued += 1;
-        state.issued - 1
+    /// Joins the queue. The communicator hands in the state if it has it.
+    pub fn ticket(&self, state: Option<Box<State>>) -> u64 {
+        let mut turns = self.0.lock();
+        turns.state = turns.state.take().or(state);
+        turns.issued += 1;
+        turns.issued - 1
     }
 
-    /// Waits for a ticket's turn. The next has its turn when the lane is given back. A task sleeps meanwhile.
-    pub async fn take(&self, group: &Group, ticket: u64, task: Option<&Signal>) -> Result<Box<Lane>> {
+    /// Waits for a ticket's turn. The next has its turn when the state is given back. A task sleeps meanwhile.
+    pub async fn take(&self, group: &Group, ticket: u64, task: Option<&Signal>) -> Result<Box<State>> {
         let mut unfinished = Unfinished::new(group);
         unfinished.set(true);
-        let lane = poll_fn(|_| {
+        let state = poll_fn(|_| {
             group.check()?;
-            let state = &mut *self.0.lock();
-            if let Some(lane) = state.lane.take_if(|_| state.served == ticket) {
-                state.served += 1;
-                return Poll::Ready(Ok(lane));
+            let turns = &mut *self.0.lock();
+            if let Some(state) = turns.state.take_if(|_| turns.served == ticket) {
+                turns.served += 1;
+                return Poll::Ready(Ok(state));
             }
             if let Some(key) =
-                task.map(Signal::sleep).filter(|_| state.sleeping.back().is_none_or(|last| last.0 < ticket))
+                task.map(Signal::sleep).filter(|_| turns.sleeping.back().is_none_or(|last| last.0 < ticket))
             {
-                state.sleeping.push_back((ticket, key));
+                turns.sleeping.push_back((ticket, key));
             }
             Poll::Pending
         });
-        let lane = lane.await;
+        let state = state.await;
         unfinished.set(false);
-        lane
+        state
     }
 
-    pub fn give(&self, group: &Group, lane: Box<Lane>) {
-        let state = &mut *self.0.lock();
-        state.lane = Some(lane);
-        while let Some(&(_, key)) = state.sleeping.front().filter(|first| first.0 <= state.served) {
+    pub fn give(&self, group: &Group, state: Box<State>) {
+        let turns = &mut *self.0.lock();
+        turns.state = Some(state);
+        while let Some(&(_, key)) = turns.sleeping.front().filter(|first| first.0 <= turns.served) {
             group.engine.wake_task(key);
-            state.sleeping.pop_front();
+            turns.sleeping.pop_front();
         }
     }
 }

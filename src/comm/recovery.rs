@@ -83,9 +83,9 @@ impl Comm {
     fn agree(&mut self) -> Result<(Self, Shrinking)> {
         if self.recovery.unfinished.is_none() {
             // It counts as a collective, so that a rank which waits in another finds the mismatch.
-            if let Ok(lane) = self.take_lane() {
+            if let Ok(state) = self.take_state() {
                 self.group.begin(&Summary::new(Kind::Shrink, None, None, 0, ANY, 0));
-                self.lane = Some(lane);
+                self.state = Some(state);
             }
             self.recovery.count += 1;
         }

@@ -65,7 +65,7 @@ impl Operation {
         if self.task.is_running() {
             refuse!(Argument, "the request has been started already; wait for it before starting it again");
         }
-        self.task.start(self.queue.as_ref().map_or(0, |queue| queue.ticket(comm.lane.take())));
+        self.task.start(self.queue.as_ref().map_or(0, |queue| queue.ticket(comm.state.take())));
         Ok(())
     }
 
@@ -94,9 +94,9 @@ async fn serve_collective(plan: Plan, group: Arc<Group>, queue: Arc<Queue>, sign
     loop {
         let ticket = signal.started().await;
         let outcome = async {
-            let mut lane = queue.take(&group, ticket, Some(&signal)).await?;
-            lane.run(&group, &plan).await.map_err(|error| group.fail(error))?;
-            queue.give(&group, lane);
+            let mut state = queue.take(&group, ticket, Some(&signal)).await?;
+            state.run(&group, &plan).await.map_err(|error| group.fail(error))?;
+            queue.give(&group, state);
             Ok(Receipt::default())
         };
         signal.finish(outcome.await);

@@ -1,25 +1,13 @@
 //! The ranks of one communicator, and whether it has failed.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Engine, Standing, Summary, Wait, Waiting};
-use crate::descriptors;
+use super::{Engine, Standing, Summary};
 use crate::error::{Error, Result, warn};
-use crate::memory::Segment;
-use crate::transport::control::{Notice, Subject};
 
 /// The low bits of a context tell a communicator's kinds of traffic apart.
 const KINDS_OF_TRAFFIC: u64 = 4;
-
-/// A node's segments are handed down a tree of this many branches, which bounds a rank's connections.
-const HEIRS: usize = 32;
-
-/// Those of a node's `ranks`, which are in order, that get its segments from `rank`.
-pub(super) fn heirs(ranks: &[usize], rank: usize) -> &[usize] {
-    ranks[1..].chunks(HEIRS).nth(ranks.partition_point(|&other| other < rank)).unwrap_or_default()
-}
 
 /// It lives as long as the communicator or any request on it.
 pub(crate) struct Group {
@@ -92,6 +80,10 @@ impl Group {
         self.standing.context + 3
     }
 
+    pub fn as_owner(&self) -> Arc<dyn crate::transport::shm::Owner> {
+        self.standing.clone()
+    }
+
     /// Fails if the communicator has.
     #[inline]
     pub fn check(&self) -> Result<()> {
@@ -124,30 +116,6 @@ impl Group {
     #[inline]
     pub fn begin(&self, call: &Summary) -> u64 {
         self.standing.history.record(call)
-    }
-
-    /// Collective among `neighbours`, the ranks of this node: the first makes a segment, and all map it.
-    pub async fn share(&self, neighbours: &[usize], len: usize) -> Result<Segment> {
-        let (segment, descriptor) = match neighbours.partition_point(|&rank| rank < self.rank).checked_sub(1) {
-            None => Segment::create(len)?,
-            Some(before) => {
-                let giver = self.job_rank(neighbours[before / HEIRS]);
-                let look = || self.standing.boards.lock().remove(&giver).map_or(Wait::For(giver), Wait::Ready);
-                let descriptor = self.until(Waiting::Collective, look).await??;
-                (Segment::open(&descriptor)?, descriptor)
-            }
-        };
-        for &rank in heirs(neighbours, self.rank) {
-            let notice = Notice::new(Subject::Board, self.standing.context, ());
-            self.engine.control.pass(self.job_rank(rank), notice, descriptors::duplicate(&descriptor)?);
-        }
-        Ok(segment)
-    }
-
-    /// The heap of a rank of the job, which that rank has lent or is about to.
-    pub async fn heap_of(&self, job_rank: usize) -> Result<Arc<OwnedFd>> {
-        let look = || self.engine.health.heap_of(job_rank).map_or(Wait::For(job_rank), Wait::Ready);
-        self.until(Waiting::Collective, look).await?
     }
 }
 
@@ -187,6 +155,7 @@ impl Drop for Group {
         }
         self.fail_if_panicking();
         health.close(&self.standing);
+        self.engine.handouts.forget(self.standing.context);
         self.engine.endpoint.lock().purge(|context| health.is_open(context - context % KINDS_OF_TRAFFIC));
     }
 }

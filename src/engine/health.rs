@@ -15,9 +15,9 @@ use parking_lot::Mutex;
 
 use super::call::{History, Summary};
 use super::survivors::Meetings;
-use crate::error::{Error, Result};
-use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost};
-use crate::transport::shm::Waker;
+use crate::error::Error;
+use crate::transport::control::{Control, Event, Notice, Subject};
+use crate::transport::shm::{Owner, Waker};
 
 /// The part of a communicator that the control thread sees. It exists from before the call that
 /// makes the communicator, so a context that is not known is one that has closed.
@@ -28,8 +28,6 @@ pub(crate) struct Standing {
     pub(super) members: OnceLock<Arc<[u32]>>,
     pub(super) error: OnceLock<Error>,
     pub(super) history: History,
-    /// By sender. After a shrink, one may be from a rank that had other members in mind, and has died.
-    pub(super) boards: Mutex<HashMap<usize, Result<OwnedFd>>>,
     /// The ranks that have closed it, and how many packets each had sent here by then.
     pub(super) closed: Mutex<HashMap<usize, u64>>,
     /// The ranks that had yet to reach this rank's call when they last answered.
@@ -38,6 +36,12 @@ pub(crate) struct Standing {
     pub(super) is_reported: AtomicBool,
     /// Whether this rank has begun to shrink it. Its failure then explains no later one.
     pub(super) is_shrunk: AtomicBool,
+}
+
+impl Owner for Standing {
+    fn has_failed(&self) -> bool {
+        self.error.get().is_some()
+    }
 }
 
 #[derive(Default)]
@@ -51,9 +55,6 @@ struct State {
     asked: HashSet<usize>,
     /// The ranks to which a link has broken.
     broken: HashMap<usize, Error>,
-    heaps: HashMap<usize, Result<Arc<OwnedFd>>>,
-    /// The ranks that have been given this rank's heap.
-    lent_to: HashSet<usize>,
     /// What keeps this rank from connecting to others, while it does.
     shortage: Option<Error>,
 }
@@ -61,8 +62,6 @@ struct State {
 pub(crate) struct Health {
     control: Arc<Control>,
     waker: Arc<Waker>,
-    /// The ranks that get the node's waker from this one.
-    heirs: Vec<usize>,
     inbox: Arc<SegQueue<Event>>,
     packets_out: Arc<[AtomicU64]>,
     state: Mutex<State>,
@@ -131,12 +130,11 @@ impl Health {
     pub fn new(
         control: Arc<Control>,
         waker: Arc<Waker>,
-        heirs: Vec<usize>,
         inbox: Arc<SegQueue<Event>>,
         packets_out: Arc<[AtomicU64]>,
     ) -> Self {
         let (state, meetings, progress_thread) = Default::default();
-        Self { control, waker, heirs, inbox, packets_out, state, meetings, progress_thread }
+        Self { control, waker, inbox, packets_out, state, meetings, progress_thread }
     }
 
     pub fn open(&self, context: u64) -> Arc<Standing> {
@@ -261,24 +259,6 @@ impl Health {
         }
     }
 
-    pub(super) fn hand_down_waker(&self, descriptor: &OwnedFd) -> Result<()> {
-        let pass = |rank, copy| self.control.pass(rank, Notice::new(Subject::Waker, 0, ()), copy);
-        self.heirs.iter().try_for_each(|&rank| crate::descriptors::duplicate(descriptor).map(|copy| pass(rank, copy)))
-    }
-
-    /// Gives this process's heap to a rank of the node, once.
-    pub fn lend_heap(&self, rank: usize) -> Result<()> {
-        if self.state.lock().lent_to.insert(rank) {
-            self.control.pass(rank, Notice::new(Subject::Heap, 0, ()), crate::memory::heap::descriptor()?);
-        }
-        Ok(())
-    }
-
-    /// The heap of a rank of the node, once it has come.
-    pub fn heap_of(&self, rank: usize) -> Option<Result<Arc<OwnedFd>>> {
-        self.state.lock().heaps.get(&rank).cloned()
-    }
-
     /// Runs on the control thread.
     pub(super) fn hear(&self, event: Event) {
         match event {
@@ -304,14 +284,6 @@ impl Health {
                 self.inbox.push(Event::Notice { from, notice, descriptor });
                 self.wake_here();
             }
-            (Some(Subject::Board), Some(standing)) => {
-                drop(standing.boards.lock().insert(from, descriptor.ok_or_else(descriptor_lost)))
-            }
-            (Some(Subject::Heap), _) => {
-                drop(self.state.lock().heaps.insert(from, descriptor.map(Arc::new).ok_or_else(descriptor_lost)))
-            }
-            // With no waker, sleeps end by their time limit alone.
-            (Some(Subject::Waker), _) => drop(descriptor.map(|it| self.waker.open(&it).and(self.hand_down_waker(&it)))),
             (Some(Subject::Waiting), standing) => self.answer(from, &notice, standing.as_deref()),
             (Some(Subject::Alive), standing) => {
                 if let Some(mut behind) = standing.as_ref().map(|standing| standing.behind.lock()) {

@@ -3,6 +3,7 @@
 mod agreement;
 mod call;
 mod group;
+mod handouts;
 mod health;
 mod progress;
 mod stall;
@@ -24,23 +25,24 @@ use self::health::Health;
 pub(crate) use self::health::{Standing, fixed, unfixed};
 pub(crate) use self::progress::AWAKE;
 pub(crate) use self::stall::{Wait, Waiting};
-pub(crate) use self::startup::Devices;
 pub use self::startup::Fabric;
+pub(crate) use self::startup::{Devices, Place};
 pub(crate) use self::survivors::Shrinking;
 pub(crate) use self::task::{Signal, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
 pub use self::wait::Idle;
+pub(crate) use self::wait::give_way;
 pub(crate) use self::witness::Witness;
 use crate::counters::{Ledger, Tally};
 use crate::datatype::Region;
 use crate::error::Result;
 use crate::fork::Process;
-use crate::memory::{Access, Cache, Keys, Registrar, Registration, heap};
+use crate::memory::{Access, Cache, Keys, Registrar, Registration, Scratches, heap};
 use crate::p2p::Endpoint;
 use crate::settings::Settings;
 use crate::sge::Policy;
 use crate::transport::control::{self, Control};
-use crate::transport::shm::Waker;
+use crate::transport::shm::{Stock, Waker};
 use crate::transport::verbs::{Choice, Rails};
 
 pub(crate) struct Engine {
@@ -48,6 +50,8 @@ pub(crate) struct Engine {
     pub settings: Settings,
     /// The node of each rank of the job.
     pub nodes: Arc<[u32]>,
+    /// Where on its node each runs.
+    pub places: Vec<Place>,
     pub fabric: Fabric,
     pub ledger: Ledger,
     pub control: Arc<Control>,
@@ -55,10 +59,12 @@ pub(crate) struct Engine {
     pub health: Arc<Health>,
     /// Whether this host has more ranks than CPUs for them, so that spinning would only be in the way.
     pub crowded: bool,
-    /// The piece in which long messages go through the board. The ranks of a host agree on it.
-    pub node_segment: usize,
-    /// The slots that each rank has on a board.
-    pub node_slots: usize,
+    /// The slots of a post in a long message: 1, 2 or 4. The ranks of a host agree on it.
+    pub post_width: usize,
+    /// What this rank has for boards, unless it is alone on its node.
+    pub stock: Option<Arc<Stock>>,
+    pub scratches: Scratches,
+    handouts: Arc<handouts::Handouts>,
     /// An output this long is stored past the cache. Between nodes none is, since algorithms read it again.
     pub streamed_from: usize,
     /// On verbs, the port on which this rank reaches every other.

@@ -128,8 +128,8 @@ impl Group {
         Err(self.fail(error))
     }
 
-    /// Fails the communicator over a transfer's error. A link also breaks, and a window goes, when its
-    /// peer leaves because of an earlier failure, so word of that gets some time to come first.
+    /// Fails the communicator over a transfer's error. A link also breaks, and a window or a post goes,
+    /// when its peer leaves because of an earlier failure, so word of that gets some time to come first.
     #[cold]
     pub async fn fail_transfer(&self, error: Error) -> Error {
         if let Error::RankLost { rank, .. } = error {
@@ -139,16 +139,6 @@ impl Group {
             let _ = self.until(Waiting::In("a transfer that has broken off"), look).await;
         }
         self.fail(error)
-    }
-
-    /// The error with which a rank of the node has left a call. Shared memory shows that it has, before word of why comes.
-    #[cold]
-    pub fn why_left(&self, rank: usize) -> Error {
-        let deadline = Instant::now() + self.engine.settings.stall;
-        while self.standing.error.get().is_none() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_micros(100));
-        }
-        self.fail(Error::RankLost { rank, how: "left the call with an error".into() })
     }
 
     /// Warns or fails when the time for either has come.

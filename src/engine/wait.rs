@@ -54,6 +54,12 @@ pub enum Idle {
 
 pub(crate) type Hook = std::sync::Arc<dyn Fn() -> Idle + Send + Sync>;
 
+/// Lets the wait loop take a turn, within an operation that could have gone on.
+pub(crate) fn give_way() -> impl Future<Output = ()> {
+    ADVANCED.set(true);
+    futures_lite::future::yield_now()
+}
+
 impl Engine {
     /// Runs an operation to its end.
     #[inline]

@@ -5,6 +5,7 @@ mod cache;
 pub(crate) mod heap;
 mod inheritance;
 mod kept;
+mod scratch;
 mod segment;
 mod unmapping;
 
@@ -15,7 +16,8 @@ pub(crate) use std::sync::atomic::{AtomicU64 as Word, fence};
 
 pub use self::buffer::Buffer;
 pub(crate) use self::cache::{Cache, Keys};
-pub(crate) use self::segment::Segment;
+pub(crate) use self::scratch::{Scratch, Scratches};
+pub(crate) use self::segment::{Mapping, Segment, anonymous_file, check_file_size};
 use crate::error::Result;
 
 /// What a device may do to registered memory.

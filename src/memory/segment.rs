@@ -19,15 +19,30 @@ pub(crate) struct Segment {
     process: Process,
 }
 
+/// A segment with its region, which are kept together.
+pub(crate) struct Mapping {
+    pub region: Region,
+    pub segment: Segment,
+}
+
+impl Mapping {
+    /// # Safety
+    /// A protocol keeps any process from writing bytes while another reads or writes them.
+    pub unsafe fn new(segment: Segment) -> Self {
+        // SAFETY: the caller's promise, and the region goes with the segment.
+        Self { region: unsafe { segment.region() }, segment }
+    }
+}
+
 /// A file in memory, which is not charged to `/dev/shm`.
-pub(super) fn anonymous_file(len: usize) -> Result<File> {
+pub(crate) fn anonymous_file(len: usize) -> Result<File> {
     let file =
         File::from(descriptors::open("create shared memory", || Ok(memfd_create("zcoll", MFdFlags::MFD_CLOEXEC)?))?);
     grow(&file, len).map(|()| file)
 }
 
 /// Past the limit on a file's size the kernel would end the process, with no message.
-pub(super) fn grow(file: &File, len: usize) -> Result<()> {
+pub(crate) fn check_file_size(len: usize) -> Result<()> {
     let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE).cannot("read the limit on file sizes")?;
     if len as u64 > limit {
         refuse!(
@@ -35,6 +50,11 @@ pub(super) fn grow(file: &File, len: usize) -> Result<()> {
             "cannot create {len} bytes of shared memory: the file size limit is {limit} bytes; raise `ulimit -f`"
         );
     }
+    Ok(())
+}
+
+pub(super) fn grow(file: &File, len: usize) -> Result<()> {
+    check_file_size(len)?;
     file.set_len(len as u64).cannot(format_args!("create {len} bytes of shared memory"))
 }
 

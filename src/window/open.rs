@@ -35,7 +35,7 @@ async fn connect<T: Pod + Send>(group: &Arc<Group>, buffer: Buffer<T>, cards: &[
     let neighbours: Vec<_> =
         (0..group.size()).filter(|&rank| engine.nodes[group.job_rank(rank)] == engine.nodes[engine.rank]).collect();
     for &rank in neighbours.iter().filter(|&&rank| rank != group.rank) {
-        engine.health.lend_heap(group.job_rank(rank))?;
+        group.lend_heap(group.job_rank(rank))?;
     }
     let shares = Arc::new(group.share(&neighbours, neighbours.len() * SHARE).await?);
     let mut targets = Vec::new();

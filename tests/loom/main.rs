@@ -8,10 +8,9 @@ mod stand_ins;
 #[allow(dead_code)]
 #[path = "../../src/transport/shm"]
 mod shm {
-    pub use crate::stand_ins::Waker;
     pub const LINE: usize = 128;
 
-    pub mod board;
+    pub mod cells;
     pub mod latch;
     pub mod ring;
     mod store_policy;
@@ -23,10 +22,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
 
-use self::shm::board::{Board, Post, Stamp};
+use self::shm::cells::{CELLS, Cells, Post, Stamp};
 use self::shm::latch::{Latch, Refusal};
 use self::shm::ring::{self, Ring};
-use self::stand_ins::{Region, Segment, Word, convertor, datatype, memory, transport};
+use self::stand_ins::{Mapping, Segment, Word, convertor, memory, transport};
 
 /// Stands for memory that is read and written with no atomics. Loom fails any race on it.
 #[derive(Clone, Default)]
@@ -54,9 +53,13 @@ fn wait<T>(mut look: impl FnMut() -> Option<T>) -> T {
     std::iter::repeat_with(|| look().ok_or_else(yield_now).ok()).flatten().next().unwrap()
 }
 
-fn boards() -> [Board; 2] {
-    let segment = Segment::new(Board::bytes_for(2, 0));
-    [0, 1].map(|me| Board::new(segment.clone(), me, 2, Arc::default()))
+/// Two ranks' cells on one board, each twice: for its owner, and for the other rank.
+fn cells() -> [[Cells; 2]; 2] {
+    [0, 1].map(|_| {
+        let cells = Cells { mapping: Arc::new(Mapping { segment: Segment::new(Cells::BYTES) }), at: 0, key: 7 };
+        cells.open();
+        [cells.clone(), cells]
+    })
 }
 
 #[test]
@@ -81,42 +84,63 @@ fn a_ring_hands_over_each_packet_and_then_its_slot() {
 #[test]
 fn a_board_hands_over_each_post_and_then_its_cell() {
     loom::model(|| {
-        // The second round is the first that has the same cell.
-        let rounds = [0, (1..).find(|&round| Board::room_for(round + 1) > 0).unwrap()];
-        let ([mut writer, mut reader], payload) = (boards(), Plain::default());
+        let ([[poster, posts], [reader, count]], payload) = (cells(), Plain::default());
         let written = payload.clone();
+        // The second round is the first that has the same cell.
         let thread = spawn(move || {
-            for round in rounds {
-                wait(|| writer.laggard(Board::room_for(round + 1)).is_none().then_some(()));
+            for round in [0, CELLS] {
+                wait(|| (count.done() + CELLS > round).then_some(()));
                 written.write(round);
-                writer.post(round, Stamp { digest: round + 5, signature: round + 6 }, &Region, 0..8);
+                poster.publish(round, Stamp { digest: round + 5, signature: round + 6 }, Post::Inline);
             }
         });
-        for round in rounds {
-            let (stamp, _) = wait(|| reader.peek(0, round));
+        for round in [0, CELLS] {
+            let (stamp, _) = wait(|| posts.peek(round));
             assert_eq!([payload.read(), stamp.digest, stamp.signature], [round, round + 5, round + 6]);
-            reader.done_until(round + 1);
+            reader.set_done(round + 1);
         }
         thread.join().unwrap();
     });
 }
 
 #[test]
-fn a_reader_never_accepts_what_a_lender_wrote_after_failing() {
+fn a_reader_never_accepts_what_was_written_after_a_post_was_taken_back() {
     loom::model(|| {
         // Here the race is allowed, and what counts is that it is noticed.
-        let ([mut lender, reader], memory) = (boards(), Arc::new(Word::new(1)));
+        let ([[poster, posts], _], memory) = (cells(), Arc::new(Word::new(1)));
         let owned = memory.clone();
         let thread = spawn(move || {
-            lender.publish(0, Stamp::default(), Post::Lent { offset: 3, len: 4 });
-            drop(lender);
+            poster.publish(0, Stamp::default(), Post::Lent { offset: 3, len: 4 });
+            poster.revoke();
             owned.store(2, Relaxed);
+            let next = Cells { key: 9, ..poster };
+            next.open();
+            next.publish(0, Stamp::default(), Post::Lent { offset: 5, len: 6 });
         });
-        assert!(matches!(wait(|| reader.peek(0, 0)).1, Post::Lent { offset: 3, len: 4 }));
-        let seen = memory.load(Relaxed);
-        assert!(seen == 1 || !reader.loan_held(0));
+        if let Some((_, post)) = posts.peek(0) {
+            assert!(matches!(post, Post::Lent { offset: 3, len: 4 }));
+            let seen = memory.load(Relaxed);
+            assert!(seen == 1 || !posts.held());
+        }
         thread.join().unwrap();
     });
+}
+
+#[test]
+fn slots_go_to_another_board_only_when_their_reader_has_finished_or_closed() {
+    for closes in [false, true] {
+        loom::model(move || {
+            let ([_, [reader, watched]], slot) = (cells(), Plain::default());
+            let read = slot.clone();
+            let thread = spawn(move || {
+                assert_eq!(read.read(), 0);
+                if closes { reader.close() } else { reader.set_done(1) }
+            });
+            wait(|| watched.is_past(1).then_some(()));
+            slot.write(1);
+            thread.join().unwrap();
+        });
+    }
 }
 
 #[test]

@@ -7,16 +7,10 @@ use std::sync::Arc;
 pub use loom::sync::atomic::{AtomicU64 as Word, fence};
 
 pub mod memory {
-    pub use super::{Segment, Word, fence};
-}
-
-pub mod datatype {
-    pub use super::Region;
+    pub use super::{Mapping, Segment, Word, fence};
 }
 
 pub mod convertor {
-    pub type Place<'a> = (&'a super::Region, usize);
-
     pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
         to.copy_from_slice(from);
     }
@@ -30,21 +24,8 @@ pub mod transport {
     pub type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 }
 
-#[derive(Default)]
-pub struct Waker;
-
-impl Waker {
-    pub fn wake(&self) {}
-}
-
-pub struct Region;
-
-impl Region {
-    pub fn pack(&self, _at: usize, _packed: &mut [u8]) {}
-
-    pub fn as_run(&self, _range: std::ops::Range<usize>) -> Option<*mut u8> {
-        None
-    }
+pub struct Mapping {
+    pub segment: Segment,
 }
 
 /// Loom's atomics are dear, so there are only this many at the start of each half of a segment.
@@ -80,9 +61,5 @@ impl Segment {
     pub fn words<const N: usize>(&self, offset: usize) -> &[Word; N] {
         let start = if offset < self.len() / 2 { 0 } else { self.len() / 2 };
         self.0.words[&start][(offset - start) / 8..].first_chunk().unwrap()
-    }
-
-    pub unsafe fn region(&self) -> Region {
-        Region
     }
 }

@@ -7,6 +7,7 @@ mod explain;
 mod info;
 mod job;
 mod pack;
+mod plan;
 mod run;
 mod tune;
 
@@ -38,6 +39,8 @@ enum Command {
     Check(check::Args),
     /// Measure thresholds, segment sizes and algorithm switch points, and write them to a file
     Tune(tune::Args),
+    /// Show the stages of a collective on a cluster of any shape, and their modelled cost
+    Plan(plan::Args),
     /// Show this host's devices, ports, limits, CPU features and settings, and what will hurt
     Info(info::Args),
 }
@@ -49,6 +52,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Check(args) => check::main(&args),
         Command::Tune(args) => tune::main(&args),
         Command::Explain(args) => explain::main(&args).map(|()| ExitCode::SUCCESS),
+        Command::Plan(args) => plan::main(&args).map(|()| ExitCode::SUCCESS),
         Command::Pack(args) => pack::pack(&args).map(|()| ExitCode::SUCCESS),
         Command::Unpack(args) => pack::unpack(&args).map(|()| ExitCode::SUCCESS),
         Command::Info(args) => info::main(&args).map(|()| ExitCode::SUCCESS),

@@ -1,262 +1,343 @@
-//! Runs the real schedules for any number of ranks, in virtual time.
+//! Runs the real routes and algorithms for any number of ranks, in virtual time.
 //!
-//! Each rank has one link in and one out. A short message leaves when it is posted. A long one
-//! waits for its receive, and for an announcement and an answer. Every latency is stretched by a
-//! seeded random factor. When data is carried, each byte of the stream is one cell.
+//! It implements the media and nothing else, so every stage that runs in a job runs here. With an op it carries
+//! the bytes too. It panics on a deadlock, a message left over, or a breach of a medium's rules.
 
+mod boards;
+pub mod forecast;
+mod network;
+#[cfg(test)]
 mod tests;
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BinaryHeap, HashMap};
 use std::future::poll_fn;
-use std::ops::Range;
 use std::task::{Context, Poll, Waker};
 
-use super::schedule::{Buf, Data, Runner, Step};
-use super::select::Model;
+use super::medium::{ENTRY, Entry, Memory};
+use super::model::{Model, Terms};
+use super::outline::{Outline, Side};
+use super::pipeline::Pipeline;
+use super::route::{Pass, Route};
+use super::schedule::{Buf, Data};
+use super::topology::{Arrangement, Site, Topology};
+use crate::datatype::signature::ANY;
+use crate::engine::{Kind, Place};
 use crate::error::Result;
+use crate::settings::Settings;
+use crate::transport::shm::SLOT;
+use crate::transport::verbs::Rails;
 
-type Cell = u64;
+/// Nanoseconds for a core to copy a byte, for a post to become visible, and for a rank to look at one.
+const PER_COPIED_BYTE: f64 = 0.04;
+const POST_LATENCY: f64 = 100.0;
+const PER_POST_READ: f64 = 20.0;
 
-#[derive(Clone, Copy)]
-struct Network {
+/// Combines two units.
+type Op = fn(&[u8], &[u8], &mut [u8]);
+
+struct Cluster {
+    sites: Vec<Site>,
+    topology: Topology,
+    settings: Settings,
     model: Model,
+    slot: usize,
     /// With `None`, no message leaves before its receive is posted, which is the worst case for deadlock.
     eager: Option<usize>,
     /// A latency is stretched by up to this many times itself.
     jitter: f64,
     seed: u64,
-    /// The length of each part, for the algorithms that have parts.
-    part: usize,
+    /// Whether the inputs and outputs can be lent, and whether they are scattered.
+    lends: bool,
+    is_scattered: bool,
     /// Without an op, no data is carried.
-    op: Option<fn(Cell, Cell) -> Cell>,
+    op: Option<Op>,
 }
 
-/// A send that has not met its receive.
-struct Sent {
-    from: usize,
-    range: (usize, Range<usize>),
-    posted: f64,
-    /// For an eager message, its cells and when it left.
-    eager: Option<(Vec<Cell>, f64)>,
+impl Cluster {
+    /// Rank `i` is on `nodes[i]`. The settings may pretend domains.
+    fn new(nodes: &[u32], rails: u32, settings: Settings, model: Model) -> Self {
+        let (rails, places) = (Rails::deal(nodes, |_| 0, u8::MAX >> (8 - rails)), Place::pretended(nodes, &settings));
+        let site = |rank: usize| Site {
+            node: nodes[rank],
+            place: places.as_ref().map_or(Place::default(), |all| all[rank]),
+            rail: rails[rank],
+        };
+        let sites: Vec<_> = (0..nodes.len()).map(site).collect();
+        let (topology, eager) = (Topology::new(sites.clone()), Some(model.eager));
+        Self {
+            sites,
+            topology,
+            settings,
+            model,
+            slot: SLOT,
+            eager,
+            jitter: 0.0,
+            seed: 0,
+            lends: false,
+            is_scattered: false,
+            op: None,
+        }
+    }
+
+    /// A call at root 0 in which each rank has `block` bytes, or has that many for each rank.
+    fn outline(&self, kind: Kind, rank: usize, block: usize, unit: usize) -> Outline<'_> {
+        use Kind::*;
+        let size = self.sites.len();
+        let [input, output] = match kind {
+            Gather | Gatherv | Allgather | Allgatherv => [block, size * block],
+            Scatter | Scatterv | ReduceScatter | ReduceScatterv => [size * block, block],
+            Alltoall | Alltoallv => [size * block; 2],
+            _ => [block; 2],
+        };
+        let side = |buf: Buf, len| Side { data: buf.first(len), parts: None };
+        let (input, output) =
+            (side(if kind == Bcast { Buf::Output } else { Buf::Input }, input), side(Buf::Output, output));
+        let terms = Terms { settings: &self.settings, model: &self.model, slot: self.slot, width: 4 };
+        Outline { kind, rank, size, root: 0, input, output, unit, is_commutative: true, signature: ANY, terms }
+    }
+}
+
+/// A moment in a rank's work, and the longest chain of messages and posts that has led to it.
+#[derive(Clone, Copy, Default)]
+struct Moment {
+    time: f64,
+    rounds: usize,
+}
+
+impl Moment {
+    fn meet(&mut self, other: Self) {
+        (self.time, self.rounds) = (self.time.max(other.time), self.rounds.max(other.rounds));
+    }
 }
 
 #[derive(Default)]
 struct Rank {
-    /// The input, the output and the temporaries.
-    memory: [Vec<Cell>; 4],
-    now: f64,
-    /// When the steps of this round that have been matched will be over, and how many have not been.
-    busy_until: f64,
-    unmatched: usize,
-    is_waiting: bool,
-    link_out_free: f64,
-    link_in_free: f64,
-    arrived: VecDeque<Sent>,
-    receives: VecDeque<(usize, Step)>,
-    /// What this round's steps touch, and whether they write it.
-    touched: Vec<(usize, Range<usize>, bool)>,
-    bytes_sent: usize,
-    rounds: usize,
+    /// The input, the output, the temporary and the two spares.
+    memory: [Vec<u8>; 5],
+    /// Of the work on the node, and while the two overlap, of that on the network.
+    clocks: [Moment; 2],
+    is_overlapped: bool,
+    is_in_word_pass: bool,
+    port: network::Port,
+    posts_read: usize,
+    /// The shortest stretch of other ranks' posts that it has reduced.
+    shortest_share: Option<usize>,
+    /// The stages of the call itself.
+    route: Route,
 }
 
-struct World {
-    network: Network,
+struct World<'a> {
+    cluster: &'a Cluster,
     rng: fastrand::Rng,
     ranks: Vec<Rank>,
-    /// The ranks that can go on, by the bits of their time, which order as the times do.
-    ready: BinaryHeap<Reverse<(u64, usize)>>,
+    boards: Vec<boards::Board>,
+    board_of: HashMap<(Arrangement, u32), usize>,
+    links: Vec<network::Link>,
+    /// The latest time at which a rank has been woken.
+    now: f64,
+    /// The ranks to wake, by the bits of their time, which order as the times do.
+    due: BinaryHeap<Reverse<(u64, usize)>>,
 }
 
-impl World {
-    fn locate(&self, data: Data) -> (usize, Range<usize>) {
-        let part = |rank: usize| rank * self.network.part..(rank + 1) * self.network.part;
-        match data.buf {
-            Buf::Input => (0, data.start..data.start + data.len),
-            Buf::Output => (1, data.start..data.start + data.len),
-            Buf::Temp(index) => (2 + index, data.start..data.start + data.len),
-            Buf::InputPart(rank) => (0, part(rank)),
-            Buf::OutputPart(rank) => (1, part(rank)),
+/// Where some data lies in a rank's memory.
+#[derive(Clone, Copy, Debug, Default)]
+struct Spot {
+    buffer: usize,
+    start: usize,
+    len: usize,
+}
+
+impl World<'_> {
+    fn wake(&mut self, rank: usize, time: f64) {
+        self.due.push(Reverse((time.to_bits(), rank)));
+    }
+
+    fn stretched(&mut self, latency: f64) -> f64 {
+        if self.cluster.jitter == 0.0 { latency } else { latency * (1.0 + self.cluster.jitter * self.rng.f64()) }
+    }
+
+    fn read(&self, rank: usize, Spot { buffer, start, len }: Spot) -> Vec<u8> {
+        if self.cluster.op.is_some() && len > 0 {
+            self.ranks[rank].memory[buffer][start..start + len].to_vec()
+        } else {
+            Vec::new()
         }
     }
 
-    fn read(&self, rank: usize, (buffer, range): (usize, Range<usize>)) -> Vec<Cell> {
-        self.network.op.map_or(Vec::new(), |_| self.ranks[rank].memory[buffer][range].to_vec())
-    }
-
-    fn write(&mut self, rank: usize, data: Data, cells: &[Cell]) {
-        let (buffer, range) = self.locate(data);
-        if self.network.op.is_some() {
-            self.ranks[rank].memory[buffer][range].copy_from_slice(cells);
+    fn write(&mut self, rank: usize, Spot { buffer, start, len }: Spot, bytes: &[u8]) {
+        if self.cluster.op.is_some() && len > 0 {
+            assert!(buffer != 0, "rank {rank} writes its input");
+            self.ranks[rank].memory[buffer][start..start + len].copy_from_slice(bytes);
         }
     }
 
-    fn latency(&mut self) -> f64 {
-        self.network.model.latency * (1.0 + self.network.jitter * self.rng.f64())
+    fn combined(&self, rank: usize, unit: usize, left: &[u8], right: &[u8]) -> Vec<u8> {
+        let longest: Op =
+            |a, b, to| to.copy_from_slice(std::cmp::max_by_key(a, b, |word| bytemuck::pod_read_unaligned::<u64>(word)));
+        let op = self.cluster.op.filter(|_| !self.ranks[rank].is_in_word_pass).unwrap_or(longest);
+        assert!(left.len() == right.len() && left.len().is_multiple_of(unit), "rank {rank} cuts an element");
+        let mut result = vec![0; left.len()];
+        result.chunks_mut(unit).zip(left.chunks(unit).zip(right.chunks(unit))).for_each(|(to, (a, b))| op(a, b, to));
+        result
     }
+}
 
-    /// Checks that the steps of a round keep out of each other's way.
-    fn touch(&mut self, rank: usize, uses: &[(Data, bool)]) {
-        let earlier = self.ranks[rank].touched.len();
-        for &(data, writes) in uses {
-            let ((buffer, range), touched) = (self.locate(data), &mut self.ranks[rank].touched);
-            let collides = |other: &(usize, Range<usize>, bool)| {
-                other.0 == buffer && (writes || other.2) && range.start.max(other.1.start) < range.end.min(other.1.end)
-            };
-            assert!(!touched[..earlier].iter().any(collides), "rank {rank} has two steps on {data:?} in one round");
-            touched.push((buffer, range, writes));
-        }
-    }
+/// One rank's hold on the world, for its boards or for the network.
+#[derive(Clone, Copy)]
+struct Handle<'a, 'world> {
+    world: &'a RefCell<World<'world>>,
+    call: &'a Outline<'a>,
+    /// The board of the stage that is running, and the rank's place on it.
+    board: usize,
+    place: usize,
+}
 
-    fn post(&mut self, rank: usize, step: Step) {
-        match step {
-            Step::Copy { to, from } if to == from => {}
-            Step::Copy { to, from } => {
-                self.touch(rank, &[(from, false), (to, true)]);
-                self.write(rank, to, &self.read(rank, self.locate(from)));
-            }
-            Step::Send { to, data } => {
-                self.touch(rank, &[(data, false)]);
-                let range = self.locate(data);
-                let cells =
-                    self.network.eager.filter(|&limit| range.1.len() <= limit).map(|_| self.read(rank, range.clone()));
-                let sender = &mut self.ranks[rank];
-                sender.bytes_sent += range.1.len();
-                sender.unmatched += usize::from(cells.is_none());
-                let eager = cells.map(|cells| {
-                    let left = sender.now.max(sender.link_out_free);
-                    sender.link_out_free = left + range.1.len() as f64 * self.network.model.per_byte;
-                    sender.busy_until = sender.busy_until.max(sender.link_out_free);
-                    (cells, left)
-                });
-                let sent = Sent { from: rank, range, posted: sender.now, eager };
-                let receives = &mut self.ranks[to].receives;
-                match receives.iter().position(|receive| receive.0 == rank).and_then(|index| receives.remove(index)) {
-                    Some((_, receive)) => self.deliver(sent, to, receive),
-                    None => self.ranks[to].arrived.push_back(sent),
-                }
-            }
-            Step::Receive { from, data: into } | Step::Fold { from, into, .. } => {
-                let own = if let Step::Fold { own, .. } = step { own } else { into };
-                self.touch(rank, &[(own, false), (into, true)]);
-                let Rank { arrived, receives, unmatched, .. } = &mut self.ranks[rank];
-                *unmatched += 1;
-                match arrived.iter().position(|sent| sent.from == from).and_then(|index| arrived.remove(index)) {
-                    Some(sent) => self.deliver(sent, rank, step),
-                    None => receives.push_back((from, step)),
-                }
-            }
-        }
-    }
-
-    fn deliver(&mut self, Sent { from, range, posted, eager }: Sent, to: usize, receive: Step) {
-        let (len, model, is_eager) = (range.1.len(), self.network.model, eager.is_some());
-        let (mut cells, left) = eager.unwrap_or_else(|| {
-            let cleared = (posted + self.latency()).max(self.ranks[to].now) + self.latency();
-            (self.read(from, range), cleared.max(self.ranks[from].link_out_free))
-        });
-        let sent = left.max(self.ranks[to].link_in_free) + len as f64 * model.per_byte;
-        self.ranks[to].link_in_free = sent;
-        let mut done = sent + self.latency();
-        if !is_eager {
-            self.ranks[from].link_out_free = sent;
-            self.settle(from, done);
-        }
-        let (Step::Receive { data: into, .. } | Step::Fold { into, .. }) = receive else {
-            unreachable!("only receives are queued")
+impl Handle<'_, '_> {
+    fn spot(&self, Data { buf, start, len }: Data) -> Spot {
+        let Outline { input, output, size, .. } = self.call;
+        let (buffer, offset) = match buf {
+            Buf::Input => (0, 0),
+            Buf::Output => (1, 0),
+            Buf::Temp => (2, 0),
+            Buf::Spare(index) => (3 + index, 0),
+            Buf::InputPart(rank) => (0, input.start(rank, *size)),
+            Buf::OutputPart(rank) => (1, output.start(rank, *size)),
         };
-        assert_eq!(self.locate(into).1.len(), len, "ranks {from} and {to} differ on a message's length");
-        if let Step::Fold { own, incoming_first, .. } = receive {
-            done = done.max(self.ranks[to].now) + len as f64 * model.per_reduced_byte;
-            for ((cell, own), op) in
-                cells.iter_mut().zip(self.read(to, self.locate(own))).zip(self.network.op.iter().cycle())
-            {
-                *cell = if incoming_first { op(*cell, own) } else { op(own, *cell) };
-            }
+        Spot { buffer, start: offset + start, len }
+    }
+
+    fn spend(&self, world: &mut World, time: f64) {
+        world.ranks[self.call.rank].clocks[0].time += time;
+    }
+
+    /// Waits until `look` has a value. When it has none, it has arranged to be woken.
+    fn until<T>(&self, mut look: impl FnMut(&mut World) -> Option<T>) -> impl Future<Output = T> {
+        poll_fn(move |_| look(&mut self.world.borrow_mut()).map_or(Poll::Pending, Poll::Ready))
+    }
+}
+
+impl Memory for Handle<'_, '_> {
+    fn copy(&mut self, to: Data, from: Data) {
+        self.copy_rows(to, from, 1, [0; 2]);
+    }
+
+    fn copy_rows(&mut self, to: Data, from: Data, rows: usize, strides: [usize; 2]) {
+        let (world, rank) = (&mut *self.world.borrow_mut(), self.call.rank);
+        assert_eq!(to.len, from.len, "rank {rank} copies {from:?} to {to:?}");
+        // A row takes at least a cache line's time.
+        self.spend(world, (rows * to.len.next_multiple_of(64)) as f64 * PER_COPIED_BYTE);
+        for row in (0..rows).take_while(|_| world.cluster.op.is_some()).collect::<Vec<_>>() {
+            let bytes = world.read(rank, self.spot(from.shifted(row * strides[1])));
+            world.write(rank, self.spot(to.shifted(row * strides[0])), &bytes);
         }
-        self.write(to, into, &cells);
-        self.settle(to, done);
     }
 
-    fn settle(&mut self, index: usize, at: f64) {
-        let rank = &mut self.ranks[index];
-        (rank.busy_until, rank.unmatched) = (rank.busy_until.max(at), rank.unmatched - 1);
-        self.wake(index);
+    fn combine(&mut self, to: Data, left: Data, right: Data) -> Result<()> {
+        let (world, rank) = (&mut *self.world.borrow_mut(), self.call.rank);
+        self.spend(world, to.len as f64 * world.cluster.model.per_reduced_byte);
+        let result = world.combined(
+            rank,
+            self.call.unit,
+            &world.read(rank, self.spot(left)),
+            &world.read(rank, self.spot(right)),
+        );
+        world.write(rank, self.spot(to), &result);
+        Ok(())
     }
 
-    fn wake(&mut self, index: usize) {
-        let rank = &self.ranks[index];
-        if rank.is_waiting && rank.unmatched == 0 {
-            self.ready.push(Reverse((rank.busy_until.to_bits(), index)));
+    fn store(&mut self, to: Data, entry: Entry) {
+        self.world.borrow_mut().write(self.call.rank, self.spot(to.slice(0..ENTRY)), bytemuck::bytes_of(&entry));
+    }
+
+    fn load(&mut self, from: Data) -> Option<Entry> {
+        bytemuck::try_pod_read_unaligned(&self.world.borrow().read(self.call.rank, self.spot(from.slice(0..ENTRY))))
+            .ok()
+    }
+}
+
+/// One rank's part in a call.
+async fn take_part(world: &RefCell<World<'_>>, call: Outline<'_>) -> Result<()> {
+    let (cluster, rank, mut route) = (world.borrow().cluster, call.rank, Route::default());
+    let (mut pass, mut word) = Pass::first(&call, &cluster.topology);
+    loop {
+        let call = &if pass == Pass::Call { call } else { call.of_word() };
+        route.select(pass, word, call, &cluster.topology, None);
+        if cluster.op.is_some() {
+            let own = &mut world.borrow_mut().ranks[rank];
+            (own.memory[2], own.memory[3], own.memory[4]) =
+                (vec![0; route.temp()], vec![0; route.spare], vec![0; route.spare]);
+            own.is_in_word_pass = pass != Pass::Call;
         }
+        let at = Spot { buffer: 2, start: 0, len: if pass == Pass::Call { 0 } else { 8 } };
+        world.borrow_mut().write(rank, at, &word.to_ne_bytes());
+        let handle = Handle { world, call, board: 0, place: 0 };
+        Pipeline { route: &route, call, topology: &cluster.topology }.run(&mut { handle }, &mut { handle }).await?;
+        if pass == Pass::Call {
+            let own = &mut world.borrow_mut().ranks[rank];
+            own.route = route;
+            own.memory[2..].fill(Vec::new());
+            return Ok(());
+        }
+        // With no data, all ranks have the same parts.
+        (pass, word) = (Pass::Call, bytemuck::try_pod_read_unaligned(&world.borrow().read(rank, at)).unwrap_or(word));
     }
 }
 
-struct Simulated<'a> {
-    world: &'a RefCell<World>,
-    rank: usize,
-    size: usize,
-}
-
-impl Runner for Simulated<'_> {
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn size(&self) -> usize {
-        self.size
-    }
-
-    fn post(&mut self, step: Step) {
-        self.world.borrow_mut().post(self.rank, step);
-    }
-
-    async fn finish(&mut self) -> Result<()> {
-        poll_fn(|_| {
-            let mut world = self.world.borrow_mut();
-            let rank = &mut world.ranks[self.rank];
-            rank.is_waiting = !rank.is_waiting;
-            if rank.is_waiting {
-                world.wake(self.rank);
-                return Poll::Pending;
-            }
-            rank.touched.clear();
-            (rank.now, rank.rounds) = (rank.busy_until, rank.rounds + 1);
-            Poll::Ready(Ok(()))
-        })
-        .await
-    }
-}
-
-/// Runs `algorithm` on every rank, and returns them as they ended. `memory` gives a rank's input
-/// and output. It panics on a deadlock, a message left over, or two steps that collide.
-fn simulate(
-    network: Network,
-    size: usize,
-    memory: impl Fn(usize) -> [Vec<Cell>; 2],
-    algorithm: impl AsyncFn(&mut Simulated) -> Result<()>,
+/// Runs each rank's part, and returns the ranks as they ended. `memory` gives a rank's input and output.
+fn run_all<'a>(
+    cluster: &'a Cluster,
+    memory: impl Fn(usize) -> [Vec<u8>; 2],
+    part: impl AsyncFn(&RefCell<World<'a>>, usize) -> Result<()>,
 ) -> Vec<Rank> {
+    let size = cluster.sites.len();
     let rank = |rank| {
         let [input, output] = memory(rank);
-        let temp = vec![0; if network.part == 0 { input.len().max(output.len()) } else { 0 }];
-        Rank { memory: [input, output, temp.clone(), temp], ..Rank::default() }
+        Rank { memory: [input, output, Vec::new(), Vec::new(), Vec::new()], ..Rank::default() }
     };
-    let (ranks, ready) = ((0..size).map(rank).collect(), (0..size).map(|rank| Reverse((0, rank))).collect());
-    let world = &RefCell::new(World { network, rng: fastrand::Rng::with_seed(network.seed), ranks, ready });
-    let algorithm = &algorithm;
-    let mut running: Vec<_> = (0..size)
-        .map(|rank| Some(Box::pin(async move { algorithm(&mut Simulated { world, rank, size }).await })))
-        .collect();
-    while let Some(Reverse((_, rank))) = { world.borrow_mut().ready.pop() } {
-        let future = running[rank].as_mut().expect("only a waiting rank is woken");
+    let (ranks, due) = ((0..size).map(rank).collect(), (0..size).map(|rank| Reverse((0, rank))).collect());
+    let (rng, links) =
+        (fastrand::Rng::with_seed(cluster.seed), vec![Default::default(); 8 * cluster.topology.near().nodes]);
+    let world = &RefCell::new(World {
+        cluster,
+        rng,
+        ranks,
+        boards: Vec::new(),
+        board_of: HashMap::new(),
+        links,
+        now: 0.0,
+        due,
+    });
+    let mut running: Vec<_> = (0..size).map(|rank| Some(Box::pin(part(world, rank)))).collect();
+    while let Some(Reverse((time, rank))) = { world.borrow_mut().due.pop() } {
+        let now = world.borrow().now;
+        world.borrow_mut().now = now.max(f64::from_bits(time));
+        let Some(future) = &mut running[rank] else { continue };
         if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            outcome.unwrap();
+            outcome.expect("the ranks make one call");
             running[rank] = None;
         }
     }
     assert!(running.iter().all(Option::is_none), "deadlock among {size} ranks");
+    assert!(world.borrow().boards.iter().all(boards::Board::is_in_step), "a board's members differ on its rounds");
     let ranks = std::mem::take(&mut world.borrow_mut().ranks);
-    assert!(ranks.iter().all(|rank| rank.arrived.is_empty() && rank.unmatched == 0), "a message is left over");
+    assert!(ranks.iter().all(|rank| rank.port.is_idle()), "a message is left over");
     ranks
+}
+
+/// Runs a call, of which `call` gives each rank's outline.
+fn simulate<'a>(
+    cluster: &'a Cluster,
+    memory: impl Fn(usize) -> [Vec<u8>; 2],
+    call: impl Fn(usize) -> Outline<'a>,
+) -> Vec<Rank> {
+    run_all(cluster, memory, async |world, rank| take_part(world, call(rank)).await)
+}
+
+/// When the last rank has finished, and the most rounds of any.
+fn end_of(ranks: &[Rank]) -> Moment {
+    let mut end = Moment::default();
+    ranks.iter().for_each(|rank| end.meet(rank.clocks[0]));
+    end
 }

@@ -1,252 +1,336 @@
-//! Every algorithm is right and free of deadlock, and the one selected is nearly the best modelled.
+//! Every route and algorithm is right and free of deadlock, and those that are chosen cost what they should.
 
+use std::collections::BTreeSet;
+
+use super::forecast::Forecast;
 use super::*;
-use crate::collective::algorithm::{direct, pairwise, prefix};
-use crate::collective::select::Selector;
-use crate::settings::Family::{self, Auto, Bandwidth, Latency, Ring};
+use crate::collective::medium::Network;
+use crate::collective::schedule::Step;
+use crate::collective::table::{OnBoard, OnNetwork};
+use crate::engine::Kind::*;
+use crate::{Datatype, Parts};
 
-const UNTOUCHED: Cell = 0xdead;
+const UNTOUCHED: u8 = 0xd5;
+const UNIT: usize = 4;
+const FAMILIES: [&str; 4] = ["auto", "latency", "bandwidth", "ring"];
+const KINDS: [Kind; 16] = super::forecast::KINDS;
 
-fn value(rank: usize, index: usize) -> Cell {
-    (rank as u64 * 1_000_003 + index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1 << 32
+fn word(bytes: &[u8]) -> u32 {
+    bytemuck::pod_read_unaligned(bytes)
 }
 
 /// Composes maps x -> a x + b, so the order of the operands shows in the result.
-fn compose(first: Cell, second: Cell) -> Cell {
-    let ([a, b], [c, d]) = ([first >> 32, first & 0xffff_ffff], [second >> 32, second & 0xffff_ffff]);
-    (a * c) << 32 | (b * c + d) & 0xffff_ffff
+fn compose(first: &[u8], second: &[u8], to: &mut [u8]) {
+    let [[a, b], [c, d]] = [first, second].map(|map| [word(map) >> 16 | 1, word(map) & 0xffff]);
+    to.copy_from_slice(&((a * c) << 16 | (b * c + d) & 0xffff).to_ne_bytes());
 }
 
-fn cells(rank: usize, len: usize) -> Vec<Cell> {
-    (0..len).map(|index| value(rank, index)).collect()
+fn sum(a: &[u8], b: &[u8], to: &mut [u8]) {
+    to.copy_from_slice(&word(a).wrapping_add(word(b)).to_ne_bytes());
 }
 
-fn combined(size: usize, len: usize, op: fn(Cell, Cell) -> Cell) -> Vec<Cell> {
-    (0..len).map(|index| (1..size).fold(value(0, index), |all, rank| op(all, value(rank, index)))).collect()
+fn values(rank: usize, range: std::ops::Range<usize>) -> Vec<u8> {
+    range
+        .map(|index| ((rank as u64 * 1_000_003 + index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8)
+        .collect()
 }
 
-fn selector(model: Model, ranks: usize, segment: usize) -> Selector {
-    Selector { model, family: Auto, segment, ranks, unit: 1, any_order: true, switches: [None; 3] }
+fn settings(vars: &[(&str, &str)]) -> Settings {
+    Settings::from_vars(vars.iter().copied()).unwrap()
 }
 
-fn network(seed: usize, op: fn(Cell, Cell) -> Cell) -> Network {
-    let eager = [None, Some(usize::MAX), Some(4)][seed % 3];
-    Network { model: Model::VERBS, eager, jitter: 5.0, seed: seed as u64, part: 0, op: Some(op) }
+/// Slots of 64 bytes make a message of a few hundred a long one.
+fn small(nodes: &[u32], rails: u32, vars: &[(&str, &str)], seed: usize) -> Cluster {
+    let (eager, op) =
+        ([None, Some(usize::MAX), Some(16)][seed % 3], Some(if seed % 4 == 3 { compose as Op } else { sum }));
+    let (lends, is_scattered, cluster) =
+        (seed % 5 == 1, seed % 5 == 2, Cluster::new(nodes, rails, settings(vars), Model::VERBS));
+    Cluster { slot: 64, eager, jitter: 5.0, seed: seed as u64, lends, is_scattered, op, ..cluster }
 }
 
-fn assert_outputs(name: &str, ranks: &[Rank], expected: impl Fn(usize) -> Vec<Cell>) {
-    for (index, rank) in ranks.iter().enumerate() {
-        assert!(rank.memory[1] == expected(index), "{name} is wrong at rank {index} of {}", ranks.len());
-    }
-}
-
-/// The algorithms that take O(log p) rounds, or O(p) messages in all.
-fn check_logarithmic(size: usize, len: usize, seed: usize) {
-    let (chosen, root, ordered) =
-        (selector(Model::VERBS, size, 16), (seed * 7 + size / 3) % size, network(seed, compose));
-    let (output, in_place, all) = (Buf::Output.first(len), seed % 2 == 1, combined(size, len, compose));
-    let input = if in_place { output } else { Buf::Input.first(len) };
-    let memory = |rank| [cells(rank, len), if in_place { cells(rank, len) } else { vec![UNTOUCHED; len] }];
-    let unchanged = |rank| memory(rank)[1].clone();
-
-    // The driver copies for itself when there is one rank.
-    for family in [Latency, Bandwidth].into_iter().filter(|_| size > 1) {
-        let ranks =
-            simulate(ordered, size, memory, async |runner| chosen.run_allreduce(family, runner, input, output).await);
-        assert_outputs("allreduce", &ranks, |_| all.clone());
-        let ranks = simulate(ordered, size, memory, async |runner| {
-            chosen.run_reduce(family, runner, input, output, root).await
-        });
-        assert_outputs("reduce", &ranks, |rank| if rank == root { all.clone() } else { unchanged(rank) });
-    }
-    for family in [Latency, Bandwidth, Ring] {
-        let ranks = simulate(
-            ordered,
-            size,
-            |rank| [Vec::new(), cells(rank, len)],
-            async |runner| chosen.run_bcast(family, runner, output, root).await,
-        );
-        assert_outputs("bcast", &ranks, |_| cells(root, len));
-    }
-    let mut prefixes = vec![cells(0, len)];
-    (1..size)
-        .for_each(|rank| prefixes.push((0..len).map(|i| compose(prefixes[rank - 1][i], value(rank, i))).collect()));
-    for exclusive in [false, true] {
-        let ranks =
-            simulate(ordered, size, memory, async |runner| prefix::scan(runner, input, output, exclusive).await);
-        assert_outputs("scan", &ranks, |rank| {
-            rank.checked_sub(exclusive.into()).map_or(unchanged(0), |last| prefixes[last].clone())
-        });
-    }
-    check_allgather(Latency, size, seed);
-
-    let (parts, at_root) =
-        (Network { part: 2, ..ordered }, |rank, cells| if rank == root { cells } else { Vec::new() });
-    let ranks = simulate(
-        parts,
-        size,
-        |rank| [cells(rank, 2), at_root(rank, vec![UNTOUCHED; 2 * size])],
-        async |runner| direct::gather(runner, Buf::Input.first(2), root).await,
-    );
-    assert!(ranks[root].memory[1] == (0..size).flat_map(|rank| cells(rank, 2)).collect::<Vec<_>>());
-    let ranks = simulate(
-        parts,
-        size,
-        |rank| [at_root(rank, cells(root, 2 * size)), vec![UNTOUCHED; 2]],
-        async |runner| direct::scatter(runner, Buf::Output.first(2), root).await,
-    );
-    assert_outputs("scatter", &ranks, |rank| vec![value(root, 2 * rank), value(root, 2 * rank + 1)]);
-}
-
-/// Blocks have 0, 1 or 2 cells.
-fn check_allgather(family: Family, size: usize, seed: usize) {
-    let start = |rank: usize| rank - usize::from(!rank.is_multiple_of(3));
-    let (all, chosen) = (cells(0, start(size)), selector(Model::VERBS, size, 16));
-    let own = |rank| {
-        (0..all.len()).map(|i| if (start(rank)..start(rank + 1)).contains(&i) { all[i] } else { UNTOUCHED }).collect()
+/// Runs a call with blocks of `block` bytes, or about so many in a `v` form, and checks every output.
+/// Returns the algorithms that ran.
+fn check(cluster: &Cluster, kind: Kind, block: usize) -> BTreeSet<String> {
+    let (size, seed, op) = (cluster.sites.len(), cluster.seed as usize, cluster.op.unwrap());
+    let (root, is_v) = ((seed * 7 + size / 3) % size, kind.name().ends_with('v'));
+    let is_reduction = matches!(kind, Allreduce | Reduce | ReduceScatter | ReduceScatterv | Scan | Exscan);
+    let unit = if is_reduction { UNIT } else { 1 };
+    let block = if kind == Barrier { 0 } else { block - block % unit };
+    let count = |from: usize, to: usize| {
+        if is_v { [block, 0, block + unit, 9 * block][(from + 2 * to + seed) % 4] } else { block }
     };
-    let ranks = simulate(
-        Network { part: 1, ..network(seed, compose) },
-        size,
-        |rank| [Vec::new(), own(rank)],
-        async |runner| chosen.run_allgather(family, runner, Buf::Output.first(all.len()), start).await,
-    );
-    assert_outputs("allgather", &ranks, |_| all.clone());
+    let counts = |count: &dyn Fn(usize) -> usize| {
+        Parts::packed(&Datatype::of::<u8>(), &Vec::from_iter((0..size).map(count))).unwrap()
+    };
+    let shared = counts(&|rank| count(rank, 0));
+    let pairs = (0..size)
+        .filter(|_| kind == Alltoallv)
+        .map(|own| [counts(&|to| count(own, to)), counts(&|from| count(from, own))]);
+    let (pairs, is_in_place): (Vec<_>, _) =
+        (pairs.collect(), seed % 2 == 1 && matches!(kind, Allreduce | Reduce | Scan | Exscan | Allgather | Allgatherv));
+
+    let call = |rank: usize| {
+        let mut call =
+            Outline { root, is_commutative: seed % 4 != 3, ..cluster.outline(kind, rank, count(rank, 0), unit) };
+        let has_all = !matches!(kind, Gather | Gatherv | Scatter | Scatterv) || rank == root;
+        let sides = match kind {
+            Alltoallv => vec![(&mut call.input, &pairs[rank][0]), (&mut call.output, &pairs[rank][1])],
+            Gather | Gatherv | Allgatherv => vec![(&mut call.output, &shared)],
+            Scatter | Scatterv | ReduceScatterv => vec![(&mut call.input, &shared)],
+            _ => Vec::new(),
+        };
+        for (side, parts) in sides {
+            (side.data.len, side.parts) =
+                if has_all { (parts.range(size - 1).end, is_v.then_some(parts)) } else { (0, None) };
+        }
+        Outline { input: if is_in_place { call.output } else { call.input }, ..call }
+    };
+    let memory = |rank: usize| {
+        let (call, own) = (call(rank), shared.range(rank));
+        let mut output = vec![UNTOUCHED; call.output.data.len];
+        match kind {
+            Allgather | Allgatherv if is_in_place => output[own.clone()].copy_from_slice(&values(rank, 0..own.len())),
+            _ if call.input.data.buf == Buf::Output => output = values(rank, 0..output.len()),
+            _ => {}
+        }
+        [values(rank, 0..call.input.data.len), output]
+    };
+    let ranks = simulate(cluster, memory, call);
+
+    let len = if is_reduction { call(0).input.data.len } else { 0 };
+    let mut prefixes = vec![values(0, 0..len)];
+    for rank in 1..size {
+        let (last, own, mut next) = (&prefixes[prefixes.len() - 1], values(rank, 0..len), vec![0; len]);
+        next.chunks_mut(UNIT).zip(last.chunks(UNIT).zip(own.chunks(UNIT))).for_each(|(to, (a, b))| op(a, b, to));
+        prefixes.truncate(if matches!(kind, Scan | Exscan) { rank } else { 0 });
+        prefixes.push(next);
+    }
+    let (total, blocks) =
+        (&prefixes[prefixes.len() - 1], Vec::from_iter((0..size).flat_map(|rank| values(rank, 0..count(rank, 0)))));
+    for (rank, ended) in ranks.iter().enumerate() {
+        let expected = match kind {
+            Bcast => values(root, 0..block),
+            Reduce | Gather | Gatherv if rank != root => memory(rank)[1].clone(),
+            Exscan if rank == 0 => memory(rank)[1].clone(),
+            Barrier | Allreduce | Reduce => total.clone(),
+            ReduceScatter | ReduceScatterv => total[shared.range(rank)].to_vec(),
+            Scan | Exscan => prefixes[rank - usize::from(kind == Exscan)].clone(),
+            Scatter | Scatterv => values(root, shared.range(rank)),
+            Alltoall => (0..size).flat_map(|from| values(from, rank * block..(rank + 1) * block)).collect(),
+            Alltoallv => (0..size).flat_map(|from| values(from, pairs[from][0].range(rank))).collect(),
+            _ => blocks.clone(),
+        };
+        assert!(ended.memory[1] == expected, "{kind:?} of {block} is wrong at rank {rank} of {size}, with seed {seed}");
+    }
+    ranks.iter().flat_map(|rank| &rank.route.stages).map(|stage| stage.method.name()).collect()
 }
 
-/// The algorithms in which every rank sends O(p) messages.
-fn check_linear(size: usize, len: usize, seed: usize) {
-    let parts = Network { part: 1, ..network(seed, u64::wrapping_add) };
-    check_allgather(Ring, size, seed);
-    let ranks = simulate(
-        parts,
-        size,
-        |rank| [cells(rank, size), vec![UNTOUCHED; size]],
-        async |runner| direct::alltoall(runner).await,
-    );
-    assert_outputs("alltoall", &ranks, |rank| (0..size).map(|from| value(from, rank)).collect());
-    if size > 1 {
-        let (output, all) = (Buf::Output.first(len), combined(size, len.max(size), u64::wrapping_add));
-        let (input, chosen) =
-            (if seed % 2 == 1 { output } else { Buf::Input.first(len) }, selector(Model::VERBS, size, 16));
-        let memory = |rank| [cells(rank, len), cells(rank * (seed % 2), len)];
-        let ranks =
-            simulate(parts, size, memory, async |runner| chosen.run_allreduce(Ring, runner, input, output).await);
-        assert_outputs("ring allreduce", &ranks, |_| all[..len].to_vec());
-        let ranks = simulate(
-            parts,
-            size,
-            |rank| [cells(rank, size), vec![UNTOUCHED]],
-            async |runner| pairwise::reduce_scatter(runner, Buf::Output.first(1)).await,
-        );
-        assert_outputs("reduce_scatter", &ranks, |rank| vec![all[rank]]);
-    }
+/// So many ranks on each node, one node after another.
+fn in_blocks(sizes: impl IntoIterator<Item = usize>) -> Vec<u32> {
+    sizes.into_iter().zip(0..).flat_map(|(size, node)| std::iter::repeat_n(node, size)).collect()
 }
 
 #[test]
-fn every_algorithm_is_right_at_1_to_67_ranks() {
-    for size in 1..=67 {
-        for (seed, len) in [2 * size + 3, size, 0, 70, 1, 2 * size + 3].into_iter().enumerate() {
-            check_logarithmic(size, len, seed);
-            check_linear(size, len, seed);
+fn every_collective_is_right_on_random_clusters_and_every_algorithm_has_run() {
+    let mut seen = BTreeSet::new();
+    for seed in 0..240 {
+        let mut rng = fastrand::Rng::with_seed(seed as u64);
+        let (count, widest) = [(1, 70), (3, 24), (6, 6), (40, 1), (20, 2)][rng.usize(..5)];
+        let (count, least) = (rng.usize(1..=count), rng.usize(1..=widest));
+        let mut nodes = in_blocks(Vec::from_iter((0..count).map(|_| rng.usize(least..=widest))));
+        if rng.u8(..3) == 0 {
+            rng.shuffle(&mut nodes);
+        }
+        let domains = ["auto", "auto", "2", "3,6", "4,16", "20"][rng.usize(..6)];
+        let vars = [
+            ("ZCOLL_RANKS_PER_DOMAIN", domains),
+            ("ZCOLL_SEGMENT", ["12", "300", "1k"][rng.usize(..3)]),
+            ("ZCOLL_ALGORITHM", FAMILIES[rng.usize(..4)]),
+        ];
+        let mut cluster = small(&nodes, rng.u32(1..=4), &vars, seed);
+        // Launchers also deal ranks out to the sockets in turn.
+        if rng.u8(..4) == 0 {
+            cluster.sites.iter_mut().zip(0..).for_each(|(site, rank)| site.place.domain = rank % 2);
+            cluster.topology = Topology::new(cluster.sites.clone());
+        }
+        for kind in KINDS {
+            let is_whole = matches!(kind, Bcast | Allreduce | Reduce | Scan | Exscan);
+            let longest = if is_whole { [8, 200, 5000] } else { [1, 4, 3000 / nodes.len()] }[rng.usize(..3)];
+            cluster.slot = if longest < 8 && rng.bool() { 1024 } else { 64 };
+            seen.extend(check(&cluster, kind, rng.usize(..=longest)));
+        }
+    }
+    let all = OnBoard::ALL.iter().map(|it| format!("{it:?}")).chain(OnNetwork::ALL.iter().map(|it| format!("{it:?}")));
+    assert_eq!(all.filter(|name| !seen.contains(name)).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn every_collective_is_right_on_1_to_67_nodes_of_one_rank() {
+    for (size, (index, family)) in
+        (1..=67).flat_map(|size| FAMILIES.into_iter().enumerate().skip(1).map(move |it| (size, it)))
+    {
+        let cluster = small(
+            &in_blocks(vec![1; size]),
+            1,
+            &[("ZCOLL_ALGORITHM", family), ("ZCOLL_SEGMENT", "100")],
+            3 * size + index + size / 3,
+        );
+        for kind in KINDS {
+            check(
+                &cluster,
+                kind,
+                if matches!(kind, Bcast | Allreduce | Reduce | Scan) { UNIT * (size + 3) } else { UNIT },
+            );
+        }
+    }
+}
+
+/// Nodes of 8,192 ranks in all, and of 8,000 with from 100 to 150 on each.
+fn large() -> [Cluster; 2] {
+    let vars = [("ZCOLL_RANKS_PER_DOMAIN", "8,32"), ("ZCOLL_SEGMENT", "1k")];
+    [
+        small(&in_blocks([128; 64]), 4, &vars, 0),
+        small(&in_blocks((0..64).map(|node| [100, 150, 137, 113][node % 4])), 2, &vars[1..], 7),
+    ]
+}
+
+#[test]
+fn the_calls_with_one_message_are_right_at_8192_ranks() {
+    for mut cluster in large() {
+        for (kind, block) in
+            [(Barrier, 0), (Allreduce, 8), (Allreduce, 2500), (Bcast, 2500), (Reduce, 1100), (Scan, 8), (Exscan, 8)]
+        {
+            check(&cluster, kind, block);
+        }
+        cluster.slot = SLOT;
+        for kind in [Gather, Scatter, Allgather] {
+            check(&cluster, kind, 1);
         }
     }
 }
 
 #[test]
-fn every_algorithm_is_right_at_1000_ranks() {
-    check_logarithmic(1000, 1003, 0);
-    check_logarithmic(1000, 40, 5);
-    check_linear(1000, 1003, 0);
+#[ignore = "moves 67 million blocks in each call"]
+fn the_calls_with_a_block_for_each_pair_are_right_at_8192_ranks() {
+    for mut cluster in large() {
+        (cluster.slot, cluster.settings.segment) = (SLOT, 1 << 20);
+        for (kind, block) in [(Alltoall, 1), (ReduceScatter, UNIT), (Allgatherv, 1), (Gatherv, 5), (Scatterv, 5)] {
+            check(&cluster, kind, block);
+        }
+    }
+    check(&Cluster { slot: SLOT, ..small(&in_blocks([40, 24].repeat(32)), 1, &[], 0) }, Alltoallv, 2);
+    for (kind, block) in [(Allreduce, 4100), (Bcast, 100), (Alltoall, 5), (Allgather, 1)] {
+        check(&small(&in_blocks([1; 2048]), 1, &[("ZCOLL_ALGORITHM", "ring")], 0), kind, block);
+    }
 }
 
 #[test]
-fn every_logarithmic_algorithm_is_right_at_4096_ranks() {
-    check_logarithmic(4096, 100, 3);
-}
-
-#[test]
-#[ignore = "simulates 80 million messages"]
-fn every_linear_algorithm_is_right_at_4096_ranks() {
-    check_linear(4096, 4100, 3);
+fn a_reproducible_sum_does_not_depend_on_the_count_whatever_the_levels_and_rails() {
+    let add: Op = |a, b, to| to.copy_from_slice(&(f32::from_bits(word(a)) + f32::from_bits(word(b))).to_ne_bytes());
+    let results = |reproducible, kind| {
+        let vars = [("ZCOLL_REPRODUCIBLE", reproducible), ("ZCOLL_RANKS_PER_DOMAIN", "4,12"), ("ZCOLL_SEGMENT", "4k")];
+        let model = Model { latency: 1.0, ..Model::VERBS };
+        let cluster = Cluster { op: Some(add), model, ..small(&in_blocks([24, 20, 24, 12, 24]), 4, &vars, 0) };
+        let run = |len: usize| {
+            let call = |rank| cluster.outline(kind, rank, len, UNIT);
+            let own = |rank: usize| ((rank as f32).sin() * 10f32.powi(rank as i32 % 7)).to_ne_bytes();
+            let ranks =
+                simulate(&cluster, |rank| [own(rank).repeat(call(rank).input.data.len / UNIT), vec![0; len]], call);
+            ranks[if kind == Reduce { 0 } else { 103 }].memory[1].chunks(UNIT).map(word).collect::<Vec<_>>()
+        };
+        [4, 40, 400]
+            .into_iter()
+            .chain((kind != ReduceScatter).then_some(9000))
+            .flat_map(run)
+            .collect::<BTreeSet<_>>()
+            .len()
+    };
+    assert_eq!([Allreduce, Reduce, ReduceScatter, Scan].map(|kind| results("1", kind)), [1; 4]);
+    assert!(results("0", Allreduce) > 1);
 }
 
 #[test]
 #[should_panic(expected = "deadlock")]
 fn the_simulator_finds_a_deadlock() {
-    simulate(
-        network(0, compose),
-        2,
+    let cluster = small(&[0, 1], 1, &[], 0);
+    run_all(
+        &cluster,
         |_| [vec![0], vec![0]],
-        async |runner| {
-            let peer = 1 - runner.rank();
-            runner.round([Step::Send { to: peer, data: Buf::Input.first(1) }]).await?;
-            runner.round([Step::Receive { from: peer, data: Buf::Output.first(1) }]).await
+        async |world, rank| {
+            let mut network = Handle { world, call: &cluster.outline(Allreduce, rank, 1, 1), board: 0, place: 0 };
+            network.post(Step::Send { to: 1 - rank, data: Buf::Input.first(1) });
+            network.finish().await?;
+            network.post(Step::Receive { from: 1 - rank, data: Buf::Output.first(1) });
+            network.finish().await
         },
     );
 }
 
-fn timed(model: Model, size: usize, part: usize, algorithm: impl AsyncFn(&mut Simulated) -> Result<()>) -> Vec<Rank> {
-    let network = Network { model, eager: Some(model.eager), jitter: 0.02, seed: 1, part, op: None };
-    simulate(network, size, |_| Default::default(), algorithm)
+fn forecast(collective: &str, shape: [usize; 3], bytes: usize, vars: &[(&str, &str)]) -> Forecast {
+    Forecast::new(collective, shape, bytes, settings(vars)).unwrap()
+}
+
+#[test]
+fn on_128_ranks_a_node_a_short_call_reads_few_posts_and_a_long_one_has_long_shares() {
+    for (nodes, domains) in
+        [1, 3].into_iter().flat_map(|nodes| ["auto", "64", "8,32", "4,16", "2"].map(|domains| (nodes, domains)))
+    {
+        let plan =
+            |collective, bytes| forecast(collective, [nodes, 128, 2], bytes, &[("ZCOLL_RANKS_PER_DOMAIN", domains)]);
+        for (collective, bytes) in [("barrier", 0), ("allreduce", 8), ("allreduce", 512), ("bcast", 512)] {
+            assert!(
+                (1..=32).contains(&plan(collective, bytes).most_posts_read),
+                "{collective} in domains of {domains}"
+            );
+        }
+        for bytes in [64 << 10, 256 << 10, 3 << 20] {
+            assert!(plan("allreduce", bytes).shortest_share >= Some(4096), "{bytes} in domains of {domains}");
+        }
+    }
+}
+
+#[test]
+fn a_long_allreduce_is_within_15_percent_of_its_bound() {
+    for shape in [[8, 1, 1], [12, 4, 1], [12, 4, 4], [8, 16, 1], [8, 16, 4], [4, 64, 1], [4, 64, 4]] {
+        let plan = forecast("allreduce", shape, 64 << 20, &[]);
+        let ratio = plan.time / plan.bounds.into_iter().fold(0.0, f64::max);
+        assert!((1.0..=1.15).contains(&ratio), "{ratio} on {shape:?}");
+    }
+}
+
+#[test]
+fn short_blocks_go_through_the_leaders() {
+    let plan = forecast("alltoall", [64, 64, 4], 8, &[]);
+    assert!((1..=256).contains(&plan.queue_pairs_per_node) && (1..=8 << 20).contains(&plan.locked_bytes_per_rank));
+    for collective in ["alltoallv", "gather", "scatter", "scan", "exscan", "allgather"] {
+        assert_eq!(forecast(collective, [12, 20, 1], 8, &[]).leaders, 1, "{collective}");
+    }
+    assert_eq!(forecast("alltoall", [12, 20, 1], 4096, &[]).queue_pairs_per_node, 20 * 220);
 }
 
 #[test]
 fn the_selection_is_within_a_fifth_of_the_best_modelled_algorithm() {
-    let lens = (3..=27).step_by(2).map(|exponent| 1usize << exponent);
     let mut misses = Vec::new();
-    let sizes = [2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 100, 256];
-    for (model, size, len) in
-        lens.flat_map(|len| sizes.map(|size| [(Model::VERBS, size, len), (Model::TCP, size, len)])).flatten()
-    {
-        let (chosen, input, output) = (selector(model, size, 1 << 20), Buf::Input.first(len), Buf::Output.first(len));
-        let mut judge = |name: &str, picked: Family, families: &[Family], run: &dyn Fn(Family) -> Vec<Rank>| {
-            let times: Vec<f64> =
-                families.iter().map(|&family| run(family).iter().map(|rank| rank.now).fold(0.0, f64::max)).collect();
-            let (time, best) = (times[picked as usize - 1], times.iter().copied().fold(f64::MAX, f64::min));
-            misses.extend(
-                (time > 1.2 * best)
-                    .then(|| format!("{name} of {len} on {size}, α {}: {picked:?} of {times:.0?}", model.latency)),
-            );
-        };
-        judge("allreduce", chosen.allreduce(len), &[Latency, Bandwidth, Ring], &|family| {
-            timed(model, size, 0, async |runner| chosen.run_allreduce(family, runner, input, output).await)
-        });
-        judge("bcast", chosen.bcast(len), &[Latency, Bandwidth, Ring], &|family| {
-            timed(model, size, 0, async |runner| chosen.run_bcast(family, runner, output, 0).await)
-        });
-        judge("reduce", chosen.reduce(len), &[Latency, Bandwidth], &|family| {
-            timed(model, size, 0, async |runner| {
-                for range in chosen.segments(len).iter() {
-                    chosen.run_reduce(family, runner, input.slice(range.clone()), output.slice(range), 0).await?;
-                }
-                Ok(())
-            })
-        });
-        judge("allgather", chosen.allgather(len), &[Latency, Bandwidth], &|family| {
-            timed(model, size, 0, async |runner| {
-                chosen.run_allgather(family, runner, output, |rank| rank * len / size).await
-            })
-        });
-        let picked = if chosen.reduce_scatter_is_pairwise(len) { Bandwidth } else { Latency };
-        judge("reduce_scatter", picked, &[Latency, Bandwidth], &|family| {
-            timed(model, size, len / size, async |runner| {
-                if family == Bandwidth {
-                    return pairwise::reduce_scatter(runner, Buf::Output.first(len / size)).await;
-                }
-                for range in chosen.segments(len).iter() {
-                    chosen
-                        .run_allreduce(
-                            chosen.allreduce(range.len()),
-                            runner,
-                            input.slice(range.clone()),
-                            output.slice(range),
-                        )
-                        .await?;
-                }
-                Ok(())
-            })
-        });
+    let sizes = [2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 100];
+    for (size, len) in (3..=27).step_by(2).flat_map(|exponent| sizes.map(|size| (size, 1usize << exponent))) {
+        for (transport, collective) in ["verbs", "tcp"]
+            .into_iter()
+            .flat_map(|it| ["allreduce", "bcast", "reduce", "allgather", "reduce_scatter"].map(|name| (it, name)))
+        {
+            let bytes = if matches!(collective, "allgather" | "reduce_scatter") { len / size } else { len };
+            let time = |family| {
+                forecast(
+                    collective,
+                    [size, 1, 1],
+                    bytes,
+                    &[("ZCOLL_TRANSPORT", transport), ("ZCOLL_ALGORITHM", family)],
+                )
+                .time
+            };
+            let times = FAMILIES.map(time);
+            let is_miss = times[0] > 1.2 * times.into_iter().fold(f64::MAX, f64::min);
+            misses.extend(is_miss.then(|| format!("{collective} of {len} on {size} over {transport}: {times:.0?}")));
+        }
     }
     assert!(misses.is_empty(), "{}", misses.join("\n"));
 }
@@ -254,13 +338,12 @@ fn the_selection_is_within_a_fifth_of_the_best_modelled_algorithm() {
 #[test]
 fn a_short_allreduce_takes_few_rounds_and_a_long_one_sends_little() {
     for size in 2..=67 {
-        let chosen = selector(Model::VERBS, size, 1 << 20);
-        let run = |len| {
-            timed(Model::VERBS, size, 0, async |runner| {
-                chosen.run_allreduce(chosen.allreduce(len), runner, Buf::Input.first(len), Buf::Output.first(len)).await
-            })
-        };
-        assert!(run(8).iter().all(|rank| rank.rounds <= size.ilog2() as usize + 2));
-        assert!(run(64 << 20).iter().all(|rank| rank.bytes_sent as f64 <= 2.05 * f64::from(64 << 20)), "{size} ranks");
+        let cluster = Cluster::new(&in_blocks(vec![1; size]), 1, Settings::default(), Model::VERBS);
+        let run = |len| simulate(&cluster, |_| Default::default(), |rank| cluster.outline(Allreduce, rank, len, 8));
+        assert!(end_of(&run(8)).rounds <= size.ilog2() as usize + 2);
+        assert!(
+            run(64 << 20).iter().all(|rank| rank.port.bytes_sent as f64 <= 2.05 * f64::from(64 << 20)),
+            "{size} ranks"
+        );
     }
 }

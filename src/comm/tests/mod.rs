@@ -1,5 +1,6 @@
 //! Whole jobs with a thread for each rank, on every transport. Verbs runs on the strict mock.
 
+mod boards;
 mod chaos;
 mod cluster;
 mod collectives;
@@ -7,6 +8,7 @@ mod costs;
 mod faults;
 mod messages;
 mod offload;
+mod rails;
 mod recovery;
 mod registration;
 mod requests;

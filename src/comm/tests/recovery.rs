@@ -71,21 +71,21 @@ fn a_death_while_a_whole_communicator_shrinks_is_an_error_for_nobody() {
 }
 
 #[test]
-fn a_board_from_a_rank_that_does_not_lead_the_node_is_not_mapped() {
+fn a_segment_from_a_rank_that_does_not_lead_the_node_is_not_mapped() {
     Setup::shm().run(3, |mut world| {
         let mut comm = world.split((world.rank() > 0).into(), 0).unwrap();
         let mut context = comm.group.tagged_context();
         world.bcast(&mut context, 1).unwrap();
         if world.rank() == 0 {
             let (_, stale) = Segment::create(4096).unwrap();
-            world.group.engine.control.pass(2, Notice::new(Subject::Board, context, ()), stale);
+            world.group.engine.control.pass(2, Notice::new(Subject::Segment, context, ()), stale);
         }
-        // The ring for this message follows the board on the same connection.
+        // The ring for this message follows the segment on the same connection.
         world.sendrecv(&0u8, (world.rank() + 2) % 3, &mut 0u8, None, 0).unwrap();
         std::thread::sleep(Duration::from_millis(if world.rank() == 1 { 50 } else { 0 }));
-        let mut count = 1;
-        comm.allreduce(&mut count, Op::Sum).unwrap();
-        assert_eq!(count, comm.size());
+        let ranks = Vec::from_iter(0..comm.size());
+        assert_eq!(comm.group.engine.block_on(comm.group.share(&ranks, 128)).unwrap().len(), 128);
+        comm.barrier().unwrap();
     });
 }
 

@@ -7,12 +7,13 @@ use bytemuck::{Pod, Zeroable};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
+use super::Place;
 use crate::bootstrap::{Launch, net};
 use crate::error::{Result, refuse};
 use crate::settings::{Settings, Transport};
 
 /// Raised whenever ranks of two builds could misread each other.
-const PROTOCOL: u64 = 3;
+const PROTOCOL: u64 = 4;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -20,8 +21,9 @@ struct Hello {
     host: u64,
     /// A digest of those that have to agree.
     settings: u64,
-    /// The bytes of its level-2 cache.
-    cache: u32,
+    /// The KiB of its level-2 cache.
+    cache: u16,
+    place: Place,
     /// The lowest CPU that the rank may run on, and how many it may.
     first_cpu: u16,
     cpus: u16,
@@ -31,6 +33,7 @@ struct Hello {
 pub(super) struct Shape {
     /// The node of each rank.
     pub nodes: Arc<[u32]>,
+    pub places: Vec<Place>,
     pub several_nodes: bool,
     /// Whether each rank is on this host.
     pub is_here: Vec<bool>,
@@ -43,13 +46,14 @@ pub(super) struct Shape {
 
 fn hello(settings: &Settings) -> Result<Hello> {
     let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
-    let cpus = || (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
+    let cpus: Vec<_> = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
     Ok(Hello {
         host: net::host_id()?,
         settings: siphasher::sip::SipHasher13::new().hash(bytemuck::bytes_of(&settings.shared().map(|each| each.1))),
-        cache: crate::isa::cache_size(2) as u32,
-        first_cpu: cpus().next().unwrap_or(0) as u16,
-        cpus: cpus().count() as u16,
+        cache: (crate::isa::cache_size(2) >> 10).try_into().unwrap_or(u16::MAX),
+        place: Place::read("/sys/devices/system/cpu", &cpus),
+        first_cpu: cpus.first().copied().unwrap_or(0) as u16,
+        cpus: cpus.len() as u16,
     })
 }
 
@@ -92,10 +96,12 @@ impl Shape {
         // Launchers bind ranks to sets of CPUs that are the same or apart, so the lowest names its set.
         let sets: HashMap<_, _> = here().map(|hello| (hello.first_cpu, usize::from(hello.cpus))).collect();
         Ok(Self {
+            places: Place::pretended(&nodes, settings)
+                .unwrap_or_else(|| hellos.iter().map(|hello| hello.place).collect()),
             several_nodes: nodes.iter().any(|&node| node > 0),
             is_here: hellos.iter().map(|hello| hello.host == own.host).collect(),
             neighbours: (0..job.size).filter(|&other| nodes[other] == nodes[job.rank]).collect(),
-            cache: here().map(|hello| hello.cache as usize).min().unwrap_or(0),
+            cache: here().map(|hello| usize::from(hello.cache) << 10).min().unwrap_or(0),
             is_crowded: here().count() > sets.values().sum(),
             nodes,
         })

@@ -1,19 +1,22 @@
 //! From a job to an engine: the version, who is where, how to reach them, and by which ports.
 
 mod hello;
+mod place;
 mod ports;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 use socket2::Socket;
 
 use self::hello::Shape;
+pub(crate) use self::place::Place;
 use self::ports::{Lack, Search};
-use super::group::heirs;
+use super::handouts::{Handouts, giver, hand_down};
 use super::health::Health;
 use super::progress::ProgressThread;
 use super::{Engine, Group, Standing};
@@ -26,7 +29,7 @@ use crate::p2p::{Endpoint, Route, Wire};
 use crate::settings::{Settings, Transport};
 use crate::sge::Policy;
 use crate::transport::control::{self, Address, Control, Event};
-use crate::transport::shm::{self, ShmLink, Waker};
+use crate::transport::shm::{self, Arena, ShmLink, Stock, Waker};
 use crate::transport::tcp::TcpLink;
 use crate::transport::verbs::{Choice, Hca, Rails};
 
@@ -68,6 +71,9 @@ impl Fabric {
 /// Opens the RDMA devices. Tests put the mock here.
 pub(crate) type Devices<'a> = &'a dyn Fn() -> Result<Vec<Arc<dyn Hca>>>;
 
+/// Between looks for the arena.
+const PAUSE: Duration = Duration::from_micros(100);
+
 /// The address and port of a rank's TCP listener, or zeros.
 type Card = [u8; 18];
 
@@ -99,6 +105,7 @@ struct Channel {
     inbox: Arc<SegQueue<Event>>,
     packets_out: Arc<[AtomicU64]>,
     health: Arc<Health>,
+    handouts: Arc<Handouts>,
     /// It is open before any other rank can use it.
     world: Arc<Standing>,
     address: Address,
@@ -116,26 +123,67 @@ impl Channel {
             port: u16::from_ne_bytes([low, high]),
         };
         let addresses = cards.iter().zip(&shape.is_here).map(address).collect();
-        let opened = listening.and_then(|(listeners, _)| Self::start(job.rank, key, addresses, listeners, shape));
+        let opened = listening.and_then(|(listeners, _)| Self::start(job.rank, key, addresses, listeners));
         job.agree(opened)
     }
 
-    fn start(rank: usize, key: Key, addresses: Vec<Address>, listeners: Vec<Socket>, shape: &Shape) -> Result<Self> {
+    fn start(rank: usize, key: Key, addresses: Vec<Address>, listeners: Vec<Socket>) -> Result<Self> {
         let (address, packets_out) = (addresses[rank], addresses.iter().map(|_| AtomicU64::new(0)).collect());
         let (control, waker, inbox) = (Control::new(rank, key, addresses)?, Arc::<Waker>::default(), Arc::default());
-        let heirs = heirs(&shape.neighbours, rank).to_vec();
-        let health = Health::new(control.clone(), waker.clone(), heirs, Arc::clone(&inbox), Arc::clone(&packets_out));
-        if shape.neighbours[0] == rank && shape.neighbours.len() > 1 {
-            tracing::info!(
-                "the node shares memory by passing descriptors, which needs no /dev/shm, process_vm_readv or process ids"
-            );
-            health.hand_down_waker(&waker.create()?)?;
+        let health =
+            Arc::new(Health::new(control.clone(), waker.clone(), Arc::clone(&inbox), Arc::clone(&packets_out)));
+        let (world, handouts) = (health.open(Group::WORLD), Arc::<Handouts>::default());
+        let listeners_of = (health.clone(), handouts.clone(), waker.clone());
+        let hear = move |event| {
+            let (health, handouts, waker) = &listeners_of;
+            handouts.hear(event, health).map_or_else(|| waker.wake(), |event| health.hear(event))
+        };
+        let thread =
+            (control.size() > 1).then(|| control::Thread::start(control.clone(), listeners, hear)).transpose()?;
+        Ok(Self { control, waker, inbox, packets_out, health, handouts, world, address, thread })
+    }
+
+    /// Collective. All have the arena before any goes on, so that no later death can keep it from a rank.
+    fn share_arena(&self, job: &mut Launch, shape: &Shape, settings: &Settings) -> Result<Option<Arena>> {
+        const WAITING: u8 = 1;
+        const FAILED: u8 = 2;
+        let (start, ranks) = (Instant::now(), &shape.neighbours[..]);
+        let mut arena = (ranks.len() == 1).then_some(Ok(None));
+        loop {
+            let round = Instant::now();
+            while arena.is_none() && round.elapsed() < settings.stall {
+                arena = self.take_arena(ranks, job.rank).map(|arena| arena.map(Some));
+                std::thread::sleep(if arena.is_none() { PAUSE } else { Duration::ZERO });
+            }
+            let late =
+                || Error::Startup("the node's shared memory did not come in time; see ZCOLL_STARTUP_TIMEOUT".into());
+            let fault = self.health.shortage().or_else(|| (start.elapsed() > settings.patience()).then(late));
+            arena = fault.filter(|_| arena.is_none() || round > start + settings.stall).map(Err).or(arena);
+            let states = job.gather(&[arena.as_ref().map_or(WAITING, |arena| FAILED * u8::from(arena.is_err()))])?;
+            if states.contains(&FAILED) {
+                return job.agree(arena.unwrap_or(Ok(None)));
+            } else if !states.contains(&WAITING) {
+                return arena.unwrap_or(Ok(None));
+            }
         }
-        let (health, is_alone) = (Arc::new(health), control.size() == 1);
-        let (listener, world) = (health.clone(), health.open(Group::WORLD));
-        let start = || control::Thread::start(control.clone(), listeners, move |event| listener.hear(event));
-        let thread = (!is_alone).then(start).transpose()?;
-        Ok(Self { control, waker, inbox, packets_out, health, world, address, thread })
+    }
+
+    /// Makes the arena on the node's first rank, or takes it on another if it has come, and hands it on.
+    fn take_arena(&self, ranks: &[usize], rank: usize) -> Option<Result<Arena>> {
+        let descriptor = match giver(ranks, rank) {
+            Some(giver) => self.handouts.take(Group::WORLD, giver)?,
+            None => {
+                tracing::info!(
+                    "the node shares memory by passing descriptors, which needs no /dev/shm, process_vm_readv or process ids"
+                );
+                Arena::create(ranks.len())
+            }
+        };
+        Some(descriptor.and_then(|descriptor| {
+            hand_down(&self.control, (Group::WORLD, &descriptor), (ranks, rank), |rank| rank)?;
+            self.waker.open(&descriptor)?;
+            Arena::open(descriptor, ranks.to_vec())
+        }))
     }
 }
 
@@ -174,7 +222,7 @@ impl Engine {
         let (rank, size, shape) = (job.rank, job.size, Shape::learn(job, &settings)?);
         let key = job.make_key()?;
         let (channel, ledger) = (Channel::open(job, key, &shape, &settings)?, Ledger::default());
-        let tally = ledger.open();
+        let (arena, tally) = (channel.share_arena(job, &shape, &settings)?, ledger.open());
         let search = Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone() };
         let (mut route, fabric) = route(search, devices)?;
         let (port, rails, caches) = match &mut route {
@@ -187,17 +235,23 @@ impl Engine {
         };
         tracing::debug!("rank {rank} of {size} is on node {} with {fabric:?}", shape.nodes[rank]);
 
-        let Channel { control, waker, inbox, packets_out, health, world, thread, .. } = channel;
+        let Channel { control, waker, inbox, packets_out, health, handouts, world, thread, .. } = channel;
         let node_slots = shm::slots_for(shape.cache, shape.neighbours.len());
         let shm = ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots);
         let wire = Wire::new(shm, route, shape.nodes.clone(), rank, Policy::new(&settings), tally, packets_out);
         let endpoint = Endpoint::new(wire, inbox);
         let (faults, endpoint) = (endpoint.faults(), Arc::new(Mutex::new(endpoint)));
         let threads = thread.map(|thread| ProgressThread::start(endpoint.clone(), &health).map(|it| (it, thread)));
+        let witness = health.clone();
+        let is_gone = move |rank| witness.is_gone(rank);
+        let stock = arena.map(|arena| Stock::new(arena, waker.clone(), rank, node_slots, is_gone));
         let engine = Self {
             streamed_from: if shape.several_nodes { usize::MAX } else { crate::isa::cache_size(3) / 4 },
-            node_segment: settings.node_segment.unwrap_or(shape.cache / 8),
-            node_slots,
+            post_width: shm::width_for(settings.node_segment.unwrap_or(shape.cache / 8)),
+            stock: stock.map(Arc::new),
+            scratches: Default::default(),
+            handouts,
+            places: shape.places,
             rank,
             settings,
             nodes: shape.nodes,

@@ -9,12 +9,10 @@ pub(crate) enum Subject {
     Goodbye,
     /// Comes with the ring on which the sender will send packets.
     Ring,
-    /// Comes with the board of a communicator.
-    Board,
+    /// Comes with memory that the node's ranks of a communicator share.
+    Segment,
     /// Comes with the sender's shared heap.
     Heap,
-    /// Comes with the waker of the node.
-    Waker,
     /// The address of the sender's queue pair.
     QueuePair,
     /// The sender's queue pair can receive.
@@ -43,11 +41,11 @@ pub(crate) enum Subject {
     Trial,
 }
 
-const SUBJECTS: [Subject; 18] = {
+const SUBJECTS: [Subject; 17] = {
     use Subject::*;
     [
-        Goodbye, Ring, Board, Heap, Waker, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died, Wake, RollCall,
-        Present, Retired, Moved, Trial,
+        Goodbye, Ring, Segment, Heap, QueuePair, Ready, Waiting, Alive, Closed, Failed, Died, Wake, RollCall, Present,
+        Retired, Moved, Trial,
     ]
 };
 

@@ -1,154 +1,156 @@
-//! The shared memory on which a communicator's ranks of one node run their collectives.
+//! The shared memory on which a team of one node's ranks runs its collectives.
 //!
-//! Collectives go in numbered rounds, which every rank counts alike. In a round a rank may post
-//! once, and any rank may read that post. Each rank has a ring of cells that it alone writes, a
-//! ring of at least as many slots, and a count of the rounds that it is done with. A cell is written again
-//! only when every rank is done with its last round.
+//! Collectives go in numbered rounds, which every member counts alike. In a round a member may post
+//! once, and any may read that post. A post's cell and slots are written again only when every
+//! member is done with its round.
 //!
 //! Nothing here waits: callers poll.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::store_policy::{StorePolicy, claim};
-use super::{LINE, Waker};
+use super::cells::{CELLS, Cells, INLINE, Post, Stamp};
+use super::roster::{Owner, Roster};
+use super::slots::{SLOT, Shelf, Slots};
+use super::stock::Stock;
+use super::store_policy::prefetch_to_write;
 use crate::convertor::Place;
 use crate::datatype::Region;
-use crate::memory::{Segment, Word, fence};
+use crate::error::Result;
+use crate::memory::Mapping;
 
-const CELLS: u64 = 64;
-const SLOT: usize = 16 << 10;
-/// A cell holds the round, the two words of the stamp, and a short payload.
-const INLINE_AT: usize = 24;
-const INLINE: usize = LINE - INLINE_AT;
 /// After a post of up to this many bytes, the lines of the next are fetched ahead.
-const CLAIMED: usize = 1 << 10;
-/// Set beside the round when the payload is an offset and a length in the rank's heap.
-const LENT: u64 = 1 << 63;
-
-const CELLS_AT: usize = 2 * LINE;
-const SLOTS_AT: usize = (CELLS_AT + CELLS as usize * LINE).next_multiple_of(4096);
-
-/// Which call a post belongs to.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Stamp {
-    pub digest: u64,
-    pub signature: u64,
-}
-
-/// Where a post's bytes are.
-#[derive(Clone, Copy)]
-pub(crate) enum Post {
-    /// In the board.
-    Copied,
-    /// In the poster's heap, which it keeps unchanged until every rank is done with the round.
-    Lent { offset: usize, len: usize },
-}
+const PREFETCHED: usize = 1 << 10;
 
 pub(crate) struct Board {
-    segment: Segment,
-    region: Region,
-    waker: Arc<Waker>,
-    policy: StorePolicy,
-    pub me: usize,
-    pub size: usize,
-    /// A rank's slots, which are a power of two, and all its bytes.
-    slots: u64,
-    per_rank: usize,
+    stock: Arc<Stock>,
+    own: Cells,
+    roster: Arc<Roster>,
+    /// The ring that it has during a call, and the shelf of the last that it had.
+    slots: Option<Box<Slots>>,
+    shelf: Option<Arc<Shelf>>,
+    /// The first slot of the post for which room has been made, if it needs one.
+    claimed: Option<usize>,
     next: u64,
-    /// Every other rank was done with the rounds before this when last looked at.
+    /// Every other member was done with the rounds before this when last looked at.
     all_done: u64,
     /// The rounds before this may have lent memory in them.
     lent_until: u64,
+    is_in_call: bool,
 }
 
 impl Board {
-    /// The bytes of one round. A post may take several consecutive rounds.
-    pub const SLOT: usize = SLOT;
-
-    /// The length of the segment for `size` ranks with this many slots each.
-    pub fn bytes_for(size: usize, slots: usize) -> usize {
-        size * (SLOTS_AT + slots.next_power_of_two().max(CELLS as usize) * SLOT)
+    /// Opens the part of the member at `place`, among these `ranks` of the job. No other board has the same key.
+    pub fn open(
+        stock: &Arc<Stock>,
+        key: u64,
+        place: usize,
+        ranks: impl Iterator<Item = usize>,
+        owner: Arc<dyn Owner>,
+    ) -> Result<Self> {
+        let own = stock.open(key | 1)?;
+        let roster = Arc::new(Roster::new(own.clone(), place, ranks, owner));
+        let (stock, (slots, shelf, claimed, next, all_done, lent_until)) = (stock.clone(), Default::default());
+        Ok(Self { stock, own, roster, slots, shelf, claimed, next, all_done, lent_until, is_in_call: true })
     }
 
-    pub fn new(segment: Segment, me: usize, size: usize, waker: Arc<Waker>) -> Self {
-        // SAFETY: the region is only lent out with the board borrowed, and the rounds are the protocol.
-        let region = unsafe { segment.region() };
-        let per_rank = segment.len() / size;
-        Self {
-            size,
-            slots: ((per_rank - SLOTS_AT) / SLOT) as u64,
-            per_rank,
-            segment,
-            region,
-            waker,
-            policy: StorePolicy::default(),
-            me,
-            next: 0,
-            all_done: 0,
-            lent_until: 0,
+    #[inline]
+    fn cells(&self, place: usize) -> Option<&Cells> {
+        self.roster.cells(place, &self.stock.arena)
+    }
+
+    /// Fails if there is a member whose posts will never be seen.
+    pub fn check(&self) -> Result<()> {
+        self.roster.fault.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub fn own_mapping(&self) -> &Arc<Mapping> {
+        &self.own.mapping
+    }
+
+    #[inline]
+    pub fn job_rank(&self, place: usize) -> usize {
+        self.roster.members[place].rank
+    }
+
+    #[inline]
+    pub fn begin_call(&mut self) {
+        self.is_in_call = true;
+    }
+
+    #[inline]
+    pub fn end_call(&mut self) {
+        self.is_in_call = false;
+        if let Some((slots, shelf)) = self.slots.take().zip(self.shelf.as_ref()) {
+            shelf.put(slots);
         }
     }
 
-    /// The round at which a call with posts of `width` rounds starts. Its slots never wrap around.
+    /// The first round that this rank is not done with.
     #[inline]
-    pub fn first_round(&self, width: u64) -> u64 {
-        debug_assert!(width.is_power_of_two() && width <= CELLS / 8);
-        (self.next + width - 1) & !(width - 1)
+    pub fn next_round(&self) -> u64 {
+        self.next
     }
 
-    /// A rank that is not yet done with the rounds before `round`.
+    /// The job's rank of a member that is not yet done with the rounds before `round`.
     #[inline]
     pub fn laggard(&mut self, round: u64) -> Option<usize> {
         if self.all_done >= round {
             return None;
         }
-        let others = (0..self.size).filter(|&rank| rank != self.me);
-        let (done, slowest) = others.map(|rank| (self.count_of(rank).load(Acquire), rank)).min()?;
+        let (done, slowest) =
+            self.roster.others().map(|place| (self.cells(place).map_or(0, Cells::done), place)).min()?;
         self.all_done = done;
-        (done < round).then_some(slowest)
+        (done < round).then(|| self.job_rank(slowest))
     }
 
-    /// What [`laggard`](Self::laggard) has to pass before a post may end at round `end`.
+    /// Sets aside the place of a post, which may be written once there is no [`laggard`](Self::laggard)
+    /// for the round returned.
     #[inline]
-    pub fn room_for(end: u64) -> u64 {
-        end.saturating_sub(CELLS)
+    pub fn claim(&mut self, round: u64, len: usize) -> Result<u64> {
+        let for_cell = (round + 1).saturating_sub(CELLS);
+        if len <= INLINE {
+            self.claimed = None;
+            return Ok(for_cell);
+        }
+        let (slot, for_slots) = self.ring()?.claim(round, len);
+        self.claimed = Some(slot);
+        Ok(for_cell.max(for_slots))
     }
 
-    /// The place of a rank's post of `len` bytes.
     #[inline]
-    pub fn place(&self, rank: usize, round: u64, len: usize) -> Place<'_> {
-        if len <= INLINE { (&self.region, self.cell_offset(rank, round) + INLINE_AT) } else { self.slot(rank, round) }
+    fn ring(&mut self) -> Result<&mut Slots> {
+        if let Some(shelf) = self.shelf.as_ref().filter(|_| self.slots.is_none()) {
+            match shelf.take() {
+                Some(slots) if !Arc::ptr_eq(&slots.tenant, &self.roster) => shelf.put(slots),
+                own => self.slots = own,
+            }
+        }
+        match &mut self.slots {
+            Some(slots) => Ok(slots),
+            none => {
+                let (shelf, slots) = self.stock.ring_for(&self.roster)?;
+                self.shelf = Some(shelf);
+                Ok(none.insert(slots))
+            }
+        }
     }
 
-    /// The place of a long post, and of any that [`post_in_slot`](Self::post_in_slot) has made.
+    /// The place that has been claimed, for a payload that is made there and then [published](Self::publish).
     #[inline]
-    pub fn slot(&self, rank: usize, round: u64) -> Place<'_> {
-        (&self.region, rank * self.per_rank + SLOTS_AT + self.slot_index(round) * SLOT)
+    pub fn claimed(&self, round: u64) -> (Place<'_>, Post) {
+        match self.claimed.zip(self.slots.as_ref()) {
+            Some((slot, ring)) => {
+                ((&ring.mapping.region, ring.at + slot * SLOT), Post::Slot { offset: ring.offset + slot * SLOT })
+            }
+            None => ((&self.own.mapping.region, self.own.payload_at(round)), Post::Inline),
+        }
     }
 
-    /// Publishes `len` bytes that `fill` writes, for readers that do not know how many they are.
-    #[inline]
-    pub fn post_in_slot(&mut self, round: u64, stamp: Stamp, len: usize, fill: impl FnOnce(&mut [u8])) {
-        self.deliver(round, len, None, fill);
-        self.publish(round, stamp, Post::Copied);
-    }
-
-    /// `source` has the bytes if they are one run.
-    #[inline]
-    fn deliver(&mut self, round: u64, len: usize, source: Option<&[u8]>, fill: impl FnOnce(&mut [u8])) {
-        let at = self.slot(self.me, round).1;
-        assert!(at + len <= self.segment.len());
-        // SAFETY: the slot lies in the board, and no rank reads it until it is published.
-        let slot = unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(at), len) };
-        self.policy.deliver(self.slot_index(round), slot, source, fill);
-    }
-
-    /// Packs `range` of a region into this rank's place for a round, and publishes it.
+    /// Packs `range` of a region into the place that has been claimed, and publishes it.
     #[inline]
     pub fn post(&mut self, round: u64, stamp: Stamp, from: &Region, range: Range<usize>) {
-        let run = from.as_run(range.clone()).filter(|_| range.len() > INLINE);
+        let run = self.claimed.and_then(|_| from.as_run(range.clone()));
         // SAFETY: it is a run of the region, and not an empty one, which may have no address.
         let run = run.map(|run| unsafe { std::slice::from_raw_parts(run, range.len()) });
         self.post_with(round, stamp, range.len(), run, |room| from.pack(range.start, room));
@@ -164,68 +166,69 @@ impl Board {
         source: Option<&[u8]>,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        if len <= INLINE {
-            // A waiting reader takes the line away between any two stores, so they are made in one burst.
+        let prefetch = |mapping: &Mapping, at| prefetch_to_write(mapping.segment.as_ptr().wrapping_add(at));
+        if let Some((slot, ring)) = self.claimed.zip(self.slots.as_deref_mut()) {
+            let (at, offset) = (ring.at + slot * SLOT, ring.offset + slot * SLOT);
+            assert!(at + len <= ring.mapping.segment.len());
+            // SAFETY: the slots were claimed for this post, and no rank reads them until it is published.
+            let room = unsafe { std::slice::from_raw_parts_mut(ring.mapping.segment.as_ptr().add(at), len) };
+            ring.policy.deliver(slot, room, source, fill);
+            self.own.publish(round, stamp, Post::Slot { offset });
+            // The next post is likely to be like this one.
+            let next = ring.at + ring.next() * SLOT;
+            (next..next + if len <= PREFETCHED { len } else { 0 })
+                .step_by(64)
+                .for_each(|at| prefetch(&ring.mapping, at));
+        } else {
             let mut packed = [0; INLINE];
             fill(&mut packed[..len]);
-            let words = self
-                .segment
-                .words::<{ INLINE / 8 }>(self.place(self.me, round, len).1)
-                .iter()
-                .zip(packed.as_chunks().0);
-            words.take(len.div_ceil(8)).for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
-        } else {
-            self.deliver(round, len, source, fill);
+            self.own.fill(round, &packed, len);
+            self.own.publish(round, stamp, Post::Inline);
         }
-        self.publish(round, stamp, Post::Copied);
-        // The next post is likely to be like this one.
-        let base = self.segment.as_ptr();
-        claim(base.wrapping_add(self.cell_offset(self.me, round + 1)));
-        if (INLINE + 1..=CLAIMED).contains(&len) {
-            let next = self.place(self.me, round + 1, len).1;
-            (next..next + len).step_by(64).for_each(|line| claim(base.wrapping_add(line)));
-        }
+        self.stock.waker.wake();
+        prefetch(&self.own.mapping, self.own.cell_at(round + 1));
     }
 
-    /// Shows the others what has been put in this rank's place, or where in its heap to look.
     #[inline]
     pub fn publish(&mut self, round: u64, stamp: Stamp, post: Post) {
         if matches!(post, Post::Lent { .. }) {
-            self.lent_until = round + 1;
+            self.lent_until = self.lent_until.max(round + 1);
         }
-        let [sequence, digest, signature, rest @ ..] = self.cell(self.me, round);
-        digest.store(stamp.digest, Relaxed);
-        signature.store(stamp.signature, Relaxed);
-        let flag = match post {
-            Post::Copied => 0,
-            Post::Lent { offset, len } => {
-                rest[0].store(offset as u64, Relaxed);
-                rest[1].store(len as u64, Relaxed);
-                LENT
-            }
-        };
-        sequence.store((round + 1) | flag, Release);
-        self.waker.wake();
+        self.own.publish(round, stamp, post);
+        self.stock.waker.wake();
     }
 
-    /// A rank's post, once it is there.
+    /// A member's post, once it is there.
     #[inline]
-    pub fn peek(&self, rank: usize, round: u64) -> Option<(Stamp, Post)> {
-        let [sequence, digest, signature, offset, len] = self.cell(rank, round);
-        let sequence = sequence.load(Acquire);
-        (sequence & !LENT == round + 1).then(|| {
-            let lent = || Post::Lent { offset: offset.load(Relaxed) as usize, len: len.load(Relaxed) as usize };
-            let stamp = Stamp { digest: digest.load(Relaxed), signature: signature.load(Relaxed) };
-            (stamp, if sequence & LENT == 0 { Post::Copied } else { lent() })
-        })
+    pub fn peek(&self, place: usize, round: u64) -> Option<(Stamp, Post)> {
+        self.cells(place)?.peek(round)
+    }
+
+    /// The mapping that holds a member's inline post, and the place in it.
+    #[inline]
+    pub fn inline(&self, place: usize, round: u64) -> (&Arc<Mapping>, usize) {
+        let cells = self.cells(place).expect("it has posted");
+        (&cells.mapping, cells.payload_at(round))
+    }
+
+    /// The same for a post in a slot.
+    #[inline]
+    pub fn slot(&self, offset: usize) -> Result<(&Arc<Mapping>, usize)> {
+        self.stock.arena.locate(offset)
+    }
+
+    /// Whether what has just been read from a member's post had not been taken back.
+    #[inline]
+    pub fn held(&self, place: usize) -> bool {
+        self.cells(place).is_some_and(Cells::held)
     }
 
     /// This rank will read nothing more of the rounds before `round`.
     #[inline]
     pub fn done_until(&mut self, round: u64) {
         self.next = round;
-        self.count_of(self.me).store(round, Release);
-        self.waker.wake();
+        self.own.set_done(round);
+        self.stock.waker.wake();
     }
 
     /// What [`laggard`](Self::laggard) has to pass before this rank's memory is its own again.
@@ -233,44 +236,17 @@ impl Board {
     pub fn lent_until(&self) -> u64 {
         self.lent_until
     }
-
-    /// Whether what has just been read from a rank's heap was still on loan.
-    pub fn loan_held(&self, rank: usize) -> bool {
-        fence(Acquire);
-        self.revoked(rank).load(Relaxed) == 0
-    }
-
-    #[inline]
-    fn count_of(&self, rank: usize) -> &Word {
-        &self.segment.words::<1>(rank * self.per_rank)[0]
-    }
-
-    fn revoked(&self, rank: usize) -> &Word {
-        &self.segment.words::<1>(rank * self.per_rank + LINE)[0]
-    }
-
-    #[inline]
-    fn slot_index(&self, round: u64) -> usize {
-        (round & (self.slots - 1)) as usize
-    }
-
-    #[inline]
-    fn cell_offset(&self, rank: usize, round: u64) -> usize {
-        rank * self.per_rank + CELLS_AT + (round % CELLS) as usize * LINE
-    }
-
-    #[inline]
-    fn cell(&self, rank: usize, round: u64) -> &[Word; 5] {
-        self.segment.words(self.cell_offset(rank, round))
-    }
 }
 
-/// A call that fails drops the board before it returns, and so takes back what it has lent.
+/// A call that fails drops the board before it returns, and so takes back its cells, its slots and what it has lent.
 impl Drop for Board {
     fn drop(&mut self) {
-        if self.all_done < self.lent_until {
-            self.revoked(self.me).store(1, Relaxed);
-            fence(SeqCst);
+        if self.is_in_call {
+            self.own.revoke();
+        } else {
+            self.roster.close(&self.stock.arena);
         }
+        self.end_call();
+        self.stock.give_back(self.roster.clone());
     }
 }

@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::LINE;
-use super::store_policy::{StorePolicy, claim};
+use super::store_policy::{StorePolicy, prefetch_to_write};
 use crate::memory::Segment;
 use crate::transport::{Fill, HEADER, Header};
 
@@ -72,7 +72,7 @@ impl Ring {
             .for_each(|(word, value)| word.store(value, Relaxed));
         first.store((self.count + 1) << LEN_BITS | len as u64, Release);
         self.step();
-        claim(self.segment.as_ptr().wrapping_add(self.at));
+        prefetch_to_write(self.segment.as_ptr().wrapping_add(self.at));
         true
     }
 

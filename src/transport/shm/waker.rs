@@ -4,9 +4,9 @@
 //! at that very moment can miss it, so every sleep is bounded.
 
 use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::error::Result;
@@ -15,7 +15,7 @@ use crate::memory::Segment;
 /// Set in the word while some rank may be asleep. The bits above count the wakes.
 const SLEEPER: u32 = 1;
 
-/// Until the node's segment has been opened, the waker is private and wakes only this process.
+/// Until it has been opened, the waker is private and wakes only this process.
 #[derive(Default)]
 pub(crate) struct Waker {
     shared: OnceLock<Segment>,
@@ -23,15 +23,9 @@ pub(crate) struct Waker {
 }
 
 impl Waker {
-    /// Makes the node's waker, and returns the descriptor that the other ranks [`open`](Self::open).
-    pub fn create(self: &Arc<Self>) -> Result<OwnedFd> {
-        let (segment, descriptor) = Segment::create(super::LINE)?;
-        let _ = self.shared.set(segment);
-        Ok(descriptor)
-    }
-
-    pub fn open(&self, descriptor: &OwnedFd) -> Result<()> {
-        let _ = self.shared.set(Segment::open(descriptor)?);
+    /// Makes it the node's. Its word is the first of the arena.
+    pub fn open(&self, arena: &OwnedFd) -> Result<()> {
+        let _ = self.shared.set(Segment::map(arena, 0, super::LINE)?);
         Ok(())
     }
 

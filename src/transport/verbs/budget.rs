@@ -28,6 +28,13 @@ pub(super) struct Shape {
     pub inline: u32,
 }
 
+#[cfg(feature = "cli")]
+impl Shape {
+    pub fn pins(self) -> usize {
+        (self.depth * (192 + 16 * self.entries).next_multiple_of(64)).next_power_of_two()
+    }
+}
+
 /// It pins 128 KiB. Longer lists would make every request larger, for little gain.
 pub(super) const WIDE: Shape = Shape { depth: 128, entries: 32, inline: 256 };
 /// It pins 16 KiB.
@@ -40,7 +47,7 @@ const AMPLE: usize = 256 << 20;
 /// The reserve is given up in pieces of this size.
 const PIECE: usize = 128 << 10;
 /// A queue pair also has a doorbell record, on a page that it shares.
-const DOORBELL: usize = 64;
+pub(super) const DOORBELL: usize = 64;
 
 pub(super) struct Budget {
     limit: usize,

@@ -9,6 +9,8 @@ mod device;
 mod hca;
 mod library;
 mod link;
+#[cfg(feature = "cli")]
+mod meter;
 #[cfg(test)]
 pub(crate) mod mock;
 mod pool;
@@ -26,6 +28,8 @@ pub use self::device::{Device, Gid, Port, devices};
 pub(crate) use self::hca::Hca;
 pub(crate) use self::library::open_all;
 pub(crate) use self::link::{LONGEST_SLOT, VerbsLink};
+#[cfg(feature = "cli")]
+pub(crate) use self::meter::locked_for;
 use self::pool::{Pool, Slot};
 pub(crate) use self::port::Choice;
 pub(crate) use self::posting::{Chain, Room, WorkRequest};

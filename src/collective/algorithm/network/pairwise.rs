@@ -1,0 +1,26 @@
+//! Reduce-scatter in which each rank sends each share straight to its owner. It wins on long
+//! messages. It needs a commutative op, and each rank combines in its own order.
+//!
+//! Cost: (p - 1) α + nβ + nγ.
+
+use super::*;
+
+pub fn cost(case: &Case) -> f64 {
+    if case.allows_any_order { (case.size() - 1) as f64 * case.net.fold(case.len() / case.size()) } else { NEVER }
+}
+
+pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
+    let (output, call) = (work.output, work.call);
+    let (rank, size) = (runner.rank(), runner.size());
+    for distance in 1..size {
+        let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
+        let own = if distance == 1 { call.input_part(rank) } else { output };
+        runner
+            .round([
+                Step::Fold { from, own, into: output, incoming_first: true },
+                Step::Send { to, data: call.input_part(to) },
+            ])
+            .await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,388 @@
+//! Runs an algorithm's posts on the boards of this rank's teams.
+//!
+//! A rank whose chunk is one run in a `Buffer` lends it where it lies, and the others read it there.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Buffers;
+use crate::collective::medium::{Entry, Loan, Memory, Piece, Shared};
+use crate::collective::schedule::{Buf, Data};
+use crate::collective::topology::{Arrangement, Team};
+use crate::collective::work::Work;
+use crate::convertor::{Place, combine, copy};
+use crate::counters::Tally;
+use crate::datatype::Region;
+use crate::datatype::signature::compatible;
+use crate::engine::{Group, Wait, Waiting, give_way};
+use crate::error::{Error, Result};
+use crate::memory::{Mapping, heap};
+use crate::transport::shm::{Board, LONGEST_POST, Post, SLOT, Stamp};
+
+/// Looks at a cell before the wait loop takes over. A post that is on its way arrives within them.
+const QUICK_LOOKS: u32 = 64;
+/// A lender has to wait for its readers, which a shorter run does not repay.
+const SHORTEST_LOAN: usize = SLOT;
+
+/// This rank's part in one team's board.
+pub(in crate::collective) struct Seat {
+    team: (Arrangement, u32),
+    board: Board,
+    place: usize,
+    members: Vec<Member>,
+    has_lent: bool,
+}
+
+/// What has been fetched from a member.
+struct Member {
+    /// What holds its latest post, and how far that has been skipped.
+    mapping: Arc<Mapping>,
+    at: usize,
+    is_lent: bool,
+    heap: Option<Arc<Mapping>>,
+    note: usize,
+}
+
+impl Seat {
+    /// The key has the members in it, since after a shrink a rank that has died may have had others in mind.
+    #[cold]
+    fn open(group: &Group, team: &Team, place: usize) -> Result<Self> {
+        let job_rank = |place: usize| group.job_rank(team.members[place] as usize);
+        let words = [team.id.0 as usize, team.id.1 as usize].into_iter().chain((0..team.members.len()).map(job_rank));
+        let key = words.fold(group.collective_context(), |key, word| {
+            (key ^ word as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(31)
+        });
+        let stock = group.engine.stock.as_ref().expect("a rank with neighbours has a stock");
+        let board = Board::open(stock, key, place, (0..team.members.len()).map(job_rank), group.as_owner())?;
+        let member = |_| Member { mapping: board.own_mapping().clone(), at: 0, is_lent: false, heap: None, note: 0 };
+        Ok(Self {
+            team: team.id,
+            members: (0..team.members.len()).map(member).collect(),
+            board,
+            place,
+            has_lent: false,
+        })
+    }
+
+    #[inline]
+    pub fn end_call(&mut self) {
+        self.board.end_call();
+    }
+
+    #[inline(always)]
+    fn fetched(&self, place: usize) -> Place<'_> {
+        (&self.members[place].mapping.region, self.members[place].at)
+    }
+
+    /// Accounts for `len` bytes that have been read from a member's post, which must not have been taken back meanwhile.
+    #[inline(always)]
+    fn consumed(&self, place: usize, len: usize, tally: &Tally) -> Result<()> {
+        tally.staged_bytes.add(if self.members[place].is_lent { 0 } else { len });
+        if self.board.held(place) { Ok(()) } else { Err(left(self.board.job_rank(place))) }
+    }
+}
+
+fn wait_for<T>(board: &Board, rank: usize) -> Wait<Result<T>> {
+    board.check().map_or_else(|error| Wait::Ready(Err(error)), |()| Wait::For(rank))
+}
+
+#[cold]
+fn left(rank: usize) -> Error {
+    Error::RankLost { rank, how: "left the call with an error".into() }
+}
+
+impl Member {
+    #[inline(always)]
+    fn point_at(&mut self, (mapping, at): (&Arc<Mapping>, usize), is_lent: bool) {
+        if !Arc::ptr_eq(&self.mapping, mapping) {
+            self.mapping = mapping.clone();
+        }
+        (self.at, self.is_lent) = (at, is_lent);
+    }
+}
+
+pub(in crate::collective) struct Boards<'a> {
+    buffers: &'a Buffers<'a>,
+    seats: &'a mut Vec<Seat>,
+    /// The seat of the stage that is running.
+    current: usize,
+    tally: &'a Tally,
+    is_overlapped: bool,
+    /// For the input and the output, once it has been looked up: what to add to an address for its offset in the heap.
+    in_heap: [Option<Option<usize>>; 2],
+}
+
+impl<'a> Boards<'a> {
+    #[inline(always)]
+    pub fn new(buffers: &'a Buffers<'a>, seats: &'a mut Vec<Seat>, tally: &'a Tally) -> Self {
+        Self { buffers, seats, current: 0, tally, is_overlapped: false, in_heap: [None; 2] }
+    }
+
+    #[inline(always)]
+    fn seat(&mut self) -> &mut Seat {
+        &mut self.seats[self.current]
+    }
+
+    #[inline(always)]
+    fn admits(&self, stamp: Stamp) -> bool {
+        stamp.digest == self.buffers.stamp.digest && compatible(stamp.signature, self.buffers.stamp.signature)
+    }
+
+    /// Waits until every other member is done with the rounds before `round`.
+    async fn all_done(&mut self, round: u64) -> Result<()> {
+        let (group, board) = (self.buffers.group, &mut self.seat().board);
+        let look = || board.laggard(round).map_or(Wait::Ready(Ok(())), |rank| wait_for(board, rank));
+        group.until(Waiting::Collective, look).await?
+    }
+
+    /// Fetches a post if it comes at once, is of this call, and is not lent.
+    #[inline(always)]
+    fn fetch_quickly(&mut self, place: usize, round: u64) -> bool {
+        let (board, looks) =
+            (&self.seats[self.current].board, if self.buffers.group.engine.crowded { 0 } else { QUICK_LOOKS });
+        let look = |_| board.peek(place, round).ok_or_else(std::hint::spin_loop).ok();
+        let Some((_, post)) = (0..looks + 1).find_map(look).filter(|&(stamp, _)| self.admits(stamp)) else {
+            return false;
+        };
+        let Seat { board, members, .. } = self.seat();
+        let found = match post {
+            Post::Inline => Some(board.inline(place, round)),
+            Post::Slot { offset } => board.slot(offset).ok(),
+            Post::Lent { .. } => None,
+        };
+        found.map(|found| members[place].point_at(found, false)).is_some()
+    }
+
+    async fn fetch_slowly(&mut self, place: usize, round: u64) -> Result<Option<usize>> {
+        let (group, board) = (self.buffers.group, &self.seats[self.current].board);
+        let rank = board.job_rank(place);
+        let look = || board.peek(place, round).map_or_else(|| wait_for(board, rank), |found| Wait::Ready(Ok(found)));
+        let (stamp, post) = group.until(Waiting::Collective, look).await??;
+        if !self.admits(stamp) {
+            let plain = Error::Mismatch(format!("rank {rank} of the job is in another call"));
+            return Err(Box::pin(group.disagree(rank, Some(stamp), plain)).await);
+        }
+        let Seat { board, members, .. } = self.seat();
+        let member = &mut members[place];
+        match post {
+            Post::Inline => member.point_at(board.inline(place, round), false),
+            Post::Slot { offset } => member.point_at(board.slot(offset)?, false),
+            Post::Lent { offset, len } => {
+                let heap = match member.heap.take().filter(|heap| offset + len <= heap.segment.len()) {
+                    Some(heap) => heap,
+                    None => Box::pin(group.mapped_heap_of(rank, offset + len)).await?,
+                };
+                member.point_at((&heap, offset), true);
+                member.heap = Some(heap);
+                return Ok(Some(len));
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline(always)]
+    fn fold_into(&self, to: Place, len: usize, places: Range<usize>, own: Option<Data>) -> Result<()> {
+        let (seat, buffers) = (&self.seats[self.current], self.buffers);
+        let own = own.map(|own| buffers.place(own));
+        let operand = |place| own.filter(|_| place == seat.place).unwrap_or_else(|| seat.fetched(place));
+        match places.len() {
+            1 if operand(places.start).0.is(to.0) && operand(places.start).1 == to.1 => {}
+            1 => copy(to, operand(places.start), len),
+            2 => combine(buffers.reducer(), to, operand(places.start), operand(places.start + 1), len)?,
+            _ => with_partial(|partial| {
+                (places.start + 1..places.end)
+                    .try_fold(operand(places.start), |left, place| {
+                        let into = if place + 1 == places.end { to } else { (partial, 0) };
+                        combine(buffers.reducer(), into, left, operand(place), len).map(|()| into)
+                    })
+                    .map(drop)
+            })?,
+        }
+        places.filter(|&place| place != seat.place).try_for_each(|place| seat.consumed(place, len, self.tally))
+    }
+}
+
+/// Lends out room for the running result of a reduction of more than two operands.
+fn with_partial<R>(work: impl FnOnce(&Region) -> R) -> R {
+    thread_local! {
+        static PARTIAL: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    }
+    let mut partial = PARTIAL.try_with(Cell::take).unwrap_or_default();
+    partial.resize(LONGEST_POST, 0);
+    let result = Region::lend_mut(&mut partial, work);
+    let _ = PARTIAL.try_with(|kept| kept.set(partial));
+    result
+}
+
+impl Memory for Boards<'_> {
+    #[inline(always)]
+    fn copy(&mut self, to: Data, from: Data) {
+        self.buffers.copy(to, from);
+    }
+
+    fn combine(&mut self, to: Data, left: Data, right: Data) -> Result<()> {
+        let [place, left, right] = [to, left, right].map(|data| self.buffers.place(data));
+        combine(self.buffers.reducer(), place, left, right, to.len)
+    }
+
+    fn store(&mut self, to: Data, entry: Entry) {
+        self.buffers.store(to, entry);
+    }
+
+    fn load(&mut self, from: Data) -> Option<Entry> {
+        Some(self.buffers.load(from))
+    }
+}
+
+impl Shared for Boards<'_> {
+    #[inline(always)]
+    fn enter(&mut self, work: &Work<'_>) -> Result<()> {
+        self.current = self.seats.iter().position(|seat| seat.team == work.team.id).unwrap_or(self.seats.len());
+        if self.current == self.seats.len() {
+            let seat = Seat::open(self.buffers.group, work.team, work.place)?;
+            self.seats.reserve_exact(1);
+            self.seats.push(seat);
+        }
+        self.seat().board.begin_call();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn first_round(&self) -> u64 {
+        self.seats[self.current].board.next_round()
+    }
+
+    fn overlap(&mut self, is_overlapped: bool) {
+        self.is_overlapped = is_overlapped;
+    }
+
+    async fn fail(&mut self, error: Error) -> Error {
+        Box::pin(self.buffers.group.fail_transfer(error)).await
+    }
+
+    #[inline(always)]
+    fn is_scattered(&self, data: Data) -> bool {
+        self.buffers.place(data).0.layout().shape().is_some()
+    }
+
+    #[inline(always)]
+    fn loan(&mut self, data: Data) -> Result<Option<Loan>> {
+        if data.len < SHORTEST_LOAN / 2 || !matches!(data.buf, Buf::Input | Buf::Output) {
+            return Ok(None);
+        }
+        let (buffers, (region, at)) = (self.buffers, self.buffers.place(data));
+        let look_up = || {
+            (region.mean_run() >= SHORTEST_LOAN)
+                .then(|| region.span())
+                .and_then(|span| Some(heap::offset_of(&span)?.wrapping_sub(span.start)))
+        };
+        let Some(shift) = *self.in_heap[usize::from(data.buf == Buf::Output)].get_or_insert_with(look_up) else {
+            return Ok(None);
+        };
+        let Seat { board, members, place, has_lent, .. } = self.seat();
+        if !std::mem::replace(has_lent, true) {
+            (0..members.len())
+                .filter(|other| other != place)
+                .try_for_each(|other| buffers.group.lend_heap(board.job_rank(other)))?;
+        }
+        let (address, len) = region.run_at(at..at + data.len);
+        Ok(Some(Loan { offset: address.addr().wrapping_add(shift), len }))
+    }
+
+    #[inline(always)]
+    async fn room(&mut self, round: u64, len: usize) -> Result<()> {
+        if self.is_overlapped {
+            give_way().await;
+        }
+        let board = &mut self.seat().board;
+        let needed = board.claim(round, len)?;
+        if board.laggard(needed).is_none() { Ok(()) } else { self.all_done(needed).await }
+    }
+
+    #[inline(always)]
+    fn post(&mut self, round: u64, data: Data) {
+        let (stamp, (region, at)) = (self.buffers.stamp, self.buffers.place(data));
+        self.seat().board.post(round, stamp, region, at..at + data.len);
+        self.tally.staged_bytes.add(data.len);
+    }
+
+    fn lend(&mut self, round: u64, _: Data, Loan { offset, len }: Loan) {
+        let stamp = self.buffers.stamp;
+        self.seat().board.publish(round, stamp, Post::Lent { offset, len });
+        self.tally.zero_copy_bytes.add(len);
+    }
+
+    #[inline(always)]
+    fn post_pieces(&mut self, round: u64, len: usize, pieces: impl Iterator<Item = (usize, Piece)>) {
+        let (buffers, tally) = (self.buffers, self.tally);
+        self.seat().board.post_with(round, buffers.stamp, len, None, |room| {
+            pieces.for_each(|(at, piece)| match piece {
+                Piece::Word(word) => room[at..at + 8].copy_from_slice(&word.to_ne_bytes()),
+                Piece::Data(data) => {
+                    buffers.at(data, |(region, from)| region.pack(from, &mut room[at..at + data.len]));
+                    tally.staged_bytes.add(data.len);
+                }
+            })
+        });
+    }
+
+    fn post_fold(&mut self, round: u64, len: usize, places: Range<usize>, own: Option<Data>) -> Result<()> {
+        let (stamp, (to, post)) = (self.buffers.stamp, self.seats[self.current].board.claimed(round));
+        self.fold_into(to, len, places, own)?;
+        self.seat().board.publish(round, stamp, post);
+        Ok(())
+    }
+
+    #[inline(always)]
+    async fn fetch(&mut self, place: usize, round: u64) -> Result<Option<usize>> {
+        if self.fetch_quickly(place, round) { Ok(None) } else { self.fetch_slowly(place, round).await }
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, place: usize, len: usize) {
+        self.seat().members[place].at += len;
+    }
+
+    #[inline(always)]
+    fn take(&mut self, to: Data, place: usize) -> Result<()> {
+        let seat = &self.seats[self.current];
+        self.buffers.at(to, |room| copy(room, seat.fetched(place), to.len));
+        seat.consumed(place, if place == seat.place { 0 } else { to.len }, self.tally)
+    }
+
+    #[inline(always)]
+    fn word(&mut self, place: usize, at: usize) -> Result<u64> {
+        let (seat, mut word) = (&self.seats[self.current], [0; 8]);
+        let (region, start) = seat.fetched(place);
+        region.pack(start + at, &mut word);
+        seat.consumed(place, 0, self.tally).map(|()| u64::from_ne_bytes(word))
+    }
+
+    #[inline(always)]
+    fn fold(&mut self, to: Data, places: Range<usize>, own: Option<Data>) -> Result<()> {
+        self.fold_into(self.buffers.place(to), to.len, places, own)
+    }
+
+    #[inline(always)]
+    fn note(&mut self, place: usize, value: usize) {
+        self.seat().members[place].note = value;
+    }
+
+    #[inline(always)]
+    fn noted(&self, place: usize) -> usize {
+        self.seats[self.current].members[place].note
+    }
+
+    #[inline(always)]
+    fn release(&mut self, round: u64) {
+        self.seat().board.done_until(round);
+    }
+
+    #[inline(always)]
+    async fn reclaim(&mut self) -> Result<()> {
+        let board = &mut self.seat().board;
+        let lent_until = board.lent_until();
+        if board.laggard(lent_until).is_none() { Ok(()) } else { self.all_done(lent_until).await }
+    }
+}

@@ -1,0 +1,147 @@
+//! The media for real: a call's buffers, the boards of its node, and the transports.
+
+mod boards;
+mod network;
+mod offloaded;
+
+use std::sync::LazyLock;
+
+pub(super) use self::boards::{Boards, Seat};
+pub(super) use self::network::Messages;
+pub(super) use self::offloaded::Offloaded;
+use super::medium::{ENTRY, Entry};
+use super::outline::Outline;
+use super::schedule::{Buf, Data};
+use super::{Operand, Plan};
+use crate::convertor::{Place, copy};
+use crate::datatype::{Region, View, ViewMut};
+use crate::engine::Group;
+use crate::memory::Scratch;
+use crate::op::{Op, Reducer};
+use crate::transport::shm::Stamp;
+
+/// A call's hold on a set of temporaries.
+pub(super) struct Temps {
+    /// The two spares, one after the other.
+    spares: Operand,
+    temp: Region,
+    /// Last, so that a registration goes before the memory that it covers.
+    scratch: Scratch,
+}
+
+impl Temps {
+    pub fn new(mut scratch: Scratch) -> Self {
+        let spares = scratch.registered.as_mut().map(|buffer| ViewMut::from(buffer).into()).unwrap_or_default();
+        Self { spares, temp: ViewMut::from(&mut scratch.plain).message.region, scratch }
+    }
+
+    pub fn set_word(&self, word: u64) {
+        self.temp.unpack(0, &word.to_ne_bytes());
+    }
+
+    pub fn word(&self) -> u64 {
+        let mut word = [0; 8];
+        self.temp.pack(0, &mut word);
+        u64::from_ne_bytes(word)
+    }
+
+    pub fn into_scratch(self) -> Scratch {
+        self.scratch
+    }
+}
+
+/// What the data of a call refers to.
+pub(super) struct Buffers<'a> {
+    pub group: &'a Group,
+    pub plan: &'a Plan,
+    pub call: &'a Outline<'a>,
+    pub temps: Option<&'a Temps>,
+    pub stamp: Stamp,
+}
+
+impl Buffers<'_> {
+    /// A call with no op of its own reduces only the word of its first pass.
+    #[inline]
+    fn reducer(&self) -> &Reducer {
+        static LONGEST: LazyLock<Reducer> =
+            LazyLock::new(|| Op::Max.bind(&View::from(&0u64).message).expect("numbers have a maximum"));
+        self.plan.reducer.as_ref().unwrap_or_else(|| &LONGEST)
+    }
+
+    #[inline]
+    fn temps(&self) -> &Temps {
+        self.temps.expect("the route has asked for temporaries")
+    }
+
+    /// The operand that holds the data, and which part of it the data is in. The route's temporary has none.
+    #[inline]
+    fn holder(&self, data: Data) -> Option<(&Operand, Option<usize>)> {
+        match data.buf {
+            Buf::Input => Some((self.plan.input(), None)),
+            Buf::Output => Some((&self.plan.output, None)),
+            Buf::Temp => None,
+            Buf::Spare(_) => self.temps.map(|temps| (&temps.spares, None)),
+            Buf::InputPart(rank) => Some((self.plan.input(), Some(rank))),
+            Buf::OutputPart(rank) => Some((&self.plan.output, Some(rank))),
+        }
+    }
+
+    /// Where the data starts. A part is found in the stream of its whole.
+    #[inline(always)]
+    fn place(&self, data: Data) -> Place<'_> {
+        match data.buf {
+            Buf::Input => (self.plan.input().region(), data.start),
+            Buf::Output => (self.plan.output.region(), data.start),
+            _ => self.other_place(data),
+        }
+    }
+
+    fn other_place(&self, data: Data) -> Place<'_> {
+        let size = self.call.size;
+        match data.buf {
+            Buf::InputPart(rank) => (self.plan.input().region(), self.call.input.start(rank, size) + data.start),
+            Buf::OutputPart(rank) => (self.plan.output.region(), self.call.output.start(rank, size) + data.start),
+            // An empty temporary has no memory.
+            _ if data.len == 0 => (self.plan.output.region(), 0),
+            Buf::Spare(index) => (self.temps().spares.region(), index * (self.temps().spares.len() / 2) + data.start),
+            _ => (&self.temps().temp, data.start),
+        }
+    }
+
+    /// A part with its own layout, which is quicker to seek in than the whole's.
+    #[inline(always)]
+    fn part(&self, data: Data) -> Option<Region> {
+        match data.buf {
+            Buf::InputPart(rank) => self.plan.input().part(rank),
+            Buf::OutputPart(rank) => self.plan.output.part(rank),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn at<R>(&self, data: Data, work: impl FnOnce(Place) -> R) -> R {
+        let part = self.part(data);
+        work(part.as_ref().map_or_else(|| self.place(data), |part| (part, data.start)))
+    }
+
+    #[inline]
+    fn region(&self, data: Data) -> Region {
+        self.at(data, |(region, at)| region.slice(at..at + data.len))
+    }
+
+    #[inline(always)]
+    fn copy(&self, to: Data, from: Data) {
+        self.at(to, |place| self.at(from, |from| copy(place, from, to.len)));
+    }
+
+    fn store(&self, to: Data, entry: Entry) {
+        let (region, at) = self.place(to);
+        region.unpack(at, bytemuck::bytes_of(&entry));
+    }
+
+    fn load(&self, from: Data) -> Entry {
+        let ((region, at), mut bytes) = (self.place(from), [0; ENTRY]);
+        region.pack(at, &mut bytes);
+        bytemuck::cast(bytes)
+    }
+}

@@ -1,0 +1,92 @@
+//! Runs an algorithm's steps on the transports.
+
+use super::{Buffers, Offloaded};
+use crate::collective::medium::Network;
+use crate::collective::schedule::{Buf, Data, Step};
+use crate::collective::work::Work;
+use crate::engine::{Kind, Pending, Transfers};
+use crate::error::Result;
+use crate::memory::Access;
+use crate::p2p::{Fold, Payload, Tag};
+
+/// A long local copy is made in pieces of this size, between which the transfers get a turn.
+const COPY_PIECE: usize = 64 << 10;
+
+pub(in crate::collective) struct Messages<'a, 'offload> {
+    buffers: &'a Buffers<'a>,
+    transfers: Transfers<'a>,
+    offload: Option<&'a mut Offloaded<'offload>>,
+}
+
+impl<'a, 'offload> Messages<'a, 'offload> {
+    #[inline(always)]
+    pub fn new(
+        buffers: &'a Buffers<'a>,
+        pending: &'a mut Pending,
+        offload: Option<&'a mut Offloaded<'offload>>,
+    ) -> Self {
+        Self { buffers, transfers: Transfers::new(buffers.group, pending, buffers.group.collective_context()), offload }
+    }
+
+    fn payload(&self, data: Data, rank: usize) -> Payload {
+        let Buffers { plan, group, .. } = *self.buffers;
+        let only_read = match data.buf {
+            Buf::Spare(_) => false,
+            _ if matches!(plan.kind, Kind::Bcast | Kind::Reduce) && plan.input.is_none() => {
+                (plan.kind == Kind::Bcast) == (plan.root == group.rank)
+            }
+            buf => matches!(buf, Buf::Input | Buf::InputPart(_)) && plan.input.is_some(),
+        };
+        let (region, access) = (self.buffers.region(data), if only_read { Access::Read } else { Access::Write });
+        let keys = self
+            .buffers
+            .holder(data)
+            .and_then(|(operand, part)| operand.keys(group, Some(rank), part, &region, access));
+        Payload { keys, region }
+    }
+}
+
+impl Network for Messages<'_, '_> {
+    async fn enter(&mut self, work: &Work<'_>, is_offloaded: bool) -> Result<bool> {
+        match self.offload.as_mut().filter(|_| is_offloaded) {
+            Some(offload) => offload.run(self.buffers, work).await.map_err(|error| self.buffers.group.fail(error)),
+            None => Ok(false),
+        }
+    }
+
+    fn post(&mut self, step: Step) {
+        let (buffers, tag) = (self.buffers, Tag::Next(self.buffers.stamp.digest));
+        // A spare holds what other ranks have in their operands.
+        let signature = |data: Data| {
+            if matches!(data.buf, Buf::Spare(_)) { buffers.stamp.signature } else { buffers.call.fingerprint(data) }
+        };
+        match step {
+            Step::Send { to, data } => {
+                let Payload { region, keys } = self.payload(data, to);
+                self.transfers.send(to, tag, signature(data), &region, keys);
+            }
+            Step::Receive { from, data } => {
+                self.transfers.receive(Some(from), tag, signature(data), self.payload(data, from), None);
+            }
+            Step::Fold { from, own, into, incoming_first } => {
+                let fold = Fold { reducer: buffers.reducer().clone(), own: buffers.region(own), incoming_first };
+                let payload = Payload { region: buffers.region(into), keys: None };
+                self.transfers.receive(Some(from), tag, buffers.stamp.signature, payload, Some(fold));
+            }
+            Step::Copy { to, from } if to != from => {
+                for at in (0..to.len).step_by(COPY_PIECE) {
+                    if at > 0 {
+                        buffers.group.engine.progress(false);
+                    }
+                    let piece = at..to.len.min(at + COPY_PIECE);
+                    buffers.copy(to.slice(piece.clone()), from.slice(piece));
+                }
+            }
+            Step::Copy { .. } => {}
+        }
+    }
+
+    fn finish(&mut self) -> impl Future<Output = Result<()>> {
+        self.transfers.finish()
+    }
+}

@@ -1,0 +1,84 @@
+//! Whether a provider takes the leaders' part of a call, and handing it over.
+//!
+//! As with algorithms, that depends only on what all ranks share, and never on a layout.
+
+use super::Buffers;
+use crate::collective::Plan;
+use crate::collective::topology::{Arrangement, Topology};
+use crate::collective::work::{self, Work};
+use crate::datatype::{Makeup, Primitive};
+use crate::engine::{Group, Kind};
+use crate::error::Result;
+use crate::offload::{Answer, Arithmetic, Offload, Order, Shape, Task};
+
+pub(in crate::collective) struct Offloaded<'a> {
+    offload: &'a mut Offload,
+    /// What the provider does of the call. For an allreduce that it only ends, this is `Bcast`.
+    pub task: Task,
+    shape: Shape,
+}
+
+impl<'a> Offloaded<'a> {
+    pub fn new(group: &Group, plan: &Plan, topology: &Topology, offload: &'a mut Offload) -> Option<Self> {
+        use Primitive::*;
+        let makeup = plan.input().message.makeup;
+        let op = plan.op.as_ref().filter(|_| plan.kind != Kind::Barrier);
+        let arithmetic = op.map(|op| (op.code(), if let Makeup::Only(primitive) = makeup { primitive } else { Byte }));
+        let may_be_float = !matches!(makeup, Makeup::Only(Byte | Bool | I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64));
+        let is_builtin = !matches!(op, Some(crate::Op::User(_)));
+        if op.is_some() && group.engine.settings.reproducible && (may_be_float || !is_builtin) {
+            return None;
+        }
+        let by_node = !topology.near().is_one_team();
+        let keeps_order = topology.arranged(Arrangement::Ordered).nodes == topology.near().nodes;
+        let (task, len) = match plan.kind {
+            Kind::Barrier => (Task::Barrier, 1),
+            Kind::Bcast => (Task::Bcast, plan.output.len()),
+            Kind::Allgather | Kind::Allgatherv if keeps_order => (Task::Allgather, plan.output.len()),
+            Kind::Reduce => (Task::Reduce, plan.input().len()),
+            Kind::ReduceScatter | Kind::ReduceScatterv if !by_node => (Task::ReduceScatter, plan.input().len()),
+            Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv => (Task::Allreduce, plan.input().len()),
+            _ => return None,
+        };
+        let is_ordered = plan.reducer.as_ref().is_some_and(|reducer| !reducer.is_commutative());
+        let (task, arithmetic): (_, Arithmetic) = match plan.kind {
+            // An empty message may have no primitive on one rank and some on another.
+            _ if len == 0 => return None,
+            _ if offload.may_take(task, arithmetic) => (task, arithmetic),
+            Kind::Allreduce if offload.is_multicast && (keeps_order || !is_ordered) => (Task::Bcast, None),
+            _ => return None,
+        };
+        let shape = (plan.summary.shape(), arithmetic);
+        offload.begin(&shape).then_some(Self { offload, task, shape })
+    }
+
+    /// If the call was rehearsed, how that went. Only a leader knows.
+    pub fn rehearsal(&mut self) -> Option<u64> {
+        self.offload.rehearsal.take().map(|answer| answer as u64)
+    }
+
+    /// Takes what the leader has told of that.
+    pub fn remember(&mut self, code: u64) {
+        self.offload.remember(self.shape, [Answer::Takes, Answer::Refuses, Answer::Stuck][code as usize]);
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.offload.name
+    }
+
+    pub fn path(&self, plan: &Plan) -> &'static str {
+        match self.offload.lease_for(self.task, plan.lease.as_deref(), [plan.input().region(), plan.output.region()]) {
+            Some(_) => "unstaged",
+            None => "staged",
+        }
+    }
+
+    /// Hands over the leaders' stage. Returns `false` on all of them if it is refused.
+    pub(super) async fn run(&mut self, buffers: &Buffers<'_>, work: &Work<'_>) -> Result<bool> {
+        let (task, input) =
+            if work.task == work::Task::Allgather { (Task::Allgather, work.output) } else { (self.task, work.input) };
+        let (input, output, start) = (&buffers.region(input), &buffers.region(work.output), &|block| work.start(block));
+        let (arithmetic, root, stamp, lease) = (self.shape.1, work.root, buffers.stamp, buffers.plan.lease.as_deref());
+        self.offload.run(buffers.group, Order { task, arithmetic, root, input, output, start, stamp, lease }).await
+    }
+}

@@ -1,0 +1,76 @@
+//! A simple model of a network, by which algorithms are chosen, and the other terms of that choice.
+
+use crate::settings::Settings;
+
+/// A network, in nanoseconds. Only the ratios matter.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Model {
+    pub latency: f64,
+    pub per_byte: f64,
+    pub per_reduced_byte: f64,
+    /// A longer message is announced and answered before it moves.
+    pub eager: usize,
+}
+
+/// A long operand is reduced piece by piece as it comes, so only this much is left when the last has.
+const LAST_PIECE: usize = crate::transport::verbs::LONGEST_SLOT;
+
+impl Model {
+    /// A 100 Gb/s RDMA fabric.
+    pub const VERBS: Self =
+        Self { latency: 1500.0, per_byte: 0.08, per_reduced_byte: 0.05, eager: crate::sge::VERBS_EAGER };
+    /// 10 Gb/s Ethernet through the kernel.
+    pub const TCP: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05, eager: 256 << 10 };
+
+    pub fn send(self, bytes: usize) -> f64 {
+        self.latency * if bytes <= self.eager { 1.0 } else { 3.0 } + bytes as f64 * self.per_byte
+    }
+
+    /// How long after its last byte has come an operand has been reduced.
+    pub fn fold_lag(self, bytes: usize) -> f64 {
+        (if bytes <= self.eager { bytes } else { LAST_PIECE.min(bytes / 4) }) as f64 * self.per_reduced_byte
+    }
+
+    pub fn fold(self, bytes: usize) -> f64 {
+        self.send(bytes) + self.fold_lag(bytes)
+    }
+
+    pub fn there_and_back(self, bytes: usize) -> f64 {
+        self.fold(bytes) + self.send(bytes)
+    }
+
+    /// Eager messages down a binomial tree. One frees its sender before it arrives, so only the depth counts.
+    pub fn eager_tree(self, ranks: usize, bytes_from_root: usize) -> f64 {
+        f64::from(ranks.ilog2()) * self.latency + bytes_from_root as f64 * self.per_byte
+    }
+}
+
+/// What all ranks of a job share, beside the call and the topology.
+#[derive(Clone, Copy)]
+pub(super) struct Terms<'a> {
+    pub settings: &'a Settings,
+    pub model: &'a Model,
+    /// The bytes of a board's slot. The simulator's tests shrink it, and every size on a board with it.
+    pub slot: usize,
+    /// The slots of a post in a long message: 1, 2 or 4.
+    pub width: usize,
+}
+
+impl Terms<'_> {
+    #[inline]
+    pub fn longest_post(self) -> usize {
+        4 * self.slot
+    }
+
+    /// A rank that reduces less of a long message at a time spends its time in looking for posts.
+    #[inline]
+    pub fn least_share(self) -> usize {
+        self.slot / 4
+    }
+
+    /// The post in which a message goes. A long one is cut coarser, so that a post holds whole tiles of a transpose.
+    #[inline]
+    pub fn chunk(self, len: usize) -> usize {
+        if len < 8 * self.width * self.slot { self.slot } else { self.width * self.slot }
+    }
+}

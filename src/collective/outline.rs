@@ -1,0 +1,93 @@
+//! A call as routes and algorithms see it: sizes, and no memory.
+
+use std::ops::Range;
+
+use super::model::Terms;
+use super::schedule::{Buf, Data};
+use crate::datatype::Parts;
+use crate::engine::Kind;
+
+/// The input or the output.
+#[derive(Clone, Copy)]
+pub(super) struct Side<'a> {
+    pub data: Data,
+    /// Without these, the parts are equal stretches of the stream.
+    pub parts: Option<&'a Parts>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Outline<'a> {
+    pub kind: Kind,
+    pub rank: usize,
+    pub size: usize,
+    pub root: usize,
+    /// In a call in place it is the output.
+    pub input: Side<'a>,
+    pub output: Side<'a>,
+    /// Streams are cut at multiples of it.
+    pub unit: usize,
+    pub is_commutative: bool,
+    /// The fingerprint of whatever is not a part with its own.
+    pub signature: u64,
+    pub terms: Terms<'a>,
+}
+
+impl Side<'_> {
+    /// Where the parts from `index` on start in the stream, of `count` in all.
+    #[inline]
+    pub fn start(&self, index: usize, count: usize) -> usize {
+        match self.parts {
+            _ if index == count => self.data.len,
+            Some(parts) => parts.range(index).start,
+            None => index * (self.data.len / count),
+        }
+    }
+
+    #[inline]
+    pub fn range(&self, index: usize, count: usize) -> Range<usize> {
+        self.parts.map_or_else(|| self.start(index, count)..self.start(index + 1, count), |parts| parts.range(index))
+    }
+}
+
+impl Outline<'_> {
+    /// The same call, in a pass that works on one word.
+    pub fn of_word(&self) -> Self {
+        let word = Side { data: Buf::Temp.first(8), parts: None };
+        Self { input: word, output: word, unit: 8, ..*self }
+    }
+
+    #[inline]
+    pub fn input_part(&self, rank: usize) -> Data {
+        Buf::InputPart(rank).first(self.input.range(rank, self.size).len())
+    }
+
+    #[inline]
+    pub fn output_part(&self, rank: usize) -> Data {
+        Buf::OutputPart(rank).first(self.output.range(rank, self.size).len())
+    }
+
+    /// The fingerprint that all ranks share. Those of a `v` form that only two ranks know are checked apart.
+    #[inline]
+    pub fn shared_signature(&self) -> u64 {
+        let is_private = matches!(self.kind, Kind::Gatherv | Kind::Scatterv | Kind::Alltoallv);
+        if is_private { crate::datatype::signature::ANY } else { self.signature }
+    }
+
+    /// The fingerprint that goes with some data.
+    #[inline]
+    pub fn fingerprint(&self, data: Data) -> u64 {
+        let own = |side: Side, rank| side.parts.map_or(self.signature, |parts| parts.fingerprint(rank));
+        match data.buf {
+            // The shares of a reduction are checked as a whole.
+            Buf::InputPart(rank) if self.kind != Kind::ReduceScatterv => own(self.input, rank),
+            Buf::OutputPart(rank) => own(self.output, rank),
+            Buf::Temp => self.shared_signature(),
+            _ => self.signature,
+        }
+    }
+
+    /// Whether the order of combining may differ from rank order, and between elements.
+    pub fn allows_any_order(&self) -> bool {
+        self.is_commutative && !self.terms.settings.reproducible
+    }
+}

@@ -1,0 +1,95 @@
+//! Runs any route, a segment at a time.
+
+use futures_lite::future::zip;
+
+use super::medium::{Network, Shared};
+use super::outline::Outline;
+use super::route::{Method, Route, Stage};
+use super::topology::Topology;
+use crate::error::Result;
+
+#[derive(Clone, Copy)]
+pub(super) struct Pipeline<'a> {
+    pub route: &'a Route,
+    pub call: &'a Outline<'a>,
+    pub topology: &'a Topology,
+}
+
+impl Pipeline<'_> {
+    /// An error has failed the communicator by the time that it is returned.
+    #[inline(always)]
+    pub async fn run(self, board: &mut impl Shared, network: &mut impl Network) -> Result<()> {
+        if let Some(across) = &self.route.across {
+            return self.overlapped(across.clone(), board, network).await;
+        }
+        for segment in 0..self.route.segments.count() {
+            for stage in &self.route.stages {
+                match stage.method {
+                    Method::OnNetwork(..) => self.between_nodes(stage, segment, network).await?,
+                    _ => self.on_node(stage, segment, board).await?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// While the leaders work on one segment, each node brings in the next and hands out the last.
+    async fn overlapped(
+        self,
+        across: std::ops::Range<usize>,
+        board: &mut impl Shared,
+        network: &mut impl Network,
+    ) -> Result<()> {
+        let (stages, segments) = (&self.route.stages, self.route.segments);
+        for turn in 0..segments.count() + 2 {
+            let segment = |lag| segments.lagging(turn, lag).map(|(index, _)| index);
+            board.overlap(!across.is_empty());
+            let between = async {
+                let Some(segment) = segment(1) else { return Ok(()) };
+                for stage in &stages[across.clone()] {
+                    self.between_nodes(stage, segment, network).await?;
+                }
+                Ok(())
+            };
+            let within = async {
+                for (stages, segment) in [(&stages[..across.start], segment(0)), (&stages[across.end..], segment(2))] {
+                    let Some(segment) = segment else { continue };
+                    for stage in stages {
+                        self.on_node(stage, segment, board).await?;
+                    }
+                }
+                Ok(())
+            };
+            // The first to fail has failed the communicator, which ends the other.
+            let (between, within): (Result<()>, Result<()>) = zip(between, within).await;
+            board.overlap(false);
+            between.and(within)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    async fn on_node(self, stage: &Stage, segment: usize, board: &mut impl Shared) -> Result<()> {
+        let work = &self.route.work(stage, segment, self.call, self.topology);
+        let outcome = match stage.method {
+            Method::OnBoard(algorithm) => match board.enter(work) {
+                Ok(()) => algorithm.run(board, work).await,
+                failed => failed,
+            },
+            Method::Local(local) => local.run(board, work, self.topology),
+            Method::OnNetwork(..) => unreachable!("the stages between nodes follow each other"),
+        };
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(error) => Err(board.fail(error).await),
+        }
+    }
+
+    async fn between_nodes(self, stage: &Stage, segment: usize, network: &mut impl Network) -> Result<()> {
+        let Method::OnNetwork(algorithm, is_offloaded) = stage.method else {
+            unreachable!("only the network's stages overlap")
+        };
+        let work = &self.route.work(stage, segment, self.call, self.topology);
+        if network.enter(work, is_offloaded).await? { Ok(()) } else { algorithm.run(network, work).await }
+    }
+}

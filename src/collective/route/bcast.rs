@@ -1,0 +1,31 @@
+//! Bcast. The data goes out through the teams that stand for the root, and from the keepers through the rest.
+
+use super::*;
+
+impl Builder<'_> {
+    pub fn bcast(&mut self) {
+        let data = self.call.output.data;
+        self.cut_up(data.len);
+        let path = self.path();
+        let from_root = |this: &mut Self, level: Level| {
+            if let Some(root) = this.root_in(level) {
+                let data = Span(data, this.extent_in(level));
+                this.push(Stage { root, ..stage(level, Task::Bcast, data, data) });
+            }
+        };
+        path.below().iter().for_each(|&level| from_root(self, level));
+        self.across(&path, from_root);
+        for &level in path.below().iter().rev() {
+            if self.root_in(level).is_none() {
+                self.outwards(level, data);
+            }
+        }
+    }
+
+    /// Each leader gives its word to its node.
+    pub(super) fn tell(&mut self) {
+        let word = self.temp(8);
+        self.route.segments = Pieces::new(8, 8, 8);
+        self.path().below().iter().rev().for_each(|&level| self.outwards(level, word));
+    }
+}

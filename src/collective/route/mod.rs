@@ -1,0 +1,395 @@
+//! A route is one rank's list of stages for a call. The files here put them together, one for each kind of call.
+//!
+//! A route goes inwards through the rank's teams for as long as the rank is a keeper, across in the top team if
+//! it gets there, and outwards again.
+
+mod alltoall;
+mod bcast;
+mod blocks;
+mod reductions;
+mod scan;
+
+use std::ops::Range;
+
+use super::algorithm::local::Local;
+use super::model::Model;
+use super::outline::{Outline, Side};
+use super::schedule::{Buf, Data, Pieces};
+use super::table::{self, OnBoard, OnNetwork};
+use super::topology::{Arrangement, Hierarchy, Level, Topology};
+use super::work::{Case, Cut, Task, Work, even_block};
+use crate::engine::Kind;
+use crate::offload;
+use crate::settings::Family;
+
+/// Segments that are under way at once: one going in, one across and one out.
+const IN_FLIGHT: usize = 3;
+/// Up to this many ranks that are nodes of their own gain nothing by passing blocks on.
+const FEW: usize = 16;
+
+/// How much of a buffer a stage works on each time that it runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Extent {
+    All,
+    Segment,
+    /// This rank's slice of the segment.
+    Slice,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span(pub Data, pub Extent);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Method {
+    Local(Local),
+    OnBoard(OnBoard),
+    /// With `true`, the provider is asked first.
+    OnNetwork(OnNetwork, bool),
+}
+
+impl Method {
+    pub fn name(self) -> String {
+        let text = match self {
+            Self::Local(local) => format!("{local:?}"),
+            Self::OnBoard(algorithm) => format!("{algorithm:?}"),
+            Self::OnNetwork(_, true) => "the provider's".into(),
+            Self::OnNetwork(algorithm, false) => format!("{algorithm:?}"),
+        };
+        text.split('(').take(1).collect()
+    }
+}
+
+/// One algorithm on one team.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stage {
+    pub method: Method,
+    pub task: Task,
+    pub team: (Arrangement, u32),
+    pub place: usize,
+    pub root: usize,
+    pub input: Span,
+    pub output: Span,
+    pub cut: Cut,
+}
+
+/// A call takes one route, but for these two cases. Their word lies at the start of the temporary.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pass {
+    /// Before an alltoallv that goes through the leaders, the ranks find the longest of their short parts.
+    Measure,
+    Call,
+    /// After a call that a provider has rehearsed, each leader tells its node how that went.
+    Tell,
+}
+
+#[derive(Default)]
+pub(super) struct Route {
+    pub stages: Vec<Stage>,
+    pub segments: Pieces,
+    /// Where the stages between nodes are, or would be, if they overlap the others.
+    pub across: Option<Range<usize>>,
+    slices: usize,
+    slice: usize,
+    /// The bytes of the temporary for one segment, and of each of the two spares.
+    temp: usize,
+    pub spare: usize,
+}
+
+impl Pass {
+    /// The first of a call, and this rank's word for it.
+    #[inline]
+    pub fn first(call: &Outline, topology: &Topology) -> (Self, u64) {
+        let limit = (call.kind == Kind::Alltoallv).then(|| longest_for_leaders(topology.near(), call)).flatten();
+        limit.map_or((Self::Call, 0), |limit| (Self::Measure, alltoall::longest_within(call, limit) as u64))
+    }
+}
+
+/// The longest block that is quicker through the leaders than straight to its rank. A leader copies its whole
+/// node's blocks several times over, where the ranks would each send a message.
+fn longest_for_leaders(near: &Hierarchy, call: &Outline) -> Option<usize> {
+    let limit = (call.terms.slot / 16).min(call.terms.slot / 2 / near.widest);
+    (near.nodes > 1 && (near.widest > 1 || call.size > FEW)).then_some(limit)
+}
+
+impl Route {
+    /// `word` is what the last pass has left, and `offload` what a provider would do of the call.
+    #[inline]
+    pub fn select(
+        &mut self,
+        pass: Pass,
+        word: u64,
+        call: &Outline,
+        topology: &Topology,
+        offload: Option<offload::Task>,
+    ) {
+        self.stages.clear();
+        (self.segments, self.across, self.slices, self.slice, self.temp, self.spare) =
+            (Pieces::default(), None, 1, 0, 0, 0);
+        let builder = &mut Builder { route: self, call, topology, hierarchy: topology.near(), word, offload };
+        match pass {
+            Pass::Measure => builder.measure(),
+            Pass::Call => table::route(builder),
+            Pass::Tell => builder.tell(),
+        }
+    }
+
+    /// The bytes of the temporary for all segments that are under way.
+    #[inline]
+    pub fn temp(&self) -> usize {
+        self.temp * if self.across.is_some() { IN_FLIGHT } else { 1 }
+    }
+
+    #[inline]
+    fn data(&self, Span(data, extent): Span, segment: usize, call: &Outline) -> Data {
+        if extent == Extent::All { data } else { self.narrow(data, extent, segment, call) }
+    }
+
+    /// Where a slice lies in a segment of `len` bytes.
+    fn block(&self, len: usize, slice: usize, call: &Outline) -> Range<usize> {
+        even_block(len, call.unit, call.terms.least_share(), self.slices, slice)
+    }
+
+    fn narrow(&self, data: Data, extent: Extent, segment: usize, call: &Outline) -> Data {
+        let range = self.segments.get(segment);
+        let data = match data.buf {
+            Buf::Temp if self.across.is_some() => data.shifted(segment % IN_FLIGHT * self.temp).slice(0..range.len()),
+            Buf::Temp => data.slice(0..range.len()),
+            _ => data.slice(range),
+        };
+        match extent {
+            Extent::Slice => data.slice(self.block(data.len, self.slice, call)),
+            _ => data,
+        }
+    }
+
+    #[inline]
+    pub fn work<'a>(&self, stage: &Stage, segment: usize, call: &'a Outline<'a>, topology: &'a Topology) -> Work<'a> {
+        let &Stage { task, place, root, cut, .. } = stage;
+        let [input, output] = [self.data(stage.input, segment, call), self.data(stage.output, segment, call)];
+        Work { task, team: topology.team(stage.team), place, root, input, output, cut, call }
+    }
+}
+
+/// A rank's teams below the top, from the inside out, and the top team if it is in one.
+struct Path<'a> {
+    levels: [Level<'a>; Path::LONGEST],
+    count: usize,
+    top: Option<Level<'a>>,
+}
+
+impl<'a> Path<'a> {
+    /// With teams of 16, it is enough for a million ranks on a node.
+    const LONGEST: usize = 8;
+
+    fn below(&self) -> &[Level<'a>] {
+        &self.levels[..self.count]
+    }
+}
+
+pub(super) struct Builder<'a> {
+    route: &'a mut Route,
+    pub call: &'a Outline<'a>,
+    topology: &'a Topology,
+    hierarchy: &'a Hierarchy,
+    word: u64,
+    offload: Option<offload::Task>,
+}
+
+fn all(data: Data) -> Span {
+    Span(data, Extent::All)
+}
+
+/// A stage whose algorithm has yet to be chosen.
+#[inline]
+fn stage(level: Level, task: Task, input: Span, output: Span) -> Stage {
+    let (method, team, place) = (Method::Local(Local::Copy), level.team.id, level.place);
+    Stage { method, task, team, place, root: 0, input, output, cut: Cut::Whole }
+}
+
+impl<'a> Builder<'a> {
+    #[inline]
+    pub fn is_one_team(&self) -> bool {
+        self.hierarchy.is_one_team()
+    }
+
+    /// Whether all ranks can be on one board.
+    #[inline]
+    pub fn is_one_board(&self) -> bool {
+        self.hierarchy.nodes == 1 && self.topology.arranged(Arrangement::Flat).teams[0].is_shared
+    }
+
+    /// Whether blocks of this length go through the leaders.
+    pub fn suits_leaders(&self, block: usize) -> bool {
+        longest_for_leaders(self.hierarchy, self.call).is_some_and(|limit| block <= limit)
+    }
+
+    /// How a side is cut among the ranks, if this rank's block of it is `own` bytes long.
+    #[inline]
+    pub fn cut_of(&self, side: Side, own: usize) -> Cut {
+        if side.parts.is_some() { Cut::Parts } else { Cut::Each(own) }
+    }
+
+    fn arrange(&mut self, arrangement: Arrangement) {
+        self.hierarchy = self.topology.arranged(arrangement);
+    }
+
+    fn path(&self) -> Path<'a> {
+        let mut path = Path { levels: [self.hierarchy.innermost(self.call.rank); _], count: 0, top: None };
+        for level in self.hierarchy.climb(self.call.rank, self.route.slices) {
+            if level.team.keepers.is_empty() {
+                path.top = Some(level);
+            } else {
+                path.levels[path.count] = level;
+                path.count += 1;
+            }
+        }
+        path
+    }
+
+    /// The place in a team of the member that stands for the root, if one does.
+    fn root_in(&self, level: Level) -> Option<usize> {
+        level.team.place_of(self.hierarchy.position(self.call.root))
+    }
+
+    fn temp(&mut self, len: usize) -> Data {
+        let start = self.route.temp;
+        self.route.temp += len.next_multiple_of(64);
+        Data { buf: Buf::Temp, start, len }
+    }
+
+    /// Cuts a message into segments, and each into as many slices as it is long enough for.
+    fn cut_up(&mut self, len: usize) {
+        let (&Hierarchy { nodes, slices, rails, .. }, terms) = (self.hierarchy, self.call.terms);
+        let segment = terms.settings.segment;
+        // Segments grow with the nodes, so that each one's share stays long, for as long as enough are left to overlap.
+        let segment = segment * (nodes / 8).min(len / segment / 32).max(1);
+        let slices = if self.offload.is_some() || self.is_one_team() {
+            1
+        } else {
+            slices.min(len / terms.longest_post()).max(1)
+        };
+        self.route.slices = if slices > rails { slices - slices % rails } else { slices };
+        self.route.segments = Pieces::new(len, segment, self.call.unit);
+        let first = self.hierarchy.innermost(self.call.rank);
+        self.route.slice = if first.team.keepers.is_empty() { 0 } else { first.slice().unwrap_or(self.route.slices) };
+    }
+
+    /// Adds the stages of the top team, if this rank is in one. Between nodes they overlap the others.
+    fn across(&mut self, path: &Path<'a>, add: impl FnOnce(&mut Self, Level<'a>)) {
+        let start = self.route.stages.len();
+        if let Some(top) = path.top {
+            add(self, top);
+        }
+        let overlaps = self.hierarchy.nodes > 1 && self.route.segments.count() > 1;
+        self.route.across = overlaps.then_some(start..self.route.stages.len());
+    }
+
+    /// The cheapest algorithm for a stage between nodes, or the one that the settings ask for, and its cost.
+    fn pick_on_network(&self, work: &Work, is_offloaded: bool) -> (OnNetwork, f64) {
+        let (terms, sharers) = (self.call.terms, self.route.slices.div_ceil(self.hierarchy.rails));
+        let net = Model { per_byte: terms.model.per_byte * sharers as f64, ..*terms.model };
+        let (settings, len) = (terms.settings, work.whole().len * self.route.slices);
+        let switches = match work.task {
+            _ if settings.algorithm != Family::Auto
+                || settings.switch_nodes.is_some_and(|nodes| nodes != work.size()) =>
+            {
+                None
+            }
+            Task::Allreduce => settings.allreduce_switches,
+            Task::Bcast => settings.bcast_switches,
+            Task::Allgather => settings.allgather_switches,
+            _ => None,
+        };
+        let measured = |sizes: [usize; 2]| {
+            [Family::Latency, Family::Bandwidth, Family::Ring][sizes.partition_point(|&from| from <= len)]
+        };
+        // What a provider reduces has no order to keep.
+        let allows_any_order = self.call.allows_any_order() || (is_offloaded && self.call.is_commutative);
+        OnNetwork::pick(&Case { work, net, allows_any_order }, switches.map_or(settings.algorithm, measured))
+    }
+
+    /// Adds a stage with its algorithm. If it is between nodes and there is a provider, that is asked first.
+    #[inline(always)]
+    fn push(&mut self, stage: Stage) {
+        self.push_as(stage, self.offload.is_some());
+    }
+
+    #[inline(always)]
+    fn push_as(&mut self, stage: Stage, is_offloaded: bool) {
+        let work = &self.route.work(&stage, 0, self.call, self.topology);
+        let method = if work.team.is_shared {
+            let case = Case { work, net: *self.call.terms.model, allows_any_order: false };
+            Method::OnBoard(OnBoard::pick(&case, Family::Auto).0)
+        } else {
+            if matches!(work.task, Task::Allreduce | Task::Reduce | Task::Scan | Task::Exscan) {
+                // The first slice of the first segment is the longest.
+                let longest =
+                    work.input.len.max(self.route.block(self.route.segments.get(0).len(), 0, self.call).len());
+                self.route.spare =
+                    self.route.spare.max(longest.min(self.call.terms.settings.segment.max(self.call.unit)));
+            }
+            Method::OnNetwork(self.pick_on_network(work, is_offloaded).0, is_offloaded)
+        };
+        self.route.stages.push(Stage { method, ..stage });
+    }
+
+    /// Adds a stage that this rank runs by itself.
+    fn local(&mut self, local: Local, input: Span, output: Span) {
+        let level = self.hierarchy.innermost(self.call.rank);
+        self.local_in(level, local, input, output);
+    }
+
+    fn local_in(&mut self, level: Level, local: Local, input: Span, output: Span) {
+        self.route.stages.push(Stage { method: Method::Local(local), ..stage(level, Task::Gather, input, output) });
+    }
+
+    /// On a communicator of one rank, the output is the input.
+    pub fn alone(&mut self) {
+        if self.call.kind != Kind::Exscan {
+            self.local(Local::Copy, all(self.call.input.data), all(self.call.output.data));
+        }
+    }
+
+    /// One stage, in a team of every rank.
+    #[inline(always)]
+    pub fn flat(&mut self, task: Task, cut: Cut) {
+        self.push(self.flat_stage(task, cut));
+    }
+
+    #[inline(always)]
+    fn flat_stage(&self, task: Task, cut: Cut) -> Stage {
+        let (call, team) = (self.call, &self.topology.arranged(Arrangement::Flat).teams[0]);
+        Stage {
+            root: call.root,
+            cut,
+            ..stage(Level { team, place: call.rank }, task, all(call.input.data), all(call.output.data))
+        }
+    }
+
+    /// A stage between a team and its keepers, which have the slices of `whole`. With one keeper it is `single`.
+    fn with_keepers(&self, level: Level, [single, sliced]: [Task; 2], input: Span, output: Span) -> Stage {
+        let slices = level.team.keepers.len().min(self.route.slices);
+        let (task, root) = (if slices == 1 { single } else { sliced }, level.team.keepers[0].place);
+        Stage { root, cut: Cut::Slices(slices), ..stage(level, task, input, output) }
+    }
+
+    /// What of a segment a team works on: the innermost has all of it, and the others a slice.
+    fn extent_in(&self, level: Level) -> Extent {
+        if level.team.id == self.hierarchy.innermost(self.call.rank).team.id { Extent::Segment } else { Extent::Slice }
+    }
+
+    /// The keepers hand their slices of the data to the rest of the team.
+    fn outwards(&mut self, level: Level, data: Data) {
+        let (slice, whole) = (Span(data, Extent::Slice), Span(data, self.extent_in(level)));
+        let stage = self.with_keepers(level, [Task::Bcast, Task::Allgather], slice, whole);
+        self.push(Stage { input: if stage.task == Task::Bcast { whole } else { slice }, ..stage });
+    }
+
+    /// The keepers hand their slices to the member at a place, unless that is the only one.
+    fn hand_to(&mut self, level: Level, root: usize, slice: Span, whole: Span) {
+        let stage = self.with_keepers(level, [Task::Gather; 2], slice, whole);
+        if (stage.cut, stage.root) != (Cut::Slices(1), root) {
+            self.push(Stage { root, ..stage });
+        }
+    }
+}

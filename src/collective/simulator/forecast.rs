@@ -1,0 +1,187 @@
+//! What `zcoll plan` shows: one call's stages, and what they come to in the simulator.
+
+use super::*;
+use crate::collective::route::Method;
+use crate::error::refuse;
+use crate::settings::Transport;
+
+const MOST_NODES: usize = 8192;
+const MOST_RANKS_PER_NODE: usize = 1024;
+const MOST_RANKS: usize = 65536;
+/// Every pair of ranks may have a message.
+const MOST_RANKS_IN_ALLTOALL: usize = 8192;
+/// Of all ranks' buffers together.
+const MOST_BYTES: usize = 1 << 43;
+
+pub(super) const KINDS: [Kind; 16] = {
+    use Kind::*;
+    [
+        Barrier,
+        Bcast,
+        Allreduce,
+        Reduce,
+        ReduceScatter,
+        ReduceScatterv,
+        Scan,
+        Exscan,
+        Gather,
+        Gatherv,
+        Scatter,
+        Scatterv,
+        Allgather,
+        Allgatherv,
+        Alltoall,
+        Alltoallv,
+    ]
+};
+
+/// One of rank 0's stages.
+pub struct StageShown {
+    /// `local`, `board` or `network`.
+    pub medium: &'static str,
+    /// The members of its team.
+    pub ranks: usize,
+    /// What the team does.
+    pub task: String,
+    /// How it does that.
+    pub algorithm: String,
+    /// Its longer side, in the first segment.
+    pub bytes: usize,
+}
+
+/// Times are in nanoseconds.
+pub struct Forecast {
+    /// In the order in which a segment goes through them.
+    pub stages: Vec<StageShown>,
+    /// How often they run.
+    pub segments: usize,
+    /// The ranks of a node that talk to other nodes.
+    pub leaders: usize,
+    /// When the last rank has finished.
+    pub time: f64,
+    /// The least times that the network's latency, its bandwidth and a core's bandwidth allow.
+    pub bounds: [f64; 3],
+    /// The longest chain of posts and messages in which each waits for the last.
+    pub rounds: usize,
+    /// By any one rank.
+    pub most_posts_read: usize,
+    /// The fewest bytes that a rank has reduced from the posts of one round.
+    pub shortest_share: Option<usize>,
+    /// On the node with the most.
+    pub queue_pairs_per_node: usize,
+    /// For queues and staging, on the rank with the most.
+    pub locked_bytes_per_rank: usize,
+}
+
+/// The times under which no algorithm can get, on `nodes` nodes that each have `per_node` ranks on `rails` rails.
+fn bounds(call: &Outline, model: Model, [nodes, per_node, rails]: [usize; 3]) -> [f64; 3] {
+    use Kind::*;
+    let len = call.input.data.len.max(call.output.data.len) as f64;
+    let (elsewhere, others) = (1.0 - 1.0 / nodes as f64, 1.0 - 1.0 / per_node as f64);
+    let arithmetic = (1.0 - 1.0 / call.size as f64) * model.per_reduced_byte;
+    // What must cross the busiest node's links one way, and what a core must do to a byte, on average.
+    let (crossing, per_byte) = match call.kind {
+        // All but one of a node's operands are posted. So is the result, which all but one rank then unpack.
+        Allreduce => (2.0 * elsewhere, arithmetic + (others + others.ceil()) * PER_COPIED_BYTE),
+        ReduceScatter | ReduceScatterv => (elsewhere, arithmetic + others * PER_COPIED_BYTE),
+        Reduce | Scan | Exscan => (elsewhere.ceil(), arithmetic + others * PER_COPIED_BYTE),
+        Bcast => (elsewhere.ceil(), others.ceil() * PER_COPIED_BYTE),
+        Alltoall | Alltoallv => (elsewhere * per_node as f64, PER_COPIED_BYTE / nodes as f64),
+        _ => (elsewhere, PER_COPIED_BYTE / nodes as f64),
+    };
+    // A rank can send to many at once, so only one message's latency is certain.
+    let latency = if nodes > 1 { model.latency } else { others.ceil() * POST_LATENCY };
+    [latency, len * crossing * model.per_byte / rails.min(per_node) as f64, len * per_byte]
+}
+
+impl Forecast {
+    /// The names of the collectives.
+    pub fn collectives() -> [&'static str; KINDS.len()] {
+        KINDS.map(Kind::name)
+    }
+
+    /// Simulates a call in which each rank has `bytes`, or has that many for each rank.
+    pub fn new(
+        collective: &str,
+        [nodes, per_node, rails]: [usize; 3],
+        bytes: usize,
+        settings: Settings,
+    ) -> Result<Self> {
+        let Some(kind) = KINDS.into_iter().find(|kind| kind.name() == collective) else {
+            refuse!(Argument, "there is no collective `{collective}`; take one of {}", Self::collectives().join(", "));
+        };
+        let is_alltoall = matches!(kind, Kind::Alltoall | Kind::Alltoallv);
+        let (size, most) =
+            (nodes.saturating_mul(per_node), if is_alltoall { MOST_RANKS_IN_ALLTOALL } else { MOST_RANKS });
+        let counts = [
+            ("nodes", nodes, MOST_NODES),
+            ("ranks a node", per_node, MOST_RANKS_PER_NODE),
+            ("ranks", size, most),
+            ("rails", rails, 8),
+        ];
+        if let Some((what, count, most)) = counts.into_iter().find(|&(_, count, most)| !(1..=most).contains(&count)) {
+            refuse!(Argument, "{collective} is simulated on 1 to {most} {what}, and not on {count}");
+        }
+        let model = if settings.transport == Transport::Tcp { Model::TCP } else { Model::VERBS };
+        let cluster = Cluster::new(
+            &Vec::from_iter((0..size).map(|rank| (rank / per_node) as u32)),
+            rails as u32,
+            settings,
+            model,
+        );
+        let is_reduction = matches!(
+            kind,
+            Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter | Kind::ReduceScatterv | Kind::Scan | Kind::Exscan
+        );
+        let (bytes, unit) = (
+            if kind == Kind::Barrier { 0 } else { bytes },
+            if is_reduction { 1 << bytes.trailing_zeros().min(3) } else { 1 },
+        );
+        let blocks = cluster.outline(kind, 0, 1, 1);
+        let most = MOST_BYTES / size / blocks.input.data.len.max(blocks.output.data.len);
+        // A short segment costs the simulator as much as a long one.
+        let most = (most / (SLOT / cluster.settings.segment).max(1)).min(1 << 36);
+        if bytes > most {
+            refuse!(
+                Argument,
+                "on {size} ranks, {collective} is simulated with up to {most} bytes; give fewer bytes or ranks"
+            );
+        }
+        let call = |rank| cluster.outline(kind, rank, bytes, unit);
+        let ranks = simulate(&cluster, |_| Default::default(), call);
+
+        let (route, first, end) = (&ranks[0].route, call(0), end_of(&ranks));
+        let shown = |stage: &crate::collective::route::Stage| {
+            let work = route.work(stage, 0, &first, &cluster.topology);
+            let (medium, ranks, task) = match stage.method {
+                Method::Local(_) => ("local", 1, "Copy".into()),
+                Method::OnBoard(_) => ("board", work.size(), format!("{:?}", work.task)),
+                Method::OnNetwork(..) => ("network", work.size(), format!("{:?}", work.task)),
+            };
+            StageShown {
+                medium,
+                ranks,
+                task,
+                algorithm: stage.method.name(),
+                bytes: work.input.len.max(work.output.len),
+            }
+        };
+        let pairs = |node: &[Rank]| node.iter().map(|rank| rank.port.peers()).collect::<Vec<_>>();
+        let pairs: Vec<_> =
+            ranks.chunks(per_node).map(pairs).filter(|_| cluster.settings.transport != Transport::Tcp).collect();
+        let most_pairs = pairs.iter().flatten().max().filter(|_| nodes > 1);
+        Ok(Self {
+            stages: route.stages.iter().map(shown).collect(),
+            segments: route.segments.count(),
+            leaders: ranks[..per_node].iter().filter(|rank| rank.port.peers() > 0).count(),
+            time: end.time,
+            bounds: if size == 1 { [0.0; 3] } else { bounds(&first, model, [nodes, per_node, rails]) },
+            rounds: end.rounds,
+            most_posts_read: ranks.iter().map(|rank| rank.posts_read).max().unwrap_or(0),
+            shortest_share: ranks.iter().filter_map(|rank| rank.shortest_share).min(),
+            queue_pairs_per_node: pairs.iter().map(|node| node.iter().sum()).max().unwrap_or(0),
+            locked_bytes_per_rank: most_pairs
+                .map_or(0, |&pairs| crate::transport::verbs::locked_for(size - per_node, pairs)),
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! The shared memory that a node's ranks hand each other, as descriptors on the control channel.
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Group, Health, Wait, Waiting};
+use crate::descriptors;
+use crate::error::Result;
+use crate::memory::{Mapping, Segment, heap};
+use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost};
+
+/// A node's segments are handed down a tree of this many branches, which bounds a rank's connections.
+const HEIRS: usize = 32;
+
+#[derive(Default)]
+pub(crate) struct Handouts(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// By context and sender. After a shrink, one may be from a rank that had other members in mind, and has died.
+    segments: HashMap<(u64, usize), Result<OwnedFd>>,
+    heaps: HashMap<usize, Result<Arc<OwnedFd>>>,
+    /// The latest mapping of each of those heaps.
+    mapped: HashMap<usize, Arc<Mapping>>,
+    /// The ranks that have been given this rank's heap.
+    lent_to: HashSet<usize>,
+}
+
+/// Of a node's `ranks`, which are in order, the one from which `rank` gets segments.
+pub(super) fn giver(ranks: &[usize], rank: usize) -> Option<usize> {
+    ranks.partition_point(|&other| other < rank).checked_sub(1).map(|before| ranks[before / HEIRS])
+}
+
+/// The inverse of [`giver`].
+fn heirs(ranks: &[usize], rank: usize) -> &[usize] {
+    ranks[1..].chunks(HEIRS).nth(ranks.partition_point(|&other| other < rank)).unwrap_or_default()
+}
+
+/// Passes a context's segment on to this rank's heirs. `job_rank` translates `ranks` and `rank`.
+pub(super) fn hand_down(
+    control: &Control,
+    (context, descriptor): (u64, &OwnedFd),
+    (ranks, rank): (&[usize], usize),
+    job_rank: impl Fn(usize) -> usize,
+) -> Result<()> {
+    let pass = |heir, copy| control.pass(job_rank(heir), Notice::new(Subject::Segment, context, ()), copy);
+    heirs(ranks, rank).iter().try_for_each(|&heir| descriptors::duplicate(descriptor).map(|copy| pass(heir, copy)))
+}
+
+impl Handouts {
+    /// Runs on the control thread, and gives back an event that is no handout.
+    pub(super) fn hear(&self, event: Event, health: &Health) -> Option<Event> {
+        let Event::Notice { from, notice, descriptor } = event else { return Some(event) };
+        let state = &mut *self.0.lock();
+        match notice.subject() {
+            Some(Subject::Segment) if !health.is_open(notice.context) => {}
+            Some(Subject::Segment) => {
+                drop(state.segments.insert((notice.context, from), descriptor.ok_or_else(descriptor_lost)))
+            }
+            Some(Subject::Heap) => drop(state.heaps.insert(from, descriptor.map(Arc::new).ok_or_else(descriptor_lost))),
+            _ => return Some(Event::Notice { from, notice, descriptor }),
+        }
+        None
+    }
+
+    /// The segment that a rank of the job has sent for a context, once it has come.
+    pub(super) fn take(&self, context: u64, from: usize) -> Option<Result<OwnedFd>> {
+        self.0.lock().segments.remove(&(context, from))
+    }
+
+    /// Drops what has come for a context that has closed.
+    pub(super) fn forget(&self, context: u64) {
+        self.0.lock().segments.retain(|key, _| key.0 != context);
+    }
+}
+
+impl Group {
+    /// Collective among `neighbours`, the ranks of this node: the first makes a segment, and all map it.
+    pub async fn share(&self, neighbours: &[usize], len: usize) -> Result<Segment> {
+        let context = self.standing.context;
+        let (segment, descriptor) = match giver(neighbours, self.rank).map(|rank| self.job_rank(rank)) {
+            None => Segment::create(len)?,
+            Some(giver) => {
+                let look = || self.engine.handouts.take(context, giver).map_or(Wait::For(giver), Wait::Ready);
+                let descriptor = self.until(Waiting::Collective, look).await??;
+                (Segment::open(&descriptor)?, descriptor)
+            }
+        };
+        hand_down(&self.engine.control, (context, &descriptor), (neighbours, self.rank), |rank| self.job_rank(rank))?;
+        Ok(segment)
+    }
+
+    /// Gives this process's heap to a rank of the job, once.
+    pub fn lend_heap(&self, job_rank: usize) -> Result<()> {
+        let (engine, state) = (&self.engine, &mut *self.engine.handouts.0.lock());
+        if !state.lent_to.contains(&job_rank) {
+            engine.control.pass(job_rank, Notice::new(Subject::Heap, 0, ()), heap::descriptor()?);
+            state.lent_to.insert(job_rank);
+        }
+        Ok(())
+    }
+
+    /// The heap of a rank of the job, which that rank has lent or is about to.
+    pub async fn heap_of(&self, job_rank: usize) -> Result<Arc<OwnedFd>> {
+        let look =
+            || self.engine.handouts.0.lock().heaps.get(&job_rank).cloned().map_or(Wait::For(job_rank), Wait::Ready);
+        self.until(Waiting::Collective, look).await?
+    }
+
+    /// That heap, mapped at least as far as `len`.
+    pub async fn mapped_heap_of(&self, job_rank: usize, len: usize) -> Result<Arc<Mapping>> {
+        let descriptor = self.heap_of(job_rank).await?;
+        let mapped = &mut self.engine.handouts.0.lock().mapped;
+        if mapped.get(&job_rank).is_none_or(|mapping| mapping.segment.len() < len) {
+            // SAFETY: only what is on loan is read.
+            mapped.insert(job_rank, Arc::new(unsafe { Mapping::new(Segment::open(&descriptor)?) }));
+        }
+        Ok(mapped[&job_rank].clone())
+    }
+}

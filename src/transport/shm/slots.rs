@@ -1,0 +1,119 @@
+//! A ring of slots for long posts. It belongs to the rank, and serves one board at a time.
+
+use std::collections::VecDeque;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::arena::Arena;
+use super::cells::CELLS;
+use super::roster::Roster;
+use super::store_policy::StorePolicy;
+use crate::error::Result;
+use crate::memory::Mapping;
+
+pub(crate) const SLOT: usize = 16 << 10;
+/// A post takes one, two or four slots.
+pub(crate) const LONGEST_POST: usize = 4 * SLOT;
+pub(super) const FEWEST_SLOTS: usize = 32;
+/// The posts that any ring has room for at once. An algorithm must not need more.
+#[cfg(feature = "cli")]
+pub(crate) const FEWEST_POSTS: u64 = (FEWEST_SLOTS * SLOT / LONGEST_POST - 1) as u64;
+
+/// The slots that a rank writes in turn, on a node of this size with level-2 caches of `cache` bytes.
+///
+/// They come to twice that cache. A slot has then left its readers' caches by the time that it is
+/// written again, which makes a message of 64 KiB up to three times as quick. On a large node the
+/// other ranks' slots push it out, so 64 do.
+pub(crate) fn slots_for(cache: usize, node_size: usize) -> usize {
+    let most = if node_size <= 8 { 256 } else { 64 };
+    (2 * cache / SLOT).clamp(64, most)
+}
+
+/// The slots of the longest post that has at most `len` bytes, or one.
+pub(crate) fn width_for(len: usize) -> usize {
+    1 << (len.clamp(SLOT, LONGEST_POST) / SLOT).ilog2()
+}
+
+pub(super) struct Slots {
+    pub mapping: Arc<Mapping>,
+    /// Where the first lies in the mapping, and in the arena.
+    pub at: usize,
+    pub offset: usize,
+    /// A power of two.
+    count: u64,
+    /// How many have been claimed in all.
+    claimed: u64,
+    /// The latest posts of the tenant: each one's round, and what `claimed` was at its start.
+    posts: VecDeque<(u64, u64)>,
+    /// The board whose posts are in the ring, and the round before which those lie.
+    pub tenant: Arc<Roster>,
+    pub until: u64,
+    pub policy: StorePolicy,
+}
+
+impl Slots {
+    pub fn new(arena: &Arena, count: usize, tenant: Arc<Roster>) -> Result<Box<Self>> {
+        let count = count.next_power_of_two();
+        let offset = arena.take(count * SLOT)?;
+        let ((mapping, at), posts) = (arena.locate(offset)?, VecDeque::with_capacity(CELLS as usize));
+        let (mapping, policy) = (mapping.clone(), Default::default());
+        Ok(Box::new(Self { mapping, at, offset, count: count as u64, claimed: 0, posts, tenant, until: 0, policy }))
+    }
+
+    /// The last tenant's posts have all been read, or taken back.
+    pub fn let_to(&mut self, tenant: &Arc<Roster>) {
+        (self.tenant, self.until) = (tenant.clone(), 0);
+        self.posts.clear();
+    }
+
+    /// The slot that the next short post would take.
+    #[inline]
+    pub fn next(&self) -> usize {
+        (self.claimed & (self.count - 1)) as usize
+    }
+
+    /// Returns the first slot of a post, and the round that its readers have to reach before it is written.
+    #[inline]
+    pub fn claim(&mut self, round: u64, len: usize) -> (usize, u64) {
+        assert!(len <= LONGEST_POST);
+        let width = len.div_ceil(SLOT).next_power_of_two() as u64;
+        let (start, mut needed) = ((self.claimed + width - 1) & !(width - 1), 0);
+        (self.claimed, self.until) = (start + width, self.until.max(round + 1));
+        while let Some(&(old, from)) = self.posts.front()
+            && (from + self.count < self.claimed || self.posts.len() == CELLS as usize)
+        {
+            needed = needed.max(old + 1);
+            self.posts.pop_front();
+        }
+        self.posts.push_back((round, start));
+        ((start & (self.count - 1)) as usize, needed)
+    }
+}
+
+/// Where a ring lies between calls. Whoever has taken it puts it back, which is a plain store: a
+/// locked instruction would wait for the post that has just been written.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Shelf(AtomicPtr<Slots>);
+
+impl Shelf {
+    #[inline]
+    pub fn take(&self) -> Option<Box<Slots>> {
+        let slots = self.0.swap(null_mut(), Acquire);
+        // SAFETY: it is a box that was put here, and the swap has given it to this thread alone.
+        (!slots.is_null()).then(|| unsafe { Box::from_raw(slots) })
+    }
+
+    #[inline]
+    pub fn put(&self, slots: Box<Slots>) {
+        self.0.store(Box::into_raw(slots), Release);
+    }
+}
+
+impl Drop for Shelf {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
