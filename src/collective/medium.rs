@@ -1,6 +1,9 @@
 //! What an algorithm can ask of memory, of a board and of the network.
 
+use std::future::ready;
 use std::ops::Range;
+
+use either::{Left, Right};
 
 use super::schedule::{Data, Step};
 use super::work::Work;
@@ -33,7 +36,7 @@ pub(super) const ENTRY: usize = size_of::<Entry>();
 #[derive(Clone, Copy)]
 pub(super) enum Piece {
     Data(Data),
-    Word(u64),
+    Words([u64; 3]),
 }
 
 /// A run of this rank's memory that the others can read where it lies.
@@ -66,22 +69,28 @@ pub(super) trait Shared: Memory {
     /// The first run of the data, if that is worth lending.
     fn loan(&mut self, data: Data) -> Result<Option<Loan>>;
 
-    /// Waits until there is room for a post of `len` bytes, which has to be the next. A loan takes none.
-    async fn room(&mut self, round: u64, len: usize) -> Result<()>;
+    /// Sets aside room for this rank's next post, of `len` bytes, and returns whether it is free yet. A loan takes none.
+    fn claim(&mut self, round: u64, len: usize) -> Result<bool>;
+
+    /// Waits until it is, or after [`has_lent`](Self::has_lent) until the loans have been read.
+    async fn wait_for_room(&mut self) -> Result<()>;
 
     fn post(&mut self, round: u64, data: Data);
 
     fn lend(&mut self, round: u64, data: Data, loan: Loan);
 
-    /// Posts `len` bytes made of pieces, each with its offset.
-    fn post_pieces(&mut self, round: u64, len: usize, pieces: impl Iterator<Item = (usize, Piece)>);
+    /// Posts `len` bytes made of the pieces that `fill` puts, each with its offset.
+    fn post_pieces(&mut self, round: u64, len: usize, fill: impl FnOnce(&mut dyn FnMut(usize, Piece)));
 
     /// Posts what [`fold`](Self::fold) would store.
     fn post_fold(&mut self, round: u64, len: usize, places: Range<usize>, own: Option<Data>) -> Result<()>;
 
-    /// Waits for a member's post, and checks that it is of this call. If it is a loan, its length is returned.
-    /// What follows reads the post that was last fetched from a member.
-    async fn fetch(&mut self, place: usize, round: u64) -> Result<Option<usize>>;
+    /// Fetches a member's post if it comes at once and is a copy. What follows reads the post that was last
+    /// fetched from a member.
+    fn look(&mut self, place: usize, round: u64) -> bool;
+
+    /// Fetches it whenever it comes, and checks that it is of this call. If it is a loan, its length is returned.
+    async fn wait_for(&mut self, place: usize, round: u64) -> Result<Option<usize>>;
 
     /// Leaves out the next bytes of a post.
     fn skip(&mut self, place: usize, len: usize);
@@ -89,8 +98,8 @@ pub(super) trait Shared: Memory {
     /// Copies as much of a post as fills `to`.
     fn take(&mut self, to: Data, place: usize) -> Result<()>;
 
-    /// Reads a word that lies `at` bytes further on.
-    fn word(&mut self, place: usize, at: usize) -> Result<u64>;
+    /// Reads words that lie `at` bytes further on.
+    fn words(&mut self, place: usize, at: usize) -> Result<[u64; 3]>;
 
     /// Combines the posts of `places`, in their order. If `own` is given, it stands for this rank's post.
     fn fold(&mut self, to: Data, places: Range<usize>, own: Option<Data>) -> Result<()>;
@@ -103,19 +112,46 @@ pub(super) trait Shared: Memory {
     /// This rank will read nothing more of the rounds before `round`.
     fn release(&mut self, round: u64);
 
+    /// Whether something that this rank has lent has yet to be read.
+    fn has_lent(&mut self) -> bool;
+
+    // The waits below do their work as they are called if they can, since the compiler inlines no `async fn`.
+
+    #[inline(always)]
+    fn room(&mut self, round: u64, len: usize) -> impl Future<Output = Result<()>> {
+        match self.claim(round, len) {
+            Ok(false) => Right(self.wait_for_room()),
+            claimed => Left(ready(claimed.map(drop))),
+        }
+    }
+
+    #[inline(always)]
+    fn fetch(&mut self, place: usize, round: u64) -> impl Future<Output = Result<Option<usize>>> {
+        if self.look(place, round) { Left(ready(Ok(None))) } else { Right(self.wait_for(place, round)) }
+    }
+
     /// Waits until what this rank has lent has been read.
-    async fn reclaim(&mut self) -> Result<()>;
+    #[inline(always)]
+    fn reclaim(&mut self) -> impl Future<Output = Result<()>> {
+        if self.has_lent() { Right(self.wait_for_room()) } else { Left(ready(Ok(()))) }
+    }
 
     /// Waits for room and posts the data, or lends it if it may. Returns whether it was copied.
     #[inline(always)]
-    async fn offer(&mut self, round: u64, data: Data, may_lend: bool) -> Result<bool> {
-        let loan = if may_lend { self.loan(data)?.filter(|loan| loan.len == data.len) } else { None };
-        self.room(round, if loan.is_some() { 0 } else { data.len }).await?;
-        match loan {
-            Some(loan) => self.lend(round, data, loan),
-            None => self.post(round, data),
+    fn offer(&mut self, round: u64, data: Data, may_lend: bool) -> impl Future<Output = Result<bool>> {
+        let loan =
+            if may_lend { self.loan(data) } else { Ok(None) }.map(|loan| loan.filter(|loan| loan.len == data.len));
+        let put = move |board: &mut Self, loan: Option<Loan>| {
+            match loan {
+                Some(loan) => board.lend(round, data, loan),
+                None => board.post(round, data),
+            }
+            loan.is_none()
+        };
+        match loan.and_then(|loan| Ok((loan, self.claim(round, if loan.is_some() { 0 } else { data.len })?))) {
+            Ok((loan, false)) => Right(async move { self.wait_for_room().await.map(|()| put(self, loan)) }),
+            claimed => Left(ready(claimed.map(|(loan, _)| put(self, loan)))),
         }
-        Ok(loan.is_none())
     }
 }
 

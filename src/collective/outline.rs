@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::model::Terms;
-use super::schedule::{Buf, Data};
+use super::schedule::{Buf, Cut, Data};
 use crate::datatype::Parts;
 use crate::engine::Kind;
 
@@ -33,8 +33,14 @@ pub(super) struct Outline<'a> {
 }
 
 impl Side<'_> {
+    /// How it is cut among the ranks, if this rank's block of it is `own` bytes long.
+    #[inline(always)]
+    pub fn cut(&self, own: usize) -> Cut {
+        if self.parts.is_some() { Cut::Parts } else { Cut::Each(own) }
+    }
+
     /// Where the parts from `index` on start in the stream, of `count` in all.
-    #[inline]
+    #[inline(always)]
     pub fn start(&self, index: usize, count: usize) -> usize {
         match self.parts {
             _ if index == count => self.data.len,
@@ -43,7 +49,7 @@ impl Side<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn range(&self, index: usize, count: usize) -> Range<usize> {
         self.parts.map_or_else(|| self.start(index, count)..self.start(index + 1, count), |parts| parts.range(index))
     }
@@ -56,25 +62,32 @@ impl Outline<'_> {
         Self { input: word, output: word, unit: 8, ..*self }
     }
 
-    #[inline]
+    /// This rank's block of an allgather.
+    #[inline(always)]
+    pub fn own_block(&self) -> Data {
+        let Self { input, output, rank, size, .. } = self;
+        if input.data.buf == Buf::Output { output.data.slice(output.range(*rank, *size)) } else { input.data }
+    }
+
+    #[inline(always)]
     pub fn input_part(&self, rank: usize) -> Data {
         Buf::InputPart(rank).first(self.input.range(rank, self.size).len())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn output_part(&self, rank: usize) -> Data {
         Buf::OutputPart(rank).first(self.output.range(rank, self.size).len())
     }
 
     /// The fingerprint that all ranks share. Those of a `v` form that only two ranks know are checked apart.
-    #[inline]
+    #[inline(always)]
     pub fn shared_signature(&self) -> u64 {
         let is_private = matches!(self.kind, Kind::Gatherv | Kind::Scatterv | Kind::Alltoallv);
         if is_private { crate::datatype::signature::ANY } else { self.signature }
     }
 
     /// The fingerprint that goes with some data.
-    #[inline]
+    #[inline(always)]
     pub fn fingerprint(&self, data: Data) -> u64 {
         let own = |side: Side, rank| side.parts.map_or(self.signature, |parts| parts.fingerprint(rank));
         match data.buf {

@@ -17,7 +17,6 @@ pub(super) struct Pipeline<'a> {
 
 impl Pipeline<'_> {
     /// An error has failed the communicator by the time that it is returned.
-    #[inline(always)]
     pub async fn run(self, board: &mut impl Shared, network: &mut impl Network) -> Result<()> {
         if let Some(across) = &self.route.across {
             return self.overlapped(across.clone(), board, network).await;
@@ -68,7 +67,6 @@ impl Pipeline<'_> {
         Ok(())
     }
 
-    #[inline(always)]
     async fn on_node(self, stage: &Stage, segment: usize, board: &mut impl Shared) -> Result<()> {
         let work = &self.route.work(stage, segment, self.call, self.topology);
         let outcome = match stage.method {

@@ -48,6 +48,25 @@ impl Data {
     }
 }
 
+/// How the whole is cut into blocks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Cut {
+    /// It is not.
+    Whole,
+    /// Evenly, among so many of the team's keepers.
+    Slices(usize),
+    /// Evenly, among all members.
+    Shares,
+    /// So many bytes for each rank that a member stands for.
+    Each(usize),
+    /// By the call's parts, for each rank that a member stands for.
+    Parts,
+    /// In a swap, so many bytes for each pair of ranks.
+    Pairs(usize),
+    /// Only the parts that are longer than this.
+    Longer(usize),
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Step {
     Send {

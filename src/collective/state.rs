@@ -1,17 +1,23 @@
 //! What a communicator's collectives work with, and the course of one call.
 
+use std::pin::pin;
 use std::sync::Arc;
 
+use super::algorithm::shared::single_round::{self, Progress};
 use super::host::{Boards, Buffers, Messages, Offloaded, Seat, Temps};
+use super::medium::Shared;
 use super::model::{Model, Terms};
 use super::outline::{Outline, Side};
 use super::pipeline::Pipeline;
 use super::route::{Method, Pass, Route};
 use super::schedule::Buf;
+use super::table::{self, OnBoard};
+use super::topology::Team;
+use super::work::Work;
 use super::{Operand, Plan, Topology};
 use crate::counters::Tally;
-use crate::engine::{Fabric, Group, Pending};
-use crate::error::Result;
+use crate::engine::{Fabric, Group, Kind, Pending};
+use crate::error::{Error, Result};
 use crate::offload::Offload;
 use crate::transport::shm::{SLOT, Stamp};
 
@@ -46,19 +52,123 @@ fn outline<'a>(group: &'a Group, plan: &'a Plan) -> Outline<'a> {
     }
 }
 
+#[inline(always)]
+fn only_stage<'a>(team: &'a Team, call: &'a Outline) -> Work<'a> {
+    let (task, input, cut) = table::on_one_board(call);
+    Work { task, team, place: call.rank, root: call.root, input, output: call.output.data, cut, call }
+}
+
+/// What is left of a call once it has been begun.
+enum Rest {
+    Nothing,
+    Stage(Stamp, Begun),
+    Route(Stamp),
+    /// Word of an earlier cause may be on its way.
+    Failure(Box<Error>),
+}
+
+enum Begun {
+    Not(OnBoard),
+    Partly(Progress),
+}
+
 impl State {
     pub fn new(group: &Group, topology: Arc<Topology>) -> Box<Self> {
         let (seats, route, pending, offload) = Default::default();
         Box::new(Self { topology, seats, route, pending, tally: group.engine.ledger.open(), offload })
     }
 
-    /// Runs a checked call. After an error the caller fails the communicator.
-    #[inline]
+    /// Runs a checked call on this thread. After an error the caller fails the communicator.
+    #[inline(always)]
+    pub fn run_here(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+        match self.begin(group, plan)? {
+            Rest::Nothing => Ok(()),
+            rest => self.wait_for(group, plan, rest),
+        }
+    }
+
+    #[inline(never)]
+    fn wait_for(&mut self, group: &Group, plan: &Plan, rest: Rest) -> Result<()> {
+        match rest {
+            Rest::Nothing => Ok(()),
+            Rest::Stage(stamp, begun) => group.engine.block_on(pin!(self.finish_stage(group, plan, stamp, begun))),
+            Rest::Route(stamp) => group.engine.block_on(pin!(self.take_route(group, plan, stamp))),
+            Rest::Failure(error) => Err(group.engine.block_on(group.fail_transfer(*error))),
+        }
+    }
+
+    /// The same within a task.
     pub async fn run(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+        match self.begin(group, plan)? {
+            Rest::Nothing => Ok(()),
+            Rest::Stage(stamp, begun) => self.finish_stage(group, plan, stamp, begun).await,
+            Rest::Route(stamp) => self.take_route(group, plan, stamp).await,
+            Rest::Failure(error) => Err(group.fail_transfer(*error).await),
+        }
+    }
+
+    /// Each of the commonest kinds has its own copy of the code, from which the compiler drops what is for the others.
+    #[inline(always)]
+    fn begin(&mut self, group: &Group, plan: &Plan) -> Result<Rest> {
+        macro_rules! apart {
+            ($($kind:ident)*) => {
+                match plan.kind {
+                    $(Kind::$kind => self.begin_as(group, plan, || Kind::$kind),)*
+                    _ => self.begin_as(group, plan, || plan.kind),
+                }
+            };
+        }
+        apart!(Barrier Bcast Allreduce Reduce Scan Gather Scatter Allgather Allgatherv Alltoall)
+    }
+
+    /// A route of one stage on one board is not worth listing, and one of a single round is tried on the spot.
+    #[inline(never)]
+    fn begin_as(&mut self, group: &Group, plan: &Plan, kind: impl Fn() -> Kind) -> Result<Rest> {
         group.check()?;
-        let Self { topology, seats, route, pending, tally, offload } = self;
-        let call = outline(group, plan);
+        let call = &Outline { kind: kind(), ..outline(group, plan) };
         let stamp = Stamp { digest: group.begin(&plan.summary), signature: call.shared_signature() };
+        let Some(team) = self.topology.near().only_board() else { return Ok(Rest::Route(stamp)) };
+        let work = &only_stage(team, call);
+        let algorithm = OnBoard::choose(work);
+        if tracing::enabled!(tracing::Level::DEBUG) {
+            log(group, plan, std::iter::once(Method::OnBoard(algorithm)), None);
+        }
+        if algorithm != OnBoard::SingleRound {
+            return Ok(Rest::Stage(stamp, Begun::Not(algorithm)));
+        }
+        let buffers = &Buffers { group, plan, temps: None, stamp };
+        let boards = &mut Boards::new(buffers, &mut self.seats, &self.tally);
+        boards.enter(work)?;
+        Ok(match single_round::attempt(boards, work, Progress::Nothing) {
+            Ok(None) => {
+                self.seats[0].end_call();
+                Rest::Nothing
+            }
+            Ok(Some(progress)) => Rest::Stage(stamp, Begun::Partly(progress)),
+            Err(error) => Rest::Failure(error.into()),
+        })
+    }
+
+    async fn finish_stage(&mut self, group: &Group, plan: &Plan, stamp: Stamp, begun: Begun) -> Result<()> {
+        let (call, buffers) = (&outline(group, plan), &Buffers { group, plan, temps: None, stamp });
+        let (work, boards) = (
+            &only_stage(&self.topology.near().teams[0], call),
+            &mut Boards::new(buffers, &mut self.seats, &self.tally),
+        );
+        boards.enter(work)?;
+        let outcome = match begun {
+            Begun::Not(algorithm) => algorithm.run(boards, work).await,
+            Begun::Partly(progress) => single_round::resume(boards, work, Some(progress)).await,
+        };
+        if let Err(error) = outcome {
+            return Err(boards.fail(error).await);
+        }
+        self.seats[0].end_call();
+        Ok(())
+    }
+
+    async fn take_route(&mut self, group: &Group, plan: &Plan, stamp: Stamp) -> Result<()> {
+        let (Self { topology, seats, route, pending, tally, offload }, call) = (self, outline(group, plan));
         let mut offloaded = offload.as_mut().and_then(|offload| Offloaded::new(group, plan, topology, offload));
         let (mut pass, mut word) = Pass::first(&call, topology);
         loop {
@@ -66,7 +176,7 @@ impl State {
             let call = of_word.as_ref().unwrap_or(&call);
             route.select(pass, word, call, topology, offloaded.as_ref().map(|offloaded| offloaded.task));
             if pass == Pass::Call && tracing::enabled!(tracing::Level::DEBUG) {
-                log(group, plan, route, offloaded.as_ref());
+                log(group, plan, route.stages.iter().map(|stage| stage.method), offloaded.as_ref());
             }
             let needs_temps = route.spare + route.temp() > 0;
             let temps = needs_temps
@@ -74,9 +184,11 @@ impl State {
                 .transpose()?;
             temps.iter().filter(|_| pass != Pass::Call).for_each(|temps| temps.set_word(word));
             {
-                let buffers = &Buffers { group, plan, call, temps: temps.as_ref(), stamp };
-                let (boards, messages) =
-                    (&mut Boards::new(buffers, seats, tally), &mut Messages::new(buffers, pending, offloaded.as_mut()));
+                let buffers = &Buffers { group, plan, temps: temps.as_ref(), stamp };
+                let (boards, messages) = (
+                    &mut Boards::new(buffers, seats, tally),
+                    &mut Messages::new(buffers, call, pending, offloaded.as_mut()),
+                );
                 Pipeline { route, call, topology }.run(boards, messages).await?;
             }
             if let Some(temps) = temps {
@@ -97,14 +209,11 @@ impl State {
 
 /// A line for each call: this rank's algorithms, its provider, and its path between nodes.
 #[cold]
-fn log(group: &Group, plan: &Plan, route: &Route, offloaded: Option<&Offloaded>) {
+fn log(group: &Group, plan: &Plan, mut methods: impl Iterator<Item = Method> + Clone, offloaded: Option<&Offloaded>) {
     let engine = &group.engine;
-    let names =
-        route.stages.iter().filter(|stage| !matches!(stage.method, Method::Local(_))).map(|stage| stage.method.name());
+    let names = methods.clone().filter(|method| !matches!(method, Method::Local(_))).map(Method::name);
     let way = match offloaded {
-        _ if !route.stages.iter().any(|stage| matches!(stage.method, Method::OnNetwork(..))) => {
-            "in shared memory".into()
-        }
+        _ if !methods.any(|method| matches!(method, Method::OnNetwork(..))) => "in shared memory".into(),
         Some(offloaded) => format!("over {}, {}", engine.fabric.name(), offloaded.path(plan)),
         None if matches!(engine.fabric, Fabric::Tcp { .. }) => "over tcp, staged, but for long runs".into(),
         None if engine.port.is_none() => "over shm, staged".into(),

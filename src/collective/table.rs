@@ -6,50 +6,72 @@
 use super::algorithm::network::*;
 use super::algorithm::shared::*;
 use super::medium::{Network, Runner, Shared};
+use super::outline::Outline;
 use super::route::Builder;
-use super::work::{Case, Cut, NEVER, Task, Work};
+use super::schedule::{Cut, Data};
+use super::work::{Case, NEVER, Task, Work};
 use crate::engine::Kind::*;
 use crate::error::Result;
 use crate::settings::Family;
 
+/// The one stage of a call whose ranks are all on one board: its task, its input and its cut.
+#[inline(always)]
+pub(super) fn on_one_board(call: &Outline) -> (Task, Data, Cut) {
+    let (input, output) = (call.input.data, call.output.data);
+    let (task, cut) = match call.kind {
+        Barrier | Fence | Local | Close | Shrink | Allreduce => (Task::Allreduce, Cut::Whole),
+        Bcast => (Task::Bcast, Cut::Whole),
+        Reduce => (Task::Reduce, Cut::Whole),
+        ReduceScatter | ReduceScatterv => (Task::ReduceScatter, call.input.cut(output.len)),
+        Scan => (Task::Scan, Cut::Whole),
+        Exscan => (Task::Exscan, Cut::Whole),
+        Allgather | Allgatherv | Split => {
+            let own = call.own_block();
+            return (Task::Allgather, own, call.output.cut(own.len));
+        }
+        Gather => (Task::Gather, Cut::Each(input.len)),
+        Gatherv => (Task::Gatherv, Cut::Whole),
+        Scatter => (Task::Scatter, Cut::Each(output.len)),
+        Scatterv => (Task::Scatterv, Cut::Whole),
+        Alltoall => (Task::Alltoall, Cut::Whole),
+        Alltoallv => (Task::Alltoallv, Cut::Whole),
+    };
+    (task, input, cut)
+}
+
 /// The first row that fits gives the stages.
-#[inline]
+#[rustfmt::skip]
 pub(super) fn route(to: &mut Builder) {
     let call = to.call;
-    let (input, output, is_one_team) = (call.input.data.len, call.output.data.len, to.is_one_team());
+    let (input, output) = (call.input.data.len, call.output.data.len);
+    // In one team every rank has a board with all the others, or is a node of its own.
+    let (one_team, one_node) = (to.is_one_team(), to.fits_one_board());
+    let is_long = output > call.terms.longest_post();
     match call.kind {
-        _ if call.size == 1 => to.alone(),
+        _ if call.size == 1                                              => to.alone(),
+        _ if one_team && one_node                                        => to.one_board(),
 
-        Barrier | Fence | Local | Close | Shrink | Allreduce if is_one_team && !to.ends_by_multicast() => {
-            to.flat(Task::Allreduce, Cut::Whole)
-        }
-        Barrier | Fence | Local | Close | Shrink | Allreduce => to.allreduce(),
-        Bcast if is_one_team => to.flat(Task::Bcast, Cut::Whole),
-        Bcast => to.bcast(),
-        Reduce if is_one_team => to.flat(Task::Reduce, Cut::Whole),
-        Reduce => to.reduce(),
-        ReduceScatter | ReduceScatterv if is_one_team && to.scatters_directly() => {
-            to.flat(Task::ReduceScatter, to.cut_of(call.input, output))
-        }
-        ReduceScatter | ReduceScatterv => to.allreduce_and_keep(),
-        Scan if is_one_team => to.flat(Task::Scan, Cut::Whole),
-        Exscan if is_one_team => to.flat(Task::Exscan, Cut::Whole),
-        Scan | Exscan => to.scan(),
+        Barrier | Allreduce if one_team && !to.ends_by_multicast()       => to.flat(Task::Allreduce, Cut::Whole),
+        Barrier | Allreduce | Fence | Local | Close | Shrink             => to.allreduce(),
+        Bcast if one_team                                                => to.flat(Task::Bcast, Cut::Whole),
+        Bcast                                                            => to.bcast(),
+        Reduce if one_team                                               => to.flat(Task::Reduce, Cut::Whole),
+        Reduce                                                           => to.reduce(),
+        ReduceScatter | ReduceScatterv if one_team && to.suits_pairs()   => to.flat(Task::ReduceScatter, call.input.cut(output)),
+        ReduceScatter | ReduceScatterv                                   => to.allreduce_and_keep(),
+        Scan if one_team                                                 => to.flat(Task::Scan, Cut::Whole),
+        Exscan if one_team                                               => to.flat(Task::Exscan, Cut::Whole),
+        Scan | Exscan                                                    => to.scan(),
 
-        Allgather | Allgatherv | Split if to.is_one_board() && (is_one_team || output > call.terms.longest_post()) => {
-            to.allgather_on_one_board()
-        }
-        Allgather | Allgatherv | Split => to.allgather(),
-        Gather if to.is_one_board() => to.flat(Task::Gather, Cut::Each(input)),
-        Gather if to.suits_leaders(input) => to.gather(),
-        Gather | Gatherv => to.flat(Task::Gatherv, Cut::Whole),
-        Scatter if to.is_one_board() => to.flat(Task::Scatter, Cut::Each(output)),
-        Scatter if to.suits_leaders(output) => to.scatter(),
-        Scatter | Scatterv => to.flat(Task::Scatterv, Cut::Whole),
-        Alltoall if to.is_one_board() => to.flat(Task::Alltoall, Cut::Whole),
-        Alltoall if to.suits_leaders(input / call.size) => to.alltoall(),
-        Alltoallv if to.suits_leaders(0) => to.alltoallv(),
-        Alltoall | Alltoallv => to.flat(Task::Alltoallv, Cut::Whole),
+        Allgather | Allgatherv | Split if !(one_node && is_long)         => to.allgather(),
+        _ if one_node                                                    => to.one_board(),
+        Gather if to.suits_leaders(input)                                => to.gather(),
+        Gather | Gatherv                                                 => to.flat(Task::Gatherv, Cut::Whole),
+        Scatter if to.suits_leaders(output)                              => to.scatter(),
+        Scatter | Scatterv                                               => to.flat(Task::Scatterv, Cut::Whole),
+        Alltoall if to.suits_leaders(input / call.size)                  => to.alltoall(),
+        Alltoallv if to.suits_leaders(0)                                 => to.alltoallv(),
+        _                                                                => to.flat(Task::Alltoallv, Cut::Whole),
     }
 }
 
@@ -63,12 +85,15 @@ macro_rules! algorithms {
             #[cfg(all(test, feature = "cli"))]
             pub const ALL: &[Self] = &[$(Self::$name),*];
 
-            /// The cheapest of the family nearest to `wanted`, with its cost.
-            #[inline]
+            /// The cheapest of the family nearest to `wanted`, or the first of equals, with its cost.
+            #[inline(always)]
             pub fn pick(case: &Case, wanted: Family) -> (Self, f64) {
                 let mut best = None;
                 $(if matches!(case.work.task, $(Task::$task)|*) {
                     let cost = $file::cost(case);
+                    if cost == 0.0 && wanted == Family::Auto {
+                        return (Self::$name, cost);
+                    }
                     let rank = (distance(wanted, Family::$family), cost);
                     if cost < NEVER && best.is_none_or(|(_, least)| rank < least) {
                         best = Some((Self::$name, rank));
@@ -77,7 +102,6 @@ macro_rules! algorithms {
                 best.map(|(algorithm, (_, cost))| (algorithm, cost)).expect("some algorithm does each task")
             }
 
-            #[inline(always)]
             pub async fn run(self, $handle: $type, $work: &Work<'_>) -> Result<()> {
                 match self {
                     $(Self::$name => $file::run $arguments.await,)*
@@ -85,6 +109,13 @@ macro_rules! algorithms {
             }
         }
     };
+}
+
+impl OnBoard {
+    #[inline(always)]
+    pub fn choose(work: &Work) -> Self {
+        Self::pick(&Case { work, net: *work.call.terms.model, allows_any_order: false }, Family::Auto).0
+    }
 }
 
 /// A family that has no algorithm for a task gives way to the next, or else to the last before it.
@@ -99,6 +130,7 @@ fn distance(wanted: Family, family: Family) -> u8 {
 
 algorithms! {
     OnBoard, |board: &mut impl Shared, work| (board, work),
+    SingleRound single_round [Allreduce Reduce ReduceScatter Scan Exscan Bcast Gather Scatter Allgather Alltoall] Auto;
     ReadAll     read_all     [Allreduce Reduce Scan Exscan]     Auto;
     Shares      shares       [Allreduce Reduce ReduceScatter]   Auto;
     OwnBlock    own_block    [ReduceScatter]                    Auto;
@@ -106,7 +138,6 @@ algorithms! {
     FanOut      fan_out      [Bcast]                            Auto;
     Collect     collect      [Allgather Gather]                 Auto;
     Deal        deal         [Scatter]                          Auto;
-    SingleRound single_round [Alltoall]                         Auto;
     Streams     streams      [Alltoall Alltoallv Gatherv Scatterv] Auto;
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::model::Model;
 use super::outline::Outline;
-use super::schedule::{Data, Pieces, share_start};
+use super::schedule::{Cut, Data, Pieces, share_start};
 use super::topology::Team;
 
 /// What a team can be asked to do. In the scatters and gathers, one side is the whole and the other this member's block.
@@ -30,25 +30,6 @@ pub(super) enum Task {
     Swap,
 }
 
-/// How the whole is cut into blocks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Cut {
-    /// It is not.
-    Whole,
-    /// Evenly, among so many of the team's keepers.
-    Slices(usize),
-    /// Evenly, among all members.
-    Shares,
-    /// So many bytes for each rank that a member stands for.
-    Each(usize),
-    /// By the call's parts, for each rank that a member stands for.
-    Parts,
-    /// In a swap, so many bytes for each pair of ranks.
-    Pairs(usize),
-    /// Only the parts that are longer than this.
-    Longer(usize),
-}
-
 #[derive(Clone, Copy)]
 pub(super) struct Work<'a> {
     pub task: Task,
@@ -71,37 +52,37 @@ pub(super) fn even_block(len: usize, unit: usize, least: usize, count: usize, in
 }
 
 impl Work<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn size(&self) -> usize {
         self.team.members.len()
     }
 
     /// The other members' places, starting after this one's so that not all turn to the same at once.
-    #[inline]
+    #[inline(always)]
     pub fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         (self.place + 1..self.size()).chain(0..self.place)
     }
 
     /// The side that is cut into blocks.
-    #[inline]
+    #[inline(always)]
     pub fn whole(&self) -> Data {
         if matches!(self.task, Task::Gather | Task::Allgather) { self.output } else { self.input }
     }
 
     /// The number of blocks.
-    #[inline]
+    #[inline(always)]
     pub fn blocks(&self) -> usize {
         if let Cut::Slices(count) = self.cut { count } else { self.size() }
     }
 
     /// The place of the member whose block it is.
-    #[inline]
+    #[inline(always)]
     pub fn holder(&self, block: usize) -> usize {
         if let Cut::Slices(_) = self.cut { self.team.keepers[block].place } else { block }
     }
 
     /// The block of the member at a place, if it has one.
-    #[inline]
+    #[inline(always)]
     pub fn block_of(&self, place: usize) -> Option<usize> {
         match self.cut {
             Cut::Slices(count) => self.team.keepers[..count].iter().position(|keeper| keeper.place == place),
@@ -110,7 +91,7 @@ impl Work<'_> {
     }
 
     /// Where a block starts in the whole. After the last it is the end.
-    #[inline]
+    #[inline(always)]
     pub fn start(&self, block: usize) -> usize {
         let (call, first) = (self.call, |block: usize| self.team.firsts[block] as usize);
         match self.cut {
@@ -124,14 +105,15 @@ impl Work<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn block(&self, block: usize) -> Range<usize> {
         self.start(block)..self.start(block + 1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn longest_block(&self) -> usize {
         match self.cut {
+            Cut::Each(len) if self.team.span().len() == self.size() => len,
             Cut::Parts | Cut::Each(_) => (0..self.size()).map(|block| self.block(block).len()).max().unwrap_or(0),
             _ => self.start(1),
         }
@@ -145,7 +127,7 @@ impl Work<'_> {
     }
 
     /// What this member has for the one at a place, in a task in which each pair has its own message.
-    #[inline]
+    #[inline(always)]
     pub fn outgoing(&self, place: usize) -> Option<Data> {
         match (self.task, self.cut) {
             (Task::Gatherv, _) => (place == self.root).then_some(self.input),
@@ -157,7 +139,7 @@ impl Work<'_> {
     }
 
     /// Where it puts what that one has for it.
-    #[inline]
+    #[inline(always)]
     pub fn incoming(&self, place: usize) -> Option<Data> {
         match (self.task, self.cut) {
             (Task::Scatterv, _) => (place == self.root).then_some(self.output),
@@ -174,7 +156,7 @@ impl Work<'_> {
     }
 
     /// The pieces in which `len` bytes go through a board.
-    #[inline]
+    #[inline(always)]
     pub fn chunks(&self, len: usize) -> Pieces {
         Pieces::new(len, self.call.terms.chunk(len), self.call.unit)
     }
@@ -194,12 +176,12 @@ pub(super) struct Case<'a> {
 }
 
 impl Case<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.work.whole().len
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn size(&self) -> usize {
         self.work.size()
     }

@@ -138,7 +138,7 @@ impl Comm {
     #[inline(always)]
     fn run_checked(&mut self, plan: &Plan) -> Result<()> {
         let (mut state, group) = (self.take_state()?, &*self.group);
-        group.engine.block_on(state.run(group, plan)).map_err(|error| group.fail(error))?;
+        state.run_here(group, plan).map_err(|error| group.fail(error))?;
         self.state = Some(state);
         Ok(())
     }

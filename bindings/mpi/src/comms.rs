@@ -1,4 +1,5 @@
-//! The zcoll communicator behind each of the host's. It is made at the first collective, and kept in an attribute.
+//! The zcoll communicator behind each of the host's. It is made with a duplicate or at the first collective, and
+//! kept in an attribute.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -62,26 +63,51 @@ unsafe extern "C" fn delete(_: Handle, _: c_int, attribute: Pointer, _: Pointer)
     0
 }
 
+unsafe fn key(host: &Host) -> Option<c_int> {
+    static KEY: OnceLock<Option<c_int>> = OnceLock::new();
+    // SAFETY: the host is running.
+    *KEY.get_or_init(|| ask(|key| unsafe { (host.mpi.Comm_create_keyval)(copy_nothing, delete, key, null_mut()) }))
+}
+
 #[cold]
 unsafe fn attribute(host: &'static Host, comm: Handle) -> Option<*mut Attribute> {
-    static KEY: OnceLock<Option<c_int>> = OnceLock::new();
-    let (mpi, mut stored) = (&host.mpi, null_mut());
+    let mut stored = null_mut();
     // SAFETY: the handle is valid if it is not null.
     unsafe {
-        let key = (*KEY.get_or_init(|| ask(|key| (mpi.Comm_create_keyval)(copy_nothing, delete, key, null_mut()))))?;
-        if comm == host.comm_null || comm == 0 {
-            return None;
-        }
-        if ask(|found| (mpi.Comm_get_attr)(comm, key, &mut stored, found))? == 0 {
-            let attribute = Box::new(attach(host, comm));
-            if let Ok(Attached { state: Some(state), .. }) = &*attribute {
-                remember((&raw const *attribute).addr(), state.comm.job());
-            }
-            stored = Box::into_raw(attribute).cast();
-            (mpi.Comm_set_attr)(comm, key, stored);
+        let key = key(host).filter(|_| comm != host.comm_null && comm != 0)?;
+        match ask(|found| (host.mpi.Comm_get_attr)(comm, key, &mut stored, found))? {
+            0 => Some(store(host, comm, key, attach(host, comm))),
+            _ => Some(stored.cast()),
         }
     }
-    Some(stored.cast())
+}
+
+unsafe fn store(host: &Host, comm: Handle, key: c_int, attribute: Attribute) -> *mut Attribute {
+    let attribute = Box::new(attribute);
+    if let Ok(Attached { state: Some(state), .. }) = &*attribute {
+        remember((&raw const *attribute).addr(), state.comm.job());
+    }
+    let stored = Box::into_raw(attribute);
+    // SAFETY: the handle is valid.
+    unsafe { (host.mpi.Comm_set_attr)(comm, key, stored.cast()) };
+    stored
+}
+
+/// Gives the duplicate that the host has just made a duplicate of its parent's communicator, which takes one short
+/// collective. One with a provider is left to its first collective, since a provider's start is slow.
+pub unsafe fn inherit(host: &'static Host, parent: Handle, child: Handle) -> zcoll::Result<()> {
+    // SAFETY: both handles are valid, and all the parent's ranks are in this call.
+    unsafe {
+        let (Ok(Attached { rank, size, state: Some(state) }), Some(key)) = (find(host, parent), key(host)) else {
+            return Ok(());
+        };
+        if state.comm.provider().is_none() {
+            let state = Some(State { comm: state.comm.dup()?, parts: RecentParts::default() });
+            let stored = store(host, child, key, Ok(Attached { rank: *rank, size: *size, state }));
+            LAST.set((child, FREED.load(Relaxed), stored));
+        }
+    }
+    Ok(())
 }
 
 fn remember(address: usize, job: Job) {

@@ -10,7 +10,7 @@ use crate::call::Shape::{Counted, Displaced, Even, Typed};
 use crate::call::{Call, Kind, NOTHING};
 use crate::host::{Handle, Host, Pointer};
 use crate::narrow::{Argument, give_up, peers};
-use crate::{comms, dispatch, loaded, pack, progress, roll_call, stats};
+use crate::{after_dup, comms, dispatch, loaded, pack, progress, roll_call, stats};
 
 /// Exports a function under both names. In its body, `$on_host()` makes the same call of the host.
 macro_rules! export {
@@ -121,6 +121,9 @@ both_widths! {
 
 export!("", Barrier(comm: Handle), on_host =>
     dispatch(&Call { kind: Kind::Barrier, send: NOTHING, receive: NOTHING, op: None, root: 0, comm }, &on_host));
+
+export!("", Comm_dup(comm: Handle, new: Pointer), on_host => after_dup(on_host(), comm, new));
+export!("", Comm_dup_with_info(comm: Handle, info: Handle, new: Pointer), on_host => after_dup(on_host(), comm, new));
 
 export!("", Init(count: Pointer, arguments: Pointer), on_host => roll_call::after_start(on_host()));
 export!("", Init_thread(count: Pointer, arguments: Pointer, wanted: c_int, given: Pointer), on_host =>

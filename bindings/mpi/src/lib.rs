@@ -63,6 +63,19 @@ impl Drop for Inside {
     }
 }
 
+/// Passes on the code with which the host has duplicated `parent` into `new`.
+unsafe fn after_dup(code: c_int, parent: host::Handle, new: host::Pointer) -> c_int {
+    let takes_calls = code == 0 && matches!(SETUP.mode, Mode::On | Mode::Verify);
+    let Some((inside, host)) = takes_calls.then(Inside::enter).flatten() else { return code };
+    // SAFETY: the program's promises, and the host has stored a handle.
+    let outcome = unsafe { comms::inherit(host, parent, host::handle_at(new, 0)) };
+    drop(inside);
+    outcome.map(|()| code).unwrap_or_else(|error| {
+        say(format_args!("the MPI call comm_dup has failed: {error}"));
+        host.raise(parent)
+    })
+}
+
 /// Runs a collective here, or by `on_host`.
 #[inline]
 unsafe fn dispatch(call: &Call, on_host: &dyn Fn() -> c_int) -> c_int {

@@ -109,6 +109,8 @@ pub(in crate::collective) struct Boards<'a> {
     current: usize,
     tally: &'a Tally,
     is_overlapped: bool,
+    /// The round that the others have to reach before this rank may go on.
+    needed: u64,
     /// For the input and the output, once it has been looked up: what to add to an address for its offset in the heap.
     in_heap: [Option<Option<usize>>; 2],
 }
@@ -116,7 +118,7 @@ pub(in crate::collective) struct Boards<'a> {
 impl<'a> Boards<'a> {
     #[inline(always)]
     pub fn new(buffers: &'a Buffers<'a>, seats: &'a mut Vec<Seat>, tally: &'a Tally) -> Self {
-        Self { buffers, seats, current: 0, tally, is_overlapped: false, in_heap: [None; 2] }
+        Self { buffers, seats, current: 0, tally, is_overlapped: false, needed: 0, in_heap: [None; 2] }
     }
 
     #[inline(always)]
@@ -125,60 +127,13 @@ impl<'a> Boards<'a> {
     }
 
     #[inline(always)]
+    fn laggard(&mut self) -> Option<usize> {
+        self.seats[self.current].board.laggard(self.needed)
+    }
+
+    #[inline(always)]
     fn admits(&self, stamp: Stamp) -> bool {
         stamp.digest == self.buffers.stamp.digest && compatible(stamp.signature, self.buffers.stamp.signature)
-    }
-
-    /// Waits until every other member is done with the rounds before `round`.
-    async fn all_done(&mut self, round: u64) -> Result<()> {
-        let (group, board) = (self.buffers.group, &mut self.seat().board);
-        let look = || board.laggard(round).map_or(Wait::Ready(Ok(())), |rank| wait_for(board, rank));
-        group.until(Waiting::Collective, look).await?
-    }
-
-    /// Fetches a post if it comes at once, is of this call, and is not lent.
-    #[inline(always)]
-    fn fetch_quickly(&mut self, place: usize, round: u64) -> bool {
-        let (board, looks) =
-            (&self.seats[self.current].board, if self.buffers.group.engine.crowded { 0 } else { QUICK_LOOKS });
-        let look = |_| board.peek(place, round).ok_or_else(std::hint::spin_loop).ok();
-        let Some((_, post)) = (0..looks + 1).find_map(look).filter(|&(stamp, _)| self.admits(stamp)) else {
-            return false;
-        };
-        let Seat { board, members, .. } = self.seat();
-        let found = match post {
-            Post::Inline => Some(board.inline(place, round)),
-            Post::Slot { offset } => board.slot(offset).ok(),
-            Post::Lent { .. } => None,
-        };
-        found.map(|found| members[place].point_at(found, false)).is_some()
-    }
-
-    async fn fetch_slowly(&mut self, place: usize, round: u64) -> Result<Option<usize>> {
-        let (group, board) = (self.buffers.group, &self.seats[self.current].board);
-        let rank = board.job_rank(place);
-        let look = || board.peek(place, round).map_or_else(|| wait_for(board, rank), |found| Wait::Ready(Ok(found)));
-        let (stamp, post) = group.until(Waiting::Collective, look).await??;
-        if !self.admits(stamp) {
-            let plain = Error::Mismatch(format!("rank {rank} of the job is in another call"));
-            return Err(Box::pin(group.disagree(rank, Some(stamp), plain)).await);
-        }
-        let Seat { board, members, .. } = self.seat();
-        let member = &mut members[place];
-        match post {
-            Post::Inline => member.point_at(board.inline(place, round), false),
-            Post::Slot { offset } => member.point_at(board.slot(offset)?, false),
-            Post::Lent { offset, len } => {
-                let heap = match member.heap.take().filter(|heap| offset + len <= heap.segment.len()) {
-                    Some(heap) => heap,
-                    None => Box::pin(group.mapped_heap_of(rank, offset + len)).await?,
-                };
-                member.point_at((&heap, offset), true);
-                member.heap = Some(heap);
-                return Ok(Some(len));
-            }
-        }
-        Ok(None)
     }
 
     #[inline(always)]
@@ -199,7 +154,12 @@ impl<'a> Boards<'a> {
                     .map(drop)
             })?,
         }
-        places.filter(|&place| place != seat.place).try_for_each(|place| seat.consumed(place, len, self.tally))
+        for place in places {
+            if place != seat.place {
+                seat.consumed(place, len, self.tally)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -291,13 +251,18 @@ impl Shared for Boards<'_> {
     }
 
     #[inline(always)]
-    async fn room(&mut self, round: u64, len: usize) -> Result<()> {
+    fn claim(&mut self, round: u64, len: usize) -> Result<bool> {
+        self.needed = self.seat().board.claim(round, len)?;
+        Ok(!self.is_overlapped && self.laggard().is_none())
+    }
+
+    async fn wait_for_room(&mut self) -> Result<()> {
         if self.is_overlapped {
             give_way().await;
         }
-        let board = &mut self.seat().board;
-        let needed = board.claim(round, len)?;
-        if board.laggard(needed).is_none() { Ok(()) } else { self.all_done(needed).await }
+        let group = self.buffers.group;
+        let look = || self.laggard().map_or(Wait::Ready(Ok(())), |rank| wait_for(&self.seat().board, rank));
+        group.until(Waiting::Collective, look).await?
     }
 
     #[inline(always)]
@@ -314,11 +279,12 @@ impl Shared for Boards<'_> {
     }
 
     #[inline(always)]
-    fn post_pieces(&mut self, round: u64, len: usize, pieces: impl Iterator<Item = (usize, Piece)>) {
+    fn post_pieces(&mut self, round: u64, len: usize, fill: impl FnOnce(&mut dyn FnMut(usize, Piece))) {
         let (buffers, tally) = (self.buffers, self.tally);
         self.seat().board.post_with(round, buffers.stamp, len, None, |room| {
-            pieces.for_each(|(at, piece)| match piece {
-                Piece::Word(word) => room[at..at + 8].copy_from_slice(&word.to_ne_bytes()),
+            fill(&mut |at, piece| match piece {
+                Piece::Words(words) => room[at..at + size_of_val(&words)].copy_from_slice(bytemuck::bytes_of(&words)),
+                Piece::Data(Data { len: 0, .. }) => {}
                 Piece::Data(data) => {
                     buffers.at(data, |(region, from)| region.pack(from, &mut room[at..at + data.len]));
                     tally.staged_bytes.add(data.len);
@@ -335,8 +301,50 @@ impl Shared for Boards<'_> {
     }
 
     #[inline(always)]
-    async fn fetch(&mut self, place: usize, round: u64) -> Result<Option<usize>> {
-        if self.fetch_quickly(place, round) { Ok(None) } else { self.fetch_slowly(place, round).await }
+    fn look(&mut self, place: usize, round: u64) -> bool {
+        let mut looks = if self.buffers.group.engine.crowded { 0 } else { QUICK_LOOKS };
+        let post = loop {
+            match self.seats[self.current].board.peek(place, round) {
+                Some((stamp, post)) if self.admits(stamp) => break post,
+                None if looks > 0 => std::hint::spin_loop(),
+                _ => return false,
+            }
+            looks -= 1;
+        };
+        let Seat { board, members, .. } = self.seat();
+        let found = match post {
+            Post::Inline => Some(board.inline(place, round)),
+            Post::Slot { offset } => board.slot(offset).ok(),
+            Post::Lent { .. } => None,
+        };
+        found.map(|found| members[place].point_at(found, false)).is_some()
+    }
+
+    async fn wait_for(&mut self, place: usize, round: u64) -> Result<Option<usize>> {
+        let (group, board) = (self.buffers.group, &self.seats[self.current].board);
+        let rank = board.job_rank(place);
+        let look = || board.peek(place, round).map_or_else(|| wait_for(board, rank), |found| Wait::Ready(Ok(found)));
+        let (stamp, post) = group.until(Waiting::Collective, look).await??;
+        if !self.admits(stamp) {
+            let plain = Error::Mismatch(format!("rank {rank} of the job is in another call"));
+            return Err(Box::pin(group.disagree(rank, Some(stamp), plain)).await);
+        }
+        let Seat { board, members, .. } = self.seat();
+        let member = &mut members[place];
+        match post {
+            Post::Inline => member.point_at(board.inline(place, round), false),
+            Post::Slot { offset } => member.point_at(board.slot(offset)?, false),
+            Post::Lent { offset, len } => {
+                let heap = match member.heap.take().filter(|heap| offset + len <= heap.segment.len()) {
+                    Some(heap) => heap,
+                    None => Box::pin(group.mapped_heap_of(rank, offset + len)).await?,
+                };
+                member.point_at((&heap, offset), true);
+                member.heap = Some(heap);
+                return Ok(Some(len));
+            }
+        }
+        Ok(None)
     }
 
     #[inline(always)]
@@ -352,11 +360,11 @@ impl Shared for Boards<'_> {
     }
 
     #[inline(always)]
-    fn word(&mut self, place: usize, at: usize) -> Result<u64> {
-        let (seat, mut word) = (&self.seats[self.current], [0; 8]);
+    fn words(&mut self, place: usize, at: usize) -> Result<[u64; 3]> {
+        let (seat, mut words) = (&self.seats[self.current], [0; 3]);
         let (region, start) = seat.fetched(place);
-        region.pack(start + at, &mut word);
-        seat.consumed(place, 0, self.tally).map(|()| u64::from_ne_bytes(word))
+        region.pack(start + at, bytemuck::bytes_of_mut(&mut words));
+        seat.consumed(place, 0, self.tally).map(|()| words)
     }
 
     #[inline(always)]
@@ -380,9 +388,8 @@ impl Shared for Boards<'_> {
     }
 
     #[inline(always)]
-    async fn reclaim(&mut self) -> Result<()> {
-        let board = &mut self.seat().board;
-        let lent_until = board.lent_until();
-        if board.laggard(lent_until).is_none() { Ok(()) } else { self.all_done(lent_until).await }
+    fn has_lent(&mut self) -> bool {
+        self.needed = self.seat().board.lent_until();
+        self.laggard().is_some()
     }
 }

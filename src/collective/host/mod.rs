@@ -10,7 +10,6 @@ pub(super) use self::boards::{Boards, Seat};
 pub(super) use self::network::Messages;
 pub(super) use self::offloaded::Offloaded;
 use super::medium::{ENTRY, Entry};
-use super::outline::Outline;
 use super::schedule::{Buf, Data};
 use super::{Operand, Plan};
 use crate::convertor::{Place, copy};
@@ -54,7 +53,6 @@ impl Temps {
 pub(super) struct Buffers<'a> {
     pub group: &'a Group,
     pub plan: &'a Plan,
-    pub call: &'a Outline<'a>,
     pub temps: Option<&'a Temps>,
     pub stamp: Stamp,
 }
@@ -97,10 +95,12 @@ impl Buffers<'_> {
     }
 
     fn other_place(&self, data: Data) -> Place<'_> {
-        let size = self.call.size;
+        let size = self.group.size();
         match data.buf {
-            Buf::InputPart(rank) => (self.plan.input().region(), self.call.input.start(rank, size) + data.start),
-            Buf::OutputPart(rank) => (self.plan.output.region(), self.call.output.start(rank, size) + data.start),
+            Buf::InputPart(rank) => {
+                (self.plan.input().region(), self.plan.input().range(rank, size).start + data.start)
+            }
+            Buf::OutputPart(rank) => (self.plan.output.region(), self.plan.output.range(rank, size).start + data.start),
             // An empty temporary has no memory.
             _ if data.len == 0 => (self.plan.output.region(), 0),
             Buf::Spare(index) => (self.temps().spares.region(), index * (self.temps().spares.len() / 2) + data.start),

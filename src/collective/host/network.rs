@@ -2,6 +2,7 @@
 
 use super::{Buffers, Offloaded};
 use crate::collective::medium::Network;
+use crate::collective::outline::Outline;
 use crate::collective::schedule::{Buf, Data, Step};
 use crate::collective::work::Work;
 use crate::engine::{Kind, Pending, Transfers};
@@ -14,6 +15,7 @@ const COPY_PIECE: usize = 64 << 10;
 
 pub(in crate::collective) struct Messages<'a, 'offload> {
     buffers: &'a Buffers<'a>,
+    call: &'a Outline<'a>,
     transfers: Transfers<'a>,
     offload: Option<&'a mut Offloaded<'offload>>,
 }
@@ -22,10 +24,16 @@ impl<'a, 'offload> Messages<'a, 'offload> {
     #[inline(always)]
     pub fn new(
         buffers: &'a Buffers<'a>,
+        call: &'a Outline<'a>,
         pending: &'a mut Pending,
         offload: Option<&'a mut Offloaded<'offload>>,
     ) -> Self {
-        Self { buffers, transfers: Transfers::new(buffers.group, pending, buffers.group.collective_context()), offload }
+        Self {
+            buffers,
+            call,
+            transfers: Transfers::new(buffers.group, pending, buffers.group.collective_context()),
+            offload,
+        }
     }
 
     fn payload(&self, data: Data, rank: usize) -> Payload {
@@ -55,10 +63,10 @@ impl Network for Messages<'_, '_> {
     }
 
     fn post(&mut self, step: Step) {
-        let (buffers, tag) = (self.buffers, Tag::Next(self.buffers.stamp.digest));
+        let (buffers, call, tag) = (self.buffers, self.call, Tag::Next(self.buffers.stamp.digest));
         // A spare holds what other ranks have in their operands.
         let signature = |data: Data| {
-            if matches!(data.buf, Buf::Spare(_)) { buffers.stamp.signature } else { buffers.call.fingerprint(data) }
+            if matches!(data.buf, Buf::Spare(_)) { buffers.stamp.signature } else { call.fingerprint(data) }
         };
         match step {
             Step::Send { to, data } => {

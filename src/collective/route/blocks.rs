@@ -30,22 +30,9 @@ impl Builder<'_> {
         }
     }
 
-    /// This rank's block of an allgather, and how the output is cut.
-    #[inline]
-    fn own_block(&self) -> (Data, Cut) {
-        let Outline { input, output, rank, size, .. } = *self.call;
-        let own = if input.data.buf == Buf::Output { output.data.slice(output.range(rank, size)) } else { input.data };
-        (own, self.cut_of(output, own.len))
-    }
-
-    #[inline]
-    pub fn allgather_on_one_board(&mut self) {
-        let (own, cut) = self.own_block();
-        self.push(Stage { input: all(own), ..self.flat_stage(Task::Allgather, cut) });
-    }
-
     pub fn allgather(&mut self) {
-        let (call, (own, cut)) = (self.call, self.own_block());
+        let (call, own) = (self.call, self.call.own_block());
+        let cut = call.output.cut(own.len);
         let is_short = cut != Cut::Parts && call.output.data.len <= LONGEST_REORDERED * call.terms.slot;
         self.arrange(if is_short && self.offload.is_none() { Arrangement::Near } else { Arrangement::Ordered });
         let whole = if self.hierarchy.is_in_rank_order { call.output.data } else { self.temp(call.output.data.len) };

@@ -13,11 +13,11 @@ use std::ops::Range;
 
 use super::algorithm::local::Local;
 use super::model::Model;
-use super::outline::{Outline, Side};
-use super::schedule::{Buf, Data, Pieces};
+use super::outline::Outline;
+use super::schedule::{Buf, Cut, Data, Pieces};
 use super::table::{self, OnBoard, OnNetwork};
 use super::topology::{Arrangement, Hierarchy, Level, Topology};
-use super::work::{Case, Cut, Task, Work, even_block};
+use super::work::{Case, Task, Work, even_block};
 use crate::engine::Kind;
 use crate::offload;
 use crate::settings::Family;
@@ -214,19 +214,13 @@ impl<'a> Builder<'a> {
 
     /// Whether all ranks can be on one board.
     #[inline]
-    pub fn is_one_board(&self) -> bool {
+    pub fn fits_one_board(&self) -> bool {
         self.hierarchy.nodes == 1 && self.topology.arranged(Arrangement::Flat).teams[0].is_shared
     }
 
     /// Whether blocks of this length go through the leaders.
     pub fn suits_leaders(&self, block: usize) -> bool {
         longest_for_leaders(self.hierarchy, self.call).is_some_and(|limit| block <= limit)
-    }
-
-    /// How a side is cut among the ranks, if this rank's block of it is `own` bytes long.
-    #[inline]
-    pub fn cut_of(&self, side: Side, own: usize) -> Cut {
-        if side.parts.is_some() { Cut::Parts } else { Cut::Each(own) }
     }
 
     fn arrange(&mut self, arrangement: Arrangement) {
@@ -309,17 +303,14 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds a stage with its algorithm. If it is between nodes and there is a provider, that is asked first.
-    #[inline(always)]
     fn push(&mut self, stage: Stage) {
         self.push_as(stage, self.offload.is_some());
     }
 
-    #[inline(always)]
     fn push_as(&mut self, stage: Stage, is_offloaded: bool) {
         let work = &self.route.work(&stage, 0, self.call, self.topology);
         let method = if work.team.is_shared {
-            let case = Case { work, net: *self.call.terms.model, allows_any_order: false };
-            Method::OnBoard(OnBoard::pick(&case, Family::Auto).0)
+            Method::OnBoard(OnBoard::choose(work))
         } else {
             if matches!(work.task, Task::Allreduce | Task::Reduce | Task::Scan | Task::Exscan) {
                 // The first slice of the first segment is the longest.
@@ -350,13 +341,16 @@ impl<'a> Builder<'a> {
         }
     }
 
+    pub fn one_board(&mut self) {
+        let (task, input, cut) = table::on_one_board(self.call);
+        self.push(Stage { input: all(input), ..self.flat_stage(task, cut) });
+    }
+
     /// One stage, in a team of every rank.
-    #[inline(always)]
     pub fn flat(&mut self, task: Task, cut: Cut) {
         self.push(self.flat_stage(task, cut));
     }
 
-    #[inline(always)]
     fn flat_stage(&self, task: Task, cut: Cut) -> Stage {
         let (call, team) = (self.call, &self.topology.arranged(Arrangement::Flat).teams[0]);
         Stage {

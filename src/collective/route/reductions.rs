@@ -70,12 +70,10 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// In one team, whether each share of a reduce-scatter goes straight to its owner.
+    /// Among ranks that are nodes of their own, whether each share of a reduce-scatter goes straight to its owner.
     #[inline]
-    pub fn scatters_directly(&self) -> bool {
-        self.hierarchy.nodes == 1
-            || self.offload.is_some()
-            || (self.call.allows_any_order() && self.is_pairwise_cheaper())
+    pub fn suits_pairs(&self) -> bool {
+        self.offload.is_some() || (self.call.allows_any_order() && self.is_pairwise_cheaper())
     }
 
     fn is_pairwise_cheaper(&self) -> bool {

@@ -17,7 +17,7 @@ struct Post {
     len: usize,
     bytes: Vec<u8>,
     /// These are carried even where the bytes are not.
-    words: HashMap<usize, u64>,
+    words: HashMap<usize, [u64; 3]>,
     lent: Option<Spot>,
 }
 
@@ -34,6 +34,8 @@ struct Member {
     fetched: Vec<Fetched>,
     released: u64,
     lent_until: u64,
+    /// The round before which all have to have released for it to go on.
+    needed: u64,
     /// The post for which it has made room, and its length.
     claimed: Option<(u64, usize)>,
     /// The ranks that wait for its next post.
@@ -66,21 +68,28 @@ impl Handle<'_, '_> {
         &mut world.boards[self.board].members[self.place]
     }
 
-    async fn all_released(&self, round: u64) {
-        let mut is_listed = false;
-        let time = self.until(|world| {
-            let board = &mut world.boards[self.board];
-            let time = board.released(round);
-            if time.is_none() && !std::mem::replace(&mut is_listed, true) {
-                board.waiting.push((self.call.rank, round));
-            }
-            time
-        });
-        let time = time.await;
-        self.world.borrow_mut().ranks[self.call.rank].clocks[0].meet(Moment { time, rounds: 0 });
+    fn has_room(&self, world: &mut World) -> bool {
+        let needed = self.member(world).needed;
+        let time = world.boards[self.board].released(needed);
+        time.map(|time| world.ranks[self.call.rank].clocks[0].meet(Moment { time, rounds: 0 })).is_some()
+    }
+
+    /// Fetches a post if it is there, and returns its length if it is a loan.
+    fn find(&self, world: &mut World, place: usize, round: u64) -> Option<Option<usize>> {
+        let post = &world.boards[self.board].members[place].posts[(round % CELLS) as usize];
+        let (visible, lent) = (post.sequence == round + 1).then(|| (post.visible, post.lent.map(|_| post.len)))?;
+        let fetched = &mut self.member(world).fetched[place];
+        (fetched.round, fetched.at) = (round, 0);
+        if place != self.place {
+            let own = &mut world.ranks[self.call.rank];
+            own.clocks[0].meet(visible);
+            (own.clocks[0].time, own.posts_read) = (own.clocks[0].time + PER_POST_READ, own.posts_read + 1);
+        }
+        Some(lent)
     }
 
     fn publish(&self, world: &mut World, round: u64, post: Post) {
+        assert!(self.has_room(world), "a post does not wait for its room");
         let (now, latency) = (world.ranks[self.call.rank].clocks[0], world.stretched(POST_LATENCY));
         let (visible, member) = (Moment { time: now.time + latency, rounds: now.rounds + 1 }, self.member(world));
         assert_eq!(
@@ -152,6 +161,7 @@ impl Shared for Handle<'_, '_> {
                 fetched: fetched.clone(),
                 released: 0,
                 lent_until: 0,
+                needed: 0,
                 claimed: None,
                 waiting: Vec::new(),
             };
@@ -189,16 +199,29 @@ impl Shared for Handle<'_, '_> {
         Ok(lends.then_some(Loan { offset: 0, len: data.len.min(5 * self.call.terms.slot) }))
     }
 
-    async fn room(&mut self, round: u64, len: usize) -> Result<()> {
+    fn claim(&mut self, round: u64, len: usize) -> Result<bool> {
         assert!(len <= LONGEST_POST, "a post of {len} bytes");
-        let is_inline = len <= INLINE * self.call.terms.slot / SLOT;
-        self.all_released((round + 1).saturating_sub(if is_inline { CELLS } else { FEWEST_POSTS })).await;
-        self.member(&mut self.world.borrow_mut()).claimed = Some((round, len));
-        Ok(())
+        let (world, is_inline) = (&mut *self.world.borrow_mut(), len <= INLINE * self.call.terms.slot / SLOT);
+        let member = self.member(world);
+        (member.claimed, member.needed) =
+            (Some((round, len)), (round + 1).saturating_sub(if is_inline { CELLS } else { FEWEST_POSTS }));
+        Ok(self.has_room(world))
+    }
+
+    async fn wait_for_room(&mut self) -> Result<()> {
+        let mut is_listed = false;
+        self.until(|world| {
+            let (has_room, needed) = (self.has_room(world), self.member(world).needed);
+            if !has_room && !std::mem::replace(&mut is_listed, true) {
+                world.boards[self.board].waiting.push((self.call.rank, needed));
+            }
+            has_room.then_some(Ok(()))
+        })
+        .await
     }
 
     fn post(&mut self, round: u64, data: Data) {
-        self.post_pieces(round, data.len, std::iter::once((0, Piece::Data(data))));
+        self.post_pieces(round, data.len, |put| put(0, Piece::Data(data)));
     }
 
     fn lend(&mut self, round: u64, data: Data, Loan { len, .. }: Loan) {
@@ -207,18 +230,16 @@ impl Shared for Handle<'_, '_> {
         self.publish(world, round, Post { len, lent: Some(self.spot(data)), ..Post::default() });
     }
 
-    fn post_pieces(&mut self, round: u64, len: usize, pieces: impl Iterator<Item = (usize, Piece)>) {
+    fn post_pieces(&mut self, round: u64, len: usize, fill: impl FnOnce(&mut dyn FnMut(usize, Piece))) {
         let world = &mut *self.world.borrow_mut();
         let mut post = Post { len, bytes: vec![0; world.cluster.op.map_or(0, |_| len)], ..Post::default() };
-        for (at, piece) in pieces {
-            match piece {
-                Piece::Word(word) => drop(post.words.insert(at, word)),
-                Piece::Data(data) if post.bytes.is_empty() => assert!(at + data.len <= len),
-                Piece::Data(data) => {
-                    post.bytes[at..at + data.len].copy_from_slice(&world.read(self.call.rank, self.spot(data)))
-                }
+        fill(&mut |at, piece| match piece {
+            Piece::Words(words) => drop(post.words.insert(at, words)),
+            Piece::Data(data) if post.bytes.is_empty() => assert!(at + data.len <= len),
+            Piece::Data(data) => {
+                post.bytes[at..at + data.len].copy_from_slice(&world.read(self.call.rank, self.spot(data)))
             }
-        }
+        });
         self.spend(world, len as f64 * PER_COPIED_BYTE);
         self.publish(world, round, post);
     }
@@ -230,25 +251,20 @@ impl Shared for Handle<'_, '_> {
         Ok(())
     }
 
-    async fn fetch(&mut self, place: usize, round: u64) -> Result<Option<usize>> {
-        let look = self.until(|world| {
-            let poster = &mut world.boards[self.board].members[place];
-            let post = &poster.posts[(round % CELLS) as usize];
-            if post.sequence != round + 1 {
-                poster.waiting.extend(Some(self.call.rank).filter(|rank| poster.waiting.last() != Some(rank)));
-                return None;
-            }
-            let (visible, lent) = (post.visible, post.lent.map(|_| post.len));
-            let fetched = &mut self.member(world).fetched[place];
-            (fetched.round, fetched.at) = (round, 0);
-            if place != self.place {
-                let own = &mut world.ranks[self.call.rank];
-                own.clocks[0].meet(visible);
-                (own.clocks[0].time, own.posts_read) = (own.clocks[0].time + PER_POST_READ, own.posts_read + 1);
-            }
-            Some(lent)
-        });
-        Ok(look.await)
+    fn look(&mut self, place: usize, round: u64) -> bool {
+        let world = &mut *self.world.borrow_mut();
+        world.boards[self.board].members[place].posts[(round % CELLS) as usize].lent.is_none()
+            && self.find(world, place, round).is_some()
+    }
+
+    async fn wait_for(&mut self, place: usize, round: u64) -> Result<Option<usize>> {
+        self.until(|world| {
+            let found = self.find(world, place, round);
+            let waiting = &mut world.boards[self.board].members[place].waiting;
+            waiting.extend(Some(self.call.rank).filter(|rank| found.is_none() && waiting.last() != Some(rank)));
+            found.map(Ok)
+        })
+        .await
     }
 
     fn skip(&mut self, place: usize, len: usize) {
@@ -262,7 +278,7 @@ impl Shared for Handle<'_, '_> {
         Ok(())
     }
 
-    fn word(&mut self, place: usize, at: usize) -> Result<u64> {
+    fn words(&mut self, place: usize, at: usize) -> Result<[u64; 3]> {
         let world = &*self.world.borrow();
         let (post, skipped) = self.fetched(world, place);
         Ok(post.words[&(skipped + at)])
@@ -305,9 +321,9 @@ impl Shared for Handle<'_, '_> {
         world.boards[self.board].waiting = waiting;
     }
 
-    async fn reclaim(&mut self) -> Result<()> {
-        let lent_until = self.member(&mut self.world.borrow_mut()).lent_until;
-        self.all_released(lent_until).await;
-        Ok(())
+    fn has_lent(&mut self) -> bool {
+        let world = &mut *self.world.borrow_mut();
+        self.member(world).needed = self.member(world).lent_until;
+        !self.has_room(world)
     }
 }

@@ -126,6 +126,12 @@ impl Hierarchy {
         self.innermost(rank).span().start
     }
 
+    /// The team, if there is only one and it has a board.
+    #[inline]
+    pub fn only_board(&self) -> Option<&Team> {
+        self.teams.first().filter(|team| self.is_one_team() && team.is_shared)
+    }
+
     #[inline]
     pub fn is_one_team(&self) -> bool {
         self.teams.len() == 1

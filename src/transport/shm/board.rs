@@ -93,11 +93,12 @@ impl Board {
     }
 
     /// The job's rank of a member that is not yet done with the rounds before `round`.
-    #[inline]
+    #[inline(always)]
     pub fn laggard(&mut self, round: u64) -> Option<usize> {
-        if self.all_done >= round {
-            return None;
-        }
+        if self.all_done >= round { None } else { self.slowest_before(round) }
+    }
+
+    fn slowest_before(&mut self, round: u64) -> Option<usize> {
         let (done, slowest) =
             self.roster.others().map(|place| (self.cells(place).map_or(0, Cells::done), place)).min()?;
         self.all_done = done;
@@ -106,7 +107,7 @@ impl Board {
 
     /// Sets aside the place of a post, which may be written once there is no [`laggard`](Self::laggard)
     /// for the round returned.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, round: u64, len: usize) -> Result<u64> {
         let for_cell = (round + 1).saturating_sub(CELLS);
         if len <= INLINE {
@@ -137,7 +138,7 @@ impl Board {
     }
 
     /// The place that has been claimed, for a payload that is made there and then [published](Self::publish).
-    #[inline]
+    #[inline(always)]
     pub fn claimed(&self, round: u64) -> (Place<'_>, Post) {
         match self.claimed.zip(self.slots.as_ref()) {
             Some((slot, ring)) => {
@@ -199,7 +200,7 @@ impl Board {
     }
 
     /// A member's post, once it is there.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self, place: usize, round: u64) -> Option<(Stamp, Post)> {
         self.cells(place)?.peek(round)
     }

@@ -9,7 +9,6 @@ pub fn cost(_: &Case) -> f64 {
     0.0
 }
 
-#[inline(always)]
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, .. }, blocks, first) = (work, work.blocks(), board.first_round());
     let (own, chunks) = (work.block_of(place), work.chunks(work.longest_block()));

@@ -9,7 +9,6 @@ pub fn cost(_: &Case) -> f64 {
     0.0
 }
 
-#[inline]
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, root, .. }, first) = (work, board.first_round());
     let block = |place| work.block_of(place).map(|block| work.block(block));
@@ -20,10 +19,11 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
         let (mut own, is_in_place) = (0..0, output == input.slice(kept.clone()));
         for (chunk, round) in chunks.iter().zip(first..) {
             let cut = kept.start.clamp(chunk.start, chunk.end);
-            let pieces = [(0, chunk.start..cut), (cut - chunk.start, cut + kept.len()..chunk.end + kept.len())];
             board.room(round, chunk.len()).await?;
-            let pieces = pieces.into_iter().filter(|piece| !piece.1.is_empty());
-            board.post_pieces(round, chunk.len(), pieces.map(|(at, range)| (at, Piece::Data(input.slice(range)))));
+            board.post_pieces(round, chunk.len(), |put| {
+                put(0, Piece::Data(input.slice(chunk.start..cut)));
+                put(cut - chunk.start, Piece::Data(input.slice(cut + kept.len()..chunk.end + kept.len())));
+            });
             board.release(round + 1);
             // The root's own block goes along while the others read.
             own = own.end..if chunk.end == chunks.len { kept.len() } else { kept.len().min(chunk.end) };

@@ -9,7 +9,6 @@ pub fn cost(case: &Case) -> f64 {
     case.len() as f64
 }
 
-#[inline(always)]
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (data, terms, mut round) = (work.output, work.call.terms, board.first_round());
     // The others idle until the first chunk is there, so a short message is cut finer.

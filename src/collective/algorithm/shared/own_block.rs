@@ -20,7 +20,6 @@ pub fn cost(case: &Case) -> f64 {
     if piece(work) < work.call.unit { NEVER } else { ((case.size() - 1) * work.longest_block()) as f64 }
 }
 
-#[inline]
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, .. }, first) = (work, board.first_round());
     let (own, chunks) = (work.block_of(place), Pieces::new(work.longest_block(), piece(work), work.call.unit));
@@ -32,9 +31,11 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
         if let Some((index, chunk)) = chunks.lagging(step, 0) {
             let (round, len) = (first + index as u64, offset(work.blocks(), own, chunk.len()));
             board.room(round, len).await?;
-            let piece =
-                |block| (offset(block, own, chunk.len()), Piece::Data(input.slice(within(work.block(block), &chunk))));
-            board.post_pieces(round, len, (0..work.blocks()).filter(|&block| Some(block) != own).map(piece));
+            board.post_pieces(round, len, |put| {
+                for block in (0..work.blocks()).filter(|&block| Some(block) != own) {
+                    put(offset(block, own, chunk.len()), Piece::Data(input.slice(within(work.block(block), &chunk))));
+                }
+            });
         }
         if let Some((index, chunk)) = chunks.lagging(step, 1) {
             if let Some(own) = own {

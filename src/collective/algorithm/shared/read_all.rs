@@ -1,4 +1,4 @@
-//! Each member that wants a result reads every operand of it. It wins on short messages, and on two ranks.
+//! Each member that wants a result reads every operand of it. It wins on two ranks.
 //!
 //! Cost: one round, and (p - 1) n.
 
@@ -9,7 +9,6 @@ pub fn cost(case: &Case) -> f64 {
     ((case.size() - 1) * case.len()) as f64
 }
 
-#[inline(always)]
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, root, .. }, size, first) = (work, work.size(), board.first_round());
     let (posts, operands) = match work.task {

@@ -1,30 +1,154 @@
-//! Alltoall in which each member posts all its blocks at once, and unpacks its own from each post. It wins
-//! while they fit one slot.
+//! Any task whose data fits one post from each member. It needs no pipeline, so it is a plain function that can be
+//! left and taken up again, and a blocking call whose posts come at once never builds a future.
 //!
-//! Cost: one round, and n.
+//! Cost: one round, and what the other algorithms read.
 
 use super::*;
 
-#[inline]
-pub fn cost(case: &Case) -> f64 {
-    if case.len() - case.len() / case.size() <= case.work.call.terms.slot { 0.0 } else { NEVER }
+/// The bytes that a member posts, at most.
+#[inline(always)]
+fn longest_post(work: &Work) -> usize {
+    match work.task {
+        Task::Gather | Task::Allgather => work.longest_block(),
+        Task::Scatter => work.start(work.blocks()),
+        Task::Alltoall => work.input.len - work.input.len / work.size(),
+        _ => work.input.len,
+    }
 }
 
 #[inline(always)]
-pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
-    let (&Work { input, output, place, .. }, round) = (work, board.first_round());
-    let each = input.len / work.size();
-    let (block, len) = (|member: usize| member * each..(member + 1) * each, input.len - each);
-    board.room(round, len).await?;
-    // The post leaves out the member's block to itself.
-    let pieces = [(0, 0..block(place).start), (block(place).start, block(place).end..input.len)];
-    board.post_pieces(round, len, pieces.into_iter().map(|(at, range)| (at, Piece::Data(input.slice(range)))));
-    board.copy(output.slice(block(place)), input.slice(block(place)));
-    for member in work.others() {
-        board.fetch(member, round).await?;
-        board.skip(member, (place - usize::from(place > member)) * each);
-        board.take(output.slice(block(member)), member)?;
+pub fn cost(case: &Case) -> f64 {
+    let (work, terms) = (case.work, case.work.call.terms);
+    let (limit, read) = match work.task {
+        // These gain from being cut finer, or from leaving out a block.
+        Task::Bcast | Task::Scatter => (terms.least_share(), 0),
+        Task::ReduceScatter => (terms.least_share(), work.longest_block()),
+        Task::Alltoall => (terms.slot, 0),
+        // A whole slot may be worth lending.
+        Task::Gather | Task::Allgather => (terms.slot - 1, 0),
+        _ => (terms.slot - 1, case.len()),
+    };
+    if longest_post(work) <= limit { ((case.size() - 1) * read) as f64 } else { NEVER }
+}
+
+/// How far a member has got.
+#[derive(Clone, Copy, Default)]
+pub enum Progress {
+    #[default]
+    Nothing,
+    /// It waits for room.
+    Claimed,
+    /// It has posted, and waits for the post of this place.
+    Posted(usize),
+}
+
+/// The length of this member's post if it makes one, and the places whose posts it reads, which may include its own.
+#[inline(always)]
+fn roles(work: &Work) -> (Option<usize>, Range<usize>) {
+    let (&Work { place, root, .. }, size) = (work, work.size());
+    let (has_block, wants_all) = (work.block_of(place).is_some(), |wants| 0..if wants { size } else { 0 });
+    let (posts, sources) = match work.task {
+        Task::Bcast => (place == root, root..root + 1),
+        Task::Scatter => (place == root, root..root + usize::from(has_block)),
+        Task::Reduce => (place != root, wants_all(place == root)),
+        Task::Gather => (place != root && has_block, wants_all(place == root)),
+        Task::Allgather => (has_block, 0..size),
+        Task::ReduceScatter => (true, wants_all(has_block)),
+        Task::Scan | Task::Exscan => (place + 1 < size, 0..place + usize::from(work.task == Task::Scan)),
+        _ => (true, 0..size),
+    };
+    (
+        posts.then(|| {
+            if matches!(work.task, Task::Gather | Task::Allgather) { work.input.len } else { longest_post(work) }
+        }),
+        sources,
+    )
+}
+
+/// Goes as far as it can without waiting, and returns how far that is unless it has finished.
+#[inline(always)]
+pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Result<Option<Progress>> {
+    let (&Work { task, input, output, place, root, .. }, round, (post, sources)) =
+        (work, board.first_round(), roles(work));
+    let block = |place: usize| work.block_of(place).map(|block| work.block(block));
+    let each = if task == Task::Alltoall { input.len / work.size() } else { 0 };
+    let first = if let Progress::Posted(fetched) = progress {
+        fetched + 1
+    } else {
+        if let Some(len) = post {
+            if matches!(progress, Progress::Nothing) && !board.claim(round, len)? {
+                return Ok(Some(Progress::Claimed));
+            } else if task == Task::Alltoall {
+                // The post leaves out the member's block to itself.
+                board.post_pieces(round, len, |put| {
+                    put(0, Piece::Data(input.slice(0..place * each)));
+                    put(place * each, Piece::Data(input.slice((place + 1) * each..input.len)));
+                });
+            } else {
+                board.post(round, input);
+            }
+        }
+        let own = match task {
+            Task::Gather | Task::Allgather if !sources.is_empty() => block(place).map(|own| (output.slice(own), input)),
+            Task::Scatter if place == root => block(place).map(|own| (output, input.slice(own))),
+            Task::Alltoall => {
+                Some((output.slice(0..each).shifted(place * each), input.slice(0..each).shifted(place * each)))
+            }
+            _ => None,
+        };
+        if let Some((to, from)) = own.filter(|(to, from)| to != from) {
+            board.copy(to, from);
+        }
+        sources.start
+    };
+    let is_gather = matches!(task, Task::Gather | Task::Allgather);
+    let is_source = |member: usize| member != place && !(is_gather && work.block_of(member).is_none());
+    for member in first..sources.end {
+        if is_source(member) && !board.look(member, round) {
+            return Ok(Some(Progress::Posted(member)));
+        }
+    }
+    if !matches!(task, Task::Bcast | Task::Scatter | Task::Gather | Task::Allgather | Task::Alltoall) {
+        if !sources.is_empty() {
+            let own = if task == Task::ReduceScatter { block(place).unwrap_or(0..0) } else { 0..input.len };
+            let reads_own_post =
+                post.is_some() && sources.contains(&place) && board.is_scattered(input) && board.look(place, round);
+            if own.start > 0 {
+                sources.clone().for_each(|member| board.skip(member, own.start));
+            }
+            board.fold(output, sources, (!reads_own_post).then(|| input.slice(own)))?;
+        }
+    } else {
+        for member in sources.filter(|&member| is_source(member)) {
+            let (to, skipped) = match task {
+                Task::Bcast => (output, 0),
+                Task::Scatter => (output, block(place).map_or(0, |own| own.start)),
+                Task::Alltoall => {
+                    (output.slice(0..each).shifted(member * each), (place - usize::from(place > member)) * each)
+                }
+                _ => (output.slice(block(member).unwrap_or(0..0)), 0),
+            };
+            board.skip(member, skipped);
+            board.take(to, member)?;
+        }
     }
     board.release(round + 1);
+    Ok(None)
+}
+
+/// Goes on from an attempt that has had to stop.
+pub async fn resume(board: &mut impl Shared, work: &Work<'_>, mut stopped: Option<Progress>) -> Result<()> {
+    while let Some(progress) = stopped {
+        match progress {
+            Progress::Nothing => {}
+            Progress::Claimed => board.wait_for_room().await?,
+            Progress::Posted(member) => drop(board.wait_for(member, board.first_round()).await?),
+        }
+        stopped = attempt(board, work, progress)?;
+    }
     Ok(())
+}
+
+pub fn run(board: &mut impl Shared, work: &Work<'_>) -> impl Future<Output = Result<()>> {
+    resume(board, work, Some(Progress::Nothing))
 }
