@@ -2,6 +2,7 @@
 
 mod files;
 mod jobs;
+mod plan;
 
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};

@@ -104,6 +104,8 @@ pub(super) fn each_collective(comm: &mut Comm, count: usize) {
 #[test]
 fn threads_make_every_collective_on_a_node_while_another_holds_the_links() {
     for (size, domain) in [(3, "auto"), (6, "2")] {
+        // A stalled call does look at the links once a peer has left, so none leaves early.
+        let all_done = std::sync::Barrier::new(size);
         Setup::shm().with("ZCOLL_RANKS_PER_DOMAIN", domain).run(size, |mut world| {
             let mut comms = [(); 2].map(|()| world.dup().unwrap());
             let engine = world.group.engine.clone();
@@ -113,6 +115,7 @@ fn threads_make_every_collective_on_a_node_while_another_holds_the_links() {
                     threads.spawn(|| [1, 20_000].map(|count| each_collective(comm, count)));
                 }
             });
+            all_done.wait();
         });
     }
 }
