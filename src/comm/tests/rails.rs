@@ -20,7 +20,8 @@ fn shares(setup: &Setup, size: usize, call: fn(&mut Comm, &mut [u64]) -> Result<
 
 #[test]
 fn long_calls_use_every_rail_whether_or_not_the_rails_are_joined() {
-    let calls: [fn(&mut Comm, &mut [u64]) -> Result<()>; 3] = [
+    type Collective = fn(&mut Comm, &mut [u64]) -> Result<()>;
+    let calls: [Collective; 3] = [
         |comm, data| comm.allreduce(data, Op::Sum),
         |comm, data| comm.bcast(data, 1),
         |comm, data| comm.reduce(data, Op::Sum, 3),
