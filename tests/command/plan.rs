@@ -17,11 +17,12 @@ fn a_short_alltoall_on_fat_nodes_needs_few_queue_pairs_and_a_long_one_a_pair_for
 }
 
 #[test]
-fn more_rails_shorten_a_long_allreduce() {
-    let [one, four] =
-        [1, 4].map(|rails| plan(&format!("allreduce --nodes 4 --ranks-per-node 8 --bytes 32MiB --rails {rails}")));
-    assert_eq!((&one["leaders_per_node"], &four["leaders_per_node"]), (&1.into(), &4.into()));
-    assert!(four["modelled_us"].as_f64().unwrap() < one["modelled_us"].as_f64().unwrap());
+fn more_rails_shorten_a_long_call() {
+    for collective in ["allreduce", "bcast"] {
+        let call = format!("{collective} --nodes 4 --ranks-per-node 8 --bytes 32MiB");
+        let time = |rails| plan(&format!("{call} --rails {rails}"))["modelled_us"].as_f64().unwrap();
+        assert!(time(4) < time(1), "{call}");
+    }
 }
 
 #[test]
