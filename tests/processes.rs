@@ -382,6 +382,22 @@ fn an_idle_progress_thread_does_not_wake() {
 }
 
 #[test]
+fn a_root_that_runs_ahead_overwrites_nothing_unread() {
+    jobs(2, 2, &BOTH[..1], || {
+        let mut world = Comm::world().unwrap();
+        for len in [1, 100] {
+            world.barrier().unwrap();
+            std::thread::sleep(Duration::from_millis(100 * world.rank() as u64));
+            for turn in 1..1000u32 {
+                let mut data = vec![if world.rank() == 0 { turn } else { 0 }; len];
+                world.bcast(&mut data, 0).unwrap();
+                assert_eq!(data, vec![turn; len]);
+            }
+        }
+    });
+}
+
+#[test]
 #[ignore = "takes a minute"]
 fn a_million_collectives_and_ten_thousand_communicators_leave_nothing_behind() {
     jobs(2, 2, BOTH, || {
@@ -404,13 +420,14 @@ fn a_million_collectives_and_ten_thousand_communicators_leave_nothing_behind() {
                 .unwrap();
             }
             let read = |name| std::fs::read_to_string(format!("/proc/self/{name}")).unwrap();
-            let pages: usize = read("statm").split(' ').nth(1).unwrap().parse().unwrap();
-            [pages, read("maps").lines().count(), std::fs::read_dir("/proc/self/fd").unwrap().count()]
+            let pages = |field| read("statm").split(' ').nth(field).unwrap().parse::<usize>().unwrap();
+            let (resident, shared, files) = (pages(1), pages(2), std::fs::read_dir("/proc/self/fd").unwrap().count());
+            [resident - shared, shared, read("maps").lines().count(), files]
         };
         let [_, early, .., late] = [(); 10].map(|()| tenth());
-        assert!(
-            late[0] < early[0] + 256 && late[1] < early[1] + 8 && late[2] < early[2] + 4,
-            "{early:?} grew to {late:?}"
-        );
+        // Timing decides when a rank first needs a second or third ring of slots. The boards' cells, were they not
+        // used again, would come to 9,000 pages.
+        let allowed = [256, 4096, 8, 4];
+        assert!((0..4).all(|i| late[i] < early[i] + allowed[i]), "{early:?} grew to {late:?}");
     });
 }

@@ -32,6 +32,8 @@ pub(in crate::collective) struct Seat {
     place: usize,
     members: Vec<Member>,
     has_lent: bool,
+    /// The round that the others have to reach before this rank may go on. It outlasts an attempt that has had to stop.
+    needed: u64,
 }
 
 /// What has been fetched from a member.
@@ -62,6 +64,7 @@ impl Seat {
             board,
             place,
             has_lent: false,
+            needed: 0,
         })
     }
 
@@ -109,8 +112,6 @@ pub(in crate::collective) struct Boards<'a> {
     current: usize,
     tally: &'a Tally,
     is_overlapped: bool,
-    /// The round that the others have to reach before this rank may go on.
-    needed: u64,
     /// For the input and the output, once it has been looked up: what to add to an address for its offset in the heap.
     in_heap: [Option<Option<usize>>; 2],
 }
@@ -118,7 +119,7 @@ pub(in crate::collective) struct Boards<'a> {
 impl<'a> Boards<'a> {
     #[inline(always)]
     pub fn new(buffers: &'a Buffers<'a>, seats: &'a mut Vec<Seat>, tally: &'a Tally) -> Self {
-        Self { buffers, seats, current: 0, tally, is_overlapped: false, needed: 0, in_heap: [None; 2] }
+        Self { buffers, seats, current: 0, tally, is_overlapped: false, in_heap: [None; 2] }
     }
 
     #[inline(always)]
@@ -128,7 +129,8 @@ impl<'a> Boards<'a> {
 
     #[inline(always)]
     fn laggard(&mut self) -> Option<usize> {
-        self.seats[self.current].board.laggard(self.needed)
+        let seat = self.seat();
+        seat.board.laggard(seat.needed)
     }
 
     #[inline(always)]
@@ -252,7 +254,7 @@ impl Shared for Boards<'_> {
 
     #[inline(always)]
     fn claim(&mut self, round: u64, len: usize) -> Result<bool> {
-        self.needed = self.seat().board.claim(round, len)?;
+        self.seat().needed = self.seat().board.claim(round, len)?;
         Ok(!self.is_overlapped && self.laggard().is_none())
     }
 
@@ -389,7 +391,7 @@ impl Shared for Boards<'_> {
 
     #[inline(always)]
     fn has_lent(&mut self) -> bool {
-        self.needed = self.seat().board.lent_until();
+        self.seat().needed = self.seat().board.lent_until();
         self.laggard().is_some()
     }
 }
