@@ -243,7 +243,9 @@ fn two_ranks_that_call_each_other_at_once_keep_one_socket_of_each_kind() {
 fn a_limit_on_file_sizes_is_an_error_that_names_it() {
     jobs(2, 2, &BOTH[..1], || {
         setrlimit(Resource::RLIMIT_FSIZE, 1 << 20, 1 << 20).unwrap();
-        for outcome in [Comm::world().and_then(|mut world| world.barrier()), Buffer::<u8>::zeroed(2 << 20).map(drop)] {
+        for outcome in
+            [Comm::world().and_then(|mut world| sum(&mut world, 999)), Buffer::<u8>::zeroed(2 << 20).map(drop)]
+        {
             assert!(matches!(&outcome, Err(Error::System(text)) if text.contains("ulimit -f")), "{outcome:?}");
         }
     });
