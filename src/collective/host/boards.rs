@@ -206,7 +206,6 @@ impl Shared for Boards<'_> {
             self.seats.reserve_exact(1);
             self.seats.push(seat);
         }
-        self.seat().board.begin_call();
         Ok(())
     }
 

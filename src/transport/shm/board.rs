@@ -36,7 +36,6 @@ pub(crate) struct Board {
     all_done: u64,
     /// The rounds before this may have lent memory in them.
     lent_until: u64,
-    is_in_call: bool,
 }
 
 impl Board {
@@ -51,7 +50,7 @@ impl Board {
         let own = stock.open(key | 1)?;
         let roster = Arc::new(Roster::new(own.clone(), place, ranks, owner));
         let (stock, (slots, shelf, claimed, next, all_done, lent_until)) = (stock.clone(), Default::default());
-        Ok(Self { stock, own, roster, slots, shelf, claimed, next, all_done, lent_until, is_in_call: true })
+        Ok(Self { stock, own, roster, slots, shelf, claimed, next, all_done, lent_until })
     }
 
     #[inline]
@@ -74,13 +73,7 @@ impl Board {
     }
 
     #[inline]
-    pub fn begin_call(&mut self) {
-        self.is_in_call = true;
-    }
-
-    #[inline]
     pub fn end_call(&mut self) {
-        self.is_in_call = false;
         if let Some((slots, shelf)) = self.slots.take().zip(self.shelf.as_ref()) {
             shelf.put(slots);
         }
@@ -239,10 +232,11 @@ impl Board {
     }
 }
 
-/// A call that fails drops the board before it returns, and so takes back its cells, its slots and what it has lent.
+/// A call that fails drops the board before it returns, and so takes back what it has lent. Copies stay until their
+/// room is wanted, since a slower rank may still be in an earlier call that can finish.
 impl Drop for Board {
     fn drop(&mut self) {
-        if self.is_in_call {
+        if self.all_done < self.lent_until {
             self.own.revoke();
         } else {
             self.roster.close(&self.stock.arena);
