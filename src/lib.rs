@@ -64,7 +64,10 @@ pub use crate::bootstrap::launched;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use crate::collective::simulator::forecast::{Forecast, StageShown};
-pub use crate::comm::{Call, Comm, Job, Neighbours, Request, Scope, Started, Status, Storage, scope};
+pub use crate::comm::{
+    Call, Comm, Job, NeighbourRanks, Neighbours, Request, Scope, Started, Status, Storage, Waitable, scope, wait_all,
+    wait_any,
+};
 pub use crate::convertor::local::{copy, reduce};
 pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;

@@ -35,6 +35,15 @@ impl Plan {
         self.input.as_ref().unwrap_or(&self.output)
     }
 
+    /// The bytes of the longer side.
+    pub fn len(&self) -> usize {
+        self.input().len().max(self.output.len())
+    }
+
+    pub fn has_closure(&self) -> bool {
+        matches!(self.op, Some(Op::User(_)))
+    }
+
     /// Checks the arguments, and works out what the other ranks have to agree with.
     #[inline]
     pub fn check(&mut self, group: &Group) -> Result<()> {

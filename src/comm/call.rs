@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::messages::Messages;
-use super::{Comm, Neighbours, Status};
+use super::{Comm, NeighbourRanks, Neighbours, Status};
 use crate::collective::{Operand, Plan};
 use crate::datatype::{PartsView, PartsViewMut, View, ViewMut};
 use crate::engine::Kind;
@@ -254,5 +254,16 @@ calls! {
     /// Sends some parts of a buffer and receives others, as the pattern says.
     fn exchange<T: Pod>(pattern: &Neighbours, buffer: &'a mut [T]) {
         pattern.bind(buffer).map_or_else(Work::Refused, Work::Messages)
+    }
+
+    /// [`exchange`](Self::exchange) that only reads the grid, and receives into another buffer. Started in a
+    /// [`scope`](crate::scope), it leaves the grid free to be read meanwhile.
+    fn exchange_into<T: Pod>(pattern: &Neighbours, grid: &'a [T], ghosts: &'a mut [T]) {
+        pattern.bind_apart(grid, ghosts).map_or_else(Work::Refused, Work::Messages)
+    }
+
+    /// [`exchange_into`](Self::exchange_into) whose layouts may differ from call to call: a part for each neighbour.
+    fn neighbour_alltoallw(ranks: &NeighbourRanks, input: PartsView<'a>, output: PartsViewMut<'a>) {
+        ranks.bind(input, output).map_or_else(Work::Refused, Work::Messages)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-use super::Neighbours;
+use super::NeighbourRanks;
 use crate::collective::Operand;
 use crate::engine::{Group, Pending, Signal, Transfers, Wait, Waiting};
 use crate::error::{Result, refuse};
@@ -36,13 +36,23 @@ pub(super) enum Messages<O = Operand> {
         receive: Option<(O, Option<usize>, Option<u32>)>,
     },
     Neighbours {
-        edges: Neighbours,
+        edges: NeighbourRanks,
         sends: O,
         receives: O,
     },
 }
 
 impl Messages {
+    /// The bytes sent, and those for which there is room.
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Tagged { send, receive } => {
+                send.as_ref().map_or(0, |send| send.0.len()) + receive.as_ref().map_or(0, |room| room.0.len())
+            }
+            Self::Neighbours { sends, receives, .. } => sends.len() + receives.len(),
+        }
+    }
+
     pub fn boxed(self) -> Messages<Box<Operand>> {
         match self {
             Self::Tagged { send, receive } => Messages::Tagged {
@@ -124,7 +134,7 @@ impl<O: Borrow<Operand>> Messages<O> {
 fn exchange<'a>(
     group: &'a Group,
     pending: &'a mut Pending,
-    edges: &Neighbours,
+    edges: &NeighbourRanks,
     sends: &Operand,
     receives: &Operand,
 ) -> Transfers<'a> {

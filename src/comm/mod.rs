@@ -4,6 +4,7 @@ mod call;
 mod embedding;
 mod messages;
 mod neighbours;
+mod operation;
 mod provider;
 mod queue;
 mod recovery;
@@ -11,6 +12,7 @@ mod request;
 mod scope;
 #[cfg(test)]
 mod tests;
+mod waiting;
 mod world;
 
 use std::sync::Arc;
@@ -19,10 +21,11 @@ pub use self::call::Call;
 use self::call::Work;
 pub use self::embedding::Job;
 pub use self::messages::Status;
-pub use self::neighbours::Neighbours;
+pub use self::neighbours::{NeighbourRanks, Neighbours};
 use self::queue::Queue;
 pub use self::request::{Request, Storage};
 pub use self::scope::{Scope, Started, scope};
+pub use self::waiting::{Waitable, wait_all, wait_any};
 use crate::collective::{Operand, Plan, State, Topology};
 use crate::counters::Counters;
 use crate::datatype::{View, ViewMut};

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::messages::Messages;
 use crate::collective::Operand;
-use crate::datatype::{Datatype, Parts};
+use crate::datatype::{Datatype, Parts, PartsView, PartsViewMut};
 use crate::error::{Error, Result, refuse};
 
 /// Which parts of one buffer go to which ranks, and which come from them.
@@ -32,53 +32,80 @@ use crate::error::{Error, Result, refuse};
 /// # Ok::<(), zcoll::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Neighbours(Arc<[Side; 2]>);
-
-#[derive(Debug)]
-struct Side {
-    /// The rank and tag of each part.
-    edges: Vec<(usize, u32)>,
-    parts: Parts,
+pub struct Neighbours {
+    ranks: NeighbourRanks,
+    sends: Parts,
+    receives: Parts,
+    /// Whether the two sides may lie in one buffer.
+    are_disjoint: bool,
 }
 
-impl Side {
-    fn new(edges: &[(usize, u32, Datatype)]) -> Result<Self> {
-        let (edges, types): (_, Vec<_>) =
-            edges.iter().map(|(rank, tag, datatype)| ((*rank, *tag), datatype.clone())).unzip();
-        Ok(Self { edges, parts: Parts::of_types(&types)? })
+/// The ranks and tags of [`Comm::neighbour_alltoallw`](crate::Comm::neighbour_alltoallw). It is cheap to clone.
+#[derive(Clone, Debug)]
+pub struct NeighbourRanks(Arc<[Vec<(usize, u32)>; 2]>);
+
+impl NeighbourRanks {
+    /// Each entry is a rank and a tag. Parts that go between two ranks with the same tag meet in order.
+    pub fn new(sends: &[(usize, u32)], receives: &[(usize, u32)]) -> Self {
+        Self(Arc::new([sends.into(), receives.into()]))
+    }
+
+    pub(super) fn sends(&self) -> &[(usize, u32)] {
+        &self.0[0]
+    }
+
+    pub(super) fn receives(&self) -> &[(usize, u32)] {
+        &self.0[1]
+    }
+
+    /// The caller keeps the buffers borrowed for as long as the messages are used.
+    pub(super) fn bind(&self, input: PartsView, output: PartsViewMut) -> Result<Messages> {
+        let (given, wanted) = ([input.1.len(), output.1.len()], self.0.each_ref().map(Vec::len));
+        if given != wanted {
+            refuse!(Argument, "the parts to send and to receive number {given:?}, but the neighbours {wanted:?}");
+        }
+        Ok(Messages::Neighbours { edges: self.clone(), sends: input.into(), receives: output.into() })
     }
 }
 
 impl Neighbours {
     /// Each entry is a rank, a tag, and a layout from the start of the buffer.
     pub fn new(sends: &[(usize, u32, Datatype)], receives: &[(usize, u32, Datatype)]) -> Result<Self> {
-        let sides = [Side::new(sends)?, Side::new(receives)?];
-        let [sent, received] = sides.each_ref().map(|side| side.parts.whole().compiled());
-        if received.overlaps()? {
-            return Err(Error::Overlap);
-        }
-        if sent.meets(received)? {
+        let pattern = Self::separate(sends, receives)?;
+        if pattern.sends.whole().compiled().meets(pattern.receives.whole().compiled())? {
             refuse!(
                 Argument,
                 "a part that is received overlaps one that is sent; exchange one axis at a time to fill corners"
             );
         }
-        Ok(Self(Arc::new(sides)))
+        Ok(Self { are_disjoint: true, ..pattern })
     }
 
-    pub(super) fn sends(&self) -> &[(usize, u32)] {
-        &self.0[0].edges
-    }
-
-    pub(super) fn receives(&self) -> &[(usize, u32)] {
-        &self.0[1].edges
+    /// A pattern for [`exchange_into`](crate::Comm::exchange_into) alone. What is received is laid out from the
+    /// start of a buffer of its own.
+    pub fn separate(sends: &[(usize, u32, Datatype)], receives: &[(usize, u32, Datatype)]) -> Result<Self> {
+        let [(to, sends), (from, receives)] = [sends, receives].map(|side| -> (_, Vec<_>) {
+            side.iter().map(|(rank, tag, datatype)| ((*rank, *tag), datatype.clone())).unzip()
+        });
+        let (sends, receives) = (Parts::of_types(&sends)?, Parts::of_types(&receives)?);
+        if receives.whole().compiled().overlaps()? {
+            return Err(Error::Overlap);
+        }
+        Ok(Self { ranks: NeighbourRanks(Arc::new([to, from])), sends, receives, are_disjoint: false })
     }
 
     /// The caller keeps the buffer exclusively borrowed for as long as the messages are used.
     pub(super) fn bind<T: Pod>(&self, buffer: &mut [T]) -> Result<Messages> {
-        let mut sends = Operand::from(self.0[0].parts.view(buffer)?);
+        if !self.are_disjoint {
+            refuse!(Argument, "the pattern is for two buffers; call exchange_into, or make it with Neighbours::new");
+        }
+        let mut sends = Operand::from(self.sends.view(buffer)?);
         // The gaps of what is sent are being written meanwhile.
         sends.message.region.keep_out_of_gaps();
-        Ok(Messages::Neighbours { edges: self.clone(), sends, receives: self.0[1].parts.view_mut(buffer)?.into() })
+        Ok(Messages::Neighbours { edges: self.ranks.clone(), sends, receives: self.receives.view_mut(buffer)?.into() })
+    }
+
+    pub(super) fn bind_apart<T: Pod>(&self, grid: &[T], ghosts: &mut [T]) -> Result<Messages> {
+        self.ranks.bind(self.sends.view(grid)?, self.receives.view_mut(ghosts)?)
     }
 }

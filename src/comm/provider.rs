@@ -38,6 +38,7 @@ impl Comm {
         self.allreduce(&mut failed, Op::Min)?;
         if failed == u64::MAX {
             self.provider = Some(offload.name);
+            group.engine.note_provider();
             let state = self.state.as_mut().ok_or_else(|| Error::Failed("it was lost while it was made".into()))?;
             state.offload = Some(offload);
             return Ok(self);

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 
 use parking_lot::Mutex;
@@ -20,8 +21,8 @@ struct Turns {
     state: Option<Box<State>>,
     issued: u64,
     served: u64,
-    /// The tickets of the tasks that sleep until their turn, with their keys, in order.
-    sleeping: VecDeque<(u64, usize)>,
+    /// The tasks that sleep until their turn, with their tickets, in order.
+    sleeping: VecDeque<(u64, Arc<Signal>)>,
 }
 
 impl Queue {
@@ -34,7 +35,7 @@ impl Queue {
     }
 
     /// Waits for a ticket's turn. The next has its turn when the state is given back. A task sleeps meanwhile.
-    pub async fn take(&self, group: &Group, ticket: u64, task: Option<&Signal>) -> Result<Box<State>> {
+    pub async fn take(&self, group: &Group, ticket: u64, task: Option<&Arc<Signal>>) -> Result<Box<State>> {
         let mut unfinished = Unfinished::new(group);
         unfinished.set(true);
         let state = poll_fn(|_| {
@@ -44,10 +45,11 @@ impl Queue {
                 turns.served += 1;
                 return Poll::Ready(Ok(state));
             }
-            if let Some(key) =
-                task.map(Signal::sleep).filter(|_| turns.sleeping.back().is_none_or(|last| last.0 < ticket))
-            {
-                turns.sleeping.push_back((ticket, key));
+            if let Some(task) = task {
+                task.sleep();
+                if let Err(place) = turns.sleeping.binary_search_by_key(&ticket, |sleeper| sleeper.0) {
+                    turns.sleeping.insert(place, (ticket, task.clone()));
+                }
             }
             Poll::Pending
         });
@@ -59,8 +61,8 @@ impl Queue {
     pub fn give(&self, group: &Group, state: Box<State>) {
         let turns = &mut *self.0.lock();
         turns.state = Some(state);
-        while let Some(&(_, key)) = turns.sleeping.front().filter(|first| first.0 <= turns.served) {
-            group.engine.wake_task(key);
+        while let Some((_, task)) = turns.sleeping.front().filter(|first| first.0 <= turns.served) {
+            group.engine.wake_task(task);
             turns.sleeping.pop_front();
         }
     }

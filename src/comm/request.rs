@@ -1,126 +1,18 @@
 //! Non-blocking and persistent calls that own their buffers.
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::call::Work;
-use super::messages::Messages;
-use super::queue::Queue;
-use super::{Call, Comm, Status};
-use crate::collective::{Operand, Plan};
-use crate::engine::{Group, Pending, Signal, Task};
+use super::operation::Operation;
+use super::waiting::sealed::{Sealed, Sight};
+use super::{Call, Comm, Status, Waitable};
 use crate::error::{Result, refuse};
 use crate::memory::Buffer;
 use crate::offload::Lease;
-use crate::p2p::Receipt;
-
-/// A checked call that can be started again and again. Its buffers have to outlive it.
-pub(super) struct Operation {
-    pub task: Task,
-    /// For a collective, which has to take its turn.
-    queue: Option<Arc<Queue>>,
-    group: Arc<Group>,
-}
-
-impl Operation {
-    pub fn new(comm: &Comm, call: Call, lease: Option<Arc<Lease>>) -> Result<Self> {
-        comm.check_process()?;
-        let (group, engine) = (comm.group.clone(), &comm.group.engine);
-        let (task, queue) = match call.work {
-            Work::Collective(mut plan) => {
-                plan.lease = lease;
-                plan.check(&group)?;
-                (
-                    Task::new(engine, |signal| serve_collective(plan, group, comm.queue.clone(), signal)),
-                    Some(comm.queue.clone()),
-                )
-            }
-            Work::Messages(messages) => {
-                messages.check(&group)?;
-                (Task::new(engine, |signal| serve_messages(messages.boxed(), group, signal)), None)
-            }
-            Work::Refused(error) => return Err(error),
-        };
-        Ok(Self { task, queue, group: comm.group.clone() })
-    }
-
-    /// Starts work that runs once.
-    pub fn spawn(comm: &Comm, work: impl Future<Output = Result<()>> + Send + 'static) -> Self {
-        let run = |signal: Arc<Signal>| async move {
-            signal.finish(work.await.map(|()| Receipt::default()));
-            std::future::pending().await
-        };
-        let mut task = Task::new(&comm.group.engine, run);
-        task.start(0);
-        Self { task, queue: None, group: comm.group.clone() }
-    }
-
-    pub fn start(&mut self, comm: &mut Comm) -> Result<()> {
-        comm.check_process()?;
-        if !Arc::ptr_eq(&self.group, &comm.group) {
-            refuse!(Argument, "the request was prepared on another communicator; start it on that one");
-        }
-        if self.task.is_running() {
-            refuse!(Argument, "the request has been started already; wait for it before starting it again");
-        }
-        self.task.start(self.queue.as_ref().map_or(0, |queue| queue.ticket(comm.state.take())));
-        Ok(())
-    }
-
-    pub fn wait(&mut self, limit: Option<Duration>) -> Result<Option<Status>> {
-        crate::op::refuse_within_closure()?;
-        if self.group.engine.is_inherited() {
-            self.group.check()?;
-        }
-        if !self.task.wait(limit) {
-            return Ok(None);
-        }
-        Ok(Some(self.task.join().transpose()?.unwrap_or_default().into()))
-    }
-}
-
-/// A task that is dropped during a panic leaves the others with no partner.
-impl Drop for Operation {
-    fn drop(&mut self) {
-        if self.task.is_running() {
-            self.group.fail_if_panicking();
-        }
-    }
-}
-
-async fn serve_collective(plan: Plan, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Signal>) {
-    loop {
-        let ticket = signal.started().await;
-        let outcome = async {
-            let mut state = queue.take(&group, ticket, Some(&signal)).await?;
-            state.run(&group, &plan).await.map_err(|error| group.fail(error))?;
-            queue.give(&group, state);
-            Ok(Receipt::default())
-        };
-        signal.finish(outcome.await);
-    }
-}
-
-#[allow(clippy::manual_async_fn, reason = "an async fn would hold its arguments twice")]
-fn serve_messages(
-    messages: Messages<Box<Operand>>,
-    group: Arc<Group>,
-    signal: Arc<Signal>,
-) -> impl Future<Output = ()> {
-    async move {
-        let mut pending = Pending::default();
-        loop {
-            signal.started().await;
-            let started = messages.start(&group, &mut pending).map_err(|error| signal.finish(Err(error))).ok();
-            if let Some(transfers) = started {
-                let outcome = messages.finish(&group, transfers, Some(&signal)).await;
-                signal.finish(outcome);
-            }
-        }
-    }
-}
 
 mod sealed {
     pub trait Sealed {
@@ -185,11 +77,13 @@ impl<T: Pod> Storage for Buffer<T> {
     type Item = T;
 }
 
-/// A call that owns its buffers, and goes on whenever this process waits in zcoll or tests a request.
+/// A call that owns its buffers, and goes on in the background once it has been started.
 ///
 /// It can be started any number of times. It is checked and its memory registered once, and
 /// starting it again allocates nothing. Dropping it waits for it, except that a receive which has
 /// not been matched is taken back. If it is forgotten, its buffers leak and nothing else goes wrong.
+///
+/// `(&mut request).await` is [`wait`](Self::wait) in any async runtime.
 ///
 /// ```
 /// use zcoll::{Call, Comm, Op};
@@ -212,6 +106,8 @@ pub struct Request<B: Storage, const N: usize> {
     /// First, so that it has finished before the buffers are dropped.
     operation: Result<Operation>,
     buffers: Owned<B, N>,
+    /// Whether a refusal has been given to the caller.
+    is_reported: bool,
 }
 
 impl Comm {
@@ -223,10 +119,11 @@ impl Comm {
         mut buffers: [B; N],
         describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
     ) -> Request<B, N> {
-        let lease = buffers.iter().map(B::leasable).collect::<Option<_>>().map(|all| Arc::new(Lease::new(all)));
+        let addresses = buffers.iter().map(B::leasable).collect::<Option<_>>().filter(|_| N > 0);
+        let lease = addresses.map(|all| Arc::new(Lease::new(all)));
         let operation = describe(buffers.each_mut().map(|buffer| &mut **buffer))
             .and_then(|call| Operation::new(self, call, lease.clone()));
-        Request { operation, buffers: Owned { buffers: Some(buffers), lease } }
+        Request { operation, buffers: Owned { buffers: Some(buffers), lease }, is_reported: false }
     }
 
     /// Makes a request as [`prepare`](Self::prepare) does, and starts it. Any error comes when it is waited for.
@@ -235,13 +132,17 @@ impl Comm {
         buffers: [B; N],
         describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
     ) -> Request<B, N> {
-        let Request { operation, buffers } = self.prepare(buffers, describe);
-        Request { operation: operation.and_then(|mut operation| operation.start(self).map(|()| operation)), buffers }
+        let mut request = self.prepare(buffers, describe);
+        if let Ok(Err(error)) = request.operation.as_mut().map(|operation| operation.start(self)) {
+            request.operation = Err(error);
+        }
+        request
     }
 }
 
 impl<B: Storage, const N: usize> Request<B, N> {
     fn operation(&mut self) -> Result<&mut Operation> {
+        self.is_reported = true;
         self.operation.as_mut().map_err(|error| error.clone())
     }
 
@@ -296,6 +197,29 @@ impl<B: Storage, const N: usize> Request<B, N> {
     pub fn into_buffers(mut self) -> [B; N] {
         drop(self.operation);
         self.buffers.reclaim().take().expect("only this takes them")
+    }
+}
+
+impl<B: Storage, const N: usize> Unpin for Request<B, N> {}
+
+impl<B: Storage, const N: usize> Future for Request<B, N> {
+    type Output = Result<Status>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Status>> {
+        let operation = self.operation()?;
+        operation.check_process()?;
+        if operation.task.is_over_or_wakes(context.waker()) { Poll::Ready(self.wait()) } else { Poll::Pending }
+    }
+}
+
+impl<B: Storage, const N: usize> Waitable for Request<B, N> {}
+impl<B: Storage, const N: usize> Sealed for Request<B, N> {
+    fn look(&mut self) -> Sight {
+        self.operation.as_ref().map_or(Sight((!self.is_reported).then_some(Ok(()))), Operation::look)
+    }
+
+    fn finish(&mut self) -> Result<Status> {
+        self.wait()
     }
 }
 

@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use super::request::Operation;
-use super::{Call, Comm, Status};
+use super::operation::Operation;
+use super::waiting::sealed::{Sealed, Sight};
+use super::{Call, Comm, Status, Waitable};
 use crate::error::{Error, Result};
 
 /// Runs `work`, in which calls on borrowed buffers may be started, and then waits for them all.
@@ -61,7 +62,7 @@ pub struct Started<'scope> {
 }
 
 impl<'env> Scope<'env> {
-    /// Starts a call. It goes on whenever this process waits in zcoll or tests a request.
+    /// Starts a call, which goes on in the background.
     pub fn start(&self, comm: &mut Comm, call: Call<'env>) -> Result<Started<'_>> {
         let mut operation = Operation::new(comm, call, None)?;
         operation.start(comm)?;
@@ -82,8 +83,8 @@ impl<'env> Scope<'env> {
 
 impl Started<'_> {
     /// Waits for the call.
-    pub fn wait(self) -> Result<Status> {
-        self.operations.borrow_mut()[self.index].wait(None).map(Option::unwrap_or_default)
+    pub fn wait(mut self) -> Result<Status> {
+        self.finish()
     }
 
     /// Waits for at most `limit`. With `None` the call is still running, and can be waited for again.
@@ -94,6 +95,17 @@ impl Started<'_> {
     /// Makes what progress it can without waiting. With `None` the call is still running.
     pub fn test(&mut self) -> Result<Option<Status>> {
         self.wait_timeout(Duration::ZERO)
+    }
+}
+
+impl Waitable for Started<'_> {}
+impl Sealed for Started<'_> {
+    fn look(&mut self) -> Sight {
+        self.operations.borrow()[self.index].look()
+    }
+
+    fn finish(&mut self) -> Result<Status> {
+        self.operations.borrow_mut()[self.index].wait(None).map(Option::unwrap_or_default)
     }
 }
 

@@ -14,6 +14,7 @@ use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
 use super::call::{History, Summary};
+use super::summons::Summons;
 use super::survivors::Meetings;
 use crate::error::Error;
 use crate::transport::control::{Control, Event, Notice, Subject};
@@ -66,7 +67,7 @@ pub(crate) struct Health {
     packets_out: Arc<[AtomicU64]>,
     state: Mutex<State>,
     pub(super) meetings: Mutex<Meetings>,
-    pub(super) progress_thread: OnceLock<std::thread::Thread>,
+    pub(super) summons: Arc<Summons>,
 }
 
 /// The number of a call, or `NO_CALL`, and what it is.
@@ -133,8 +134,9 @@ impl Health {
         inbox: Arc<SegQueue<Event>>,
         packets_out: Arc<[AtomicU64]>,
     ) -> Self {
-        let (state, meetings, progress_thread) = Default::default();
-        Self { control, waker, inbox, packets_out, state, meetings, progress_thread }
+        let (state, meetings) = Default::default();
+        let summons = Arc::new(Summons::new(control.rank, waker.clone()));
+        Self { control, waker, inbox, packets_out, state, meetings, summons }
     }
 
     pub fn open(&self, context: u64) -> Arc<Standing> {
@@ -199,7 +201,7 @@ impl Health {
     }
 
     pub(super) fn wake_here(&self) {
-        self.progress_thread.get().into_iter().for_each(std::thread::Thread::unpark);
+        self.summons.call();
     }
 
     pub fn has_seen_failure(&self) -> bool {
@@ -274,7 +276,7 @@ impl Health {
                 self.wake_here();
             }
         }
-        self.waker.wake();
+        self.waker.wake_for(self.control.rank);
     }
 
     fn read(&self, from: usize, notice: Notice, descriptor: Option<OwnedFd>) {

@@ -5,9 +5,11 @@ mod call;
 mod group;
 mod handouts;
 mod health;
+mod lookout;
 mod progress;
 mod stall;
 mod startup;
+mod summons;
 mod survivors;
 mod task;
 mod transfers;
@@ -28,7 +30,7 @@ pub(crate) use self::stall::{Wait, Waiting};
 pub use self::startup::Fabric;
 pub(crate) use self::startup::{Devices, Place};
 pub(crate) use self::survivors::Shrinking;
-pub(crate) use self::task::{Signal, Task};
+pub(crate) use self::task::{Signal, Start, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
 pub use self::wait::Idle;
 pub(crate) use self::wait::give_way;
@@ -74,13 +76,11 @@ pub(crate) struct Engine {
     caches: Vec<Arc<Cache>>,
     /// Registrations are made on any thread.
     tally: Mutex<Arc<Tally>>,
-    tasks: task::Tasks,
-    /// Set by the endpoint when a transfer fails.
-    faults: Arc<std::sync::atomic::AtomicBool>,
+    tasks: Arc<task::Tasks>,
     pub endpoint: Arc<Mutex<Endpoint>>,
     process: Process,
     pub idle: Mutex<Option<wait::Hook>>,
-    threads: Mutex<Option<(progress::ProgressThread, control::Thread)>>,
+    threads: Mutex<Option<(progress::ProgressThread, Option<control::Thread>)>>,
 }
 
 impl Engine {
@@ -128,6 +128,11 @@ impl Engine {
         let found = outcome.inspect_err(|error| tracing::info!("{otherwise}: {error}")).ok()?;
         self.tally.lock().registrations.add(usize::from(found.is_new));
         Some(found)
+    }
+
+    /// Has the progress thread look often at running collectives, since a provider wakes nobody.
+    pub fn note_provider(&self) {
+        self.health.summons.has_provider.store(true, std::sync::atomic::Ordering::Relaxed);
     }
 
     /// Whether this is a forked child's copy, which may only be leaked.

@@ -1,29 +1,38 @@
-//! The progress thread, which serves other ranks while this one computes.
+//! The progress thread. It moves started calls on, and serves other ranks, while this rank computes.
 //!
-//! It sleeps with no time limit. A rank that needs it says so on the control channel, which works
-//! alike for a device, a socket and a ring.
+//! It stands aside while a thread of the program waits in zcoll, and never runs a user's closure.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Health;
-use crate::error::{Context, Result};
+use super::lookout::Lookout;
+use super::summons::{State, Summons};
+use super::task::Tasks;
+use super::wait::{ADVANCED, AUDIENCE, Audience};
+use crate::error::{Context, Result, warn};
 use crate::p2p::Endpoint;
 
-/// How long it stays awake with nothing to do.
+/// How long it serves after another rank has called on it, or after its last work for one.
 pub(crate) const AWAKE: Duration = Duration::from_millis(4);
-/// Its pause between looks while it is awake, which leaves the CPU to the program.
-const NAP: Duration = Duration::from_micros(20);
-
-/// Dropping it ends the thread.
-pub(super) struct ProgressThread {
-    stop: Arc<AtomicBool>,
-    handle: Option<JoinHandle<()>>,
-}
+/// Its pause between looks while it serves, which leaves the CPU to the program.
+const GLANCE: Duration = Duration::from_micros(20);
+/// How long it polls calls that do not move before it sleeps.
+const SPIN: Duration = Duration::from_micros(100);
+/// With no call to move, it looks this often for a while, so that starting a short one takes no system call.
+const NAP: Duration = Duration::from_micros(100);
+const NAPS: u32 = 20;
+/// A sleep is an eighth of the time since anything moved. It is at most this if all that may come would wake it.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// And otherwise this.
+const LONGEST_DEAF_SLEEP: Duration = Duration::from_millis(1);
 
 /// Gives the transfers and services a turn if the endpoint could be had, and returns whether anything happened.
 #[inline]
@@ -33,41 +42,113 @@ pub(super) fn turn(endpoint: Option<MutexGuard<Endpoint>>, health: &Health) -> b
     outcome.inspect_err(|error| health.fail_all(error)).unwrap_or(false)
 }
 
+/// What the thread works on.
+pub(super) struct Duties {
+    pub endpoint: Arc<Mutex<Endpoint>>,
+    pub tasks: Arc<Tasks>,
+    pub health: Arc<Health>,
+    /// Between nodes there is one.
+    pub lookout: Option<Lookout>,
+    pub is_crowded: bool,
+    pub cpu: Option<usize>,
+}
+
+/// Dropping it ends the thread.
+pub(super) struct ProgressThread {
+    stop: Arc<AtomicBool>,
+    summons: Arc<Summons>,
+    handle: Option<JoinHandle<()>>,
+}
+
 impl ProgressThread {
-    pub fn start(endpoint: Arc<Mutex<Endpoint>>, health: &Arc<Health>) -> Result<Self> {
-        let stop = Arc::<AtomicBool>::default();
-        let (stopped, state) = (stop.clone(), health.clone());
-        let serve = move || {
-            // Signals are the program's business, on its own threads.
-            let _ = nix::sys::signal::SigSet::all().thread_block();
-            while !stopped.load(Relaxed) {
-                std::thread::park();
-                let mut busy = Instant::now();
-                while busy.elapsed() < AWAKE && !stopped.load(Relaxed) {
-                    // A user's closure runs only on a thread that has called zcoll.
-                    if turn(endpoint.try_lock().filter(|endpoint| !endpoint.may_run_closure()), &state) {
-                        busy = Instant::now()
-                    } else {
-                        std::thread::sleep(NAP)
-                    }
-                }
-            }
-        };
-        let handle = std::thread::Builder::new()
-            .name("zcoll-progress".into())
-            .spawn(serve)
-            .cannot("start the progress thread")?;
-        let _ = health.progress_thread.set(handle.thread().clone());
-        Ok(Self { stop, handle: Some(handle) })
+    pub fn start(duties: Duties) -> Result<Self> {
+        let (stop, summons) = (Arc::<AtomicBool>::default(), duties.health.summons.clone());
+        let stopped = stop.clone();
+        let handle = std::thread::Builder::new().name("zcoll-progress".into()).spawn(move || duties.run(&stopped));
+        Ok(Self { stop, summons, handle: Some(handle.cannot("start the progress thread")?) })
     }
 }
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
-        self.stop.store(true, Relaxed);
-        if let Some(handle) = self.handle.take() {
-            handle.thread().unpark();
+        self.stop.store(true, SeqCst);
+        self.summons.call();
+        // A waker that the thread calls may drop the last request.
+        if let Some(handle) = self.handle.take().filter(|it| it.thread().id() != std::thread::current().id()) {
             let _ = handle.join();
         }
+    }
+}
+
+impl Duties {
+    fn run(mut self, stop: &AtomicBool) {
+        // Signals are the program's business, on its own threads.
+        let _ = nix::sys::signal::SigSet::all().thread_block();
+        crate::op::forbid_closures_here();
+        self.cpu.into_iter().for_each(pin_to);
+        let summons = self.health.summons.clone();
+        let _on_duty = summons.report();
+        let (mut busy, mut serves_until, mut naps) = (Instant::now(), Instant::now(), NAPS);
+        while !stop.load(SeqCst) {
+            let (now, is_called) = (Instant::now(), summons.take_call());
+            if summons.resume() {
+                (busy, naps) = (now, 0);
+            }
+            let (serves, has_calls) = (is_called || now < serves_until, self.has_calls());
+            let moved = (serves || has_calls) && self.turn(has_calls);
+            if is_called || (moved && serves) {
+                serves_until = now + AWAKE;
+            }
+            if moved {
+                (busy, naps) = (Instant::now(), if has_calls { 0 } else { naps });
+            } else if has_calls && now < busy + SPIN {
+                if self.is_crowded { std::thread::yield_now() } else { std::hint::spin_loop() }
+            } else if serves {
+                summons.rest(State::Napping, false, || std::thread::sleep(GLANCE));
+            } else if has_calls {
+                self.sleep(now - busy);
+            } else if naps < NAPS {
+                naps += 1;
+                summons.rest(State::Napping, true, || (!self.has_calls()).then(|| std::thread::park_timeout(NAP)));
+                busy = Instant::now();
+            } else {
+                summons.rest(State::Parked, true, || (!self.has_calls()).then(std::thread::park));
+            }
+        }
+    }
+
+    fn has_calls(&self) -> bool {
+        self.tasks.have_background() && !self.health.summons.has_callers()
+    }
+
+    /// Returns whether anything happened.
+    fn turn(&self, with_tasks: bool) -> bool {
+        AUDIENCE.set(if self.tasks.have_awaited() { Audience::Awaiter } else { Audience::Nobody });
+        let moved = turn(self.endpoint.try_lock(), &self.health);
+        let any_finished = with_tasks && self.tasks.drive();
+        if any_finished {
+            self.health.summons.tell_callers();
+        }
+        moved | any_finished | ADVANCED.take()
+    }
+
+    /// Sleeps until a post, a packet or a completion may have come.
+    fn sleep(&mut self, idle: Duration) {
+        let summons = self.health.summons.clone();
+        let needs_posts = self.tasks.have_awake();
+        summons.sleep(needs_posts, || {
+            let endpoint = self.endpoint.try_lock().filter(|endpoint| !endpoint.is_left_to_callers());
+            let hears = endpoint.is_some_and(|mut it| self.lookout.as_mut().is_none_or(|lookout| lookout.arm(&mut it)));
+            let hears_all = hears && !(needs_posts && summons.has_provider.load(Relaxed));
+            let limit = (idle / 8).clamp(NAP, if hears_all { LONGEST_SLEEP } else { LONGEST_DEAF_SLEEP });
+            (self.has_calls() && !self.turn(true) && self.tasks.have_awake() == needs_posts).then_some(limit)
+        });
+    }
+}
+
+fn pin_to(cpu: usize) {
+    let mut set = CpuSet::new();
+    if let Err(cause) = set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)) {
+        warn(format_args!("the progress thread cannot run on CPU {cpu} ({cause}); check ZCOLL_PROGRESS_CPUS"));
     }
 }

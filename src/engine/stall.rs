@@ -4,7 +4,7 @@ use std::future::{Future, poll_fn};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::wait::{ADVANCED, INTERRUPTED, PATIENCE};
+use super::wait::{ADVANCED, AUDIENCE, Audience, INTERRUPTED, PATIENCE};
 use super::{Group, Unfinished};
 use crate::error::{Error, Result, warn};
 use crate::transport::shm::Stamp;
@@ -74,7 +74,11 @@ impl Group {
                 ADVANCED.set(true);
             }
             polls = polls.wrapping_add(1);
-            if polls.is_multiple_of(POLLS_PER_CLOCK) {
+            let minds_time = match AUDIENCE.get() {
+                Audience::Caller => polls.is_multiple_of(POLLS_PER_CLOCK),
+                audience => audience == Audience::Awaiter,
+            };
+            if minds_time {
                 self.look_into(&mut last_look, &mut stall, awaited, waiting)?;
             }
             unfinished.set(true);

@@ -1,53 +1,76 @@
-//! Operations that go on in the background of every wait. One may be started many times.
+//! Started operations. Each is polled by whichever thread is waiting in zcoll, and otherwise by the progress thread.
 //!
 //! A task that has nothing to do until it is woken sleeps, and is then polled only by its owner.
 //! So a wait costs the same however many are outstanding.
 
+use std::collections::VecDeque;
 use std::future::{Future, poll_fn};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 
 use super::Engine;
-use super::wait::INTERRUPTED;
+use super::wait::{AUDIENCE, Audience, INTERRUPTED};
 use crate::error::{Error, Result};
 use crate::p2p::Receipt;
 
-/// Between a task and its owner.
-#[derive(Default)]
+const NOT_STARTED: u64 = u64::MAX;
+
+/// A task, as its owner, its body and the threads that poll it share it.
 pub(crate) struct Signal {
-    key: usize,
-    start: Mutex<Option<u64>>,
+    /// Whoever polls holds this.
+    body: Mutex<Body>,
+    /// Whether only the program's own threads may poll it.
+    is_foreground: bool,
+    start: AtomicU64,
     outcome: Mutex<Option<Result<Receipt, Box<Error>>>>,
+    /// Set during the poll that gives the outcome.
+    is_ending: AtomicBool,
+    /// Set after that poll.
+    is_over: AtomicBool,
     /// The owner no longer wants the outcome, so a receive need not go on waiting for a match.
     unwanted: AtomicBool,
     /// Set during a poll after which the task may sleep.
     is_sleepy: AtomicBool,
+    /// Whether it is in the queue of those that are awake.
+    is_listed: AtomicBool,
+    /// Of the async task that awaits it.
+    waker: Mutex<Option<Waker>>,
+}
+
+struct Body {
+    /// A loop that waits to be started, runs, and gives its outcome. Only the owner drops it.
+    future: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    /// Its place among the unfinished tasks.
+    key: Option<usize>,
 }
 
 impl Signal {
     /// Waits for the owner to start the task, and returns what it passed.
     pub fn started(&self) -> impl Future<Output = u64> {
-        poll_fn(|_| {
-            let argument = self.start.lock().take();
-            self.is_sleepy.store(argument.is_none(), Relaxed);
-            argument.map_or(Poll::Pending, Poll::Ready)
+        poll_fn(|_| match self.start.load(Relaxed) {
+            NOT_STARTED => Poll::Pending,
+            argument => {
+                self.start.store(NOT_STARTED, Relaxed);
+                Poll::Ready(argument)
+            }
         })
     }
 
     pub fn finish(&self, outcome: Result<Receipt>) {
         *self.outcome.lock() = Some(outcome.map_err(Box::new));
+        self.is_ending.store(true, Relaxed);
     }
 
-    /// Lets the task sleep after this poll, and returns the key that wakes it. It is also woken when any transfer fails.
-    pub fn sleep(&self) -> usize {
+    /// Lets the task sleep after this poll. It is also woken when any transfer fails.
+    pub fn sleep(&self) {
         self.is_sleepy.store(true, Relaxed);
-        self.key
     }
 
     pub fn is_unwanted(&self) -> bool {
@@ -55,89 +78,123 @@ impl Signal {
     }
 }
 
-struct Entry {
-    /// A loop that waits to be started, runs, and gives its outcome.
-    future: Pin<Box<dyn Future<Output = ()> + Send>>,
-    signal: Arc<Signal>,
-    /// Whether it is among those that every wait polls.
-    is_awake: bool,
-}
-
-#[derive(Default)]
-struct Table {
-    entries: Slab<Entry>,
-    /// The keys of the tasks that are awake, oldest first.
-    awake: Vec<usize>,
-}
-
-impl Entry {
-    /// Returns whether it needs polling again.
-    fn poll(&mut self) -> bool {
-        self.signal.is_sleepy.store(false, Relaxed);
-        let _ = self.future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-        !self.signal.is_sleepy.load(Relaxed) && self.signal.outcome.lock().is_none()
-    }
-}
-
-impl Table {
-    /// Polls a task that is not awake, and may leave it so.
-    fn rouse(&mut self, key: usize) {
-        if let Some(entry) = self.entries.get_mut(key).filter(|entry| !entry.is_awake) {
-            entry.is_awake = entry.poll();
-            self.awake.extend(entry.is_awake.then_some(key));
-        }
-    }
-}
-
+/// A rank's tasks.
 #[derive(Default)]
 pub(super) struct Tasks {
-    table: Mutex<Table>,
-    woken: Mutex<Vec<usize>>,
-    /// Whether any is awake or woken.
-    has_work: AtomicBool,
+    /// Oldest first.
+    awake: Mutex<VecDeque<Arc<Signal>>>,
+    awake_count: AtomicUsize,
+    unfinished: Mutex<Slab<Arc<Signal>>>,
+    /// How many of those the progress thread may poll, and how many it may not.
+    counts: [AtomicUsize; 2],
+    awaited: AtomicUsize,
+    /// Set by the endpoint when a transfer fails, whose task has to tell the other ranks.
+    faults: Arc<AtomicBool>,
 }
 
 impl Tasks {
-    /// `faults` is set when a transfer has failed, whose task has to tell the other ranks.
+    pub fn new(faults: Arc<AtomicBool>) -> Self {
+        Self { faults, ..Self::default() }
+    }
+
+    /// Whether there is one that the progress thread may poll.
     #[inline]
-    pub fn drive(&self, faults: &AtomicBool) {
-        let has_work = self.has_work.load(Relaxed) || faults.load(Relaxed);
-        if let Some(mut table) = has_work.then(|| self.table.try_lock()).flatten() {
-            self.turn(&mut table, faults.load(Relaxed) && faults.swap(false, Relaxed));
+    pub fn have_background(&self) -> bool {
+        self.counts[0].load(SeqCst) > 0
+    }
+
+    pub fn have_awake(&self) -> bool {
+        self.awake_count.load(Relaxed) > 0
+    }
+
+    pub fn have_awaited(&self) -> bool {
+        self.awaited.load(Relaxed) > 0
+    }
+
+    /// Polls each that is awake. Returns whether any has finished.
+    #[inline]
+    pub fn drive(&self) -> bool {
+        (self.have_awake() || self.faults.load(Relaxed)) && self.turn()
+    }
+
+    fn turn(&self) -> bool {
+        if self.faults.load(Relaxed) && self.faults.swap(false, Relaxed) {
+            self.unfinished.lock().iter().for_each(|(_, signal)| self.list(signal));
+        }
+        let (is_in_background, mut any) = (AUDIENCE.get() != Audience::Caller, false);
+        for _ in 0..self.awake_count.load(Relaxed) {
+            let mut awake = self.awake.lock();
+            let Some(signal) = awake.pop_front() else { break };
+            self.awake_count.store(awake.len(), Relaxed);
+            signal.is_listed.store(false, Relaxed);
+            drop(awake);
+            match signal.body.try_lock().filter(|_| !(is_in_background && signal.is_foreground)) {
+                Some(body) => any |= self.poll(&signal, body),
+                None if signal.is_over.load(Relaxed) => {}
+                None => self.list(&signal),
+            }
+        }
+        any
+    }
+
+    fn list(&self, signal: &Arc<Signal>) {
+        let mut awake = self.awake.lock();
+        if !signal.is_listed.load(Relaxed) {
+            signal.is_listed.store(true, Relaxed);
+            awake.push_back(signal.clone());
+            self.awake_count.store(awake.len(), Relaxed);
         }
     }
 
-    fn turn(&self, table: &mut Table, wakes_all: bool) {
-        let Table { entries, awake } = table;
-        awake.retain(|&key| {
-            entries[key].is_awake = entries[key].poll();
-            entries[key].is_awake
-        });
-        if wakes_all {
-            self.woken.lock().extend(entries.iter().map(|(key, _)| key));
+    /// Returns whether it has finished just now.
+    fn poll(&self, signal: &Arc<Signal>, mut body: MutexGuard<Body>) -> bool {
+        let Some(future) = body.future.as_mut().filter(|_| !signal.is_over.load(Relaxed)) else { return false };
+        signal.is_sleepy.store(false, Relaxed);
+        let _ = future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        if !signal.is_ending.load(Relaxed) {
+            self.enrol(signal, &mut body);
+            drop(body);
+            if !signal.is_sleepy.load(Relaxed) || (self.have_awaited() && signal.waker.lock().is_some()) {
+                self.list(signal);
+            }
+            return false;
         }
-        loop {
-            let mut woken = self.woken.lock();
-            let Some(key) = woken.pop() else { return self.has_work.store(!table.awake.is_empty(), Relaxed) };
-            drop(woken);
-            table.rouse(key);
+        // A waker may drop the task's owner, so it is called with no lock held.
+        let waker = self.retire(signal, &mut body);
+        drop(body);
+        waker.into_iter().for_each(Waker::wake);
+        true
+    }
+
+    fn enrol(&self, signal: &Arc<Signal>, body: &mut Body) {
+        if body.key.is_none() {
+            body.key = Some(self.unfinished.lock().insert(signal.clone()));
+            self.counts[usize::from(signal.is_foreground)].fetch_add(1, SeqCst);
         }
     }
 
-    fn rouse(&self, table: &mut Table, key: usize) {
-        table.rouse(key);
-        if !table.awake.is_empty() {
-            self.has_work.store(true, Relaxed);
-        }
+    fn retire(&self, signal: &Signal, body: &mut Body) -> Option<Waker> {
+        signal.is_over.store(true, Release);
+        self.unfinished.lock().remove(body.key.take()?);
+        self.counts[usize::from(signal.is_foreground)].fetch_sub(1, Relaxed);
+        self.take_waker(signal)
+    }
+
+    fn take_waker(&self, signal: &Signal) -> Option<Waker> {
+        signal.waker.lock().take().inspect(|_| _ = self.awaited.fetch_sub(1, Relaxed))
+    }
+
+    /// Has every async task that awaits one look again.
+    fn wake_awaiters(&self) {
+        let wakers: Vec<_> = self.unfinished.lock().iter().filter_map(|(_, signal)| self.take_waker(signal)).collect();
+        wakers.into_iter().for_each(Waker::wake);
     }
 }
 
 impl Engine {
     /// Has a task polled at the next turn. It may be called while another task is.
-    pub fn wake_task(&self, key: usize) {
-        let mut woken = self.tasks.woken.lock();
-        woken.push(key);
-        self.tasks.has_work.store(true, Relaxed);
+    pub fn wake_task(&self, signal: &Arc<Signal>) {
+        self.tasks.list(signal);
     }
 }
 
@@ -148,14 +205,37 @@ pub(crate) struct Task {
     running: bool,
 }
 
+/// How a task takes its first step.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Start {
+    /// At once. Waking the progress thread would cost more than the rest.
+    Short,
+    /// At once, so that messages keep their order.
+    Long,
+    /// On the progress thread, if it may.
+    LongAndLater,
+}
+
 impl Task {
     pub fn new<F: Future<Output = ()> + Send + 'static>(
         engine: &Arc<Engine>,
+        has_closure: bool,
         body: impl FnOnce(Arc<Signal>) -> F,
     ) -> Self {
-        let entries = &mut engine.tasks.table.lock().entries;
-        let signal = Arc::new(Signal { key: entries.vacant_key(), ..Signal::default() });
-        entries.insert(Entry { future: Box::pin(body(signal.clone())), signal: signal.clone(), is_awake: false });
+        let (outcome, is_ending, unwanted, is_sleepy, is_listed, waker) = Default::default();
+        let signal = Arc::new(Signal {
+            body: Mutex::new(Body { future: None, key: None }),
+            is_foreground: has_closure || !engine.settings.progress,
+            start: NOT_STARTED.into(),
+            is_over: true.into(),
+            outcome,
+            is_ending,
+            unwanted,
+            is_sleepy,
+            is_listed,
+            waker,
+        });
+        signal.body.lock().future = Some(Box::pin(body(signal.clone())));
         Self { engine: engine.clone(), signal, running: false }
     }
 
@@ -164,37 +244,72 @@ impl Task {
         self.running
     }
 
-    /// Starts a task that is not running. Its first step is taken now, so messages keep their order.
-    pub fn start(&mut self, argument: u64) {
-        let tasks = &self.engine.tasks;
-        let table = &mut *tasks.table.lock();
+    pub fn is_over(&self) -> bool {
+        self.signal.is_over.load(Acquire)
+    }
+
+    /// Starts a task that is not running.
+    pub fn start(&mut self, argument: u64, how: Start) {
+        let (tasks, signal) = (&self.engine.tasks, &self.signal);
+        let mut body = signal.body.lock();
         self.running = true;
-        *self.signal.start.lock() = Some(argument);
-        *self.signal.outcome.lock() = None;
-        tasks.rouse(table, self.signal.key);
+        signal.start.store(argument, Relaxed);
+        signal.is_ending.store(false, Relaxed);
+        signal.is_over.store(false, Relaxed);
+        if how == Start::LongAndLater && !signal.is_foreground {
+            tasks.enrol(signal, &mut body);
+            drop(body);
+            tasks.list(signal);
+        } else if tasks.poll(signal, body) && !tasks.have_awake() {
+            return;
+        }
+        if signal.is_foreground && tasks.have_awaited() {
+            tasks.wake_awaiters();
+        }
+        self.engine.hand_over(how != Start::Short);
+    }
+
+    /// Returns whether it has finished. Asleep, it would not notice its own end, a failure or a stall.
+    pub fn look(&self) -> bool {
+        let is_due = !self.is_over() && !self.signal.is_listed.load(Relaxed) && !INTERRUPTED.get();
+        if let Some(body) = is_due.then(|| self.signal.body.try_lock()).flatten() {
+            self.engine.tasks.poll(&self.signal, body);
+        }
+        self.is_over()
     }
 
     /// Makes progress until the task has finished or the limit has passed, and returns whether it has finished.
     pub fn wait(&self, limit: Option<Duration>) -> bool {
-        let (tasks, is_finished) = (&self.engine.tasks, || !self.running || self.signal.outcome.lock().is_some());
-        let look = || {
-            // Asleep, it would not notice its own end, a failure or a stall.
-            if !INTERRUPTED.get() {
-                tasks.table.try_lock().iter_mut().for_each(|table| tasks.rouse(table, self.signal.key));
-            }
-            is_finished().then_some(())
-        };
-        is_finished() || self.engine.drive(true, limit, look).is_some()
+        self.is_over() || self.engine.drive(true, limit, || self.look().then_some(())).is_some()
+    }
+
+    /// Returns whether it has finished, and otherwise has `waker` woken when it is worth asking again.
+    pub fn is_over_or_wakes(&self, waker: &Waker) -> bool {
+        let (tasks, signal) = (&self.engine.tasks, &self.signal);
+        let old = signal.waker.lock().replace(waker.clone());
+        if old.is_none() {
+            tasks.awaited.fetch_add(1, SeqCst);
+        }
+        // A task that needs the program's threads may be what this one is behind.
+        let needs_caller = tasks.counts[1].load(SeqCst) > 0;
+        if if needs_caller { self.wait(Some(Duration::ZERO)) } else { self.is_over() } {
+            tasks.take_waker(signal);
+            return true;
+        }
+        if needs_caller {
+            waker.wake_by_ref();
+        } else {
+            tasks.list(signal);
+            self.engine.hand_over(true);
+        }
+        false
     }
 
     /// Waits, and takes the outcome if the task was running.
     pub fn join(&mut self) -> Option<Result<Receipt>> {
         self.wait(None);
-        // The outcome stays, since another thread may have yet to see that the task has stopped.
-        std::mem::take(&mut self.running)
-            .then(|| self.signal.outcome.lock().clone())
-            .flatten()
-            .map(|outcome| outcome.map_err(|error| *error))
+        let outcome = std::mem::take(&mut self.running).then(|| self.signal.outcome.lock().take());
+        outcome.flatten().map(|outcome| outcome.map_err(|error| *error))
     }
 
     /// Lets a receive that has not been matched end with nothing.
@@ -223,12 +338,12 @@ struct Removal<'a>(&'a Task);
 
 impl Drop for Removal<'_> {
     fn drop(&mut self) {
-        let (mut table, key) = (self.0.engine.tasks.table.lock(), self.0.signal.key);
-        let entry = table.entries.remove(key);
-        if entry.is_awake {
-            table.awake.retain(|&other| other != key);
-        }
-        drop(table);
-        drop(entry);
+        let Task { engine, signal, .. } = self.0;
+        // The progress thread may be winding the task down, and need this thread to run a closure first.
+        let lock = || signal.body.try_lock();
+        let mut body = lock().or_else(|| engine.drive(false, None, lock)).expect("there is no time limit");
+        let remains = (engine.tasks.retire(signal, &mut body), body.future.take());
+        drop(body);
+        drop(remains);
     }
 }

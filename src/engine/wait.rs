@@ -10,6 +10,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::{Engine, Fabric, progress};
+use crate::transport::shm::Interest;
 
 /// How a wait goes on. It goes by the clock, since a turn takes from ten nanoseconds to a system call.
 struct Pace {
@@ -38,6 +39,35 @@ thread_local! {
     pub(super) static ADVANCED: Cell<bool> = const { Cell::new(false) };
     /// Set for the one look that follows an [`Idle::Interrupt`].
     pub(super) static INTERRUPTED: Cell<bool> = const { Cell::new(false) };
+    pub(super) static AUDIENCE: Cell<Audience> = const { Cell::new(Audience::Caller) };
+}
+
+/// Who is waiting for the operations that this thread polls.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Audience {
+    /// This thread, which is the program's.
+    Caller,
+    /// An async task, for which the progress thread polls now and then.
+    Awaiter,
+    /// The program is computing, so the time does not count as a wait.
+    Nobody,
+}
+
+/// Keeps the progress thread aside while a thread of the program does its work.
+struct Caller<'a>(&'a Engine);
+
+impl<'a> Caller<'a> {
+    fn new(engine: &'a Engine) -> Self {
+        engine.health.summons.count_caller(true);
+        Self(engine)
+    }
+}
+
+impl Drop for Caller<'_> {
+    fn drop(&mut self) {
+        self.0.health.summons.count_caller(false);
+        self.0.hand_over(false);
+    }
 }
 
 /// What a waiting thread does after its [idle hook](crate::Job::on_idle) has run.
@@ -76,10 +106,14 @@ impl Engine {
     /// What another thread is driving is left to it.
     pub fn progress(&self, tasks: bool) -> bool {
         let moved = progress::turn(self.endpoint.try_lock(), &self.health);
-        if tasks {
-            self.tasks.drive(&self.faults);
+        moved | (tasks && self.tasks.drive()) | ADVANCED.take()
+    }
+
+    /// Leaves the started calls to the progress thread.
+    pub(super) fn hand_over(&self, is_urgent: bool) {
+        if self.tasks.have_background() {
+            self.health.summons.rouse(is_urgent);
         }
-        moved | ADVANCED.take()
     }
 
     /// Makes progress until `look` has a value or the limit has passed: spinning, then yielding, then sleeping.
@@ -87,6 +121,7 @@ impl Engine {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
         let pace = if self.crowded || matches!(self.fabric, Fabric::SharedMemory) { ONE_NODE } else { NETWORK };
         let (mut idle, mut idle_since, mut waited, mut armed) = (0u32, None, Duration::ZERO, None);
+        let caller = (tasks && self.tasks.have_background()).then(|| Caller::new(self));
         loop {
             let moved = self.progress(tasks);
             if let Some(value) = look() {
@@ -100,7 +135,8 @@ impl Engine {
                 continue;
             }
             idle = idle.wrapping_add(1);
-            let spins = !self.crowded && waited < pace.spinning;
+            let spins =
+                !self.crowded && waited < pace.spinning && !(caller.is_some() && self.health.summons.is_working());
             if !spins || idle & (pace.turns_per_clock - 1) == 0 {
                 waited = idle_since.get_or_insert_with(Instant::now).elapsed();
             }
@@ -119,7 +155,7 @@ impl Engine {
             } else {
                 match armed.take() {
                     _ if waited < pace.yielding || wish == Idle::StayAwake => std::thread::yield_now(),
-                    None => armed = Some(self.waker.arm()),
+                    None => armed = Some(self.waker.arm(Interest::NODE)),
                     Some(armed) => self.waker.sleep(armed, LONGEST_SLEEP.min(waited / 8)),
                 }
             }

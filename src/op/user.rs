@@ -16,6 +16,16 @@ type Erased = dyn Fn(*mut u8, *const u8, *const u8, usize) + Send + Sync;
 
 thread_local! {
     static IS_INSIDE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    static IS_FORBIDDEN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Marks this thread as one of zcoll's own.
+pub(crate) fn forbid_closures_here() {
+    IS_FORBIDDEN.set(true);
+}
+
+pub(crate) fn forbids_closures() -> bool {
+    IS_FORBIDDEN.get()
 }
 
 /// Fails within an op's closure, where the locks that a call needs may be held.

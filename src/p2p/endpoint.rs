@@ -13,7 +13,7 @@ use super::{DeviceKeys, Envelope, Fold, Payload, Receipt, Remote, Service, Tag, 
 use crate::datatype::Region;
 use crate::error::{Error, Result};
 use crate::transport::control::{Event, Subject};
-use crate::transport::{Arrival, Fill, Header, unreachable};
+use crate::transport::{Arrival, Fill, Header, Watch, unreachable};
 
 pub(crate) struct Endpoint {
     /// First, so that the queue pairs are gone before any transfer lets go of its memory.
@@ -106,9 +106,18 @@ impl Endpoint {
         self.wire.send(peer, Header { kind: SERVICE, target: context, ..Header::default() }, len, fill)
     }
 
-    /// Whether a turn could apply a user's op.
-    pub fn may_run_closure(&self) -> bool {
-        self.table.closures > 0
+    /// Whether this thread may give no turn, since one could apply a user's op.
+    pub fn is_left_to_callers(&self) -> bool {
+        self.table.is_left_to_callers()
+    }
+
+    /// Shows `watch` each descriptor on which the network's next event may come. Returns whether that covers all.
+    pub fn arm(&mut self, watch: Watch) -> bool {
+        match &mut self.wire.route {
+            Route::Nowhere => true,
+            Route::Verbs(verbs) => verbs.all().fold(true, |all, link| all & link.arm(watch)),
+            Route::Tcp(tcp) => tcp.arm(watch),
+        }
     }
 
     /// A flag that is set whenever a transfer fails.
@@ -159,6 +168,9 @@ impl Endpoint {
     /// device or of this process, and not of one transfer. `broken` is told of each link that breaks.
     #[inline]
     pub fn progress(&mut self, broken: impl Fn(usize, &Error)) -> Result<bool> {
+        if self.is_left_to_callers() {
+            return Ok(false);
+        }
         let connected = !self.inbox.is_empty() && self.open_inbox()?;
         let Self { wire, table, .. } = self;
         let policy = wire.policy;

@@ -91,6 +91,9 @@ impl Table {
     }
 
     pub fn advance_all(&mut self, wire: &mut Wire) -> bool {
+        if self.is_left_to_callers() {
+            return false;
+        }
         let mut moved = false;
         for _ in 0..self.turns.waiting.len().min(TRIED) {
             let Some(handle) = self.turns.waiting.pop_front() else { break };
@@ -104,5 +107,10 @@ impl Table {
         }
         self.replies.retain(|&(peer, header)| wire.send_empty(peer, header) == Ok(false));
         moved
+    }
+
+    #[inline]
+    pub fn is_left_to_callers(&self) -> bool {
+        self.closures > 0 && crate::op::forbids_closures()
     }
 }

@@ -127,6 +127,10 @@ settings! {
         "A wait this long gets one warning, with the call and the ranks waited for";
     timeout: Option<Duration> = "ZCOLL_TIMEOUT", "off", time,
         "A wait this long is an error, which fails the communicator: `30`, `30s`, `5m` or `off`";
+    progress: bool = "ZCOLL_PROGRESS", "on", switch,
+        "`off` leaves started calls to stand still until their rank waits or tests";
+    progress_cpus: Option<Vec<usize>> = "ZCOLL_PROGRESS_CPUS", "auto", or_auto(cpus),
+        "The CPUs, such as `62,63` or `60-63`, over which a host's ranks deal their progress threads. `auto` leaves each on its rank's";
     eager_limit: usize = "ZCOLL_EAGER_LIMIT", "256KiB", bytes(0..=256 << 10),
         "The longest message sent before its receiver is ready. It is at most 16 KiB in shared memory, and 64 on verbs";
     local_run: usize = "ZCOLL_LOCAL_RUN", "2KiB", bytes(1..=1 << 40),
@@ -225,6 +229,11 @@ impl Settings {
     /// Whether `ZCOLL_STATS` is set.
     pub fn stats(&self) -> bool {
         self.stats
+    }
+
+    /// Whether started calls go on while the program computes.
+    pub fn progress(&self) -> bool {
+        self.progress
     }
 
     /// Makes start-up fail on every rank where it would use TCP between nodes. All ranks have to ask for it.

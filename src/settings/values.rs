@@ -96,6 +96,15 @@ pub fn two_counts(value: &str) -> Parsed<[usize; 2]> {
     }
 }
 
+pub fn cpus(value: &str) -> Parsed<Vec<usize>> {
+    let range = |item: &str| {
+        let (low, high) = item.split_once('-').unwrap_or((item, item));
+        Some(low.parse().ok()?..=high.parse().ok()?).filter(|all| !all.is_empty() && *all.end() < 1024)
+    };
+    let ranges = list(value, range).ok_or("a list of CPUs from 0 to 1023, such as 62,63 or 60-63")?;
+    Ok(ranges.into_iter().flatten().collect())
+}
+
 pub fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
     let (low, high) = value.split_once(['-', ':']).unwrap_or((value, value));
     match (low.trim().parse(), high.trim().parse()) {

@@ -53,6 +53,9 @@ pub(crate) type Read<'a> = &'a mut dyn FnMut(&Region, usize) -> (usize, usize);
 /// Writes a packet's payload.
 pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 
+/// Asks to be woken once when a descriptor can be read, or if the flag is set, written. It returns whether it will be.
+pub(crate) type Watch<'a> = &'a mut dyn FnMut(std::os::fd::BorrowedFd, bool) -> bool;
+
 pub(crate) trait Link {
     /// The longest payload that is sure to arrive in one piece.
     fn capacity(&self) -> usize;

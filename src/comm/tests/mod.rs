@@ -8,6 +8,7 @@ mod costs;
 mod faults;
 mod messages;
 mod offload;
+mod progress;
 mod rails;
 mod recovery;
 mod registration;

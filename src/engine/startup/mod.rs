@@ -18,7 +18,9 @@ pub(crate) use self::place::Place;
 use self::ports::{Lack, Search};
 use super::handouts::{Handouts, giver, hand_down};
 use super::health::Health;
-use super::progress::ProgressThread;
+use super::lookout::Lookout;
+use super::progress::{Duties, ProgressThread};
+use super::task::Tasks;
 use super::{Engine, Group, Standing};
 use crate::bootstrap::gate::Key;
 use crate::bootstrap::{Launch, net};
@@ -240,8 +242,17 @@ impl Engine {
         let shm = ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots);
         let wire = Wire::new(shm, route, shape.nodes.clone(), rank, Policy::new(&settings), tally, packets_out);
         let endpoint = Endpoint::new(wire, inbox);
-        let (faults, endpoint) = (endpoint.faults(), Arc::new(Mutex::new(endpoint)));
-        let threads = thread.map(|thread| ProgressThread::start(endpoint.clone(), &health).map(|it| (it, thread)));
+        let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(Mutex::new(endpoint)));
+        let place_on_host = shape.is_here[..rank].iter().filter(|&&is_here| is_here).count();
+        let duties = Duties {
+            endpoint: endpoint.clone(),
+            tasks: tasks.clone(),
+            health: health.clone(),
+            lookout: shape.several_nodes.then(|| Lookout::new(health.summons.clone())),
+            is_crowded: shape.is_crowded,
+            cpu: settings.progress_cpus.as_ref().map(|cpus| cpus[place_on_host % cpus.len()]),
+        };
+        let threads = (ProgressThread::start(duties)?, thread);
         let witness = health.clone();
         let is_gone = move |rank| witness.is_gone(rank);
         let stock = arena.map(|arena| Stock::new(arena, waker.clone(), rank, node_slots, is_gone));
@@ -265,12 +276,11 @@ impl Engine {
             port,
             rails,
             caches,
-            tasks: Default::default(),
-            faults,
+            tasks,
             endpoint,
             process: Process::current(),
             idle: Mutex::default(),
-            threads: Mutex::new(threads.transpose()?),
+            threads: Mutex::new(Some(threads)),
         };
         Ok(Group::new(Arc::new(engine), world, (0..size as u32).collect()))
     }

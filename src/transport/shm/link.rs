@@ -54,7 +54,7 @@ impl Link for ShmLink {
         })?;
         let sent = ring.try_write(header, len, fill);
         if sent {
-            self.waker.wake();
+            self.waker.wake_for(peer);
         }
         Ok(sent)
     }
@@ -64,10 +64,10 @@ impl Link for ShmLink {
         for &mut (peer, ref mut ring) in &mut self.incoming {
             let mut read =
                 || ring.try_read(|header, payload| report(Arrival::Packet { peer, header, payload, rest: 0 }));
-            any |= (0..BURST).take_while(|_| read()).count() > 0;
-        }
-        if any {
-            self.waker.wake();
+            if (0..BURST).take_while(|_| read()).count() > 0 {
+                self.waker.wake_for(peer);
+                any = true;
+            }
         }
         Ok(any)
     }

@@ -20,7 +20,7 @@ pub(crate) use self::link::ShmLink;
 pub(crate) use self::roster::Owner;
 pub(crate) use self::slots::{LONGEST_POST, SLOT, slots_for, width_for};
 pub(crate) use self::stock::Stock;
-pub(crate) use self::waker::Waker;
+pub(crate) use self::waker::{Interest, Waker};
 #[cfg(feature = "cli")]
 pub(crate) use self::{cells::CELLS, cells::INLINE, slots::FEWEST_POSTS};
 

@@ -1,6 +1,6 @@
-//! The futex on which a node's waiting ranks sleep.
+//! The futex on which a node's waiting threads sleep.
 //!
-//! Waking has no fence, which keeps it to one load while nobody sleeps. A rank that falls asleep
+//! Waking has no fence, which keeps it to one load while nobody sleeps. A thread that falls asleep
 //! at that very moment can miss it, so every sleep is bounded.
 
 use std::os::fd::OwnedFd;
@@ -9,11 +9,38 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use nix::time::{ClockId, clock_gettime};
+
 use crate::error::Result;
 use crate::memory::Segment;
 
-/// Set in the word while some rank may be asleep. The bits above count the wakes.
-const SLEEPER: u32 = 1;
+/// Ranks share this many bits of the word. The bits above them count the wakes.
+const RANK_BITS: usize = 16;
+const ONE_WAKE: u32 = 2 << RANK_BITS;
+
+/// What a sleeper wants to be woken for, as bits that are set in the word while it may be asleep.
+#[derive(Clone, Copy)]
+pub(crate) struct Interest(u32);
+
+impl Interest {
+    /// Every post and packet on the node.
+    pub const NODE: Self = Self(1);
+
+    /// What is meant for one rank of the job, or now and then for another.
+    #[inline]
+    pub fn rank(rank: usize) -> Self {
+        Self(2 << (rank % RANK_BITS))
+    }
+
+    #[inline]
+    pub fn and_node(self) -> Self {
+        Self(self.0 | Self::NODE.0)
+    }
+}
+
+/// The word as a sleeper has left it, and what that sleeper wants.
+#[derive(Clone, Copy)]
+pub(crate) struct Armed(u32, Interest);
 
 /// Until it has been opened, the waker is private and wakes only this process.
 #[derive(Default)]
@@ -34,26 +61,47 @@ impl Waker {
         self.shared.get().map_or(&self.private, |segment| segment.half_word(0))
     }
 
-    /// Wakes the node's sleepers.
+    /// Tells of a post, or of anything else that any rank may be waiting for.
     #[inline]
     pub fn wake(&self) {
-        let word = self.word();
-        let seen = word.load(Relaxed);
-        if seen & SLEEPER != 0 && word.compare_exchange(seen, seen.wrapping_add(1), SeqCst, Relaxed).is_ok() {
+        self.wake_only(Interest::NODE);
+    }
+
+    /// Tells of something for one rank of the job.
+    #[inline]
+    pub fn wake_for(&self, rank: usize) {
+        self.wake_only(Interest::rank(rank).and_node());
+    }
+
+    #[inline]
+    pub fn wake_only(&self, interest: Interest) {
+        if self.word().load(Relaxed) & interest.0 != 0 {
+            self.wake_sleepers(interest.0);
+        }
+    }
+
+    #[cold]
+    fn wake_sleepers(&self, bits: u32) {
+        let (word, none) = (self.word(), std::ptr::null::<u8>());
+        let cleared = |seen: u32| (seen & bits != 0).then(|| (seen & !bits).wrapping_add(ONE_WAKE));
+        if word.fetch_update(SeqCst, Relaxed, cleared).is_ok() {
             // SAFETY: waking only reads the address.
-            unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+            unsafe {
+                libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE_BITSET, i32::MAX, none, none, bits)
+            };
         }
     }
 
     /// Announces a sleep. Look for work once more, and then pass the result to `sleep`.
-    pub fn arm(&self) -> u32 {
-        self.word().fetch_or(SLEEPER, SeqCst) | SLEEPER
+    pub fn arm(&self, interest: Interest) -> Armed {
+        Armed(self.word().fetch_or(interest.0, SeqCst) | interest.0, interest)
     }
 
-    /// Sleeps unless there has been a wake since `arm`. `limit` is under a second.
-    pub fn sleep(&self, armed: u32, limit: Duration) {
-        let limit = libc::timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
-        // SAFETY: the word and the limit outlive the call. Any outcome means only "look again".
-        unsafe { libc::syscall(libc::SYS_futex, self.word().as_ptr(), libc::FUTEX_WAIT, armed, &raw const limit) };
+    /// Sleeps unless the word has changed since `arm`.
+    pub fn sleep(&self, Armed(seen, Interest(bits)): Armed, limit: Duration) {
+        let end = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has this clock") + limit.into();
+        let (word, end, none) = (self.word().as_ptr(), std::ptr::from_ref(end.as_ref()), std::ptr::null::<u8>());
+        // SAFETY: the word and the time outlive the call. Any outcome means only "look again".
+        unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAIT_BITSET, seen, end, none, bits) };
     }
 }

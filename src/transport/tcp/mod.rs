@@ -10,6 +10,7 @@ mod spool;
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -19,7 +20,7 @@ use self::incoming::Incoming;
 use self::outgoing::Outgoing;
 use self::spool::Spares;
 use super::control::Control;
-use super::{Arrival, Fill, Header, Link, Peers, unreachable};
+use super::{Arrival, Fill, Header, Link, Peers, Watch, unreachable};
 use crate::bootstrap::gate::Purpose;
 use crate::datatype::Region;
 use crate::descriptors::{is_shortage, refusal};
@@ -159,6 +160,18 @@ impl TcpLink {
     pub fn take_over(&mut self, peer: usize, rest: Stretch) {
         self.connections.get_or_default(peer).outgoing.take_over(&mut self.spares, rest);
         self.unsent.push(peer);
+    }
+
+    pub fn arm(&self, watch: Watch) -> bool {
+        let is_read_in_turn = self.connections.known().len() <= READ_IN_TURN;
+        let mut all = is_read_in_turn || watch(self.readable.0.as_fd(), false);
+        for &peer in self.connections.known() {
+            if let Some(Connection { socket: Some(socket), outgoing, .. }) = self.connections.get(peer) {
+                let wants_room = outgoing.has_unsent() || outgoing.is_open();
+                all &= !(is_read_in_turn || wants_room) || watch(socket.as_fd(), wants_room);
+            }
+        }
+        all
     }
 
     /// Returns whether anything came. Whether a connection's end is a fault is for the control channel to say.

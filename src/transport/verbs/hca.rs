@@ -4,6 +4,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::sys::*;
@@ -70,6 +71,9 @@ pub(crate) trait Queues: Send + Sync {
     unsafe fn post_receive(&self, id: u64, entry: ibv_sge) -> io::Result<()>;
 
     fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize>;
+
+    /// Asks for an event at the next completion, and returns the descriptor that can be read from then on.
+    fn arm(&self) -> Option<BorrowedFd<'_>>;
 }
 
 pub(crate) trait QueuePair: Send {

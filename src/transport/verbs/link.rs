@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Access, Cache, Registrar, heap};
 use crate::settings::Settings;
 use crate::transport::control::{Control, Notice, Subject};
-use crate::transport::{Arrival, Fill, Header, Link, Peers};
+use crate::transport::{Arrival, Fill, Header, Link, Peers, Watch};
 
 /// The longest piece of a staged transfer.
 pub(crate) const LONGEST_SLOT: usize = 256 << 10;
@@ -152,6 +152,10 @@ impl VerbsLink {
         })?;
         Self::notify(&self.control, peer, Notice::new(Subject::Ready, 0, ()));
         Ok(())
+    }
+
+    pub fn arm(&self, watch: Watch) -> bool {
+        self.queues.arm().is_some_and(|channel| watch(channel, false))
     }
 
     /// Whether this device can scatter a read at all.

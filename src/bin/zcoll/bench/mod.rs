@@ -2,6 +2,7 @@
 
 mod compile;
 mod layouts;
+mod overlap;
 mod pairs;
 mod plain;
 mod plot;
@@ -66,6 +67,7 @@ enum Suite {
     Transpose,
     Compile,
     Pairs,
+    Overlap,
 }
 
 impl Suite {
@@ -121,7 +123,7 @@ fn cases(suite: Suite, layouts: &[Named]) -> Vec<Case<'_>> {
         }
         Suite::Allreduce | Suite::Bcast | Suite::Allgather | Suite::Alltoall => plain::SIZES.map(Case::Plain).into(),
         Suite::Compile => compile::ENTRIES.map(Case::Compile).into(),
-        Suite::Pairs => Vec::new(),
+        Suite::Pairs | Suite::Overlap => Vec::new(),
     }
 }
 
@@ -133,8 +135,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     let suites =
         if args.suites.is_empty() { vec![Suite::AllreduceTyped, Suite::BcastTyped] } else { args.suites.clone() };
-    ensure!(suites.len() == 1 || !suites.contains(&Suite::Pairs), "pairs has a table of its own; run it alone");
-    ensure!(args.plot.is_none() || suites != [Suite::Pairs], "pairs has no plot; leave out --plot");
+    let apart = suites.iter().copied().find(|suite| matches!(suite, Suite::Pairs | Suite::Overlap));
+    if let Some(name) = apart.map(Suite::name) {
+        ensure!(suites.len() == 1, "{name} has a table of its own; run it alone");
+        ensure!(args.plot.is_none(), "{name} has no plot; leave out --plot");
+    }
     ensure!(args.offset < 4096, "--offset is a place in a page; give 0 to 4095");
     ensure!(
         args.offset.is_multiple_of(8)
@@ -144,14 +149,15 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let work: Vec<_> =
         suites.iter().flat_map(|&suite| cases(suite, &layouts).into_iter().map(move |case| (suite, case))).collect();
     ensure!(
-        !work.is_empty() || suites == [Suite::Pairs],
+        !work.is_empty() || apart.is_some(),
         "allreduce_typed and accumulate_typed sum layouts of f32 or f64, and none was given"
     );
     let is_local = suites.iter().all(|suite| matches!(suite, Suite::Pack | Suite::Unpack | Suite::Compile));
 
     args.ranks.run(if is_local { 1 } else { 2 }, |mut world: Comm| {
-        if suites == [Suite::Pairs] {
-            return pairs::main(&mut world, args.csv).map(|()| ExitCode::SUCCESS);
+        if let Some(suite) = apart {
+            let main = if suite == Suite::Pairs { pairs::main } else { overlap::main };
+            return main(&mut world, args.csv).map(|()| ExitCode::SUCCESS);
         }
         let plot = args.plot.as_deref().filter(|_| world.rank() == 0).map(Output::reserve).transpose()?;
         let mut results = Vec::<plot::Results>::new();

@@ -9,8 +9,11 @@ use std::ffi::{CStr, c_int};
 use std::io;
 use std::net::Ipv4Addr;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, LazyLock};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::hca::{Datagrams, Group, Hca, QueuePair, Queues};
 use super::sys::*;
@@ -215,10 +218,13 @@ impl Hca for Context {
         (shape.attr.max_wr, shape.attr.max_sge) = (receives as u32, 1);
         // SAFETY: the context and domain are live, and the context's table does not change.
         unsafe {
-            let made = library.ibv_create_cq(self.context.get(), completions as c_int, null_mut(), null_mut(), 0);
+            let channel =
+                Owned::new(library.ibv_create_comp_channel(self.context.get()), library.ibv_destroy_comp_channel)?;
+            fcntl(BorrowedFd::borrow_raw((*channel.get()).fd), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+            let made = library.ibv_create_cq(self.context.get(), completions as c_int, null_mut(), channel.get(), 0);
             let completions = Owned::new(made, library.ibv_destroy_cq)?;
             let receives = Owned::new(library.ibv_create_srq(self.domain.get(), &mut shape), library.ibv_destroy_srq)?;
-            Ok(Arc::new(SharedQueues { receives, completions, ops: (*self.context.get()).ops, context: self }))
+            Ok(Arc::new(SharedQueues { receives, completions, channel, ops: (*self.context.get()).ops, context: self }))
         }
     }
 }
@@ -243,6 +249,7 @@ impl Registration for MemoryRegion {
 struct SharedQueues {
     receives: Owned<ibv_srq>,
     completions: Owned<ibv_cq>,
+    channel: Owned<ibv_comp_channel>,
     /// The verbs of the data path are not exported. They are reached through this table.
     ops: ibv_context_ops,
     context: Arc<Context>,
@@ -286,6 +293,18 @@ impl Queues for SharedQueues {
 
     fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize> {
         poll(&self.ops, &self.completions, completions)
+    }
+
+    fn arm(&self) -> Option<BorrowedFd<'_>> {
+        let (library, channel, queue) = (&self.context.verbs.library, self.channel.get(), self.completions.get());
+        // SAFETY: both are live, and the channel never blocks. Destroying the queue would wait for an event that was
+        // fetched and not acknowledged.
+        unsafe {
+            while library.ibv_get_cq_event(channel, &mut null_mut(), &mut null_mut()) == 0 {
+                library.ibv_ack_cq_events(queue, 1);
+            }
+            (self.ops.req_notify_cq?(queue, 0) == 0).then(|| BorrowedFd::borrow_raw((*channel).fd))
+        }
     }
 }
 

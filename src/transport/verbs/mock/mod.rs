@@ -263,6 +263,11 @@ impl Queues for SharedQueues {
     fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize> {
         Ok(uncounted(|| self.fabric.0.lock().poll(self.key, completions)))
     }
+
+    /// The mock's wire moves only while it is polled.
+    fn arm(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+        None
+    }
 }
 
 impl Drop for SharedQueues {
