@@ -1,5 +1,6 @@
 // All that the library takes from mpi.h: the values of its constants.
 #include <mpi.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef OPEN_MPI
@@ -13,11 +14,14 @@ const int zcoll_host_is_open_mpi = 0;
 #endif
 
 const int zcoll_host_handle_size = sizeof(MPI_Datatype);
+const int zcoll_host_status_size = sizeof(MPI_Status);
+const int zcoll_host_status_error = offsetof(MPI_Status, MPI_ERROR);
 
 #define K(name) take(table, #name, (intptr_t)MPI_##name);
 
 void zcoll_host_constants(void (*take)(void *, const char *, intptr_t), void *table) {
     K(IN_PLACE) K(STATUS_IGNORE) K(ERR_OTHER) K(COMM_NULL) K(COMM_SELF) K(COMM_WORLD) K(DATATYPE_NULL)
+    K(STATUSES_IGNORE) K(ERR_IN_STATUS) K(REQUEST_NULL) K(PROC_NULL) K(UNDEFINED) K(CART) K(GRAPH) K(DIST_GRAPH)
 
     K(OP_NULL) K(REPLACE) K(NO_OP) K(SUM) K(PROD) K(MIN) K(MAX) K(LAND) K(LOR) K(LXOR) K(BAND) K(BOR) K(BXOR)
     K(MINLOC) K(MAXLOC)

@@ -23,8 +23,27 @@ kinds!(
     Barrier "barrier", Bcast "bcast", Reduce "reduce", Allreduce "allreduce", ReduceScatter "reduce_scatter",
     ReduceScatterBlock "reduce_scatter_block", Scan "scan", Exscan "exscan", Gather "gather", Gatherv "gatherv",
     Scatter "scatter", Scatterv "scatterv", Allgather "allgather", Allgatherv "allgatherv", Alltoall "alltoall",
-    Alltoallv "alltoallv", Alltoallw "alltoallw", Pack "pack", Unpack "unpack"
+    Alltoallv "alltoallv", Alltoallw "alltoallw", NeighborAllgather "neighbor_allgather",
+    NeighborAllgatherv "neighbor_allgatherv", NeighborAlltoall "neighbor_alltoall",
+    NeighborAlltoallv "neighbor_alltoallv", NeighborAlltoallw "neighbor_alltoallw", Pack "pack", Unpack "unpack"
 );
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Form {
+    Blocking,
+    Started,
+    Persistent,
+}
+
+impl Kind {
+    pub fn name_as(self, form: Form) -> String {
+        match form {
+            Form::Blocking => self.name().into(),
+            Form::Started => format!("i{}", self.name()),
+            Form::Persistent => format!("{}_init", self.name()),
+        }
+    }
+}
 
 /// An array with an entry for each rank.
 #[derive(Clone, Copy)]
@@ -42,6 +61,12 @@ impl From<*const c_int> for Numbers {
 impl From<*const i64> for Numbers {
     fn from(array: *const i64) -> Self {
         Self::Wide(array)
+    }
+}
+
+impl From<*const isize> for Numbers {
+    fn from(array: *const isize) -> Self {
+        Self::Wide(array.cast())
     }
 }
 

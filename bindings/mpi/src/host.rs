@@ -19,6 +19,8 @@ type Constants = HashMap<String, isize>;
 unsafe extern "C" {
     safe static zcoll_host_is_open_mpi: c_int;
     safe static zcoll_host_handle_size: c_int;
+    pub safe static zcoll_host_status_size: c_int;
+    pub safe static zcoll_host_status_error: c_int;
     fn zcoll_host_constants(take: unsafe extern "C" fn(&mut Constants, *const c_char, isize), table: Pointer);
 }
 
@@ -45,6 +47,33 @@ pub unsafe fn handle_at(array: *const c_void, index: usize) -> Handle {
             *array.cast::<Handle>().add(index)
         }
     }
+}
+
+#[inline]
+pub unsafe fn set_handle_at(array: Pointer, index: usize, handle: Handle) {
+    // SAFETY: the caller vouches for the array.
+    unsafe {
+        if zcoll_host_handle_size == 4 {
+            *array.cast::<u32>().add(index) = handle as u32
+        } else {
+            *array.cast::<Handle>().add(index) = handle
+        }
+    }
+}
+
+/// The handle that `call` stores, if it succeeds.
+pub fn make(call: impl FnOnce(Pointer) -> c_int) -> Option<Handle> {
+    let mut room: Handle = 0;
+    // SAFETY: the room holds a handle of either width.
+    (call((&raw mut room).cast()) == 0).then(|| unsafe { handle_at((&raw const room).cast(), 0) })
+}
+
+/// Lends `call` a variable that holds a handle.
+pub fn with_handle<R>(handle: Handle, call: impl FnOnce(Pointer) -> R) -> R {
+    let mut room: Handle = 0;
+    // SAFETY: the room holds a handle of either width.
+    unsafe { set_handle_at((&raw mut room).cast(), 0, handle) };
+    call((&raw mut room).cast())
 }
 
 macro_rules! functions {
@@ -89,6 +118,21 @@ functions! {
     Type_get_envelope(Handle, &mut c_int, &mut c_int, &mut c_int, &mut c_int);
     Type_get_contents(Handle, c_int, c_int, c_int, *mut c_int, *mut i64, Pointer);
     Type_free(Pointer);
+    Type_dup(Handle, Pointer);
+    Type_commit(Pointer);
+    Type_create_hindexed_block(c_int, c_int, &isize, Handle, Pointer);
+    Topo_test(Handle, &mut c_int);
+    Cartdim_get(Handle, &mut c_int);
+    Cart_shift(Handle, c_int, c_int, &mut c_int, &mut c_int);
+    Graph_neighbors_count(Handle, c_int, &mut c_int);
+    Graph_neighbors(Handle, c_int, c_int, *mut c_int);
+    Dist_graph_neighbors_count(Handle, &mut c_int, &mut c_int, &mut c_int);
+    Dist_graph_neighbors(Handle, c_int, *mut c_int, *mut c_int, c_int, *mut c_int, *mut c_int);
+    Recv_init(Pointer, c_int, Handle, c_int, c_int, Handle, Pointer);
+    Request_free(Pointer);
+    Start(Pointer);
+    Testany(c_int, Pointer, *mut c_int, *mut c_int, Pointer);
+    Testsome(c_int, Pointer, *mut c_int, *mut c_int, Pointer);
     Op_commutative(Handle, &mut c_int);
     Reduce_local(*const c_void, Pointer, c_int, Handle, Handle);
     Pack(*const c_void, c_int, Handle, Pointer, c_int, &mut c_int, Handle);
@@ -111,6 +155,8 @@ pub struct Host {
     pub comm_null: Handle,
     pub comm_self: Handle,
     pub type_null: Handle,
+    pub request_null: Handle,
+    pub no_status: usize,
 }
 
 static HOST: OnceLock<Option<Host>> = OnceLock::new();
@@ -191,9 +237,10 @@ impl Host {
         let (mpi, mut constants) = (is_the_one_built_for().then(Functions::find)??, Constants::new());
         // SAFETY: it only hands the table to `take`.
         unsafe { zcoll_host_constants(take, (&raw mut constants).cast()) };
-        let [comm_null, comm_self, type_null] =
-            ["COMM_NULL", "COMM_SELF", "DATATYPE_NULL"].map(|name| clean(constants[name] as Handle));
-        Some(Self { mpi, in_place: constants["IN_PLACE"] as usize, constants, comm_null, comm_self, type_null })
+        let [comm_null, comm_self, type_null, request_null] =
+            ["COMM_NULL", "COMM_SELF", "DATATYPE_NULL", "REQUEST_NULL"].map(|name| clean(constants[name] as Handle));
+        let [in_place, no_status] = ["IN_PLACE", "STATUS_IGNORE"].map(|name| constants[name] as usize);
+        Some(Self { mpi, constants, in_place, comm_null, comm_self, type_null, request_null, no_status })
     }
 
     /// The constant `MPI_name`, which every MPI has.

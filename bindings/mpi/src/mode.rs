@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use zcoll::Settings;
 
-use crate::call::Kind;
+use crate::call::{Form, Kind};
 use crate::say;
 use crate::stats::Reason;
 
@@ -21,6 +21,7 @@ pub struct Setup {
     /// A bit for each kind of call to take.
     pub kinds: u32,
     pub keeps_stats: bool,
+    pub has_progress: bool,
     /// `None` if a setting is bad. The rank then tells the others, and all stand aside.
     pub settings: Option<Settings>,
 }
@@ -32,16 +33,19 @@ pub static SETUP: LazyLock<Setup> = LazyLock::new(|| {
             mode,
             kinds,
             keeps_stats: all.stats() || matches!(mode, Mode::Profile | Mode::Verify),
+            has_progress: all.progress(),
             settings: Some(all.without_tcp()),
         },
-        Err(_) => Setup { mode: Mode::On, kinds: !0, keeps_stats: false, settings: None },
+        Err(_) => Setup { mode: Mode::On, kinds: !0, keeps_stats: false, has_progress: true, settings: None },
     }
 });
 
 fn parse(text: &str) -> Result<(Mode, u32), String> {
     let (mut mode, mut kinds) = (Mode::On, 0);
     for word in text.to_ascii_lowercase().split([',', ' ', ':', ';']).filter(|word| !word.is_empty()) {
-        match (word, Kind::ALL.iter().find(|kind| kind.name() == word.trim_start_matches("mpi_"))) {
+        let forms = [Form::Blocking, Form::Started, Form::Persistent];
+        let is_named = |kind: &&Kind| forms.iter().any(|&form| kind.name_as(form) == word.trim_start_matches("mpi_"));
+        match (word, Kind::ALL.iter().find(is_named)) {
             (_, Some(&kind)) => kinds |= 1 << kind as u32,
             ("on" | "1" | "true" | "yes", _) => mode = Mode::On,
             ("off" | "0" | "false" | "no", _) => mode = Mode::Off,

@@ -19,7 +19,7 @@ fn fit(count: i64) -> c_int {
 }
 
 /// The entries in a call's arrays.
-pub unsafe fn peers(comm: Handle) -> usize {
+unsafe fn peers(comm: Handle) -> usize {
     let ask = |name| {
         let (function, mut value) = (loaded::function(name).unwrap_or_else(|| give_up("there is no MPI")), 0);
         // SAFETY: each of the three has this signature, and the handle is valid.
@@ -30,8 +30,8 @@ pub unsafe fn peers(comm: Handle) -> usize {
 }
 
 pub trait Argument: Copy {
-    /// What to pass in its place. `arrays` keeps what that points to.
-    unsafe fn narrowed(self, _peers: usize, _arrays: &mut Vec<Vec<c_int>>) -> Self {
+    /// What to pass in its place. `arrays` keeps what that points to, which has an entry for each rank of `comm`.
+    unsafe fn narrowed(self, _comm: Option<Handle>, _arrays: &mut Vec<Vec<c_int>>) -> Self {
         self
     }
 }
@@ -42,27 +42,29 @@ impl Argument for Pointer {}
 impl Argument for *const c_void {}
 impl Argument for *const c_int {}
 impl Argument for *mut c_int {}
+impl Argument for *const isize {}
 
 impl Argument for i64 {
-    unsafe fn narrowed(self, _: usize, _: &mut Vec<Vec<c_int>>) -> Self {
+    unsafe fn narrowed(self, _: Option<Handle>, _: &mut Vec<Vec<c_int>>) -> Self {
         fit(self).into()
     }
 }
 
 /// A position is within a buffer whose length fits, so its upper half stays 0.
 impl Argument for *mut i64 {
-    unsafe fn narrowed(self, _: usize, _: &mut Vec<Vec<c_int>>) -> Self {
+    unsafe fn narrowed(self, _: Option<Handle>, _: &mut Vec<Vec<c_int>>) -> Self {
         self.wrapping_byte_add(if cfg!(target_endian = "big") { 4 } else { 0 })
     }
 }
 
 impl Argument for *const i64 {
-    unsafe fn narrowed(self, peers: usize, arrays: &mut Vec<Vec<c_int>>) -> Self {
+    unsafe fn narrowed(self, comm: Option<Handle>, arrays: &mut Vec<Vec<c_int>>) -> Self {
         if self.is_null() {
             return self;
         }
+        let comm = comm.unwrap_or_else(|| give_up("the program's MPI has no neighbourhood calls with large counts"));
         // SAFETY: the array has an entry for each peer.
-        arrays.push(unsafe { std::slice::from_raw_parts(self, peers) }.iter().map(|&count| fit(count)).collect());
+        arrays.push(unsafe { std::slice::from_raw_parts(self, peers(comm)) }.iter().map(|&count| fit(count)).collect());
         arrays[arrays.len() - 1].as_ptr().cast()
     }
 }

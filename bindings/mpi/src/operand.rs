@@ -8,9 +8,9 @@ use zcoll::{
 };
 
 use crate::call::{Shape, Side};
-use crate::host::{Host, Pointer, handle_at};
+use crate::host::{Handle, Host, Pointer, handle_at, make, with_handle};
 use crate::loaded;
-use crate::types::{Flavour, Type};
+use crate::types::{Flavour, Held, Type};
 
 /// `count` instances of a type at a byte offset. An empty block may have no type.
 #[derive(Clone, Default)]
@@ -71,23 +71,45 @@ impl Block {
         let Some(of) = self.of.as_ref().filter(|_| !is_done && self.len() > 0) else { return Ok(()) };
         let most = (c_int::MAX as usize / of.size).max(1);
         for first in (0..self.count).step_by(most) {
-            let (count, mpi) = (most.min(self.count - first), &host.mpi);
+            let count = most.min(self.count - first);
             let (typed, packed) = (
                 base.wrapping_byte_offset(self.offset + first as isize * of.extent),
                 packed.wrapping_byte_add(first * of.size),
             );
             // SAFETY: these are parts of the two sides.
-            let code = c_int::try_from(count * of.size).map(|len| unsafe {
-                match packs {
-                    true => (mpi.Pack)(typed, count as c_int, of.handle, packed, len, &mut 0, host.comm_self),
-                    false => (mpi.Unpack)(packed, len, &mut 0, typed, count as c_int, of.handle, host.comm_self),
-                }
-            });
-            if code != Ok(0) {
+            let code = c_int::try_from(count * of.size)
+                .map(|len| unsafe { convert_on_host(host, (typed, count as c_int, of.handle), (packed, len), packs) });
+            if code != Ok(Some(0)) {
                 return Err(Error::Argument("neither zcoll nor the host can pack the type; set ZCOLL_MPI=off".into()));
             }
         }
         Ok(())
+    }
+}
+
+unsafe fn convert_on_host(
+    host: &Host,
+    (typed, count, of): (Pointer, c_int, Handle),
+    (packed, len): (Pointer, c_int),
+    packs: bool,
+) -> Option<c_int> {
+    let mpi = &host.mpi;
+    // SAFETY: the caller vouches for both sides.
+    unsafe {
+        if !typed.is_null() {
+            return Some(match packs {
+                true => (mpi.Pack)(typed, count, of, packed, len, &mut 0, host.comm_self),
+                false => (mpi.Unpack)(packed, len, &mut 0, typed, count, of, host.comm_self),
+            });
+        }
+        // MPICH 4.0 refuses `MPI_BOTTOM` here, so the addresses become offsets from another place.
+        let shifted = make(|new| (mpi.Type_create_hindexed_block)(1, count, &-(packed.addr() as isize), of, new))?;
+        with_handle(shifted, |handle| {
+            (mpi.Type_commit)(handle);
+            let code = convert_on_host(host, (packed, 1, shifted), (packed, len), packs);
+            (mpi.Type_free)(handle);
+            code
+        })
     }
 }
 
@@ -156,17 +178,53 @@ impl Operand {
         }
     }
 
+    /// A side of a neighbourhood call, with a part for each neighbour that `is_there`. With `is_shared` all get the same.
+    #[inline]
+    pub unsafe fn for_neighbours(host: &Host, side: &Side, is_there: &[bool], is_shared: bool) -> Option<Self> {
+        let count = if is_shared { 1 } else { is_there.len() };
+        // SAFETY: the arrays have an entry for each neighbour.
+        let all = unsafe { Self::new(host, side, count) }?;
+        let mut blocks = match all.blocks {
+            Blocks::Each(blocks) => blocks,
+            Blocks::One(_) => (0..is_there.len()).map(|nth| all.block(nth % count, count)).collect(),
+        };
+        let mut is_there = is_there.iter();
+        blocks.retain(|_| is_there.next() == Some(&true));
+        Some(Self { base: all.base, blocks: Blocks::Each(blocks) })
+    }
+
+    pub fn len(&self) -> usize {
+        self.blocks().iter().map(Block::len).sum()
+    }
+
+    pub unsafe fn hold_types(&mut self, host: &'static Host, held: &mut Vec<Held>) {
+        let blocks = match &mut self.blocks {
+            Blocks::One(block) => std::slice::from_mut(block),
+            Blocks::Each(blocks) => blocks,
+        };
+        for alike in blocks.chunk_by_mut(|a, b| a.of.as_ref().map(Arc::as_ptr) == b.of.as_ref().map(Arc::as_ptr)) {
+            // SAFETY: the handle is still valid.
+            if let Some((of, handle)) = alike[0].of.as_ref().and_then(|of| unsafe { of.held(host) }) {
+                alike.iter_mut().for_each(|block| block.of = Some(of.clone()));
+                held.push(handle);
+            }
+        }
+    }
+
     /// One rank's part of `size`.
     pub fn part(&self, rank: usize, size: usize) -> Self {
-        let block = match &self.blocks {
+        Self { base: self.base, blocks: Blocks::One(self.block(rank, size)) }
+    }
+
+    fn block(&self, rank: usize, size: usize) -> Block {
+        match &self.blocks {
             Blocks::One(all) => Block {
                 count: all.count / size,
                 offset: (all.count / size * rank) as isize * all.extent(),
                 ..all.clone()
             },
             Blocks::Each(blocks) => blocks[rank].clone(),
-        };
-        Self { base: self.base, blocks: Blocks::One(block) }
+        }
     }
 
     /// A single block, moved to the start of another buffer.
@@ -175,9 +233,15 @@ impl Operand {
     }
 
     pub unsafe fn pack(&self, host: &Host) -> Result<Vec<u8>> {
-        let mut packed = vec![0; self.blocks().iter().map(Block::len).sum()];
+        let mut packed = vec![0; self.len()];
         // SAFETY: there is room for every block.
-        unsafe { self.convert(host, packed.as_mut_ptr().cast(), true) }.map(|()| packed)
+        unsafe { self.pack_into(host, &mut packed) }.map(|()| packed)
+    }
+
+    /// `packed` is as long as what `pack` gives.
+    pub unsafe fn pack_into(&self, host: &Host, packed: &mut [u8]) -> Result<()> {
+        // SAFETY: there is room for every block.
+        unsafe { self.convert(host, packed.as_mut_ptr().cast(), true) }
     }
 
     /// `packed` is as long as what `pack` gives.
@@ -229,26 +293,26 @@ pub enum Described<'a> {
 
 impl Described<'_> {
     #[inline(always)]
-    pub unsafe fn view(&self) -> Result<View<'_>> {
+    pub unsafe fn view(&self) -> Result<View<'static>> {
         let Self::Whole(origin, datatype, count) = self else { unreachable!("the plan gives each kind its shapes") };
         // SAFETY: the caller vouches for the memory.
         unsafe { datatype.view_raw(*origin, *count) }
     }
 
     #[inline(always)]
-    pub unsafe fn view_mut(&self) -> Result<ViewMut<'_>> {
+    pub unsafe fn view_mut(&self) -> Result<ViewMut<'static>> {
         let Self::Whole(origin, datatype, count) = self else { unreachable!("the plan gives each kind its shapes") };
         // SAFETY: the caller vouches for the memory.
         unsafe { datatype.view_raw_mut(*origin, *count) }
     }
 
-    pub unsafe fn parts(&self) -> Result<PartsView<'_>> {
+    pub unsafe fn parts(&self) -> Result<PartsView<'static>> {
         let Self::Parts(origin, parts) = self else { unreachable!("the plan gives each kind its shapes") };
         // SAFETY: the caller vouches for the memory.
         unsafe { parts.view_raw(*origin) }
     }
 
-    pub unsafe fn parts_mut(&self) -> Result<PartsViewMut<'_>> {
+    pub unsafe fn parts_mut(&self) -> Result<PartsViewMut<'static>> {
         let Self::Parts(origin, parts) = self else { unreachable!("the plan gives each kind its shapes") };
         // SAFETY: the caller vouches for the memory.
         unsafe { parts.view_raw_mut(*origin) }

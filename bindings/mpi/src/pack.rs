@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 use std::time::Instant;
 
-use crate::call::Kind;
+use crate::call::{Form, Kind};
 use crate::host::{Handle, Host, Pointer, clean};
 use crate::mode::{Mode, SETUP};
 use crate::operand::Block;
-use crate::stats::{self, Outcome, Reason};
+use crate::stats::{self, Outcome, Reason, Row};
 use crate::{Inside, loaded};
 
 /// A buffer, a count and a type.
@@ -34,7 +34,11 @@ pub unsafe fn convert<N: Copy + Into<i64> + TryFrom<i64>>(
     };
     let (outcome, code) =
         taken.map_or_else(|why| (Outcome::Passed(why), on_host()), |()| (Outcome::Handled("its kernels"), 0));
-    start.into_iter().for_each(|start| stats::record(kind, outcome, start.elapsed()));
+    if let Some(time) = start.map(|start| start.elapsed()) {
+        // SAFETY: the call has found the type valid.
+        let block = (code == 0).then(|| unsafe { Block::new(host, typed.1, typed.2) }).flatten();
+        stats::record(Row::Call(kind, Form::Blocking, outcome), 1, block.map_or(0, |block| block.len()), time);
+    }
     code
 }
 

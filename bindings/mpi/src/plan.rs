@@ -1,13 +1,14 @@
 //! From MPI's arguments to zcoll's: which buffers count on this rank, and what `MPI_IN_PLACE` stands for.
 
-use zcoll::{Comm, Datatype, Error, Op, Primitive, RecvConvertor, Result, SendConvertor};
+use zcoll::{Error, NeighbourRanks, Op, Primitive, Result};
 
 use crate::call::Kind::{self, *};
 use crate::call::{Call, Shape};
-use crate::comms::State;
+use crate::comms::{Place, State};
+use crate::copies::Copies;
 use crate::host::Host;
 use crate::loaded;
-use crate::operand::{Described, Operand};
+use crate::operand::{Described, Operand, RecentParts};
 use crate::ops::Reduction;
 use crate::stats::Reason;
 use crate::types::{Flavour, Type};
@@ -18,6 +19,7 @@ pub struct Plan {
     pub input: Option<Operand>,
     pub output: Operand,
     pub reduction: Option<Reduction>,
+    neighbours: Option<NeighbourRanks>,
     root: usize,
     is_root: bool,
     /// Whether the two share memory, so that one has to be a copy.
@@ -28,7 +30,21 @@ pub struct Plan {
 
 impl Plan {
     #[inline]
-    pub unsafe fn new(host: &'static Host, call: &Call, rank: usize, size: usize) -> Result<Self, Reason> {
+    pub unsafe fn new(host: &'static Host, call: &Call, place: &Place) -> Result<Self, Reason> {
+        // SAFETY: the handles are valid if they are not null.
+        unsafe {
+            let mut plan = Self::without_op(host, call, place)?;
+            if let (Some(op), Shape::Even(_, of) | Shape::Counted(_, of)) = (call.op, call.send.1) {
+                let of = Type::find(host, of).ok_or(Reason::Arguments)?;
+                plan.reduction = Some(Reduction::new(host, op, &of).ok_or(Reason::Op)?);
+            }
+            Ok(plan)
+        }
+    }
+
+    #[inline]
+    pub unsafe fn without_op(host: &Host, call: &Call, place: &Place) -> Result<Self, Reason> {
+        let (rank, size, mut neighbours) = (place.rank, place.size, None);
         let (Call { kind, send, receive, .. }, root) = (call, call.root as usize);
         let (is_root, in_place) = (rank == root, send.0.addr() == host.in_place);
         // SAFETY: only the sides that count on this rank are looked at.
@@ -58,13 +74,16 @@ impl Plan {
             Alltoall | Alltoallv | Alltoallw => {
                 (Some(side(if in_place { receive } else { send }, size)?), side(receive, size)?, in_place)
             }
-        };
-        let reduction = match (call.op, send.1) {
-            // SAFETY: the handles are valid if they are not null.
-            (Some(op), Shape::Even(_, of) | Shape::Counted(_, of)) => unsafe {
-                Some(Reduction::new(host, op, &Type::find(host, of).ok_or(Reason::Arguments)?).ok_or(Reason::Op)?)
-            },
-            _ => None,
+            NeighborAllgather | NeighborAllgatherv | NeighborAlltoall | NeighborAlltoallv | NeighborAlltoallw => {
+                let near = place.neighbourhood.as_ref().ok_or(Reason::Arguments)?;
+                let is_shared = matches!(kind, NeighborAllgather | NeighborAllgatherv);
+                neighbours = Some(near.ranks.clone());
+                // SAFETY: the program's promises.
+                let side = |side, is_there, is_shared| unsafe {
+                    Operand::for_neighbours(host, side, is_there, is_shared).ok_or(Reason::Arguments)
+                };
+                (Some(side(send, &near.sends, is_shared)?), side(receive, &near.receives, false)?, false)
+            }
         };
         let writes = match kind {
             Bcast => !is_root,
@@ -72,7 +91,7 @@ impl Plan {
             Scatter | Scatterv => !aliases,
             _ => true,
         };
-        Ok(Self { kind: *kind, input, output, reduction, root, is_root, aliases, writes })
+        Ok(Self { kind: *kind, input, output, reduction: None, neighbours, root, is_root, aliases, writes })
     }
 
     fn flavour(&self) -> Flavour {
@@ -83,107 +102,105 @@ impl Plan {
         }
     }
 
+    /// The bytes of the longer side.
+    pub fn len(&self) -> usize {
+        self.output.len().max(self.input.as_ref().map_or(0, Operand::len))
+    }
+
     #[inline]
     pub unsafe fn run(&self, host: &Host, state: &mut State) -> Result<()> {
+        // SAFETY: the program's promises, and the copies outlive the call.
+        unsafe {
+            let mut copies = None;
+            state.comm.run(self.bind(host, &mut state.parts, &mut copies)?)?;
+            copies.map_or(Ok(()), |copies| copies.deliver(host))
+        }
+    }
+
+    /// The call in zcoll's terms. It uses the program's memory, and any copies that it leaves in `copies`.
+    #[inline]
+    pub unsafe fn bind(
+        &self,
+        host: &Host,
+        recent: &mut RecentParts,
+        copies: &mut Option<Box<Copies>>,
+    ) -> Result<zcoll::Call<'static>> {
         // A runtime that was loaded after the ranks agreed is this rank's secret, so it goes on, and lets the host pack.
         let (flavour, is_ours) = (self.flavour(), self.kind == Barrier || !loaded::has_gpu_runtime());
         // SAFETY: the program's promises.
         unsafe {
-            let mut described = |operand| Operand::described(operand, host, flavour, &mut state.parts);
+            let mut described = |operand| Operand::described(operand, host, flavour, recent);
             let sides = (self.input.as_ref().map(&mut described), described(&self.output));
             if let (true, None | Some(Some(_)), Some(output)) = (is_ours, &sides.0, &sides.1) {
-                let (comm, input) = (&mut state.comm, sides.0.as_ref().and_then(Option::as_ref));
+                let input = sides.0.as_ref().and_then(Option::as_ref);
                 let outcome = match self.kind {
-                    _ if !self.aliases => self.call(comm, input, output),
-                    Gather | Gatherv | Alltoall | Alltoallv | Alltoallw => self.staged(host, comm, None, Some(output)),
-                    _ => self.staged(host, comm, input, None),
+                    _ if !self.aliases => self.call(input, output),
+                    Gather | Gatherv | Alltoall | Alltoallv | Alltoallw => self.staged(host, copies, None, Some(output)),
+                    _ => self.staged(host, copies, input, None),
                 };
-                // After one of these a layout was refused, and nothing has been sent.
                 if !matches!(outcome, Err(Error::Overlap | Error::Datatype(_))) {
                     return outcome;
                 }
             }
-            self.staged(host, &mut state.comm, None, None)
+            self.staged(host, copies, None, None)
         }
     }
 
-    /// Runs with a copy in place of each side that is not given.
+    /// The call with a copy in place of each side that is not given.
     #[cold]
     unsafe fn staged(
         &self,
         host: &Host,
-        comm: &mut Comm,
+        copies: &mut Option<Box<Copies>>,
         input: Option<&Described>,
         output: Option<&Described>,
-    ) -> Result<()> {
-        let primitive = self.reduction.as_ref().and_then(|reduction| reduction.primitive).unwrap_or(Primitive::Byte);
-        let element = Datatype::from(primitive);
-        // SAFETY: the program's promises, and the copies outlive the call.
+    ) -> Result<zcoll::Call<'static>> {
+        let element = self.reduction.as_ref().and_then(|reduction| reduction.primitive).unwrap_or(Primitive::Byte);
+        let copied = [self.input.as_ref().filter(|_| input.is_none()), output.is_none().then_some(&self.output)];
+        // SAFETY: the program's promises.
         unsafe {
-            let copy_of = |operand: &Operand| {
-                let mut elements = padded(operand.pack(host)?, &element)?;
-                operand.described_as_copy(&mut elements, &element).map(|described| (described, elements))
-            };
-            let from = self.input.as_ref().filter(|_| input.is_none()).map(copy_of).transpose()?;
-            let to = output.is_none().then(|| copy_of(&self.output)).transpose()?;
-            let output = output.or(to.as_ref().map(|copy| &copy.0)).expect("it is given or copied");
-            self.call(comm, input.or(from.as_ref().map(|copy| &copy.0)), output)?;
-            to.filter(|_| self.writes).map_or(Ok(()), |copy| self.output.unpack(host, &unpadded(copy.1, &element)?))
+            let [from, to] = copies.insert(Copies::new(host, element, copied, self.writes)?).described()?;
+            self.call(input.or(from.as_ref()), output.or(to.as_ref()).expect("it is given or copied"))
         }
     }
 
     #[inline]
-    unsafe fn call(&self, comm: &mut Comm, input: Option<&Described>, to: &Described) -> Result<()> {
+    unsafe fn call(&self, input: Option<&Described>, to: &Described) -> Result<zcoll::Call<'static>> {
+        use zcoll::Call as C;
         let (op, root) = (self.reduction.as_ref().map_or(Op::NoOp, |reduction| reduction.op.clone()), self.root);
         // SAFETY: the caller vouches for the memory.
         unsafe {
             let Some(from) = input else {
-                return match self.kind {
-                    Bcast => comm.bcast(to.view_mut()?, root),
-                    Reduce => comm.reduce(to.view_mut()?, op, root),
-                    Allreduce => comm.allreduce(to.view_mut()?, op),
-                    Scan => comm.scan(to.view_mut()?, op),
-                    Exscan => comm.exscan(to.view_mut()?, op),
-                    Allgather => comm.allgather_in_place(to.view_mut()?),
-                    Allgatherv => comm.allgatherv_in_place(to.parts_mut()?),
-                    _ => comm.barrier(),
-                };
+                return Ok(match self.kind {
+                    Bcast => C::bcast(to.view_mut()?, root),
+                    Reduce => C::reduce(to.view_mut()?, op, root),
+                    Allreduce => C::allreduce(to.view_mut()?, op),
+                    Scan => C::scan(to.view_mut()?, op),
+                    Exscan => C::exscan(to.view_mut()?, op),
+                    Allgather => C::allgather_in_place(to.view_mut()?),
+                    Allgatherv => C::allgatherv_in_place(to.parts_mut()?),
+                    _ => C::barrier(),
+                });
             };
-            match self.kind {
-                Reduce => comm.reduce_into(from.view()?, to.view_mut()?, op, root),
-                Allreduce => comm.allreduce_into(from.view()?, to.view_mut()?, op),
-                Scan => comm.scan_into(from.view()?, to.view_mut()?, op),
-                Exscan => comm.exscan_into(from.view()?, to.view_mut()?, op),
-                ReduceScatterBlock => comm.reduce_scatter(from.view()?, to.view_mut()?, op),
-                ReduceScatter => comm.reduce_scatterv(from.parts()?, to.view_mut()?, op),
-                Gather => comm.gather(from.view()?, to.view_mut()?, root),
-                Gatherv => comm.gatherv(from.view()?, self.is_root.then(|| to.parts_mut()).transpose()?, root),
-                Scatter => comm.scatter(from.view()?, to.view_mut()?, root),
-                Scatterv => comm.scatterv(self.is_root.then(|| from.parts()).transpose()?, to.view_mut()?, root),
-                Allgather => comm.allgather(from.view()?, to.view_mut()?),
-                Allgatherv => comm.allgatherv(from.view()?, to.parts_mut()?),
-                Alltoall => comm.alltoall(from.view()?, to.view_mut()?),
-                _ => comm.alltoallv(from.parts()?, to.parts_mut()?),
-            }
+            Ok(match self.kind {
+                Reduce => C::reduce_into(from.view()?, to.view_mut()?, op, root),
+                Allreduce => C::allreduce_into(from.view()?, to.view_mut()?, op),
+                Scan => C::scan_into(from.view()?, to.view_mut()?, op),
+                Exscan => C::exscan_into(from.view()?, to.view_mut()?, op),
+                ReduceScatterBlock => C::reduce_scatter(from.view()?, to.view_mut()?, op),
+                ReduceScatter => C::reduce_scatterv(from.parts()?, to.view_mut()?, op),
+                Gather => C::gather(from.view()?, to.view_mut()?, root),
+                Gatherv => C::gatherv(from.view()?, self.is_root.then(|| to.parts_mut()).transpose()?, root),
+                Scatter => C::scatter(from.view()?, to.view_mut()?, root),
+                Scatterv => C::scatterv(self.is_root.then(|| from.parts()).transpose()?, to.view_mut()?, root),
+                Allgather => C::allgather(from.view()?, to.view_mut()?),
+                Allgatherv => C::allgatherv(from.view()?, to.parts_mut()?),
+                Alltoall => C::alltoall(from.view()?, to.view_mut()?),
+                _ => match &self.neighbours {
+                    Some(ranks) => C::neighbour_alltoallw(ranks, from.parts()?, to.parts_mut()?),
+                    None => C::alltoallv(from.parts()?, to.parts_mut()?),
+                },
+            })
         }
-    }
-}
-
-/// A packed stream as elements side by side. Only a value-index pair has padding that the stream lacks.
-fn padded(packed: Vec<u8>, element: &Datatype) -> Result<Vec<u8>> {
-    let (count, extent) = (packed.len() / element.size(), element.extent() as usize);
-    if extent == element.size() {
-        return Ok(packed);
-    }
-    let mut elements = vec![0u8; count * extent];
-    RecvConvertor::new(element.view_mut_at(&mut elements, 0, count)?).process(&packed, 0).map(|()| elements)
-}
-
-fn unpadded(elements: Vec<u8>, element: &Datatype) -> Result<Vec<u8>> {
-    let extent = element.extent() as usize;
-    if extent == element.size() {
-        Ok(elements)
-    } else {
-        SendConvertor::new(element.view_at(&elements, 0, elements.len() / extent)?).stage()
     }
 }

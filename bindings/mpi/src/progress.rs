@@ -21,7 +21,7 @@ extern "C" fn succeed() -> c_int {
 
 unsafe fn test(host: &Host, request: Pointer) {
     // SAFETY: the caller vouches for the request.
-    unsafe { (host.mpi.Test)(request, &mut 0, without_provenance_mut(host.constant("STATUS_IGNORE") as usize)) };
+    unsafe { (host.mpi.Test)(request, &mut 0, without_provenance_mut(host.no_status)) };
 }
 
 /// The idle hook.

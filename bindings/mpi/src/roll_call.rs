@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::host::{Handle, Host, ask};
 use crate::mode::{Mode, SETUP};
-use crate::say;
+use crate::{Inside, comms, say};
 
 /// Each rank adds it. Any other sum has met a non-blocking call of a rank that lacks the library.
 const ANSWER: u64 = 0x007a_636f_6c6c;
@@ -26,7 +26,7 @@ fn all_answer(host: &Host, world: Handle, size: c_int, limit: Duration) -> bool 
     // The host may use these for as long as the request is unfinished.
     let (own, sum, request) = Box::leak(Box::new((ANSWER, 0u64, 0 as Handle)));
     let (own, sum, request) = (std::ptr::from_mut(own), std::ptr::from_mut(sum), std::ptr::from_mut(request).cast());
-    let (start, no_status) = (Instant::now(), without_provenance_mut(host.constant("STATUS_IGNORE") as usize));
+    let (start, no_status) = (Instant::now(), without_provenance_mut(host.no_status));
     // SAFETY: the host is running, and the buffers and the request are never freed.
     unsafe {
         (host.mpi.Iallreduce)(own.cast(), sum.cast(), 1, host.handle("UINT64_T"), host.handle("SUM"), world, request);
@@ -43,8 +43,7 @@ fn all_answer(host: &Host, world: Handle, size: c_int, limit: Duration) -> bool 
 /// Passes on the code of the host's start, unless it ends the job. One form of starting may call the other.
 pub fn after_start(code: c_int) -> c_int {
     static CALLED: Once = Once::new();
-    let takes_calls = || matches!(SETUP.mode, Mode::On | Mode::Verify);
-    let Some(host) = (code == 0).then(Host::get).flatten().filter(|_| takes_calls()) else { return code };
+    let Some(host) = (code == 0).then(Host::get).flatten().filter(|_| SETUP.mode != Mode::Off) else { return code };
     CALLED.call_once(|| {
         let world = host.handle("COMM_WORLD");
         // SAFETY: the host is running.
@@ -61,6 +60,8 @@ pub fn after_start(code: c_int) -> c_int {
             // SAFETY: the host is running.
             unsafe { (host.mpi.Abort)(world, 1) };
         }
+        // SAFETY: every rank is here.
+        Inside::enter().into_iter().for_each(|_inside| unsafe { comms::attach_early(host, world) });
     });
     code
 }

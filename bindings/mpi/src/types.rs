@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use zcoll::Datatype;
 
-use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing};
+use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, make, with_handle};
 use crate::import;
 
 /// Which of a type's two imports is wanted.
@@ -43,7 +43,27 @@ thread_local! {
     static LAST: RefCell<(u64, Vec<Arc<Type>>)> = const { RefCell::new((0, Vec::new())) };
 }
 
+/// A type of this library's own, which is freed with it.
+pub struct Held(pub &'static Host, pub Handle);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // SAFETY: the type is live, and nobody else's.
+        with_handle(self.1, |handle| unsafe { (self.0.mpi.Type_free)(handle) });
+    }
+}
+
 impl Type {
+    /// The same type under a handle that the program cannot free, unless it is predefined.
+    pub unsafe fn held(&self, host: &'static Host) -> Option<(Arc<Self>, Held)> {
+        // SAFETY: the handle is still valid.
+        unsafe {
+            let is_derived = !import::is_predefined(host, self.handle)?;
+            let held = Held(host, is_derived.then(|| make(|new| (host.mpi.Type_dup)(self.handle, new)))??);
+            Some((Self::measure(host, held.1)?, held))
+        }
+    }
+
     /// `None` if the handle is null.
     #[inline]
     pub unsafe fn find(host: &Host, handle: Handle) -> Option<Arc<Self>> {
