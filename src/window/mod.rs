@@ -124,10 +124,13 @@ impl<T: Pod + Element> Window<T> {
     /// Stores `new` if the element has the same bits as `expected`, and returns what it held.
     pub fn compare_and_swap(&mut self, expected: T, new: T, target: Target) -> Result<T> {
         let (both, mut old) = ([expected, new], T::zeroed());
-        let room = ViewMut::from(&mut old).message;
-        let terms = self.terms(SWAP, &target, &room, true)?;
+        self.swap((&both).into(), (&mut old).into(), &target).map(|()| old)
+    }
+
+    fn swap(&mut self, both: View, old: ViewMut, target: &Target) -> Result<()> {
+        let terms = self.terms(SWAP, target, &old.message, true)?;
         self.origin.tally.window_ops.add(1);
-        self.run(&self.operation(terms, &target, View::from(&both).message.region, room.region)?).map(|()| old)
+        self.run(&self.operation(terms, target, both.message.region, old.message.region)?)
     }
 
     /// Waits until this rank's accesses to a rank have taken effect there.
@@ -238,6 +241,22 @@ impl<T: Pod + Element> Window<T> {
         let operation = self.operation(terms, target, input, old)?;
         self.origin.tally.window_ops.add(1);
         self.run(&operation)
+    }
+}
+
+impl Window<u8> {
+    /// [`compare_and_swap`](Self::compare_and_swap) on up to 64 bytes at once, for values whose type is known only at run time.
+    pub fn compare_and_swap_bytes(&mut self, expected: &[u8], new: &[u8], target: Target) -> Result<Vec<u8>> {
+        if expected.len() != new.len() {
+            refuse!(
+                Argument,
+                "the expected value has {} bytes and the new one {}; give the same",
+                expected.len(),
+                new.len()
+            );
+        }
+        let mut old = vec![0; new.len()];
+        self.swap((&[expected, new].concat()).into(), (&mut old).into(), &target).map(|()| old)
     }
 }
 

@@ -12,6 +12,9 @@
 // As a source or a tag, it takes any.
 #define ZCOLL_ANY -1
 
+// The index that zcoll_wait_any() gives if no request is running.
+#define ZCOLL_NONE -1
+
 // How a call went. The first four errors send nothing, and leave a communicator usable.
 typedef enum zcoll_status {
   ZCOLL_OK = 0,
@@ -43,10 +46,19 @@ typedef struct zcoll_comm zcoll_comm;
 // A layout for each rank, all in one buffer.
 typedef struct zcoll_parts zcoll_parts;
 
+// A call that goes on in the background. Each call `zcoll_X` has a form `zcoll_iX` that makes a request and starts
+// it, and a form `zcoll_X_init` that only makes it. The buffers are the request's from a start until it has
+// finished, and stay allocated until it is freed. Types, parts and ops may be freed at once.
+typedef struct zcoll_request zcoll_request;
+
 // A datatype. It never changes, any thread may use it, and types made from it keep what they need of it.
 typedef struct zcoll_type zcoll_type;
 
-// One of the `ZCOLL_OP_` constants. Each works on any type of one primitive.
+// Memory on each rank that every rank can read and write, with no call by its owner. An access returns when its own
+// buffers are done with, and others see it after a flush, an unlock or a fence.
+typedef struct zcoll_window zcoll_window;
+
+// One of the `ZCOLL_OP_` constants, which work on any type of one primitive, or what zcoll_op_new() gave.
 typedef uint32_t zcoll_op;
 
 // Puts `len` bytes from each rank in `all`, in rank order, and returns 0 if it could.
@@ -58,6 +70,17 @@ typedef struct zcoll_received {
   uint32_t tag;
   size_t bytes;
 } zcoll_received;
+
+// Sets `right[i]` to `left[i]` combined with `right[i]`, for `count` elements. The left ones are from lower ranks.
+typedef void (*zcoll_op_fn)(void *context, const void *left, void *right, size_t count);
+
+// Where an access goes: `count` instances of a type, from a byte of a rank's window on.
+typedef struct zcoll_target {
+  size_t rank;
+  size_t offset;
+  size_t count;
+  const struct zcoll_type *of;
+} zcoll_target;
 
 #define ZCOLL_OP_SUM 0
 
@@ -83,12 +106,21 @@ typedef struct zcoll_received {
 
 #define ZCOLL_OP_MAXLOC 11
 
+// For windows only, as is the next.
+#define ZCOLL_OP_REPLACE 12
+
+#define ZCOLL_OP_NO_OP 13
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
 
 // Returns when every rank has called it.
 enum zcoll_status zcoll_barrier(struct zcoll_comm *comm);
+
+enum zcoll_status zcoll_ibarrier(struct zcoll_comm *comm, struct zcoll_request **out);
+
+enum zcoll_status zcoll_barrier_init(struct zcoll_comm *comm, struct zcoll_request **out);
 
 // Copies the root's data to every other rank.
 enum zcoll_status zcoll_bcast(struct zcoll_comm *comm,
@@ -97,6 +129,20 @@ enum zcoll_status zcoll_bcast(struct zcoll_comm *comm,
                               const struct zcoll_type *of,
                               size_t root);
 
+enum zcoll_status zcoll_ibcast(struct zcoll_comm *comm,
+                               void *data,
+                               size_t count,
+                               const struct zcoll_type *of,
+                               size_t root,
+                               struct zcoll_request **out);
+
+enum zcoll_status zcoll_bcast_init(struct zcoll_comm *comm,
+                                   void *data,
+                                   size_t count,
+                                   const struct zcoll_type *of,
+                                   size_t root,
+                                   struct zcoll_request **out);
+
 // Combines every rank's input into every rank's output. If the two are the same, it works in place.
 enum zcoll_status zcoll_allreduce(struct zcoll_comm *comm,
                                   const void *input,
@@ -104,6 +150,22 @@ enum zcoll_status zcoll_allreduce(struct zcoll_comm *comm,
                                   size_t count,
                                   const struct zcoll_type *of,
                                   zcoll_op op);
+
+enum zcoll_status zcoll_iallreduce(struct zcoll_comm *comm,
+                                   const void *input,
+                                   void *output,
+                                   size_t count,
+                                   const struct zcoll_type *of,
+                                   zcoll_op op,
+                                   struct zcoll_request **out);
+
+enum zcoll_status zcoll_allreduce_init(struct zcoll_comm *comm,
+                                       const void *input,
+                                       void *output,
+                                       size_t count,
+                                       const struct zcoll_type *of,
+                                       zcoll_op op,
+                                       struct zcoll_request **out);
 
 // Likewise into the root's output. The other ranks may give the input twice.
 enum zcoll_status zcoll_reduce(struct zcoll_comm *comm,
@@ -114,6 +176,24 @@ enum zcoll_status zcoll_reduce(struct zcoll_comm *comm,
                                zcoll_op op,
                                size_t root);
 
+enum zcoll_status zcoll_ireduce(struct zcoll_comm *comm,
+                                const void *input,
+                                void *output,
+                                size_t count,
+                                const struct zcoll_type *of,
+                                zcoll_op op,
+                                size_t root,
+                                struct zcoll_request **out);
+
+enum zcoll_status zcoll_reduce_init(struct zcoll_comm *comm,
+                                    const void *input,
+                                    void *output,
+                                    size_t count,
+                                    const struct zcoll_type *of,
+                                    zcoll_op op,
+                                    size_t root,
+                                    struct zcoll_request **out);
+
 // Likewise over this rank and those below it.
 enum zcoll_status zcoll_scan(struct zcoll_comm *comm,
                              const void *input,
@@ -122,6 +202,22 @@ enum zcoll_status zcoll_scan(struct zcoll_comm *comm,
                              const struct zcoll_type *of,
                              zcoll_op op);
 
+enum zcoll_status zcoll_iscan(struct zcoll_comm *comm,
+                              const void *input,
+                              void *output,
+                              size_t count,
+                              const struct zcoll_type *of,
+                              zcoll_op op,
+                              struct zcoll_request **out);
+
+enum zcoll_status zcoll_scan_init(struct zcoll_comm *comm,
+                                  const void *input,
+                                  void *output,
+                                  size_t count,
+                                  const struct zcoll_type *of,
+                                  zcoll_op op,
+                                  struct zcoll_request **out);
+
 // Likewise over the ranks below. Rank 0's output is not changed.
 enum zcoll_status zcoll_exscan(struct zcoll_comm *comm,
                                const void *input,
@@ -129,6 +225,22 @@ enum zcoll_status zcoll_exscan(struct zcoll_comm *comm,
                                size_t count,
                                const struct zcoll_type *of,
                                zcoll_op op);
+
+enum zcoll_status zcoll_iexscan(struct zcoll_comm *comm,
+                                const void *input,
+                                void *output,
+                                size_t count,
+                                const struct zcoll_type *of,
+                                zcoll_op op,
+                                struct zcoll_request **out);
+
+enum zcoll_status zcoll_exscan_init(struct zcoll_comm *comm,
+                                    const void *input,
+                                    void *output,
+                                    size_t count,
+                                    const struct zcoll_type *of,
+                                    zcoll_op op,
+                                    struct zcoll_request **out);
 
 // Combines every rank's input, and gives each an equal share.
 // Here and below, a count is of the whole buffer, and the two buffers do not overlap.
@@ -141,6 +253,26 @@ enum zcoll_status zcoll_reduce_scatter(struct zcoll_comm *comm,
                                        const struct zcoll_type *out_type,
                                        zcoll_op op);
 
+enum zcoll_status zcoll_ireduce_scatter(struct zcoll_comm *comm,
+                                        const void *input,
+                                        size_t in_count,
+                                        const struct zcoll_type *in_type,
+                                        void *output,
+                                        size_t out_count,
+                                        const struct zcoll_type *out_type,
+                                        zcoll_op op,
+                                        struct zcoll_request **out);
+
+enum zcoll_status zcoll_reduce_scatter_init(struct zcoll_comm *comm,
+                                            const void *input,
+                                            size_t in_count,
+                                            const struct zcoll_type *in_type,
+                                            void *output,
+                                            size_t out_count,
+                                            const struct zcoll_type *out_type,
+                                            zcoll_op op,
+                                            struct zcoll_request **out);
+
 // Puts every rank's input in the root's output. The other ranks may give a count of 0 for it.
 enum zcoll_status zcoll_gather(struct zcoll_comm *comm,
                                const void *input,
@@ -150,6 +282,26 @@ enum zcoll_status zcoll_gather(struct zcoll_comm *comm,
                                size_t out_count,
                                const struct zcoll_type *out_type,
                                size_t root);
+
+enum zcoll_status zcoll_igather(struct zcoll_comm *comm,
+                                const void *input,
+                                size_t in_count,
+                                const struct zcoll_type *in_type,
+                                void *output,
+                                size_t out_count,
+                                const struct zcoll_type *out_type,
+                                size_t root,
+                                struct zcoll_request **out);
+
+enum zcoll_status zcoll_gather_init(struct zcoll_comm *comm,
+                                    const void *input,
+                                    size_t in_count,
+                                    const struct zcoll_type *in_type,
+                                    void *output,
+                                    size_t out_count,
+                                    const struct zcoll_type *out_type,
+                                    size_t root,
+                                    struct zcoll_request **out);
 
 // Gives each rank an equal share of the root's input. The other ranks may give a count of 0 for it.
 enum zcoll_status zcoll_scatter(struct zcoll_comm *comm,
@@ -161,6 +313,26 @@ enum zcoll_status zcoll_scatter(struct zcoll_comm *comm,
                                 const struct zcoll_type *out_type,
                                 size_t root);
 
+enum zcoll_status zcoll_iscatter(struct zcoll_comm *comm,
+                                 const void *input,
+                                 size_t in_count,
+                                 const struct zcoll_type *in_type,
+                                 void *output,
+                                 size_t out_count,
+                                 const struct zcoll_type *out_type,
+                                 size_t root,
+                                 struct zcoll_request **out);
+
+enum zcoll_status zcoll_scatter_init(struct zcoll_comm *comm,
+                                     const void *input,
+                                     size_t in_count,
+                                     const struct zcoll_type *in_type,
+                                     void *output,
+                                     size_t out_count,
+                                     const struct zcoll_type *out_type,
+                                     size_t root,
+                                     struct zcoll_request **out);
+
 // Puts every rank's input in every rank's output.
 enum zcoll_status zcoll_allgather(struct zcoll_comm *comm,
                                   const void *input,
@@ -169,6 +341,24 @@ enum zcoll_status zcoll_allgather(struct zcoll_comm *comm,
                                   void *output,
                                   size_t out_count,
                                   const struct zcoll_type *out_type);
+
+enum zcoll_status zcoll_iallgather(struct zcoll_comm *comm,
+                                   const void *input,
+                                   size_t in_count,
+                                   const struct zcoll_type *in_type,
+                                   void *output,
+                                   size_t out_count,
+                                   const struct zcoll_type *out_type,
+                                   struct zcoll_request **out);
+
+enum zcoll_status zcoll_allgather_init(struct zcoll_comm *comm,
+                                       const void *input,
+                                       size_t in_count,
+                                       const struct zcoll_type *in_type,
+                                       void *output,
+                                       size_t out_count,
+                                       const struct zcoll_type *out_type,
+                                       struct zcoll_request **out);
 
 // Sends an equal share of the input to each rank.
 enum zcoll_status zcoll_alltoall(struct zcoll_comm *comm,
@@ -179,6 +369,24 @@ enum zcoll_status zcoll_alltoall(struct zcoll_comm *comm,
                                  size_t out_count,
                                  const struct zcoll_type *out_type);
 
+enum zcoll_status zcoll_ialltoall(struct zcoll_comm *comm,
+                                  const void *input,
+                                  size_t in_count,
+                                  const struct zcoll_type *in_type,
+                                  void *output,
+                                  size_t out_count,
+                                  const struct zcoll_type *out_type,
+                                  struct zcoll_request **out);
+
+enum zcoll_status zcoll_alltoall_init(struct zcoll_comm *comm,
+                                      const void *input,
+                                      size_t in_count,
+                                      const struct zcoll_type *in_type,
+                                      void *output,
+                                      size_t out_count,
+                                      const struct zcoll_type *out_type,
+                                      struct zcoll_request **out);
+
 // A gather into a part for each rank. The other ranks may give NULL for the parts.
 enum zcoll_status zcoll_gatherv(struct zcoll_comm *comm,
                                 const void *input,
@@ -187,6 +395,24 @@ enum zcoll_status zcoll_gatherv(struct zcoll_comm *comm,
                                 void *output,
                                 const struct zcoll_parts *out_parts,
                                 size_t root);
+
+enum zcoll_status zcoll_igatherv(struct zcoll_comm *comm,
+                                 const void *input,
+                                 size_t in_count,
+                                 const struct zcoll_type *in_type,
+                                 void *output,
+                                 const struct zcoll_parts *out_parts,
+                                 size_t root,
+                                 struct zcoll_request **out);
+
+enum zcoll_status zcoll_gatherv_init(struct zcoll_comm *comm,
+                                     const void *input,
+                                     size_t in_count,
+                                     const struct zcoll_type *in_type,
+                                     void *output,
+                                     const struct zcoll_parts *out_parts,
+                                     size_t root,
+                                     struct zcoll_request **out);
 
 // A scatter from a part for each rank. The other ranks may give NULL for the parts.
 enum zcoll_status zcoll_scatterv(struct zcoll_comm *comm,
@@ -197,6 +423,24 @@ enum zcoll_status zcoll_scatterv(struct zcoll_comm *comm,
                                  const struct zcoll_type *out_type,
                                  size_t root);
 
+enum zcoll_status zcoll_iscatterv(struct zcoll_comm *comm,
+                                  const void *input,
+                                  const struct zcoll_parts *in_parts,
+                                  void *output,
+                                  size_t out_count,
+                                  const struct zcoll_type *out_type,
+                                  size_t root,
+                                  struct zcoll_request **out);
+
+enum zcoll_status zcoll_scatterv_init(struct zcoll_comm *comm,
+                                      const void *input,
+                                      const struct zcoll_parts *in_parts,
+                                      void *output,
+                                      size_t out_count,
+                                      const struct zcoll_type *out_type,
+                                      size_t root,
+                                      struct zcoll_request **out);
+
 // An allgather into a part for each rank.
 enum zcoll_status zcoll_allgatherv(struct zcoll_comm *comm,
                                    const void *input,
@@ -205,12 +449,42 @@ enum zcoll_status zcoll_allgatherv(struct zcoll_comm *comm,
                                    void *output,
                                    const struct zcoll_parts *out_parts);
 
+enum zcoll_status zcoll_iallgatherv(struct zcoll_comm *comm,
+                                    const void *input,
+                                    size_t in_count,
+                                    const struct zcoll_type *in_type,
+                                    void *output,
+                                    const struct zcoll_parts *out_parts,
+                                    struct zcoll_request **out);
+
+enum zcoll_status zcoll_allgatherv_init(struct zcoll_comm *comm,
+                                        const void *input,
+                                        size_t in_count,
+                                        const struct zcoll_type *in_type,
+                                        void *output,
+                                        const struct zcoll_parts *out_parts,
+                                        struct zcoll_request **out);
+
 // An alltoall with a part of any size and type for each rank.
 enum zcoll_status zcoll_alltoallw(struct zcoll_comm *comm,
                                   const void *input,
                                   const struct zcoll_parts *in_parts,
                                   void *output,
                                   const struct zcoll_parts *out_parts);
+
+enum zcoll_status zcoll_ialltoallw(struct zcoll_comm *comm,
+                                   const void *input,
+                                   const struct zcoll_parts *in_parts,
+                                   void *output,
+                                   const struct zcoll_parts *out_parts,
+                                   struct zcoll_request **out);
+
+enum zcoll_status zcoll_alltoallw_init(struct zcoll_comm *comm,
+                                       const void *input,
+                                       const struct zcoll_parts *in_parts,
+                                       void *output,
+                                       const struct zcoll_parts *out_parts,
+                                       struct zcoll_request **out);
 
 // Collective. All the ranks of the launcher's job, or a job of one.
 enum zcoll_status zcoll_comm_world(struct zcoll_comm **out);
@@ -243,6 +517,12 @@ enum zcoll_status zcoll_comm_close(struct zcoll_comm *comm);
 // Frees a communicator without waiting for the other ranks, or does nothing with NULL.
 void zcoll_comm_free(struct zcoll_comm *comm);
 
+// Zeroed pages that are registered once, and that the node's other ranks read directly. A forked child gets a copy.
+enum zcoll_status zcoll_alloc(size_t bytes, void **out);
+
+// Frees what zcoll_alloc() gave, or does nothing with NULL.
+enum zcoll_status zcoll_free(void *memory);
+
 // Sends a message.
 enum zcoll_status zcoll_send(struct zcoll_comm *comm,
                              const void *data,
@@ -250,6 +530,22 @@ enum zcoll_status zcoll_send(struct zcoll_comm *comm,
                              const struct zcoll_type *of,
                              size_t to,
                              uint32_t tag);
+
+enum zcoll_status zcoll_isend(struct zcoll_comm *comm,
+                              const void *data,
+                              size_t count,
+                              const struct zcoll_type *of,
+                              size_t to,
+                              uint32_t tag,
+                              struct zcoll_request **out);
+
+enum zcoll_status zcoll_send_init(struct zcoll_comm *comm,
+                                  const void *data,
+                                  size_t count,
+                                  const struct zcoll_type *of,
+                                  size_t to,
+                                  uint32_t tag,
+                                  struct zcoll_request **out);
 
 // Receives a message that fits the room. `received` may be NULL.
 enum zcoll_status zcoll_recv(struct zcoll_comm *comm,
@@ -259,6 +555,22 @@ enum zcoll_status zcoll_recv(struct zcoll_comm *comm,
                              int64_t from,
                              int64_t tag,
                              struct zcoll_received *received);
+
+enum zcoll_status zcoll_irecv(struct zcoll_comm *comm,
+                              void *room,
+                              size_t room_count,
+                              const struct zcoll_type *room_of,
+                              int64_t from,
+                              int64_t tag,
+                              struct zcoll_request **out);
+
+enum zcoll_status zcoll_recv_init(struct zcoll_comm *comm,
+                                  void *room,
+                                  size_t room_count,
+                                  const struct zcoll_type *room_of,
+                                  int64_t from,
+                                  int64_t tag,
+                                  struct zcoll_request **out);
 
 // A send and a receive at once, with one tag.
 enum zcoll_status zcoll_sendrecv(struct zcoll_comm *comm,
@@ -273,11 +585,62 @@ enum zcoll_status zcoll_sendrecv(struct zcoll_comm *comm,
                                  uint32_t tag,
                                  struct zcoll_received *received);
 
-// Zeroed pages that are registered once, and that the node's other ranks read directly. A forked child gets a copy.
-enum zcoll_status zcoll_alloc(size_t bytes, void **out);
+enum zcoll_status zcoll_isendrecv(struct zcoll_comm *comm,
+                                  const void *data,
+                                  size_t count,
+                                  const struct zcoll_type *of,
+                                  size_t to,
+                                  void *room,
+                                  size_t room_count,
+                                  const struct zcoll_type *room_of,
+                                  int64_t from,
+                                  uint32_t tag,
+                                  struct zcoll_request **out);
 
-// Frees what zcoll_alloc() gave, or does nothing with NULL.
-enum zcoll_status zcoll_free(void *memory);
+enum zcoll_status zcoll_sendrecv_init(struct zcoll_comm *comm,
+                                      const void *data,
+                                      size_t count,
+                                      const struct zcoll_type *of,
+                                      size_t to,
+                                      void *room,
+                                      size_t room_count,
+                                      const struct zcoll_type *room_of,
+                                      int64_t from,
+                                      uint32_t tag,
+                                      struct zcoll_request **out);
+
+// An op from an associative function, on elements of up to 8 KiB whose data lies between 0 and their extent.
+// The function runs only on a thread that is in a call of zcoll's, and cannot make one.
+enum zcoll_status zcoll_op_new(zcoll_op_fn function,
+                               void *context,
+                               const struct zcoll_type *element,
+                               int is_commutative,
+                               zcoll_op *out);
+
+// Frees what zcoll_op_new() gave. Requests that use the op keep it.
+enum zcoll_status zcoll_op_free(zcoll_op op);
+
+// Starts a request that is not running, on the communicator that made it.
+// All ranks start a communicator's collectives in the same order.
+enum zcoll_status zcoll_start(struct zcoll_comm *comm, struct zcoll_request *request);
+
+// Waits for a request, which can then be started again or freed. `received` may be NULL, here and below.
+enum zcoll_status zcoll_wait(struct zcoll_request *request, struct zcoll_received *received);
+
+// Does as zcoll_wait() if that need not wait, and sets `is_over` to whether it did.
+enum zcoll_status zcoll_test(struct zcoll_request *request, int *is_over, struct zcoll_received *received);
+
+// Waits for every request of a list that is not NULL, and returns the first error.
+enum zcoll_status zcoll_wait_all(size_t count, struct zcoll_request *const *requests);
+
+// Waits for one running request of a list, and gives its index, also if it has failed.
+enum zcoll_status zcoll_wait_any(size_t count,
+                                 struct zcoll_request *const *requests,
+                                 int64_t *index,
+                                 struct zcoll_received *received);
+
+// Frees a request, or does nothing with NULL. One that is running is waited for, but an unmatched receive is taken back.
+void zcoll_request_free(struct zcoll_request *request);
 
 // The cause of this thread's last error, and its cure. It is valid until the thread's next error.
 const char *zcoll_last_error(void);
@@ -368,6 +731,61 @@ enum zcoll_status zcoll_pack(const void *typed, size_t count, const struct zcoll
 
 // Unpacks a buffer from the start of `len` bytes.
 enum zcoll_status zcoll_unpack(const void *packed, size_t len, void *typed, size_t count, const struct zcoll_type *of);
+
+// Collective. A window of zeros, with any number of bytes on each rank. Unless `memory` is NULL, it gets the address
+// of this rank's, which may be used directly between two fences while no rank accesses it.
+enum zcoll_status zcoll_window_new(struct zcoll_comm *comm, size_t bytes, void **memory, struct zcoll_window **out);
+
+// Frees a window without waiting for the other ranks, or does nothing with NULL. They can go on reaching its memory.
+void zcoll_window_free(struct zcoll_window *window);
+
+// Copies data into a window.
+enum zcoll_status zcoll_put(struct zcoll_window *window,
+                            const void *data,
+                            size_t count,
+                            const struct zcoll_type *of,
+                            struct zcoll_target target);
+
+// Copies data out of a window.
+enum zcoll_status zcoll_get(struct zcoll_window *window,
+                            void *room,
+                            size_t count,
+                            const struct zcoll_type *of,
+                            struct zcoll_target target);
+
+// Combines data into a window with a built-in op, atomically for each element. Unless `old` is NULL, it gets the
+// elements as they were, in the data's layout. With ZCOLL_OP_NO_OP, `data` may be NULL.
+enum zcoll_status zcoll_accumulate(struct zcoll_window *window,
+                                   const void *data,
+                                   void *old,
+                                   size_t count,
+                                   const struct zcoll_type *of,
+                                   struct zcoll_target target,
+                                   zcoll_op op);
+
+// Stores `desired` if up to 64 bytes of a window are as `expected`, and puts what they were in `old`.
+enum zcoll_status zcoll_compare_and_swap(struct zcoll_window *window,
+                                         const void *expected,
+                                         const void *desired,
+                                         void *old,
+                                         size_t bytes,
+                                         size_t rank,
+                                         size_t offset);
+
+// Waits until this rank's accesses to a rank have taken effect there.
+enum zcoll_status zcoll_flush(struct zcoll_window *window, size_t rank);
+
+// Likewise for every rank.
+enum zcoll_status zcoll_flush_all(struct zcoll_window *window);
+
+// Collective. Every access that any rank made before it has taken effect when it returns.
+enum zcoll_status zcoll_fence(struct zcoll_window *window);
+
+// Takes the lock of a rank's window. It keeps out only other holders.
+enum zcoll_status zcoll_lock(struct zcoll_window *window, size_t rank, int is_exclusive);
+
+// Flushes, and gives the lock up.
+enum zcoll_status zcoll_unlock(struct zcoll_window *window, size_t rank);
 
 #ifdef __cplusplus
 }  // extern "C"

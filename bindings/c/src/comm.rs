@@ -1,25 +1,13 @@
-//! Communicators, and messages between two ranks.
+//! Communicators.
 
 use std::ffi::{c_int, c_void};
 
 use zcoll::{Comm, Result, Settings};
 
 use crate::status::{create, destroy, given, guard, zcoll_status};
-use crate::types::{view, view_mut, zcoll_type};
 
 /// A group of ranks.
 pub struct zcoll_comm(Comm);
-
-/// As a source or a tag, it takes any.
-pub const ZCOLL_ANY: i64 = -1;
-
-/// What a receive got.
-#[repr(C)]
-pub struct zcoll_received {
-    source: usize,
-    tag: u32,
-    bytes: usize,
-}
 
 /// Puts `len` bytes from each rank in `all`, in rank order, and returns 0 if it could.
 pub type zcoll_allgather_fn =
@@ -28,18 +16,6 @@ pub type zcoll_allgather_fn =
 #[inline]
 pub fn inner(comm: Option<&mut zcoll_comm>) -> Result<&mut Comm> {
     Ok(&mut given(comm, "the communicator")?.0)
-}
-
-fn or_any<T: TryFrom<i64>>(number: i64) -> Result<Option<T>> {
-    let refusal = |_| zcoll::Error::Argument(format!("{number} is no rank or tag; give one from 0, or ZCOLL_ANY"));
-    (number != ZCOLL_ANY).then(|| T::try_from(number).map_err(refusal)).transpose()
-}
-
-unsafe fn report(status: zcoll::Status, out: *mut zcoll_received) {
-    if !out.is_null() {
-        // SAFETY: the crate's contract.
-        unsafe { out.write(zcoll_received { source: status.source, tag: status.tag, bytes: status.bytes }) };
-    }
 }
 
 /// Collective. All the ranks of the launcher's job, or a job of one.
@@ -122,63 +98,4 @@ pub unsafe extern "C" fn zcoll_comm_close(comm: *mut zcoll_comm) -> zcoll_status
 pub unsafe extern "C" fn zcoll_comm_free(comm: *mut zcoll_comm) {
     // SAFETY: the crate's contract.
     unsafe { destroy(comm) }
-}
-
-/// Sends a message.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn zcoll_send(
-    comm: Option<&mut zcoll_comm>,
-    data: *const c_void,
-    count: usize,
-    of: Option<&zcoll_type>,
-    to: usize,
-    tag: u32,
-) -> zcoll_status {
-    // SAFETY: the crate's contract.
-    unsafe { guard(|| inner(comm)?.send(view(data, count, of)?, to, tag)) }
-}
-
-/// Receives a message that fits the room. `received` may be NULL.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn zcoll_recv(
-    comm: Option<&mut zcoll_comm>,
-    room: *mut c_void,
-    room_count: usize,
-    room_of: Option<&zcoll_type>,
-    from: i64,
-    tag: i64,
-    received: *mut zcoll_received,
-) -> zcoll_status {
-    // SAFETY: the crate's contract.
-    unsafe {
-        guard(|| {
-            inner(comm)?
-                .recv(view_mut(room, room_count, room_of)?, or_any(from)?, or_any(tag)?)
-                .map(|status| report(status, received))
-        })
-    }
-}
-
-/// A send and a receive at once, with one tag.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn zcoll_sendrecv(
-    comm: Option<&mut zcoll_comm>,
-    data: *const c_void,
-    count: usize,
-    of: Option<&zcoll_type>,
-    to: usize,
-    room: *mut c_void,
-    room_count: usize,
-    room_of: Option<&zcoll_type>,
-    from: i64,
-    tag: u32,
-    received: *mut zcoll_received,
-) -> zcoll_status {
-    // SAFETY: the crate's contract.
-    unsafe {
-        guard(|| {
-            let (data, room) = (view(data, count, of)?, view_mut(room, room_count, room_of)?);
-            inner(comm)?.sendrecv(data, to, room, or_any(from)?, tag).map(|status| report(status, received))
-        })
-    }
 }

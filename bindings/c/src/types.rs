@@ -12,7 +12,7 @@ pub struct zcoll_type(Datatype);
 /// A layout for each rank, all in one buffer.
 pub struct zcoll_parts(pub(crate) Parts);
 
-fn datatype(of: Option<&zcoll_type>) -> Result<&Datatype> {
+pub fn datatype(of: Option<&zcoll_type>) -> Result<&Datatype> {
     Ok(&given(of, "a type")?.0)
 }
 
