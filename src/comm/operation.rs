@@ -118,11 +118,15 @@ fn serve_messages(
         let mut pending = Pending::default();
         loop {
             signal.started().await;
-            let started = messages.start(&group, &mut pending).map_err(|error| signal.finish(Err(error))).ok();
-            if let Some(transfers) = started {
-                let outcome = messages.finish(&group, transfers, Some(&signal)).await;
-                signal.finish(outcome);
-            }
+            let finishing = match messages.start(&group, &mut pending) {
+                Ok(transfers) => messages.finish(&group, transfers, Some(&signal)),
+                Err(error) => {
+                    signal.finish(Err(error));
+                    continue;
+                }
+            };
+            let outcome = finishing.await;
+            signal.finish(outcome);
         }
     }
 }

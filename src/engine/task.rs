@@ -48,7 +48,7 @@ struct Body {
     /// A loop that waits to be started, runs, and gives its outcome. Only the owner drops it.
     future: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
     /// Its place among the unfinished tasks.
-    key: Option<usize>,
+    key: Option<u32>,
 }
 
 impl Signal {
@@ -168,14 +168,14 @@ impl Tasks {
 
     fn enrol(&self, signal: &Arc<Signal>, body: &mut Body) {
         if body.key.is_none() {
-            body.key = Some(self.unfinished.lock().insert(signal.clone()));
+            body.key = Some(self.unfinished.lock().insert(signal.clone()) as u32);
             self.counts[usize::from(signal.is_foreground)].fetch_add(1, SeqCst);
         }
     }
 
     fn retire(&self, signal: &Signal, body: &mut Body) -> Option<Waker> {
         signal.is_over.store(true, Release);
-        self.unfinished.lock().remove(body.key.take()?);
+        self.unfinished.lock().remove(body.key.take()? as usize);
         self.counts[usize::from(signal.is_foreground)].fetch_sub(1, Relaxed);
         self.take_waker(signal)
     }

@@ -218,7 +218,13 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Attribute
             unsafe { (mpi.Allgather)(mine.as_ptr().cast(), len, byte, all.as_mut_ptr().cast(), len, byte, comm) };
         if code == 0 { Ok(all) } else { Err(format!("MPI error {code}")) }
     };
-    let mine = [loaded::has_gpu_runtime().into(), SETUP.settings.is_some().into(), SETUP.mode as u32, SETUP.kinds, SETUP.has_progress.into()];
+    let mine = [
+        loaded::has_gpu_runtime().into(),
+        SETUP.settings.is_some().into(),
+        SETUP.mode as u32,
+        SETUP.kinds,
+        SETUP.has_progress.into(),
+    ];
     let all: Vec<[u32; 5]> =
         bytemuck::pod_collect_to_vec(&allgather(bytemuck::bytes_of(&mine)).or(Err(Reason::NoStart))?);
     if all.iter().any(|theirs| theirs[0] == 1) {

@@ -48,7 +48,12 @@ unsafe fn find<'a>(list: Pointer, len: c_int, is_wanted: impl Fn(&Entry) -> bool
 
 /// Completes requests by `here` if any is zcoll's, and otherwise on the host.
 #[inline]
-pub unsafe fn among(list: Pointer, len: c_int, on_host: impl Fn() -> c_int, here: impl FnOnce(Mixed) -> c_int) -> c_int {
+pub unsafe fn among(
+    list: Pointer,
+    len: c_int,
+    on_host: impl Fn() -> c_int,
+    here: impl FnOnce(Mixed) -> c_int,
+) -> c_int {
     // SAFETY: the program's promises.
     unsafe {
         match find(list, len, |entry| !matches!(entry.phase, Phase::Inactive)) {
@@ -100,7 +105,8 @@ impl Mixed<'_> {
     #[inline]
     unsafe fn retire(&mut self, nth: usize, manner: Manner) -> Option<Handle> {
         let (index, entry) = self.ours.remove(nth);
-        let failed = if let Phase::Done(Some(error)) = &entry.phase { Some(entry.report(self.host, error)) } else { None };
+        let failed =
+            if let Phase::Done(Some(error)) = &entry.phase { Some(entry.report(self.host, error)) } else { None };
         match manner {
             Manner::Peek => {}
             _ if entry.own_comm.is_some() => entry.phase = Phase::Inactive,
@@ -172,7 +178,13 @@ impl Mixed<'_> {
         }
     }
 
-    pub unsafe fn all(mut self, manner: Manner, flag: *mut c_int, statuses: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
+    pub unsafe fn all(
+        mut self,
+        manner: Manner,
+        flag: *mut c_int,
+        statuses: Pointer,
+        on_host: &dyn Fn() -> c_int,
+    ) -> c_int {
         // SAFETY: the program's promises.
         unsafe {
             if !self.ours.iter_mut().all(|(_, entry)| entry.settle(self.host, manner.limit())) {
@@ -199,7 +211,8 @@ impl Mixed<'_> {
         // SAFETY: the program's promises.
         unsafe {
             loop {
-                if let Some(nth) = self.ours.iter_mut().position(|(_, entry)| entry.settle(host, Some(Duration::ZERO))) {
+                if let Some(nth) = self.ours.iter_mut().position(|(_, entry)| entry.settle(host, Some(Duration::ZERO)))
+                {
                     (*index, *flag) = (self.ours[nth].0 as c_int, 1);
                     return self.give(nth, manner, status);
                 }

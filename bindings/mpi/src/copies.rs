@@ -26,8 +26,11 @@ impl Copies {
         writes: bool,
     ) -> Result<Box<Self>> {
         let element = Datatype::from(element);
-        let side = |operand: &Operand| Side(operand.clone(), vec![0; operand.len() / element.size() * element.extent() as usize]);
-        let mut copies = Box::new(Self { input: input.map(side), output: output.map(side), element, writes, held: Vec::new() });
+        let side = |operand: &Operand| {
+            Side(operand.clone(), vec![0; operand.len() / element.size() * element.extent() as usize])
+        };
+        let mut copies =
+            Box::new(Self { input: input.map(side), output: output.map(side), element, writes, held: Vec::new() });
         // SAFETY: the program's promises.
         unsafe { copies.refill(host) }.map(|()| copies)
     }

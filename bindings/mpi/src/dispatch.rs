@@ -20,7 +20,9 @@ type Taken = Result<(&'static str, Result<c_int>), Reason>;
 
 /// Passes on the code with which the host has made `new` out of `parent`.
 pub unsafe fn after_making(code: c_int, making: Making, parent: Handle, new: Pointer) -> c_int {
-    let Some((inside, host)) = (code == 0 && SETUP.mode != Mode::Off).then(Inside::enter).flatten() else { return code };
+    let Some((inside, host)) = (code == 0 && SETUP.mode != Mode::Off).then(Inside::enter).flatten() else {
+        return code;
+    };
     // SAFETY: the program's promises, and the host has stored a handle.
     let outcome = unsafe { comms::adopt(host, making, parent, handle_at(new, 0)) };
     drop(inside);

@@ -62,4 +62,3 @@ impl Drop for Inside {
         IS_INSIDE.set(false);
     }
 }
-

@@ -33,7 +33,8 @@ impl Neighbourhood {
                 ask(|()| (mpi.Graph_neighbors)(comm, rank, len, all.as_mut_ptr()))?;
                 (false, all.clone(), all)
             } else if kind == host.constant("DIST_GRAPH") {
-                let [m, n, _] = ask(|[m, n, weighted]: &mut [c_int; 3]| (mpi.Dist_graph_neighbors_count)(comm, m, n, weighted))?;
+                let [m, n, _] =
+                    ask(|[m, n, weighted]: &mut [c_int; 3]| (mpi.Dist_graph_neighbors_count)(comm, m, n, weighted))?;
                 let [mut from, mut a, mut to, mut b] = [m, m, n, n].map(room);
                 let [sources, a, targets, b] = [&mut from, &mut a, &mut to, &mut b].map(|array| array.as_mut_ptr());
                 ask(|()| (mpi.Dist_graph_neighbors)(comm, m, sources, a, n, targets, b))?;
@@ -47,7 +48,9 @@ impl Neighbourhood {
         }
         // On a short periodic axis both neighbours are one rank. What is sent down arrives from above.
         let edges = |ranks: &[c_int], flip: usize| -> Vec<_> {
-            let edge = |(index, &rank): (usize, &c_int)| Some((rank.try_into().ok()?, u32::from(is_grid) * (index ^ flip) as u32));
+            let edge = |(index, &rank): (usize, &c_int)| {
+                Some((rank.try_into().ok()?, u32::from(is_grid) * (index ^ flip) as u32))
+            };
             ranks.iter().enumerate().filter_map(edge).collect()
         };
         let [sends, receives] = [&to, &from].map(|ranks| ranks.iter().map(|&rank| rank >= 0).collect());

@@ -135,7 +135,9 @@ impl Plan {
                 let input = sides.0.as_ref().and_then(Option::as_ref);
                 let outcome = match self.kind {
                     _ if !self.aliases => self.call(input, output),
-                    Gather | Gatherv | Alltoall | Alltoallv | Alltoallw => self.staged(host, copies, None, Some(output)),
+                    Gather | Gatherv | Alltoall | Alltoallv | Alltoallw => {
+                        self.staged(host, copies, None, Some(output))
+                    }
                     _ => self.staged(host, copies, input, None),
                 };
                 if !matches!(outcome, Err(Error::Overlap | Error::Datatype(_))) {

@@ -77,7 +77,9 @@ pub unsafe fn insert(host: &Host, handle: Option<Handle>, entry: Box<Entry>) -> 
 #[inline]
 pub fn find(handles: impl Iterator<Item = Handle>, mut found: impl FnMut(usize, *mut Entry)) {
     let table = TABLE.lock();
-    handles.enumerate().for_each(|(index, handle)| table.entries.get(&handle).into_iter().for_each(|&it| found(index, it)));
+    handles
+        .enumerate()
+        .for_each(|(index, handle)| table.entries.get(&handle).into_iter().for_each(|&it| found(index, it)));
 }
 
 /// Frees a handle's entry. That of a persistent call stays the program's, to give to the host.

@@ -196,7 +196,9 @@ pub fn print() {
         let _ = write!(rows, "\n  {:<26}{calls:>10}{time:>12.6}{bytes:>16}  {path}", row.name());
     }
     let extra = match SETUP.mode {
-        Mode::Profile => format!(" could_take={:.1}% point_to_point={:.1}%", 100.0 * takeable / run, 100.0 * messages / run),
+        Mode::Profile => {
+            format!(" could_take={:.1}% point_to_point={:.1}%", 100.0 * takeable / run, 100.0 * messages / run)
+        }
         Mode::Verify => format!(" mismatches={}", MISMATCHES.load(Relaxed)),
         _ => String::new(),
     };

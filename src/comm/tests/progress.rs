@@ -49,10 +49,12 @@ fn a_closure_runs_only_on_the_programs_threads() {
 fn with_progress_off_a_call_stands_still() {
     let turn = Barrier::new(2);
     Setup::shm().with("ZCOLL_PROGRESS", "off").run(2, |mut comm| {
+        (comm.rank() == 1).then(|| turn.wait());
         let mut sum = comm.start([vec![1u64; 1 << 21]], |[data]| Ok(Call::allreduce(data, Op::Sum)));
-        assert!(comm.rank() == 0 || sum.wait_timeout(Duration::from_millis(100)) == Ok(None));
+        (comm.rank() == 0).then(|| turn.wait());
+        let stands_still = comm.rank() == 0 || sum.wait_timeout(Duration::from_millis(100)) == Ok(None);
         turn.wait();
-        sum.wait().unwrap();
+        assert!(stands_still && sum.wait().is_ok());
     });
 }
 
@@ -81,7 +83,9 @@ fn requests_can_be_awaited() {
             };
             let (received, sent) = block_on(zip(&mut receive, then_send));
             assert_eq!((received.unwrap().bytes, sent.is_ok(), second.into_buffers()), (800_000, true, [vec![6]]));
-            assert!(receive.into_buffers() == [vec![(rank + 2) % 3; 100_000]] && first.into_buffers() == [[3; 100_000]]);
+            assert!(
+                receive.into_buffers() == [vec![(rank + 2) % 3; 100_000]] && first.into_buffers() == [[3; 100_000]]
+            );
         });
     }
 }

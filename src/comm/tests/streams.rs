@@ -65,7 +65,7 @@ fn elements_that_straddle_packets_are_reduced_whole() {
 #[test]
 fn a_send_that_is_abandoned_within_a_packet_leaves_the_connection_usable() {
     let abandoned = Barrier::new(2);
-    Setup::tcp().run(2, |mut world| {
+    Setup::tcp().with("ZCOLL_PROGRESS", "off").run(2, |mut world| {
         let (mut comm, mut data) = (world.dup().unwrap(), vec![world.rank() as u8 + 1; 64 << 20]);
         if comm.rank() == 0 {
             let abandon = std::panic::AssertUnwindSafe(|| {

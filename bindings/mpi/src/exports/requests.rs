@@ -19,20 +19,20 @@ export!("", Request_get_status_all(n: c_int, list: Pointer, flag: *mut c_int, st
     among(list, n, on_host, |mixed| mixed.all(Peek, flag, statuses, &on_host)));
 
 export!("", Waitany(n: c_int, list: Pointer, index: *mut c_int, status: Pointer), on_host =>
-    among(list, n, on_host, |mixed| {
-        let (test, flag) = (mixed.host.mpi.Testany, &mut 0 as *mut c_int);
-        mixed.any(Wait, (index, flag), status, &|| test(n, list, index, flag, status))
-    }));
+among(list, n, on_host, |mixed| {
+    let (test, flag) = (mixed.host.mpi.Testany, &mut 0 as *mut c_int);
+    mixed.any(Wait, (index, flag), status, &|| test(n, list, index, flag, status))
+}));
 export!("", Testany(n: c_int, list: Pointer, index: *mut c_int, flag: *mut c_int, status: Pointer), on_host =>
     among(list, n, on_host, |mixed| mixed.any(Test, (index, flag), status, &on_host)));
 export!("", Request_get_status_any(n: c_int, list: Pointer, index: *mut c_int, flag: *mut c_int, status: Pointer), on_host =>
     among(list, n, on_host, |mixed| mixed.any(Peek, (index, flag), status, &on_host)));
 
 export!("", Waitsome(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>
-    among(list, n, on_host, |mixed| {
-        let test = mixed.host.mpi.Testsome;
-        mixed.some(Wait, (count, indices), statuses, &|| test(n, list, count, indices, statuses))
-    }));
+among(list, n, on_host, |mixed| {
+    let test = mixed.host.mpi.Testsome;
+    mixed.some(Wait, (count, indices), statuses, &|| test(n, list, count, indices, statuses))
+}));
 export!("", Testsome(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>
     among(list, n, on_host, |mixed| mixed.some(Test, (count, indices), statuses, &on_host)));
 export!("", Request_get_status_some(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>

@@ -34,7 +34,8 @@ impl<'a> Case<'a> {
     fn new(world: &'a mut Comm, kind: Kind, count: usize) -> Result<Self> {
         let (rank, size) = (world.rank(), world.size());
         let face = Datatype::of::<f64>().vector(count / ROW, ROW, 2 * ROW as isize)?;
-        let halo = Neighbours::separate(&[((rank + 1) % size, 0, face.clone())], &[((rank + size - 1) % size, 0, face)])?;
+        let halo =
+            Neighbours::separate(&[((rank + 1) % size, 0, face.clone())], &[((rank + size - 1) % size, 0, face)])?;
         let len = if kind == Kind::Halo { 2 * count } else { count };
         let request = world.prepare([vec![0.0; len], vec![0.0; len]], |[input, output]| {
             Ok(match kind {
@@ -103,12 +104,17 @@ impl<'a> Case<'a> {
 
 pub fn main(world: &mut Comm, csv: bool) -> Result<()> {
     nix::sys::prctl::set_timerslack(1)?;
-    let mut out: Box<dyn Write> = if world.rank() == 0 { Box::new(std::io::stdout()) } else { Box::new(std::io::sink()) };
+    let mut out: Box<dyn Write> =
+        if world.rank() == 0 { Box::new(std::io::stdout()) } else { Box::new(std::io::sink()) };
     if csv {
         writeln!(out, "call,bytes,call_ns,hidden,with_computing")?;
     } else {
         writeln!(out, "ranks: {}, over {}. Every result is checked.", world.size(), world.fabric().name())?;
-        writeln!(out, "{:<12}{:>10}{:>12}{:>19}{:>24}", "call", "bytes", "call us", "hidden by a pause", "with computing, x sum")?;
+        writeln!(
+            out,
+            "{:<12}{:>10}{:>12}{:>19}{:>24}",
+            "call", "bytes", "call us", "hidden by a pause", "with computing, x sum"
+        )?;
     }
     for (kind, name) in [(Kind::Allreduce, "allreduce"), (Kind::Bcast, "bcast"), (Kind::Halo, "halo")] {
         for bytes in SIZES {
