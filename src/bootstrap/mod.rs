@@ -56,7 +56,11 @@ fn is_several(name: &str) -> bool {
 
 fn launcher() -> Option<Launcher> {
     let set = |name| variable(name).is_some();
+    // `zcoll run` offers both ways to meet. A launcher within it, such as torchrun, sets a place of its own.
+    let place = ["RANK", "WORLD_SIZE"].map(|name| variable(name).unwrap_or_default());
+    let is_ours = variable("PMI_ZCOLL_PLACE") == Some(place.join(" ")) && !set("TORCHELASTIC_RUN_ID");
     let found = [
+        (Launcher::Pmi, is_ours && set("PMI_FD")),
         (Launcher::Rendezvous, set("RANK") && set("MASTER_ADDR") && is_several("WORLD_SIZE")),
         (Launcher::Pmi, set("PMI_FD")),
         (Launcher::Pmix, set("PMIX_NAMESPACE") && set("PMIX_RANK")),

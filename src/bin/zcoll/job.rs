@@ -34,7 +34,13 @@ impl Ranks {
         let mut command: Vec<OsString> = std::env::args_os().collect();
         command[0] = std::env::current_exe().context("cannot find this program's own file")?.into();
         command.insert(2, "--started".into());
-        run::main(&run::Args { ranks: self.count.unwrap_or(default), keep_going: false, command })
+        run::main(&run::Args {
+            ranks: self.count.unwrap_or(default),
+            keep_going: false,
+            unbound: false,
+            label: false,
+            command,
+        })
     }
 
     /// Whether the ranks are a launcher's, and not this command's own.

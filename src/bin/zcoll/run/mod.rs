@@ -1,10 +1,12 @@
 //! `zcoll run`: starts ranks on this host, serves them PMI-1, and ends them together.
 
 mod binding;
+mod labels;
 mod pmi;
 mod rank;
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -25,12 +27,18 @@ const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The number of ranks
-    #[arg(short = 'n', long, value_name = "N", value_parser = rank_count)]
+    /// The number of ranks. `-np` works too
+    #[arg(short = 'n', long, alias = "np", value_name = "N", value_parser = rank_count)]
     pub ranks: usize,
     /// Let the other ranks go on when one fails
     #[arg(long)]
     pub keep_going: bool,
+    /// Leave every rank free to run on any CPU
+    #[arg(long)]
+    pub unbound: bool,
+    /// Put its rank in front of each line of a rank's output
+    #[arg(long)]
+    pub label: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
@@ -42,16 +50,36 @@ pub fn rank_count(text: &str) -> Result<usize> {
     Ok(count)
 }
 
+/// The command line, with `mpirun`'s `-np` among the options of `run` spelled as a long option.
+pub fn with_np_spelled_out(mut line: Vec<OsString>) -> Vec<OsString> {
+    if line.get(1).is_some_and(|command| command == "run") {
+        let mut options =
+            line[2..].iter_mut().take_while(|word| *word != "--" && word.as_encoded_bytes().starts_with(b"-"));
+        if let Some(word) = options.find(|word| *word == "-np") {
+            *word = "--np".into();
+        }
+    }
+    line
+}
+
+/// A port for PyTorch's store: one that is free now, or without a network, PyTorch's usual one.
+fn master_port() -> u16 {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|free| free.local_addr()).map_or(29500, |free| free.port())
+}
+
 pub fn main(args: &Args) -> Result<ExitCode> {
     // With SIGTTIN blocked, reading the terminal from the background fails and does not stop the job.
     let watched =
         SigSet::from_iter([Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT]);
     (watched | Signal::SIGTTIN).thread_block()?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let (mut labels, port) = (labels::Labels::default(), master_port());
     let (mut server, mut ranks) = (pmi::Server::default(), Vec::new());
     for (rank, cpus) in binding::shares(args.ranks)?.into_iter().enumerate() {
-        let started = server.add_rank().and_then(|socket| Rank::start(args, rank, socket, cpus));
+        let cpus = cpus.filter(|_| !args.unbound);
+        let started = server.add_rank().and_then(|socket| Rank::start(args, rank, socket, cpus, port));
         ranks.push(started.with_context(|| format!("cannot start {} as rank {rank}", args.command[0].display()))?);
+        ranks[rank].output().map_or(Ok(()), |output| labels.add(rank, output))?;
     }
 
     let mut status = 0;

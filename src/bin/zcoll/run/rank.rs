@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -18,14 +18,30 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn start(args: &super::Args, rank: usize, socket: UnixStream, cpus: Option<CpuSet>) -> io::Result<Self> {
+    pub fn start(
+        args: &super::Args,
+        rank: usize,
+        socket: UnixStream,
+        cpus: Option<CpuSet>,
+        port: u16,
+    ) -> io::Result<Self> {
         let mut command = Command::new(&args.command[0]);
         command.args(&args.command[1..]).process_group(0);
         for (name, value) in [("PMI_RANK", rank), ("PMI_SIZE", args.ranks), ("PMI_FD", socket.as_raw_fd() as usize)] {
             command.env(name, value.to_string());
         }
-        // These would be an outer launcher's, and they outrank PMI.
-        command.env_remove("RANK").env_remove("WORLD_SIZE");
+        // These are for PyTorch. zcoll goes by PMI for as long as they match the last.
+        for (name, value) in [("RANK", rank), ("WORLD_SIZE", args.ranks)] {
+            command.env(name, value.to_string()).env(format!("LOCAL_{name}"), value.to_string());
+        }
+        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+        command.env("PMI_ZCOLL_PLACE", format!("{rank} {}", args.ranks));
+        command.env_remove("TORCHELASTIC_RUN_ID").env_remove("TORCHELASTIC_USE_AGENT_STORE");
+        if args.label {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+            // Python would hold its lines back, now that they go to a pipe.
+            command.env("PYTHONUNBUFFERED", "1");
+        }
         // Only the foreground process group may read a terminal, so that input is passed on.
         command.stdin(match (rank, io::stdin().is_terminal()) {
             (0, true) => Stdio::piped(),
@@ -44,6 +60,11 @@ impl Rank {
             std::thread::spawn(move || io::copy(&mut io::stdin(), &mut input));
         }
         Ok(Self { child, running: true })
+    }
+
+    /// Its standard output and error, if they are to be labelled.
+    pub fn output(&mut self) -> Option<(ChildStdout, ChildStderr)> {
+        self.child.stdout.take().zip(self.child.stderr.take())
     }
 
     fn id(&self) -> Pid {
