@@ -3,8 +3,17 @@
 /// The result of a zcoll call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+/// What went wrong. Match on its [`kind`](Self::kind), and show its text.
+///
+/// ```
+/// use zcoll::{Comm, ErrorKind};
+///
+/// let error = Comm::world()?.bcast(&mut 1u8, 99).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Argument);
+/// assert!(error.is_refusal() && format!("{error:?}").starts_with("Argument: the root is 99"));
+/// # Ok::<(), zcoll::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The arguments of a datatype constructor describe no type, or one past zcoll's limits.
@@ -71,15 +80,79 @@ pub enum Error {
     /// A rank waited for longer than `ZCOLL_TIMEOUT`.
     #[error("{0}")]
     Timeout(String),
-
     /// The communicator was failed by an error on another rank, or by a call that was abandoned.
     #[error("the communicator has failed: {0}")]
     Failed(String),
 }
 
+macro_rules! kinds {
+    ($($kind:ident),*) => {
+        /// The variant of an [`Error`], without its contents.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum ErrorKind {
+            $(#[doc = concat!("See [`Error::", stringify!($kind), "`].")] $kind,)*
+        }
+
+        impl Error {
+            /// Which kind of error it is.
+            pub fn kind(&self) -> ErrorKind {
+                match self {
+                    $(Self::$kind { .. } => ErrorKind::$kind,)*
+                }
+            }
+        }
+    };
+}
+
+kinds!(
+    Datatype,
+    Notation,
+    OutOfBounds,
+    Overlap,
+    Argument,
+    Setting,
+    Startup,
+    Device,
+    Offload,
+    System,
+    RankLost,
+    Mismatch,
+    Timeout,
+    Failed
+);
+
+/// This is what `fn main() -> zcoll::Result<()>` prints.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
 const LACK_OF_VERBS: &str = "the nodes have no RC verbs between them";
 
 impl Error {
+    /// Whether an argument was refused, so that nothing was sent and the communicator is still usable.
+    pub fn is_refusal(&self) -> bool {
+        use ErrorKind::*;
+        matches!(self.kind(), Datatype | Notation | OutOfBounds | Overlap | Argument)
+    }
+
+    /// The rank of the job that has died or left, for [`RankLost`](Self::RankLost).
+    pub fn lost_rank(&self) -> Option<usize> {
+        if let Self::RankLost { rank, .. } = *self { Some(rank) } else { None }
+    }
+
+    /// The line and column of the fault, for [`Notation`](Self::Notation).
+    pub fn position(&self) -> Option<(usize, usize)> {
+        if let Self::Notation { line, column, .. } = *self { Some((line, column)) } else { None }
+    }
+
+    /// The bytes that the layout covers and the length of its buffer, for [`OutOfBounds`](Self::OutOfBounds).
+    pub fn bounds(&self) -> Option<(std::ops::Range<i128>, usize)> {
+        if let Self::OutOfBounds { low, high, len } = *self { Some((low..high, len)) } else { None }
+    }
+
     pub(crate) fn lack_of_verbs(why: String) -> Self {
         Self::Device(format!("{LACK_OF_VERBS}: {why}"))
     }

@@ -23,7 +23,9 @@
 //! |---|---|
 //! | run collectives and send messages | [`Comm`] |
 //! | overlap them with computation | [`scope`], [`Request`] |
-//! | describe a buffer | [`Datatype`], [`Parts`], [`Neighbours`], [`element!`] |
+//! | describe a buffer | [`Datatype`], [`Parts`], [`Element`](trait@Element), or any `ndarray` array with that feature |
+//! | find neighbours and exchange halos | [`Grid`], [`Halo`], [`Neighbours`] |
+//! | choose settings in code | [`Settings`], [`Comm::world_with`] |
 //! | allocate memory that is always zero-copy | [`Buffer`] |
 //! | read and write other ranks' memory | [`Window`] |
 //! | pack, unpack and reduce locally | [`SendConvertor`], [`RecvConvertor`], [`ReduceConvertor`], [`copy`], [`reduce`] |
@@ -44,6 +46,7 @@ mod descriptors;
 mod engine;
 mod error;
 mod fork;
+mod grid;
 mod isa;
 mod layout;
 mod memory;
@@ -58,6 +61,20 @@ mod window;
 pub use bytemuck::Pod;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
+/// ```
+/// #[derive(Clone, Copy, zcoll::Element)]
+/// struct Tagged<T>(T, u8);
+///
+/// zcoll::Comm::world()?.bcast(&mut [Tagged(0.5f64, 1); 10], 0)?;
+/// assert_eq!([zcoll::Datatype::of::<Tagged<f64>>(), zcoll::Datatype::of::<Tagged<u16>>()].map(|each| each.size()), [9, 3]);
+/// # Ok::<(), zcoll::Error>(())
+/// ```
+///
+/// ```compile_fail
+/// #[derive(Clone, Copy, zcoll::Element)]
+/// enum Phase { Solid, Liquid }
+/// ```
+pub use zcoll_derive::Element;
 
 pub use crate::bootstrap::launched;
 // For the command alone, and no promise to programs.
@@ -73,16 +90,17 @@ pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;
 pub use crate::datatype::{
     Bool, Contents, Datatype, Distribution, Element, Located, Order, PairValue, Parts, PartsView, PartsViewMut,
-    Primitive, View, ViewMut, field_of,
+    Primitive, View, ViewMut, datatype_once, field_of,
 };
 pub use crate::engine::{Fabric, Idle};
-pub use crate::error::{Error, Result};
+pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::grid::{Grid, Halo};
 pub use crate::isa::kernels;
 pub use crate::layout::{Cursor, Layout, Run};
 pub use crate::memory::Buffer;
 pub use crate::offload::{ProviderInfo, providers};
 pub use crate::op::{Op, UserOp};
-pub use crate::settings::{Setting, Settings};
+pub use crate::settings::{Family, Offloading, Setting, Settings, Transport};
 pub use crate::sge::{Flattener, Path, Sge};
 pub use crate::transport::verbs::{Device, Gid, Port, devices};
 pub use crate::window::{Lock, Target, Window};

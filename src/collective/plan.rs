@@ -7,6 +7,7 @@ use crate::datatype::signature::{ANY, Signature, compatible};
 use crate::engine::{Group, Kind, Summary};
 use crate::error::{Error, Result, refuse};
 use crate::offload::Lease;
+use crate::op::mean::{Divider, divider_for};
 use crate::op::{Op, Reducer};
 
 pub(crate) struct Plan {
@@ -16,9 +17,13 @@ pub(crate) struct Plan {
     pub(super) output: Operand,
     pub(super) op: Option<Op>,
     pub lease: Option<Arc<Lease>>,
-    /// This and the last two are set by `check`.
+    /// This, the next and the last two are set by `check`.
     pub(super) reducer: Option<Reducer>,
+    /// A mean runs as a sum, which this then divides.
+    divider: Option<Divider>,
     pub(super) root: usize,
+    /// Whether the root is whichever rank makes this call.
+    is_rooted_here: bool,
     pub(super) summary: Summary,
     /// The fingerprint that messages carry, other than those of parts with their own.
     pub(super) signature: u64,
@@ -27,7 +32,24 @@ pub(crate) struct Plan {
 impl Plan {
     #[inline(always)]
     pub fn new(kind: Kind, input: Option<Operand>, output: Operand, op: Option<Op>, root: usize) -> Self {
-        Self { kind, input, output, op, lease: None, reducer: None, root, summary: Summary::default(), signature: ANY }
+        Self {
+            kind,
+            input,
+            output,
+            op,
+            lease: None,
+            reducer: None,
+            divider: None,
+            root,
+            is_rooted_here: false,
+            summary: Summary::default(),
+            signature: ANY,
+        }
+    }
+
+    #[inline(always)]
+    pub fn rooted_here(self) -> Self {
+        Self { is_rooted_here: true, ..self }
     }
 
     #[inline]
@@ -53,6 +75,13 @@ impl Plan {
     #[inline(always)]
     fn check_arguments(&mut self, group: &Group) -> Result<()> {
         use Kind::*;
+        if self.is_rooted_here {
+            self.root = group.rank;
+        }
+        if let Some(Op::Mean) = self.op {
+            let output = (self.kind != Reduce || group.rank == self.root).then_some(&self.output.message);
+            (self.divider, self.op) = (Some(divider_for(&self.input().message, output)?), Some(Op::Sum));
+        }
         if let Some(op) = &self.op {
             if self.kind != Reduce || group.rank == self.root {
                 self.output.message.check_backing()?;
@@ -114,10 +143,25 @@ impl Plan {
             .as_ref()
             .zip(self.reducer.as_ref())
             .filter(|_| kind != Barrier)
-            .map(|(op, reducer)| (op.code(), reducer.unit));
+            .map(|(op, reducer)| (self.divider.map_or(op, |_| &Op::Mean).code(), reducer.unit));
         self.summary = Summary::new(kind, rooted.then_some(self.root), op, bytes, agreed, counts);
         self.signature = signature;
         Ok(())
+    }
+
+    /// Completes the output of a call that has run.
+    #[inline(always)]
+    pub(super) fn conclude(&self, group: &Group) {
+        let Some(divide) = self.divider else { return };
+        let ranks = match self.kind {
+            Kind::Reduce if group.rank != self.root => 0,
+            Kind::Scan => group.rank + 1,
+            Kind::Exscan => group.rank,
+            _ => group.size(),
+        };
+        if ranks > 1 {
+            divide(self.output.region(), ranks);
+        }
     }
 
     /// Makes a checked barrier one that meets only others of this kind.

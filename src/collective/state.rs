@@ -85,6 +85,7 @@ impl State {
             Rest::Nothing => Ok(()),
             rest => self.wait_for(group, plan, rest),
         }
+        .map(|()| plan.conclude(group))
     }
 
     #[inline(never)]
@@ -105,6 +106,7 @@ impl State {
             Rest::Route(stamp) => self.take_route(group, plan, stamp).await,
             Rest::Failure(error) => Err(group.fail_transfer(*error).await),
         }
+        .map(|()| plan.conclude(group))
     }
 
     /// Each of the commonest kinds has its own copy of the code, from which the compiler drops what is for the others.

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use super::messages::Messages;
 use super::{Comm, NeighbourRanks, Neighbours, Status};
 use crate::collective::{Operand, Plan};
-use crate::datatype::{PartsView, PartsViewMut, View, ViewMut};
+use crate::datatype::{Element, Parts, PartsView, PartsViewMut, View, ViewMut};
 use crate::engine::Kind;
 use crate::error::{Error, Result};
 use crate::op::Op;
@@ -55,6 +55,11 @@ fn across(kind: Kind, input: Operand, output: Operand, op: Option<Op>, root: usi
     Work::Collective(Plan::new(kind, Some(input), output, op, root))
 }
 
+#[inline(always)]
+fn exchanging(messages: Result<Messages>) -> Work {
+    messages.map_or_else(Work::Refused, Work::Messages)
+}
+
 macro_rules! calls {
     ($($(#[$doc:meta])* fn $name:ident$(<$generic:ident: $bound:ident>)?($($argument:ident: $type:ty),*) $(-> $status:ident)? $work:block)*) => {
         impl<'a> Call<'a> {$(
@@ -95,6 +100,18 @@ calls! {
     /// ```
     fn bcast(data: impl Into<ViewMut<'a>>, root: usize) {
         in_place(Kind::Bcast, write(data), None, root)
+    }
+
+    /// The root's side of a [`bcast`](Self::bcast), which needs only a shared borrow. The other ranks call `bcast`.
+    ///
+    /// ```
+    /// let mut world = zcoll::Comm::world()?;
+    /// let mut name = [0u8; 5];
+    /// if world.rank() == 0 { world.bcast_from(b"input") } else { world.bcast(&mut name, 0) }?;
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    fn bcast_from(data: impl Into<View<'a>>) {
+        Work::Collective(Plan::new(Kind::Bcast, None, read(data), None, 0).rooted_here())
     }
 
     /// Combines every rank's data, element by element, in place. All ranks get the same bits.
@@ -221,7 +238,7 @@ calls! {
         across(Kind::Alltoallv, input.into(), output.into(), None, 0)
     }
 
-    /// The same as [`alltoallv`](Self::alltoallv), since [`Parts`](crate::Parts) may each have their own type.
+    /// The same as [`alltoallv`](Self::alltoallv), since [`Parts`] may each have their own type.
     fn alltoallw(input: PartsView<'a>, output: PartsViewMut<'a>) {
         Call::alltoallv(input, output).work
     }
@@ -253,17 +270,27 @@ calls! {
 
     /// Sends some parts of a buffer and receives others, as the pattern says.
     fn exchange<T: Pod>(pattern: &Neighbours, buffer: &'a mut [T]) {
-        pattern.bind(buffer).map_or_else(Work::Refused, Work::Messages)
+        exchanging(pattern.bind(buffer, Parts::view, Parts::view_mut))
     }
 
     /// [`exchange`](Self::exchange) that only reads the grid, and receives into another buffer. Started in a
     /// [`scope`](crate::scope), it leaves the grid free to be read meanwhile.
     fn exchange_into<T: Pod>(pattern: &Neighbours, grid: &'a [T], ghosts: &'a mut [T]) {
-        pattern.bind_apart(grid, ghosts).map_or_else(Work::Refused, Work::Messages)
+        exchanging(pattern.bind_apart(|parts| parts.view(grid), |parts| parts.view_mut(ghosts)))
+    }
+
+    /// [`exchange`](Self::exchange) of any [`Element`]s, such as structs with padding.
+    fn exchange_elements<T: Element>(pattern: &Neighbours, buffer: &'a mut [T]) {
+        exchanging(pattern.bind(buffer, Parts::view_elements, Parts::view_elements_mut))
+    }
+
+    /// [`exchange_into`](Self::exchange_into) of any [`Element`]s, such as structs with padding.
+    fn exchange_elements_into<T: Element>(pattern: &Neighbours, grid: &'a [T], ghosts: &'a mut [T]) {
+        exchanging(pattern.bind_apart(|parts| parts.view_elements(grid), |parts| parts.view_elements_mut(ghosts)))
     }
 
     /// [`exchange_into`](Self::exchange_into) whose layouts may differ from call to call: a part for each neighbour.
     fn neighbour_alltoallw(ranks: &NeighbourRanks, input: PartsView<'a>, output: PartsViewMut<'a>) {
-        ranks.bind(input, output).map_or_else(Work::Refused, Work::Messages)
+        exchanging(ranks.bind(input, output))
     }
 }

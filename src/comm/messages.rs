@@ -4,8 +4,9 @@ use std::borrow::Borrow;
 
 use super::NeighbourRanks;
 use crate::collective::Operand;
+use crate::datatype::Element;
 use crate::engine::{Group, Pending, Signal, Transfers, Wait, Waiting};
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result};
 use crate::memory::Access;
 use crate::p2p::{Payload, Receipt, Tag};
 
@@ -19,6 +20,14 @@ pub struct Status {
     pub tag: u32,
     /// The bytes received, which may be fewer than there was room for.
     pub bytes: usize,
+}
+
+impl Status {
+    /// How many whole `T`s were received.
+    pub fn count<T: Element>(&self) -> usize {
+        let (datatype, each) = T::describe();
+        self.bytes.checked_div(datatype.size() * each).unwrap_or(0)
+    }
 }
 
 impl From<Receipt> for Status {
@@ -76,9 +85,7 @@ impl<O: Borrow<Operand>> Messages<O> {
             Self::Neighbours { edges, .. } => edges.sends().iter().chain(edges.receives()).map(|edge| edge.0).max(),
         };
         match highest {
-            Some(rank) if rank >= group.size() => {
-                refuse!(Argument, "there is no rank {rank}; the ranks are 0 to {}", group.size() - 1)
-            }
+            Some(rank) if rank >= group.size() => Err(no_rank(rank, group)),
             _ => Ok(()),
         }
     }
@@ -129,6 +136,11 @@ impl<O: Borrow<Operand>> Messages<O> {
         let receipt = receipt.filter(|_| matches!(self, Self::Tagged { .. }));
         Ok(receipt.map(|receipt| Receipt { peer: group.rank_of(receipt.peer), ..receipt }).unwrap_or_default())
     }
+}
+
+#[cold]
+pub(super) fn no_rank(rank: usize, group: &Group) -> Error {
+    Error::Argument(format!("there is no rank {rank}; the ranks are 0 to {}", group.size() - 1))
 }
 
 fn exchange<'a>(

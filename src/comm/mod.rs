@@ -5,6 +5,7 @@ mod embedding;
 mod messages;
 mod neighbours;
 mod operation;
+mod probe;
 mod provider;
 mod queue;
 mod recovery;
@@ -12,10 +13,12 @@ mod request;
 mod scope;
 #[cfg(test)]
 mod tests;
+mod values;
 mod waiting;
 mod world;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::call::Call;
 use self::call::Work;
@@ -99,6 +102,27 @@ impl Comm {
         self.group.engine.nodes[self.group.engine.rank] as usize
     }
 
+    /// This rank's place, from 0, among the ranks of this communicator that are on its [`node`](Self::node).
+    pub fn local_rank(&self) -> usize {
+        self.on_this_node(self.rank())
+    }
+
+    /// How many ranks of this communicator are on this rank's [`node`](Self::node).
+    pub fn local_size(&self) -> usize {
+        self.on_this_node(self.size())
+    }
+
+    fn on_this_node(&self, below: usize) -> usize {
+        let nodes = self.group.members[..below].iter().map(|&rank| self.group.engine.nodes[rank as usize] as usize);
+        nodes.filter(|&node| node == self.node()).count()
+    }
+
+    /// Sets how long this rank's calls on this communicator wait for another rank before they fail it. It takes the
+    /// place of `ZCOLL_TIMEOUT`, and `None` is no limit. Communicators and windows made from this one start with it.
+    pub fn set_timeout(&self, limit: Option<Duration>) {
+        self.group.set_timeout(limit);
+    }
+
     /// How this rank reaches other nodes.
     pub fn fabric(&self) -> &Fabric {
         &self.group.engine.fabric
@@ -166,13 +190,22 @@ impl Comm {
     /// # Ok::<(), zcoll::Error>(())
     /// ```
     pub fn split(&mut self, colour: u64, key: i64) -> Result<Self> {
-        let mut all = vec![[0; 2]; self.size()];
-        let standing =
-            self.reserve(colour, View::from(&[colour as i64, key]).into(), ViewMut::from(&mut all).into())?;
-        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][0] == colour as i64).collect();
-        ranks.sort_by_key(|&rank| all[rank][1]);
+        Ok(self.split_some(Some(colour), key)?.expect("a rank with a colour has a communicator"))
+    }
+
+    /// [`split`](Self::split), which a rank that gives `None` stays out of, as with `MPI_UNDEFINED`.
+    pub fn split_some(&mut self, colour: Option<u64>, key: i64) -> Result<Option<Self>> {
+        let own = [colour.is_some().into(), colour.unwrap_or(0) as i64, key];
+        let mut all = vec![[0; 3]; self.size()];
+        let standing = self.reserve(own[1] as u64, View::from(&own).into(), ViewMut::from(&mut all).into())?;
+        if colour.is_none() {
+            self.group.engine.health.close(&standing);
+            return Ok(None);
+        }
+        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
+        ranks.sort_by_key(|&rank| all[rank][2]);
         let members = ranks.into_iter().map(|rank| self.group.members[rank]).collect();
-        Self::new(Group::new(self.group.engine.clone(), standing, members), self.chosen.clone()).with_provider()
+        Self::new(self.group.child(standing, members), self.chosen.clone()).with_provider().map(Some)
     }
 
     /// Collectively makes a communicator of the same ranks, whose calls and messages are its own.
@@ -182,7 +215,7 @@ impl Comm {
 
     pub(crate) fn dup_plainly(&mut self) -> Result<Self> {
         let standing = self.reserve(0, Operand::default(), Operand::default())?;
-        let group = Group::new(self.group.engine.clone(), standing, self.group.members.clone());
+        let group = self.group.child(standing, self.group.members.clone());
         Ok(Self::on(self.topology.clone(), group, self.chosen.clone()))
     }
 

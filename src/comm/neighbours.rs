@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use bytemuck::Pod;
-
 use super::messages::Messages;
 use crate::collective::Operand;
 use crate::datatype::{Datatype, Parts, PartsView, PartsViewMut};
@@ -95,17 +93,46 @@ impl Neighbours {
     }
 
     /// The caller keeps the buffer exclusively borrowed for as long as the messages are used.
-    pub(super) fn bind<T: Pod>(&self, buffer: &mut [T]) -> Result<Messages> {
+    #[inline]
+    pub(super) fn bind<T>(
+        &self,
+        buffer: &mut [T],
+        view: impl for<'a> FnOnce(&Parts, &'a [T]) -> Result<PartsView<'a>>,
+        view_mut: impl for<'a> FnOnce(&Parts, &'a mut [T]) -> Result<PartsViewMut<'a>>,
+    ) -> Result<Messages> {
         if !self.are_disjoint {
             refuse!(Argument, "the pattern is for two buffers; call exchange_into, or make it with Neighbours::new");
         }
-        let mut sends = Operand::from(self.sends.view(buffer)?);
+        let mut sends = Operand::from(view(&self.sends, buffer)?);
         // The gaps of what is sent are being written meanwhile.
         sends.message.region.keep_out_of_gaps();
-        Ok(Messages::Neighbours { edges: self.ranks.clone(), sends, receives: self.receives.view_mut(buffer)?.into() })
+        Ok(Messages::Neighbours {
+            edges: self.ranks.clone(),
+            sends,
+            receives: view_mut(&self.receives, buffer)?.into(),
+        })
     }
 
-    pub(super) fn bind_apart<T: Pod>(&self, grid: &[T], ghosts: &mut [T]) -> Result<Messages> {
-        self.ranks.bind(self.sends.view(grid)?, self.receives.view_mut(ghosts)?)
+    #[inline]
+    pub(super) fn bind_apart<'a>(
+        &self,
+        view: impl FnOnce(&Parts) -> Result<PartsView<'a>>,
+        view_mut: impl FnOnce(&Parts) -> Result<PartsViewMut<'a>>,
+    ) -> Result<Messages> {
+        self.ranks.bind(view(&self.sends)?, view_mut(&self.receives)?)
+    }
+
+    /// The exchange with offset 0 at `origin`. It reads no gaps.
+    ///
+    /// # Safety
+    /// The pattern is from [`new`](Self::new). For `'a`, nothing writes what it sends, or uses what it receives.
+    #[cfg(feature = "ndarray")]
+    pub(crate) unsafe fn call_at<'a>(&self, origin: *mut u8) -> Result<super::Call<'a>> {
+        // SAFETY: the caller's promise, and the gaps are ruled out next.
+        let (mut input, mut output) =
+            unsafe { (self.sends.view_raw(origin.cast())?, self.receives.view_raw_mut(origin.cast())?) };
+        input.0.message.region.keep_out_of_gaps();
+        output.0.message.region.keep_out_of_gaps();
+        Ok(super::Call::neighbour_alltoallw(&self.ranks, input, output))
     }
 }

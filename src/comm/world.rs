@@ -28,8 +28,7 @@ extern "C" fn close_at_exit() {
 }
 
 /// The origin and its first duplicate. That one is made over the launcher's exchange, which opens no connection.
-fn join() -> Result<[Comm; 2]> {
-    let settings = Settings::from_env()?;
+fn join(settings: Settings) -> Result<[Comm; 2]> {
     let mut job = Launch::find(&settings)?;
     let origin = Comm::start_rank(&mut job, settings, &verbs::open_all)?;
     let (group, chosen) = (&origin.group, origin.chosen.clone());
@@ -48,11 +47,36 @@ impl Comm {
     /// `--mpi=pmix`, and the variables that torchrun sets. The call is collective. A later call
     /// gives another communicator of the same ranks.
     pub fn world() -> Result<Self> {
+        Self::world_from(None)
+    }
+
+    /// [`world`](Self::world) with settings from the program. Only the process's first call can choose them.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let settings = zcoll::Settings::from_env()?.with_timeout(Some(Duration::from_secs(300)))?;
+    /// let world = zcoll::Comm::world_with(settings)?;
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    pub fn world_with(settings: Settings) -> Result<Self> {
+        Self::world_from(Some(settings))
+    }
+
+    fn world_from(settings: Option<Settings>) -> Result<Self> {
         let mut kept = ORIGIN.lock();
         if let Some(origin) = &mut *kept {
-            return origin.as_mut().map_err(|error| error.clone())?.dup();
+            let origin = origin.as_mut().map_err(|error| error.clone())?;
+            if let Some(name) = settings.and_then(|wanted| wanted.first_difference(&origin.group.engine.settings)) {
+                refuse!(
+                    Setting,
+                    "the job has started already, with another {name}; give the settings to the first call"
+                );
+            }
+            return origin.dup();
         }
-        let [origin, first] = join().inspect_err(|error| *kept = Some(Err(error.clone())))?;
+        let joined = settings.map_or_else(Settings::from_env, Ok).and_then(join);
+        let [origin, first] = joined.inspect_err(|error| *kept = Some(Err(error.clone())))?;
         *kept = Some(Ok(origin));
         first.with_provider()
     }

@@ -1,17 +1,20 @@
 //! Rust types that can be sent as they are.
 
+use std::any::TypeId;
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use num_complex::Complex;
+use parking_lot::RwLock;
 
 use super::{Datatype, Primitive};
 
 /// A type whose slices are messages with no further description.
 ///
 /// Numbers, complex numbers, [`Bool`], [`Located`] and arrays of them are elements.
-/// [`element!`](crate::element) makes a struct one, padding or not.
+/// [`#[derive(Element)]`](derive@crate::Element) or [`element!`](crate::element) makes a struct one, padding or not.
 ///
 /// # Safety
 /// `describe` must name each byte of the type that is not padding, once, with an extent that makes
@@ -155,6 +158,25 @@ pub fn field_of<S, F: Element>(_select: fn(&S) -> *const F) -> Datatype {
     Datatype::of::<F>()
 }
 
+/// The datatype of a generic struct, which is made once for each of its instances.
+#[doc(hidden)]
+pub fn datatype_once<F: FnOnce() -> Datatype + 'static>(make: F) -> &'static Datatype {
+    static MADE: RwLock<BTreeMap<TypeId, &Datatype>> = RwLock::new(BTreeMap::new());
+    // No other code can name the type of the closure, so none can plant a datatype for it.
+    let key = TypeId::of::<F>();
+    let known = MADE.read().get(&key).copied();
+    known.unwrap_or_else(|| {
+        let made = make();
+        MADE.write().entry(key).or_insert_with(|| Box::leak(Box::new(made)))
+    })
+}
+
+/// An element whose bits are all zero.
+pub(crate) fn zeroed<T: Element>() -> T {
+    // SAFETY: any bits are a valid element.
+    unsafe { std::mem::zeroed() }
+}
+
 /// Makes a struct an [`Element`]. List every field; their order here is their order in the stream.
 /// Padding is neither read nor written.
 ///
@@ -185,23 +207,32 @@ pub fn field_of<S, F: Element>(_select: fn(&S) -> *const F) -> Datatype {
 /// ```
 #[macro_export]
 macro_rules! element {
-    ($type:ident { $($field:ident),+ $(,)? }) => {
-        // SAFETY: the pattern below compiles only if each field is listed once, and `field_of`
-        // only if each is an element.
+    ($type:ident { $($field:tt),+ $(,)? }) => {
+        // SAFETY: `@fields` names every field once.
         unsafe impl $crate::Element for $type {
             fn describe() -> (&'static $crate::Datatype, usize) {
-                static DATATYPE: ::std::sync::LazyLock<$crate::Datatype> = ::std::sync::LazyLock::new(|| {
-                    let _ = |$type { $($field: _),+ }: $type| ();
-                    // A union would pass the pattern, but not this.
-                    let _ = |whole: $type| $type { ..whole };
-                    let types = [$($crate::field_of(|whole: &$type| &raw const whole.$field)),+];
-                    let offsets = [$(::std::mem::offset_of!($type, $field) as isize),+];
-                    $crate::Datatype::structure(&offsets.map(|_| 1), &offsets, &types)
-                        .and_then(|fields| fields.resized(0, ::std::mem::size_of::<$type>() as isize))
-                        .expect("a struct's bounds fit in an isize")
-                });
-                (&DATATYPE, 1)
+                static DATATYPE: ::std::sync::OnceLock<$crate::Datatype> = ::std::sync::OnceLock::new();
+                (DATATYPE.get_or_init(|| $crate::element!(@fields $($field)+)), 1)
             }
         }
     };
+    (@generic [$($parameters:tt)*] [$type:ty] [$($bounds:tt)*] $($field:tt)+) => {
+        // SAFETY: `@fields` names every field once.
+        unsafe impl $($parameters)* $crate::Element for $type $($bounds)* {
+            fn describe() -> (&'static $crate::Datatype, usize) {
+                ($crate::datatype_once(|| $crate::element!(@fields $($field)+)), 1)
+            }
+        }
+    };
+    (@fields $($field:tt)+) => {{
+        // The pattern compiles only if each field is listed once, and `field_of` only if each is an element.
+        let _ = |Self { $($field: _),+ }: Self| ();
+        // A union would pass the pattern, but not this.
+        let _ = |whole: Self| Self { ..whole };
+        let types = [$($crate::field_of(|whole: &Self| &raw const whole.$field)),+];
+        let offsets = [$(::std::mem::offset_of!(Self, $field) as isize),+];
+        $crate::Datatype::structure(&offsets.map(|_| 1), &offsets, &types)
+            .and_then(|fields| fields.resized(0, ::std::mem::size_of::<Self>() as isize))
+            .expect("a struct's bounds fit in an isize")
+    }};
 }

@@ -1,5 +1,7 @@
 //! Datatypes as the user builds them, and views that bind them to buffers.
 
+#[cfg(feature = "ndarray")]
+pub(crate) mod arrays;
 pub(crate) mod backing;
 mod bounds;
 mod compile;
@@ -9,11 +11,13 @@ mod element;
 mod encoding;
 mod form;
 mod notation;
+mod padded;
 mod parts;
 mod primitive;
 mod raw;
 mod region;
 pub(crate) mod signature;
+mod strided;
 mod view;
 
 use std::sync::{Arc, OnceLock};
@@ -23,7 +27,8 @@ use parking_lot::Mutex;
 use self::bounds::Facts;
 pub(crate) use self::bounds::Makeup;
 pub use self::contents::{Contents, Distribution, Order};
-pub use self::element::{Bool, Element, Located, PairValue, field_of};
+pub(crate) use self::element::zeroed;
+pub use self::element::{Bool, Element, Located, PairValue, datatype_once, field_of};
 pub use self::parts::{Parts, PartsView, PartsViewMut};
 pub use self::primitive::Primitive;
 pub(crate) use self::region::{Region, SHORTEST_STREAMED};

@@ -18,6 +18,11 @@ pub(crate) fn compatible(a: u64, b: u64) -> bool {
     a == b || a == ANY || b == ANY
 }
 
+/// The only primitive of a stream with this fingerprint.
+pub(crate) fn only_primitive(fingerprint: u64) -> Option<Primitive> {
+    Primitive::ALL.get(fingerprint as u8 as usize).copied().filter(|_| fingerprint & UNIFORM != 0)
+}
+
 /// Whether a shorter stream may be the start of a longer one. Only streams of one primitive each
 /// can be told apart.
 pub(crate) fn begins(shorter: u64, longer: u64) -> bool {
@@ -99,9 +104,9 @@ impl Signature {
 
     /// Words for a stream of `bytes` bytes that had this fingerprint.
     pub fn describe(fingerprint: u64, bytes: usize) -> String {
-        match Primitive::ALL.get(fingerprint as u8 as usize) {
+        match only_primitive(fingerprint) {
             _ if fingerprint == ANY => format!("{bytes} bytes"),
-            Some(primitive) if fingerprint & UNIFORM != 0 => format!("{} {primitive}", bytes / primitive.size()),
+            Some(primitive) => format!("{} {primitive}", bytes / primitive.size()),
             _ => format!("{bytes} bytes of mixed primitives (signature {fingerprint:x})"),
         }
     }

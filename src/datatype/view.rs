@@ -36,7 +36,7 @@ impl Message {
     /// # Safety
     /// The caller keeps the slice borrowed for as long as the message is used.
     #[inline(always)]
-    unsafe fn of_slice<T: Element>(slice: *const [T]) -> Self {
+    pub(super) unsafe fn of_slice<T: Element>(slice: *const [T]) -> Self {
         let (datatype, each) = T::describe();
         let count = if size_of::<T>() == 0 { 0 } else { slice.len() * each };
         let layout = if datatype.is_dense() {
@@ -82,7 +82,8 @@ impl Binding {
 /// Data to send: a borrowed buffer and its layout.
 ///
 /// A reference to an [`Element`], or to a slice, `Vec` or [`Buffer`](crate::Buffer) of them,
-/// converts into the contiguous view. [`Datatype::view`] makes any other.
+/// converts into the contiguous view. With the feature `ndarray`, so does any array or view of one, whatever its
+/// strides. [`Datatype::view`] makes any other.
 #[derive(Clone)]
 pub struct View<'a> {
     pub(crate) message: Message,
@@ -105,11 +106,13 @@ impl View<'_> {
 impl ViewMut<'_> {
     #[inline(always)]
     pub(super) fn new(message: Message) -> Result<Self> {
-        if message.region.layout().overlaps()? {
-            Err(Error::Overlap)
-        } else {
-            Ok(Self { message, borrow: PhantomData })
-        }
+        if message.region.layout().overlaps()? { Err(Error::Overlap) } else { Ok(Self::disjoint(message)) }
+    }
+
+    /// For a layout that is known to name no byte twice.
+    #[inline(always)]
+    pub(super) fn disjoint(message: Message) -> Self {
+        Self { message, borrow: PhantomData }
     }
 }
 

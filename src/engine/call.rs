@@ -175,7 +175,7 @@ impl History {
         let theirs = calls.find(|call| {
             let has_root = call.root < 1 << 20 || call.root == NO_ROOT;
             usize::from(call.kind) < KINDS.len()
-                && (call.op < 16 || call.op == NO_OP)
+                && (call.op <= Op::Mean.code() || call.op == NO_OP)
                 && has_root
                 && call.bytes < 1 << 44
         });

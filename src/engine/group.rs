@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use super::{Engine, Standing, Summary};
 use crate::error::{Error, Result, warn};
@@ -16,6 +19,8 @@ pub(crate) struct Group {
     /// The job's rank of each of the communicator's.
     pub members: Arc<[u32]>,
     pub(super) standing: Arc<Standing>,
+    /// The program's own limit, in place of the setting's.
+    pub(super) timeout: Mutex<Option<Option<Duration>>>,
 }
 
 impl Group {
@@ -27,7 +32,18 @@ impl Group {
         let rank =
             members.iter().position(|&member| member as usize == engine.rank).expect("a rank is in its own group");
         engine.health.set_members(&standing, members.clone());
-        Self { engine, rank, members, standing }
+        Self { engine, rank, members, standing, timeout: Mutex::new(None) }
+    }
+
+    /// A group made from this one, whose timeout it takes.
+    pub fn child(&self, standing: Arc<Standing>, members: Arc<[u32]>) -> Self {
+        let child = Self::new(self.engine.clone(), standing, members);
+        *child.timeout.lock() = *self.timeout.lock();
+        child
+    }
+
+    pub fn set_timeout(&self, limit: Option<Duration>) {
+        *self.timeout.lock() = Some(limit);
     }
 
     /// Opens the context of a communicator made from this one. Its ranks work it out alike, with no exchange.

@@ -149,7 +149,9 @@ impl Group {
     fn mind_the_time(&self, stall: &mut Stall, awaited: Option<usize>, waiting: Waiting) -> Result<()> {
         let (engine, history) = (&self.engine, &self.standing.history);
         let warning = engine.settings.warn_after.filter(|_| !stall.has_warned);
-        let Some(due) = warning.into_iter().chain(engine.settings.timeout).min() else { return Ok(()) };
+        let own = *self.timeout.lock();
+        let timeout = own.unwrap_or(engine.settings.timeout);
+        let Some(due) = warning.into_iter().chain(timeout).min() else { return Ok(()) };
         let calls_roll = waiting == Waiting::Collective && self.size() <= ROLL_CALL;
         if stall.waited < due {
             if calls_roll && stall.waited + NEARLY >= due {
@@ -164,9 +166,9 @@ impl Group {
             (Waiting::In(call), _) => call.to_owned(),
             (_, call) => format!("collective {}, {},", history.len(), call.unwrap_or_default()),
         };
-        let is_timeout = engine.settings.timeout == Some(due);
+        let (is_timeout, limit) = (timeout == Some(due), own.map_or("ZCOLL_TIMEOUT", |_| "the communicator's timeout"));
         stall.has_warned = true;
-        engine.report_wait(&call, &ranks, due, is_timeout).map_err(|error| self.fail(error))
+        engine.report_wait(&call, &ranks, due, is_timeout, limit).map_err(|error| self.fail(error))
     }
 
     /// Fails the communicator over a message from another call, which had this stamp. The sender
@@ -193,13 +195,20 @@ impl Group {
 
 impl super::Engine {
     /// Gives the warning for a long wait, or the error.
-    pub(super) fn report_wait(&self, call: &str, ranks: &[usize], waited: Duration, is_timeout: bool) -> Result<()> {
+    pub(super) fn report_wait(
+        &self,
+        call: &str,
+        ranks: &[usize],
+        waited: Duration,
+        is_timeout: bool,
+        limit: &str,
+    ) -> Result<()> {
         let waited = humantime::format_duration(waited);
         let text = format!("rank {} has waited {waited} in {call} for {}", self.rank, name_ranks(ranks));
         if is_timeout {
-            return Err(Error::Timeout(format!("{text}; see what they are doing, or raise ZCOLL_TIMEOUT")));
+            return Err(Error::Timeout(format!("{text}; see what they are doing, or raise {limit}")));
         }
-        warn(format_args!("{text}, and goes on waiting; ZCOLL_TIMEOUT would make this an error"));
+        warn(format_args!("{text}, and goes on waiting; {limit} can make this an error"));
         Ok(())
     }
 }

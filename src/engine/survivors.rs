@@ -140,7 +140,7 @@ impl Group {
             let timeout = engine.settings.timeout.filter(|&limit| start.elapsed() > limit);
             let waited = timeout.or(warning.take_if(|limit| start.elapsed() > *limit))?;
             let awaited: Vec<_> = agreement.awaited().map(|place| self.job_rank(place)).collect();
-            engine.report_wait("shrink", &awaited, waited, timeout.is_some()).err().map(Err)
+            engine.report_wait("shrink", &awaited, waited, timeout.is_some(), "ZCOLL_TIMEOUT").err().map(Err)
         };
         let stays = engine.drive(true, None, look).expect("there is no time limit")?;
         let Some(standing) = shrinking.standing.take_if(|_| stays[self.rank]) else {

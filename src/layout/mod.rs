@@ -7,6 +7,7 @@ mod cursor;
 mod display;
 mod normalise;
 mod overlap;
+mod padding;
 
 use std::sync::{Arc, OnceLock};
 

@@ -79,7 +79,7 @@ impl Layout {
         }
     }
 
-    fn sorted_runs(&self) -> Vec<Run> {
+    pub(super) fn sorted_runs(&self) -> Vec<Run> {
         let mut runs = Vec::with_capacity(self.runs());
         self.cursor().each(|run| {
             runs.push(run);

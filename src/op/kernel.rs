@@ -114,6 +114,6 @@ pub(super) fn select(op: &Op, primitive: Primitive, isa: Isa) -> Option<Kernel> 
         Op::BitXor => bitwise!(BitXor),
         Op::MinLoc => located!(Loc<false>),
         Op::MaxLoc => located!(Loc<true>),
-        Op::User(_) | Op::Replace | Op::NoOp => return None,
+        Op::User(_) | Op::Replace | Op::NoOp | Op::Mean => return None,
     })
 }

@@ -2,6 +2,7 @@
 
 mod fused;
 mod kernel;
+pub(crate) mod mean;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -52,10 +53,12 @@ pub enum Op {
     Replace,
     /// The element that is there, for accumulates and local operations. No collective takes it.
     NoOp,
+    /// On floats and complex numbers, in collectives: the sum, divided by the number of ranks that went into it.
+    Mean,
 }
 
 /// The names of the ops by their codes. The codes travel between ranks, so they never change.
-const NAMES: [&str; 16] = [
+const NAMES: [&str; 17] = [
     "sum",
     "product",
     "min",
@@ -72,6 +75,7 @@ const NAMES: [&str; 16] = [
     "an ordered closure",
     "replace",
     "no-op",
+    "mean",
 ];
 
 impl Op {
@@ -93,6 +97,7 @@ impl Op {
             Self::User(user) => 13 - u8::from(user.inner().commutative),
             Self::Replace => 14,
             Self::NoOp => 15,
+            Self::Mean => 16,
         }
     }
 
@@ -116,6 +121,7 @@ impl Op {
         match self {
             Self::User(user) => user.inner().signature == Signature::of(primitive),
             Self::Replace | Self::NoOp => true,
+            Self::Mean => mean::divider(primitive).is_some(),
             _ => kernel::select(self, primitive, Isa::Portable).is_some(),
         }
     }
@@ -128,6 +134,9 @@ impl Op {
             (Self::User(user), _) => (user.inner().unit_for(message)?, Function::User(user.clone())),
             (Self::Replace | Self::NoOp, _) => {
                 refuse!(Argument, "{self} is for accumulates, and is no reduction; use bcast")
+            }
+            (Self::Mean, _) => {
+                refuse!(Argument, "mean is for collectives, which know how many ranks to divide by; use sum")
             }
             (_, Makeup::Nothing) => return Ok(Reducer::default()),
             (op, Makeup::Only(primitive)) => match kernel::select(op, primitive, Isa::best()) {

@@ -67,6 +67,12 @@ impl Endpoint {
         handle
     }
 
+    /// The first message that is waiting for such a receive, and its fingerprint.
+    pub fn probe(&self, wanted: &Envelope) -> Option<(Receipt, u64)> {
+        let Unexpected { peer, header, .. } = self.table.matcher.peek(wanted)?;
+        Some((Receipt { peer: *peer, tag: header.tag, len: header.len as usize }, header.signature))
+    }
+
     /// Starts to write or read a peer's memory, on verbs, with no part for the peer to play.
     pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Handle {
         let Self { wire, table, .. } = self;

@@ -99,6 +99,13 @@ impl Matcher {
         None
     }
 
+    /// The message that [`post`](Self::post) would give, which stays where it is.
+    pub fn peek(&self, wanted: &Envelope) -> Option<&Unexpected> {
+        let pattern = Pattern::of(wanted);
+        let later = || self.more_unexpected.get(&self.takers.range(pattern.entries()).next()?.1);
+        self.unexpected.iter().find(|early| pattern.takes(early.peer, &early.header)).or_else(later)
+    }
+
     fn remove_later(&mut self, serial: u64) -> Option<Unexpected> {
         let early = self.more_unexpected.remove(&serial)?;
         Pattern::taking(early.peer, &early.header)
@@ -196,6 +203,7 @@ mod tests {
                 let wanted = Envelope { peer: (rng.u8(..9) > 0).then_some(peer), context, tag, signature: 0 };
                 let found = messages.iter().position(|(peer, header)| fits(&wanted, *peer, header));
                 let expected = found.map(|index| messages.remove(index).1.source);
+                assert_eq!(matcher.peek(&wanted).map(|early| early.header.source), expected);
                 assert_eq!(matcher.post(&wanted, id).map(|early| early.header.source), expected);
                 receives.extend(found.is_none().then_some((wanted, id)));
             } else if rng.u8(..50) == 0 && !receives.is_empty() {

@@ -1,45 +1,20 @@
 //! The `ZCOLL_*` variables. One table gives each its name, default and help.
 
 mod tuning;
+mod typed;
 mod values;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+pub use self::typed::{Family, Offloading, Transport};
 pub(crate) use self::values::Named;
 use self::values::*;
 use crate::error::{Error, Result, warn};
 
 /// How many settings have to agree between ranks.
 pub(crate) const SHARED: usize = 13;
-
-/// How ranks reach each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Transport {
-    Auto,
-    Shm,
-    Verbs,
-    Tcp,
-}
-
-/// Which offload provider is asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Offloading {
-    Auto,
-    Off,
-    Ucc,
-    Multicast,
-}
-
-/// A family of algorithms between nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Family {
-    Auto,
-    Latency,
-    Bandwidth,
-    Ring,
-}
 
 /// One setting and its value, for display.
 #[derive(Clone, Debug)]
@@ -57,7 +32,7 @@ pub struct Setting {
 
 macro_rules! settings {
     ($($field:ident: $type:ty = $name:literal, $default:literal, $parse:expr, $help:literal;)*) => {
-        /// The settings of one rank.
+        /// The settings of one rank: the `ZCOLL_*` variables, and what the `with_` methods put in their place.
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(pub(crate) $field: $type,)*
@@ -121,8 +96,8 @@ settings! {
         "The ports to listen on, such as `40000-40999`";
     job_key: Option<String> = "ZCOLL_JOB_KEY", "auto", or_auto(text),
         "A secret shared by the ranks, for launchers that cannot pass one";
-    startup_timeout: usize = "ZCOLL_STARTUP_TIMEOUT", "300", number(1..=1 << 20),
-        "Seconds to wait for the other ranks to connect";
+    startup_timeout: Duration = "ZCOLL_STARTUP_TIMEOUT", "300", limited_time,
+        "How long to wait for the other ranks to connect: `300`, `300s` or `5m`";
     warn_after: Option<Duration> = "ZCOLL_WARN_AFTER", "60s", time,
         "A wait this long gets one warning, with the call and the ranks waited for";
     timeout: Option<Duration> = "ZCOLL_TIMEOUT", "off", time,
@@ -236,14 +211,24 @@ impl Settings {
         self.progress
     }
 
+    /// `ZCOLL_STARTUP_TIMEOUT`, if it has been set.
+    pub fn startup_timeout(&self) -> Option<Duration> {
+        self.given.contains_key("ZCOLL_STARTUP_TIMEOUT").then_some(self.startup_timeout)
+    }
+
     /// Makes start-up fail on every rank where it would use TCP between nodes. All ranks have to ask for it.
     pub fn without_tcp(self) -> Self {
         Self { forbids_tcp: true, ..self }
     }
 
+    /// The name of a setting that the two were not given alike.
+    pub(crate) fn first_difference(&self, other: &Self) -> Option<&'static str> {
+        TABLE.iter().map(|row| row.0).find(|name| self.given.get(name) != other.given.get(name))
+    }
+
     /// How long start-up waits for another rank.
     pub(crate) fn patience(&self) -> Duration {
-        Duration::from_secs(self.startup_timeout as u64).min(self.timeout.unwrap_or(Duration::MAX))
+        self.startup_timeout.min(self.timeout.unwrap_or(Duration::MAX))
     }
 
     /// The settings that decide algorithms, which must therefore be the same on every rank.

@@ -58,6 +58,11 @@ pub fn time(value: &str) -> Parsed<Option<Duration>> {
     parsed.map(|time| Some(time).filter(|time| !time.is_zero())).ok_or("off, or a time such as 30, 30s or 5m".into())
 }
 
+pub fn limited_time(value: &str) -> Parsed<Duration> {
+    let limited = time(value).ok().flatten().filter(|time| time.as_secs() <= 1 << 20);
+    limited.ok_or("a time such as 30, 30s or 5m, of at most 12 days".into())
+}
+
 /// A device, or one port of it.
 #[derive(Clone, Debug)]
 pub(crate) struct Named(String, Option<u8>);

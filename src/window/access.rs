@@ -72,6 +72,7 @@ impl Terms {
             (GET, ..) => (Some(Update::Keep), 1),
             (SWAP, ..) if self.len <= WIDEST_SWAP => (None, self.len.max(1)),
             (SWAP, ..) => refuse!(Argument, "compare_and_swap takes elements of up to {WIDEST_SWAP} bytes; use a lock"),
+            (code, ..) if code == Op::Mean.code() => refuse!(Argument, "mean is for collectives; accumulate with sum"),
             (_, None, _) => refuse!(Argument, "a closure cannot travel to a target; accumulate with a built-in op"),
             (_, Some(op), Some((primitive, _))) => (Some(Update::new(&op, message)?), primitive.size()),
             _ if self.len == 0 => (Some(Update::Keep), 1),

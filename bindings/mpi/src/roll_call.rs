@@ -16,9 +16,8 @@ use crate::{Inside, comms, say};
 const ANSWER: u64 = 0x007a_636f_6c6c;
 
 fn patience(size: c_int) -> Duration {
-    let list = SETUP.settings.iter().flat_map(zcoll::Settings::list);
-    let mut given = list.filter(|setting| setting.name == "ZCOLL_STARTUP_TIMEOUT" && setting.value != setting.default);
-    Duration::from_secs(given.find_map(|setting| setting.value.parse().ok()).unwrap_or(10 + size as u64 / 100))
+    let given = SETUP.settings.iter().find_map(zcoll::Settings::startup_timeout);
+    given.unwrap_or(Duration::from_secs(10 + size as u64 / 100))
 }
 
 /// Whether all ranks answer in time.

@@ -1,5 +1,6 @@
 //! Whole jobs with a thread for each rank, on every transport. Verbs runs on the strict mock.
 
+mod arrays;
 mod boards;
 mod chaos;
 mod cluster;
@@ -16,6 +17,7 @@ mod requests;
 mod sharp;
 mod soundness;
 mod streams;
+mod values;
 mod verbs;
 mod windows;
 
