@@ -8,7 +8,7 @@ use zcoll::Result;
 
 use crate::call::{Call, Form};
 use crate::comms::{self, Attached, Making, Place};
-use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at};
+use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at, zcoll_host_is_open_mpi};
 use crate::mode::{Mode, SETUP};
 use crate::plan::Plan;
 use crate::requests::{self, Entry, Phase};
@@ -143,7 +143,8 @@ pub unsafe fn start(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c
     result.unwrap_or_else(|error| fail(host, call, Form::Started, error))
 }
 
-/// The handle is that of the host's own persistent call, since Open MPI's Fortran layer writes into what it stands for.
+/// On Open MPI the handle is that of the host's own persistent call, since the Fortran layer writes into what it stands
+/// for. MPICH gets another, since its `MPI_Waitall` hangs on a persistent collective that has never been started.
 pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
     let Some((inside, host)) = Inside::enter() else { return on_host() };
     // SAFETY: as for `run`.
@@ -152,7 +153,11 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
             let attached = comms::find(host, call.comm)?;
             let plan = plan_for_background(host, call, &attached.place, out)?;
             let made = entry(host, &plan, attached, Form::Persistent).and_then(|entry| match on_host() {
-                0 => requests::insert(host, Some(handle_at(out, 0)), entry).map(|_| 0),
+                0 if zcoll_host_is_open_mpi != 0 => requests::insert(host, Some(handle_at(out, 0)), entry).map(|_| 0),
+                0 => {
+                    (host.mpi.Request_free)(out);
+                    requests::insert(host, None, entry).map(|handle| set_handle_at(out, 0, handle)).map(|()| 0)
+                }
                 code => Ok(code),
             });
             Ok((attached.state.comm.fabric().name(), made))

@@ -17,7 +17,7 @@ type Callback = extern "C" fn() -> c_int;
 type Constants = HashMap<String, isize>;
 
 unsafe extern "C" {
-    safe static zcoll_host_is_open_mpi: c_int;
+    pub safe static zcoll_host_is_open_mpi: c_int;
     safe static zcoll_host_handle_size: c_int;
     pub safe static zcoll_host_status_size: c_int;
     pub safe static zcoll_host_status_error: c_int;
