@@ -1,205 +1,147 @@
-//! A Python array as a typed buffer. Its elements, in C order of the view, are the message.
+//! A call's input or output. An array's elements, in C order of the view, are the message.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::ffi::CStr;
+use std::ops::Range;
 use std::ptr::{null, null_mut, with_exposed_provenance, with_exposed_provenance_mut};
 
-use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::ffi;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
 use zcoll::{Datatype, Parts, PartsView, PartsViewMut, View, ViewMut};
 
-use crate::dlpack;
 use crate::errors::exception;
+use crate::export::{self, Loan};
 
-/// An array as its exporter describes it.
-pub struct Strided {
-    pub address: usize,
-    /// In zcoll's notation.
-    pub element: String,
-    pub shape: Vec<usize>,
-    pub strides: Vec<isize>,
-    pub is_writable: bool,
-}
-
-/// Keeps the memory where it is.
-enum Loan {
-    Buffer(Box<ffi::Py_buffer>),
-    Capsule(#[allow(dead_code)] Py<PyAny>),
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if let Self::Buffer(buffer) = self {
-            // SAFETY: the buffer was filled in, and a loan cannot leave the thread that holds the GIL.
-            unsafe { ffi::PyBuffer_Release(&mut **buffer) };
-        }
-    }
+enum Source {
+    Nothing,
+    Lent(#[allow(dead_code)] Loan),
+    /// An input that may share memory with the output, and the room for its copy.
+    Copied(Box<Array>, #[allow(dead_code)] Vec<u8>),
+    /// A tuple: its arrays, one after another.
+    Joined(Vec<Array>),
+    /// A list: an array for each rank.
+    Parts(Vec<Array>, Parts),
 }
 
 pub struct Array {
     address: usize,
-    element: Datatype,
     datatype: Datatype,
-    is_writable: bool,
-    _loan: Loan,
-}
-
-/// A thread forgets the layouts that it has compiled when they are this many.
-const REMEMBERED: usize = 256;
-
-type Layouts = HashMap<(String, Vec<usize>, Vec<isize>), [Datatype; 2]>;
-
-thread_local! {
-    static LAYOUTS: RefCell<Layouts> = RefCell::default();
-    /// The notation for each format and item size of the buffer protocol.
-    static ELEMENTS: RefCell<HashMap<(Vec<u8>, isize), String>> = RefCell::default();
-}
-
-fn from_buffer(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
-    let mut buffer = Box::new(ffi::Py_buffer::new());
-    // SAFETY: an exporter that succeeds gives a format, and a length and a stride for each axis.
-    unsafe {
-        if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_RECORDS_RO) != 0 {
-            return Err(PyErr::fetch(object.py()));
-        }
-        let list = |start: *mut isize| (0..buffer.ndim as usize).map(move |axis| *start.add(axis));
-        let shape: Vec<_> = list(buffer.shape).map(|len| len as usize).collect();
-        let strides = match buffer.strides.is_null() {
-            false => list(buffer.strides).collect(),
-            true => (1..=shape.len())
-                .map(|axis| shape[axis..].iter().product::<usize>() as isize * buffer.itemsize)
-                .collect(),
-        };
-        let format = if buffer.format.is_null() { c"B" } else { CStr::from_ptr(buffer.format) };
-        let (key, address, is_writable) =
-            ((format.to_bytes().to_vec(), buffer.itemsize), buffer.buf.expose_provenance(), buffer.readonly == 0);
-        let loan = Loan::Buffer(buffer);
-        let element = match ELEMENTS.with_borrow(|known| known.get(&key).cloned()) {
-            Some(element) => element,
-            None => {
-                let element: String =
-                    object.py().import("zcoll._dtypes")?.call_method1("element_of", (object,))?.extract()?;
-                ELEMENTS.with_borrow_mut(|known| known.insert(key, element.clone()));
-                element
-            }
-        };
-        Ok((Strided { address, element, shape, strides, is_writable }, loan))
-    }
-}
-
-/// The type of an element, and that of the whole view.
-fn compile(key: &(String, Vec<usize>, Vec<isize>)) -> zcoll::Result<[Datatype; 2]> {
-    let element: Datatype = key.0.parse()?;
-    let whole = key
-        .1
-        .iter()
-        .zip(&key.2)
-        .rev()
-        .try_fold(element.clone(), |inner, (&len, &stride)| inner.hvector(len, 1, stride))?;
-    Ok([element, whole])
+    source: Source,
 }
 
 impl Array {
-    pub fn new(object: &Bound<PyAny>) -> PyResult<Self> {
-        // SAFETY: it takes any object.
-        let (strided, loan) = if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
-            from_buffer(object)?
-        } else if object.hasattr("__dlpack__")? {
-            dlpack::read(object).map(|(strided, capsule)| (strided, Loan::Capsule(capsule.unbind())))?
-        } else {
-            let kind = object.get_type().name()?;
-            return Err(PyTypeError::new_err(format!(
-                "zcoll takes a buffer or a DLPack array, not {kind}; try numpy.asarray"
-            )));
-        };
-        let key = (strided.element, strided.shape, strided.strides);
-        let types = LAYOUTS.with_borrow_mut(|known| {
-            if let Some(types) = known.get(&key) {
-                return Ok(types.clone());
+    pub fn output(object: &Bound<PyAny>) -> PyResult<Self> {
+        Self::new(object, None)
+    }
+
+    /// It is safe to read while `output` is written, once [`refresh`](Self::refresh) has been called.
+    pub fn input(object: &Bound<PyAny>, output: &Self) -> PyResult<Self> {
+        Self::new(object, Some(output))
+    }
+
+    pub fn nothing() -> Self {
+        Self { address: 0, datatype: Datatype::of::<u8>(), source: Source::Nothing }
+    }
+
+    fn new(object: &Bound<PyAny>, output: Option<&Self>) -> PyResult<Self> {
+        if object.is_none() {
+            return Ok(Self::nothing());
+        }
+        if object.is_exact_instance_of::<PyList>() || object.is_exact_instance_of::<PyTuple>() {
+            let each: Vec<_> = object.try_iter()?.map(|object| Self::new(&object?, output)).collect::<PyResult<_>>()?;
+            let (types, addresses): (Vec<_>, Vec<_>) =
+                each.iter().map(|array| (array.datatype.clone(), array.address as isize)).unzip();
+            let counts: Vec<_> = each.iter().map(Self::count).collect();
+            return match object.is_exact_instance_of::<PyList>() {
+                true => Parts::new(&types, &counts, &addresses)
+                    .map(|parts| Self { source: Source::Parts(each, parts), ..Self::nothing() }),
+                false => Datatype::structure(&counts, &addresses, &types).map(|datatype| Self {
+                    address: 0,
+                    datatype,
+                    source: Source::Joined(each),
+                }),
             }
-            if known.len() == REMEMBERED {
-                known.clear();
-            }
-            compile(&key).inspect(|types| drop(known.insert(key, types.clone())))
-        });
-        let [element, datatype] = types.map_err(exception)?;
-        Ok(Self { address: strided.address, element, datatype, is_writable: strided.is_writable, _loan: loan })
-    }
-
-    pub fn view(&self) -> PyResult<View<'_>> {
-        // SAFETY: the loan keeps the memory. As in any call that releases the GIL, other threads have to leave it alone.
-        unsafe { self.datatype.view_raw(with_exposed_provenance(self.address), 1) }.map_err(exception)
-    }
-
-    pub fn view_mut(&self) -> PyResult<ViewMut<'_>> {
-        self.check_writable()?;
-        self.view_as_root()
-    }
-
-    /// For a call that takes an output, and on this rank only reads it.
-    pub fn view_as_root(&self) -> PyResult<ViewMut<'_>> {
-        // SAFETY: as for `view`.
-        unsafe { self.datatype.view_raw_mut(with_exposed_provenance_mut(self.address), 1) }.map_err(exception)
-    }
-
-    fn check_writable(&self) -> PyResult<()> {
-        if self.is_writable {
-            Ok(())
-        } else {
-            Err(PyValueError::new_err("the array is read-only, and cannot be an output; give a copy"))
+            .map_err(exception);
+        }
+        let (strided, loan) = export::read(object)?;
+        let array = Self { address: strided.address, datatype: strided.datatype, source: Source::Lent(loan) };
+        match output {
+            None if !strided.is_writable => Err(PyValueError::new_err(
+                "the array is read-only, and this call writes to it; give a copy, or an `out` where the call takes one",
+            )),
+            Some(output) if output.may_touch(&array.span()) => array.copied(&strided.element),
+            _ => Ok(array),
         }
     }
 
-    fn span(&self) -> std::ops::Range<usize> {
+    fn copied(self, element: &Datatype) -> PyResult<Self> {
+        let datatype =
+            element.strided(&[self.datatype.size() / element.size().max(1)], &[element.extent()]).map_err(exception)?;
+        let mut room = Vec::<u8>::new();
+        room.try_reserve_exact((datatype.true_lb() + datatype.true_extent()) as usize).map_err(|_| {
+            pyo3::exceptions::PyMemoryError::new_err("there is no memory to copy an input that overlaps the output")
+        })?;
+        Ok(Self {
+            address: room.as_mut_ptr().expose_provenance(),
+            datatype,
+            source: Source::Copied(Box::new(self), room),
+        })
+    }
+
+    /// Brings the copies of overlapping inputs up to date.
+    pub fn refresh(&self) -> zcoll::Result<()> {
+        match &self.source {
+            Source::Copied(original, _) => zcoll::copy(original.view()?, self.view_mut()?).map(drop),
+            Source::Joined(each) | Source::Parts(each, _) => each.iter().try_for_each(Self::refresh),
+            _ => Ok(()),
+        }
+    }
+
+    fn span(&self) -> Range<usize> {
         let start = self.address.wrapping_add_signed(self.datatype.true_lb());
         start..start + self.datatype.true_extent() as usize
     }
 
-    /// An input that is safe to read while `outputs` are written: itself, or a copy if they may share memory.
-    pub fn input(object: &Bound<PyAny>, outputs: &[Self]) -> PyResult<Self> {
-        let input = Self::new(object)?;
-        let ours = input.span();
-        if !outputs.iter().map(Self::span).any(|theirs| ours.start < theirs.end && theirs.start < ours.end) {
-            return Ok(input);
+    fn may_touch(&self, other: &Range<usize>) -> bool {
+        match &self.source {
+            Source::Nothing => false,
+            Source::Joined(each) | Source::Parts(each, _) => each.iter().any(|array| array.may_touch(other)),
+            _ => self.span().start < other.end && other.start < self.span().end,
         }
-        let (py, dense) = (
-            object.py(),
-            input.element.contiguous(input.datatype.size() / input.element.size().max(1)).map_err(exception)?,
-        );
-        let mut copy =
-            Self::new(&py.import("numpy")?.call_method1("empty", (dense.true_lb() + dense.true_extent(), "u1"))?)?;
-        copy.datatype = dense;
-        zcoll::copy(input.view()?, copy.view_mut()?).map_err(exception)?;
-        Ok(copy)
-    }
-}
-
-/// An array for each rank.
-pub struct Arrays {
-    pub each: Vec<Array>,
-    parts: Parts,
-}
-
-impl Arrays {
-    /// Those that may share memory with `outputs` are copied.
-    pub fn new(objects: &Bound<PyAny>, outputs: &[Array]) -> PyResult<Self> {
-        let each: Vec<_> =
-            objects.try_iter()?.map(|object| Array::input(&object?, outputs)).collect::<PyResult<_>>()?;
-        let (types, addresses): (Vec<_>, Vec<_>) =
-            each.iter().map(|array| (array.datatype.clone(), array.address as isize)).unzip();
-        Ok(Self { parts: Parts::new(&types, &vec![1; types.len()], &addresses).map_err(exception)?, each })
     }
 
-    pub fn view(&self) -> PyResult<PartsView<'_>> {
-        // SAFETY: as for `Array::view`.
-        unsafe { self.parts.view_raw(null()) }.map_err(exception)
+    fn count(&self) -> usize {
+        usize::from(!matches!(self.source, Source::Nothing | Source::Parts(..)))
     }
 
-    pub fn view_mut(&self) -> PyResult<PartsViewMut<'_>> {
-        self.each.iter().try_for_each(Array::check_writable)?;
-        // SAFETY: as for `Array::view`.
-        unsafe { self.parts.view_raw_mut(null_mut()) }.map_err(exception)
+    pub fn is_nothing(&self) -> bool {
+        matches!(self.source, Source::Nothing)
+    }
+
+    pub fn view(&self) -> zcoll::Result<View<'_>> {
+        // SAFETY: the source keeps the memory. As in any call that releases the GIL, other threads have to leave it alone.
+        unsafe { self.datatype.view_raw(with_exposed_provenance(self.address), self.count()) }
+    }
+
+    /// Only for an output.
+    pub fn view_mut(&self) -> zcoll::Result<ViewMut<'_>> {
+        // SAFETY: as for `view`, and an output was seen to be writable.
+        unsafe { self.datatype.view_raw_mut(with_exposed_provenance_mut(self.address), self.count()) }
+    }
+
+    fn list(&self) -> zcoll::Result<&Parts> {
+        match &self.source {
+            Source::Parts(_, parts) => Ok(parts),
+            _ => Err(zcoll::Error::Argument("the call needs a list with an array for each rank".into())),
+        }
+    }
+
+    pub fn parts(&self) -> zcoll::Result<PartsView<'_>> {
+        // SAFETY: as for `view`.
+        unsafe { self.list()?.view_raw(null()) }
+    }
+
+    pub fn parts_mut(&self) -> zcoll::Result<PartsViewMut<'_>> {
+        // SAFETY: as for `view_mut`.
+        unsafe { self.list()?.view_raw_mut(null_mut()) }
     }
 }

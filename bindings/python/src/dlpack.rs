@@ -6,7 +6,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use crate::array::Strided;
+use crate::export::{Element, Strided, c_order};
 
 #[repr(C)]
 struct Tensor {
@@ -79,12 +79,12 @@ pub fn read<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Strided, Bound<'py, Py
         let shape: Vec<_> = list(tensor.shape).map(|len| len as usize).collect();
         let strides = match tensor.strides.is_null() {
             false => list(tensor.strides).map(|stride| stride * width as isize).collect(),
-            true => (1..=shape.len()).map(|axis| (shape[axis..].iter().product::<usize>() * width) as isize).collect(),
+            true => c_order(&shape, width),
         };
         let (address, element) = (
             tensor.data.expose_provenance() + tensor.offset as usize,
             format!("contiguous({},{primitive})", tensor.lanes),
         );
-        Ok((Strided { address, element, shape, strides, is_writable: flags & NOT_WRITABLE == 0 }, capsule))
+        Ok((Strided::new(address, &Element::new(&element)?, &shape, &strides, flags & NOT_WRITABLE == 0)?, capsule))
     }
 }

@@ -1,6 +1,7 @@
 //! Errors as exceptions, and Ctrl-C.
 
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyException, PyValueError};
@@ -10,7 +11,7 @@ use zcoll::Idle;
 pyo3::create_exception!(zcoll, Error, PyException, "The communicator has failed, or could not be made.");
 pyo3::create_exception!(zcoll, RankLost, Error, "A rank has died or left. `rank` is its rank in the job.");
 pyo3::create_exception!(zcoll, Mismatch, Error, "Ranks made calls that do not go together.");
-pyo3::create_exception!(zcoll, Timeout, Error, "A rank waited for longer than ZCOLL_TIMEOUT.");
+pyo3::create_exception!(zcoll, Timeout, Error, "A rank waited for longer than the time limit.");
 
 /// Looking for signals takes the GIL, so it is done only this often.
 pub const SIGNAL_CHECKS: Duration = Duration::from_millis(50);
@@ -59,9 +60,26 @@ pub fn check_signals() -> Idle {
     Idle::Sleep
 }
 
-/// Runs a call without the GIL. What a signal's handler raises meanwhile ends it.
+/// Ends the call in which an op's function has raised. Unwinding fails the communicator, so no rank takes a wrong result.
+pub fn unwind(raised: PyErr) {
+    resume_unwind(Box::new(raised))
+}
+
+/// Runs a call without the GIL. What a signal's handler or an op's function raises meanwhile ends it.
 pub fn wait<T: Send>(py: Python, call: impl FnOnce() -> zcoll::Result<T> + Send) -> PyResult<T> {
     LAST_CHECK.set(None);
-    let outcome = py.detach(call);
-    RAISED.take().map_or_else(|| outcome.map_err(exception), Err)
+    match py.detach(|| catch_unwind(AssertUnwindSafe(call))) {
+        Ok(outcome) => RAISED.take().map_or_else(|| outcome.map_err(exception), Err),
+        Err(payload) => Err(*payload.downcast::<PyErr>().unwrap_or_else(|other| resume_unwind(other))),
+    }
+}
+
+/// A time limit in seconds. One that is too long to tell from none is none.
+pub fn limit(seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    match seconds {
+        Some(seconds) if seconds.is_nan() || seconds < 0.0 => {
+            Err(PyValueError::new_err(format!("a timeout of {seconds} is no length of time; give seconds, or None")))
+        }
+        _ => Ok(seconds.filter(|&seconds| seconds < 1e9).map(Duration::from_secs_f64)),
+    }
 }

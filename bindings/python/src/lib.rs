@@ -1,16 +1,28 @@
-//! The native part of the Python package.
+//! The native part of the Python package. It moves arrays as it is told; `python/zcoll` decides what to tell it.
 
 mod array;
+mod call;
 mod comm;
 mod dlpack;
 mod errors;
+mod export;
 mod memory;
+mod op;
+mod request;
+mod window;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _zcoll(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_class::<comm::Comm>()?;
+    module.add_class::<comm::Core>()?;
+    module.add_class::<export::Element>()?;
+    module.add_class::<export::Foreign>()?;
     module.add_class::<memory::Memory>()?;
+    module.add_class::<op::Op>()?;
+    module.add_class::<request::Bell>()?;
+    module.add_class::<request::Task>()?;
+    module.add_class::<window::Region>()?;
+    comm::leave_at_exit();
     errors::add(module)
 }

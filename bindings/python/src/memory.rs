@@ -24,9 +24,25 @@ impl Memory {
     }
 
     unsafe fn __getbuffer__(this: Bound<Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
-        let (start, len) = (std::ptr::with_exposed_provenance_mut(this.get().address), this.get().len as isize);
-        // SAFETY: the view holds a reference to this object, and Rust makes no other use of the bytes.
-        let code = unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) };
-        if code == 0 { Ok(()) } else { Err(PyErr::fetch(this.py())) }
+        // SAFETY: Rust makes no other use of the bytes.
+        unsafe { export(this.as_any(), this.get().address, this.get().len, view, flags) }
     }
+}
+
+/// Fills in a view of `len` writable bytes.
+///
+/// # Safety
+///
+/// `view` is the one that Python gave, and the bytes stay for as long as `owner` does.
+pub unsafe fn export(
+    owner: &Bound<PyAny>,
+    address: usize,
+    len: usize,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> PyResult<()> {
+    let start = std::ptr::with_exposed_provenance_mut(address);
+    // SAFETY: the view holds a reference to the owner.
+    let code = unsafe { ffi::PyBuffer_FillInfo(view, owner.as_ptr(), start, len as isize, 0, flags) };
+    if code == 0 { Ok(()) } else { Err(PyErr::fetch(owner.py())) }
 }

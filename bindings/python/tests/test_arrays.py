@@ -9,10 +9,8 @@ import unittest
 
 import numpy as np
 import zcoll
+from job import comm, rank, size
 from numpy.testing import assert_array_equal
-
-comm = zcoll.world()
-rank, size = comm.rank, comm.size
 
 
 class Views(unittest.TestCase):
@@ -104,14 +102,32 @@ class Errors(unittest.TestCase):
     def test_refusals_leave_the_communicator_usable(self):
         refusals = [
             (ValueError, "read-only", lambda: comm.allreduce(np.broadcast_to(1.0, 4))),
-            (ValueError, "no op", lambda: comm.allreduce(np.ones(1), "mean")),
-            (ValueError, "byte order", lambda: comm.bcast(np.ones(1, np.dtype(float).newbyteorder()))),
+            (ValueError, "no op", lambda: comm.allreduce(np.ones(1), "median")),
+            (ValueError, "astype", lambda: comm.allreduce(np.ones(1, int), "avg")),
+            (ValueError, "NumPy has no add", lambda: comm.allreduce(np.zeros(1, "M8[s]"))),
+            (ValueError, "leave out `out`", lambda: comm.allreduce(1.0, out=np.float64(0))),
+            (ValueError, "64 bits", lambda: comm.allreduce(1 << 63)),
+            (ValueError, "give counts", lambda: comm.alltoallv(np.ones(size + 1))),
+            (ValueError, "add up to", lambda: comm.alltoallv(np.ones(size + 1), counts=[1] * size)),
+            (ValueError, "the root is -1", lambda: comm.bcast(1, -1)),
+            (ValueError, "give `out`", lambda: comm.irecv()),
+            (TypeError, "bcast_object", lambda: comm.bcast(None)),
             (TypeError, "Python objects", lambda: comm.bcast(np.array([None]))),
             (TypeError, "not list", lambda: comm.bcast([1])),
         ]
         for kind, words, call in refusals:
             self.assertRaisesRegex(kind, words, call)
         self.assertEqual(comm.allreduce(np.ones(1))[0], size)
+
+    def test_an_abort_and_a_timeout_reach_the_others(self) -> None:
+        twin, other = comm.dup(), comm.dup()
+        comm.barrier()
+        if rank == 0:
+            twin.abort("no input file")
+        self.assertRaisesRegex(zcoll.Error, "no input file", twin.barrier)
+        other.set_timeout(0.1 if rank == 0 else None)
+        self.assertRaises(zcoll.Error if rank else zcoll.Timeout, other.recv, None, (rank + 1) % size)
+        comm.barrier()
 
     def test_a_mismatch_shows_both_calls(self):
         twin = comm.dup()

@@ -4,29 +4,26 @@ comm = zcoll.world()
 comm.allreduce(grid[:, :, 0])
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from ._arrays import empty
+from ._call import Status
+from ._comm import Comm
+from ._request import Request, wait_all, wait_any
+from ._window import Window
+from ._zcoll import Error, Mismatch, RankLost, Timeout
 
-import numpy as np
-from numpy.typing import DTypeLike, NDArray
-
-from ._zcoll import Comm, Error, Memory, Mismatch, RankLost, Timeout
-
-__all__ = ["Comm", "Error", "Mismatch", "RankLost", "Timeout", "empty", "world"]
+__all__ = [
+    "Comm",
+    "Error",
+    "Mismatch",
+    "RankLost",
+    "Request",
+    "Status",
+    "Timeout",
+    "Window",
+    "empty",
+    "wait_all",
+    "wait_any",
+    "world",
+]
 
 world = Comm.world
-
-
-def empty(shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
-    """An array in the shared heap, which is zero-copy on every transport, as are its views.
-
-    A forked child does not have its memory, and must not touch it.
-    """
-    element = np.dtype(dtype)
-    if element.hasobject:
-        raise TypeError("the shared heap cannot hold Python objects; choose a numeric dtype")
-    lens = [int(length) for length in np.atleast_1d(np.asarray(shape))]
-    if any(length < 0 for length in lens):
-        raise ValueError(f"the shape {shape} has a negative length")
-    return np.ndarray(lens, element, buffer=memoryview(Memory(math.prod(lens) * element.itemsize)))

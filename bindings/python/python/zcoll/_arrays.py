@@ -1,0 +1,120 @@
+"""Arrays of any library: making them, and cutting them into a part for each rank."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ._dtypes import DType
+from ._zcoll import Memory
+
+Shape: TypeAlias = int | Sequence[int]
+
+
+def checked(shape: Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], DType]:
+    """A shape and a type for memory that other processes can reach."""
+    element = np.dtype(dtype)
+    if element.hasobject:
+        raise TypeError("the shared heap cannot hold Python objects; choose a numeric dtype")
+    lens = tuple(int(length) for length in np.atleast_1d(np.asarray(shape)))
+    if any(length < 0 for length in lens):
+        raise ValueError(f"the shape {shape} has a negative length")
+    return lens, element
+
+
+def empty(shape: Shape, dtype: DTypeLike = float) -> NDArray[Any]:
+    """An array in the shared heap, which is zero-copy on every transport, as are its views."""
+    lens, element = checked(shape, dtype)
+    return np.ndarray(lens, element, buffer=memoryview(Memory(math.prod(lens) * element.itemsize)))
+
+
+def is_scalar(data: object) -> bool:
+    """A record is no scalar here, since it is a view of its array."""
+    return isinstance(data, (np.generic, int, float, complex)) and not isinstance(data, np.void)
+
+
+def shaped(data: Any) -> Any:
+    """The same memory as an array that has a shape and can be sliced: NumPy's, or a tensor."""
+    if type(data) is np.ndarray or hasattr(data, "new_empty"):
+        return data
+    if isinstance(data, np.ma.MaskedArray):
+        return data.data
+    if isinstance(data, (np.ndarray, np.generic, int, float, complex)):
+        array = np.asarray(data)
+        if isinstance(data, int) and array.dtype.kind not in "bi":
+            raise ValueError(f"{data} does not fit in 64 bits; use a call such as allreduce_object")
+        return array
+    try:
+        return np.asarray(memoryview(data))
+    except TypeError:
+        if hasattr(data, "__dlpack__"):
+            return _Tensor(data)
+    raise TypeError(
+        f"zcoll takes a number, a buffer or a DLPack array, not {type(data).__name__}; "
+        "try numpy.asarray, or for any object a call such as bcast_object"
+    )
+
+
+class _Tensor:
+    """An array known only by DLPack. NumPy reads it only when its shape is needed, as it refuses some dtypes."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data.detach() if getattr(data, "requires_grad", False) else data
+        self.__dlpack__ = self._data.__dlpack__
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.from_dlpack(self._data).shape
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.from_dlpack(self._data)[index]
+
+    def new_empty(self, shape: Sequence[int]) -> NDArray[Any]:
+        return np.empty(shape, np.from_dlpack(self._data).dtype)
+
+
+def like(array: Any, shape: Sequence[int]) -> Any:
+    """A new array of the same library and dtype."""
+    return np.zeros(shape, array.dtype) if isinstance(array, np.ndarray) else array.new_empty(shape)
+
+
+def elements(array: Any) -> int:
+    return math.prod(array.shape)
+
+
+def share(shape: Sequence[int], ranks: int) -> tuple[int, ...]:
+    """One rank's part of an array. With a row for each rank, that is a row."""
+    if not shape or shape[0] % ranks:
+        raise ValueError(
+            f"an array of shape {tuple(shape)} has no equal share for each of {ranks} ranks; give counts, to a v form"
+        )
+    return tuple(shape[1:]) if shape[0] == ranks else (shape[0] // ranks, *shape[1:])
+
+
+def rows(counts: Iterable[int], row: Sequence[int]) -> list[int]:
+    """Counts of elements, as counts of rows of that shape."""
+    whole = [divmod(int(count), max(math.prod(row), 1)) for count in counts]
+    if any(rest for _, rest in whole):
+        raise ValueError(f"another rank's data is no whole number of rows of shape {tuple(row)}; give the same shapes")
+    return [count for count, _ in whole]
+
+
+def counted(counts: Iterable[int], ranks: int) -> list[int]:
+    lens = [operator.index(count) for count in counts]
+    if len(lens) != ranks or min(lens) < 0:
+        raise ValueError(f"the counts are {lens}; give one of 0 or more for each of the {ranks} ranks")
+    return lens
+
+
+def cut(array: Any, counts: Sequence[int]) -> list[Any]:
+    """Views of so many rows each, which together are the whole array."""
+    if not array.shape or sum(counts) != array.shape[0]:
+        raise ValueError(
+            f"the counts add up to {sum(counts)}, and the array has shape {tuple(array.shape)}; "
+            "they count along its first axis"
+        )
+    return [array[start:end] for start, end in pairwise(accumulate(counts, initial=0))]

@@ -1,0 +1,142 @@
+//! Where a Python object keeps its elements.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+use zcoll::Datatype;
+
+use crate::dlpack;
+use crate::errors::exception;
+
+/// The type of an array's element, from zcoll's notation.
+#[pyclass(frozen, module = "zcoll._zcoll")]
+pub struct Element(pub Datatype);
+
+#[pymethods]
+impl Element {
+    #[new]
+    pub fn new(notation: &str) -> PyResult<Self> {
+        notation.parse().map(Self).map_err(exception)
+    }
+}
+
+/// An array as its owner describes it.
+#[derive(Clone)]
+pub struct Strided {
+    pub address: usize,
+    pub element: Datatype,
+    pub datatype: Datatype,
+    pub is_writable: bool,
+}
+
+impl Strided {
+    pub fn new(
+        address: usize,
+        element: &Element,
+        shape: &[usize],
+        strides: &[isize],
+        is_writable: bool,
+    ) -> PyResult<Self> {
+        let datatype = element.0.strided(shape, strides).map_err(exception)?;
+        Ok(Self { address, element: element.0.clone(), datatype, is_writable })
+    }
+}
+
+/// Writable memory that `owner` keeps alive. A tensor is described so in a tenth of the time that DLPack takes.
+#[pyclass(frozen, module = "zcoll._zcoll")]
+pub struct Foreign {
+    strided: Strided,
+    _owner: Py<PyAny>,
+}
+
+#[pymethods]
+impl Foreign {
+    /// The strides count elements.
+    #[new]
+    fn new(
+        owner: Py<PyAny>,
+        address: usize,
+        element: &Element,
+        shape: Vec<usize>,
+        mut strides: Vec<isize>,
+    ) -> PyResult<Self> {
+        strides.iter_mut().for_each(|stride| *stride *= element.0.size() as isize);
+        Ok(Self { strided: Strided::new(address, element, &shape, &strides, true)?, _owner: owner })
+    }
+}
+
+/// Keeps the memory where it is.
+pub enum Loan {
+    Buffer(Box<ffi::Py_buffer>),
+    Object(#[allow(dead_code)] Py<PyAny>),
+}
+
+// SAFETY: a buffer is only ever released, which any thread may do while it is attached.
+unsafe impl Send for Loan {}
+// SAFETY: a shared loan gives access to nothing.
+unsafe impl Sync for Loan {}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Self::Buffer(buffer) = self {
+            // SAFETY: the buffer was filled in, and this thread is attached.
+            Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut **buffer) });
+        }
+    }
+}
+
+pub fn read(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
+    if let Ok(foreign) = object.cast::<Foreign>() {
+        return Ok((foreign.get().strided.clone(), Loan::Object(object.clone().unbind())));
+    }
+    // SAFETY: it takes any object.
+    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
+        from_buffer(object)
+    } else if object.hasattr("__dlpack__")? {
+        dlpack::read(object).map(|(strided, capsule)| (strided, Loan::Object(capsule.unbind())))
+    } else {
+        let kind = object.get_type().name()?;
+        Err(PyTypeError::new_err(format!("zcoll takes a buffer or a DLPack array, not {kind}; try numpy.asarray")))
+    }
+}
+
+fn element_of<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Element>> {
+    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    static OF_DTYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static OF_BUFFER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = object.py();
+    let element = match object.is_instance(NDARRAY.import(py, "numpy", "ndarray")?)? {
+        true => {
+            OF_DTYPE.import(py, "zcoll._dtypes", "element_of")?.call1((object.getattr(pyo3::intern!(py, "dtype"))?,))
+        }
+        false => OF_BUFFER.import(py, "zcoll._dtypes", "element_of_buffer")?.call1((object,)),
+    };
+    Ok(element?.cast_into()?)
+}
+
+fn from_buffer(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
+    let (element, mut buffer) = (element_of(object)?, Box::new(ffi::Py_buffer::new()));
+    // SAFETY: an exporter that succeeds gives a length for each axis, and a stride unless it is in C order.
+    unsafe {
+        // No format is asked for, since NumPy has none for dates.
+        if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_STRIDES) != 0 {
+            return Err(PyErr::fetch(object.py()));
+        }
+        let list = |start: *mut isize| (0..buffer.ndim as usize).map(move |axis| *start.add(axis));
+        let shape: Vec<_> = list(buffer.shape).map(|len| len as usize).collect();
+        let strides: Vec<_> = match buffer.strides.is_null() {
+            false => list(buffer.strides).collect(),
+            true => c_order(&shape, buffer.itemsize as usize),
+        };
+        let (address, is_writable) = (buffer.buf.expose_provenance(), buffer.readonly == 0);
+        let loan = Loan::Buffer(buffer);
+        Ok((Strided::new(address, element.get(), &shape, &strides, is_writable)?, loan))
+    }
+}
+
+/// The strides of an array with no gaps.
+pub fn c_order(shape: &[usize], width: usize) -> Vec<isize> {
+    (1..=shape.len()).map(|axis| (shape[axis..].iter().product::<usize>() * width) as isize).collect()
+}
