@@ -1,10 +1,10 @@
 //! Where a Python object keeps its elements.
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyType;
+use pyo3::types::{PyTuple, PyType};
 use zcoll::Datatype;
 
 use crate::dlpack;
@@ -44,11 +44,13 @@ impl Strided {
     }
 }
 
-/// Writable memory that `owner` keeps alive. A tensor is described so in a tenth of the time that DLPack takes.
+/// Writable memory that `owner` keeps alive. This describes a tensor much faster than DLPack does.
 #[pyclass(frozen, module = "zcoll._zcoll")]
 pub struct Foreign {
     strided: Strided,
-    _owner: Py<PyAny>,
+    owner: Py<PyAny>,
+    shape: Vec<usize>,
+    strides: Vec<isize>,
 }
 
 #[pymethods]
@@ -59,11 +61,36 @@ impl Foreign {
         owner: Py<PyAny>,
         address: usize,
         element: &Element,
-        shape: Vec<usize>,
-        mut strides: Vec<isize>,
+        shape: &Bound<PyTuple>,
+        strides: &Bound<PyTuple>,
     ) -> PyResult<Self> {
-        strides.iter_mut().for_each(|stride| *stride *= element.0.size() as isize);
-        Ok(Self { strided: Strided::new(address, element, &shape, &strides, true)?, _owner: owner })
+        let width = element.0.size() as isize;
+        let shape: Vec<usize> = shape.iter().map(|len| len.extract()).collect::<PyResult<_>>()?;
+        let strides: Vec<_> =
+            strides.iter().map(|stride| Ok(stride.extract::<isize>()? * width)).collect::<PyResult<_>>()?;
+        Ok(Self { strided: Strided::new(address, element, &shape, &strides, true)?, owner, shape, strides })
+    }
+
+    /// A part for each rank: so many rows each, or with no counts an equal share.
+    fn cut(&self, py: Python, ranks: usize, mut counts: Vec<usize>) -> PyResult<Vec<Self>> {
+        let rows = self.shape.first().copied();
+        if counts.is_empty() {
+            counts = vec![rows.unwrap_or(0) / ranks; ranks];
+        }
+        if counts.len() != ranks || rows.is_none() || counts.iter().copied().try_fold(0, usize::checked_add) != rows {
+            return Err(PyValueError::new_err(format!(
+                "a tensor of shape {:?} cannot be split into {counts:?} rows; give {ranks} sizes that add up to its length",
+                self.shape
+            )));
+        }
+        let (element, mut address) = (Element(self.strided.element.clone()), self.strided.address);
+        let part = |count| {
+            let (shape, strides) = ([&[count], &self.shape[1..]].concat(), self.strides.clone());
+            let strided = Strided::new(address, &element, &shape, &strides, true)?;
+            address = address.wrapping_add_signed(count as isize * strides[0]);
+            Ok(Self { strided, owner: self.owner.clone_ref(py), shape, strides })
+        };
+        counts.into_iter().map(part).collect()
     }
 }
 

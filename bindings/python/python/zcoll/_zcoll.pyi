@@ -25,8 +25,9 @@ class Element:
 @final
 class Foreign:
     def __new__(
-        cls, owner: object, address: int, element: Element, shape: Sequence[int], strides: Sequence[int]
+        cls, owner: object, address: int, element: Element, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Foreign: ...
+    def cut(self, ranks: int, counts: Sequence[int]) -> list[Foreign]: ...
 
 @final
 class Op:

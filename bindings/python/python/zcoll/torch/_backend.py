@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._arrays import counted, cut
+from .._arrays import cut
 from .._call import Call, Received
 from .._request import Request
 from .._zcoll import Core, Error
@@ -98,10 +98,12 @@ class Backend(_Base):  # type: ignore[misc]
     def _run(self, call: Call, tensors: list[Tensor], opts: Any) -> Work | None:
         if opts.asyncOp:
             return self._start(call, tensors)
-        call.result = _as_received
         try:
             with self._locks[call.core]:
-                call.run()
+                for part in call.parts:
+                    call.core.run(part)
+            for step in call.after:
+                step()
         except Error as error:
             raise failure(error) from error
         return None
@@ -126,13 +128,16 @@ class Backend(_Base):  # type: ignore[misc]
         return self._start(call, [], opts.timeout.total_seconds() if opts.timeout > timedelta() else None)
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        input, output = (_only(tensors), None) if self._is_root(opts) else (None, _only(tensors))
-        return self._move("bcast", input, output, opts, opts.rootRank)
+        root = opts.rootRank
+        input, output = (_only(tensors), None) if root == self._core.rank else (None, _only(tensors))
+        return self._move("bcast", input, output, opts, root)
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        if _only(tensors).is_sparse:
+        tensor, call = _only(tensors), self._call()
+        if tensor.is_sparse:
             return self.allreduce_sparse(tensors, opts)
-        return self._reduce("allreduce", [None], tensors, opts)
+        call.reduction("allreduce", None, tensor, opts.reduceOp)
+        return self._run(call, tensors, opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work | None:
         return self._reduce("allreduce", [None] * len(tensors), tensors, opts)
@@ -213,11 +218,8 @@ class Backend(_Base):  # type: ignore[misc]
     ) -> Work | None:
         # One rank's splits may be even, and left out, while another's are not.
         size, call = self._core.size, self._call()
-        rooms, parts = (
-            cut(tensor, counted(splits or [len(tensor) // size] * size, size))
-            for tensor, splits in ((output, output_splits), (input, input_splits))
-        )
-        call.move("alltoallv", parts, rooms)
+        parts = call.tensor(input, False).cut(size, input_splits)
+        call.add("alltoallv", parts, call.tensor(output, True).cut(size, output_splits))
         return self._run(call, [output], opts)
 
     def send(self, tensors: list[Tensor], rank: int, tag: int) -> Work:

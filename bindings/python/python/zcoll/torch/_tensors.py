@@ -19,6 +19,7 @@ _PRIMITIVES = {
     torch.complex64: "c32",
     torch.complex128: "c64",
 } | {getattr(torch, f"{name}{bits}"): f"{name[0]}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
+_STRIDED = torch.strided
 _OPS = {
     "SUM": "sum",
     "AVG": "avg",
@@ -29,6 +30,8 @@ _OPS = {
     "BOR": "bor",
     "BXOR": "bxor",
 }
+# A ReduceOp's hash is its kind, and is much quicker to get.
+_NAMES = {hash(dist.ReduceOp(getattr(dist.ReduceOp, kind))): name for kind, name in _OPS.items()}
 
 
 @cache
@@ -37,10 +40,11 @@ def _element(dtype: torch.dtype) -> Element:
 
 
 @cache
-def _op(kind: dist.ReduceOp.RedOpType, dtype: torch.dtype) -> tuple[Op, torch.dtype | None, bool]:
-    if kind.name not in _OPS:
-        raise ValueError(f"zcoll has no ReduceOp.{kind.name}; multiply the tensor first, and use ReduceOp.SUM")
-    name, is_whole = _OPS[kind.name], not (dtype.is_floating_point or dtype.is_complex)
+def _op(kind: int, dtype: torch.dtype) -> tuple[Op, torch.dtype | None, bool]:
+    """The op, the dtype in which to apply it if that is another, and whether to divide afterwards."""
+    if kind not in _NAMES:
+        raise ValueError("zcoll has no ReduceOp.PREMUL_SUM; multiply the tensor first, and use ReduceOp.SUM")
+    name, is_whole = _NAMES[kind], not (dtype.is_floating_point or dtype.is_complex)
     if name == "avg" and is_whole:
         return Op("sum"), torch.int64, True
     if dtype == torch.bool:
@@ -61,7 +65,7 @@ class TensorCall(Call):
                 f"zcoll takes CPU tensors, and this one is on {tensor.device}; "
                 'move it with .cpu(), or give CUDA tensors a backend of their own: "cpu:zcoll,cuda:nccl"'
             )
-        if tensor.layout != torch.strided:
+        if tensor.layout is not _STRIDED:
             raise ValueError(f"zcoll takes a {tensor.layout} tensor only to sum it in all_reduce; call to_dense()")
         strides = tensor.stride()
         if dtype or tensor.is_conj() or tensor.is_neg() or (is_written and 0 in strides):
@@ -90,7 +94,7 @@ class TensorCall(Call):
     ) -> None:
         model = output if output is not None else input
         assert isinstance(model, Tensor)
-        combine, dtype, divides = _op(op.op, model.dtype)
+        combine, dtype, divides = _op(hash(op), model.dtype)
         room = None if output is None else self.tensor(output, True, dtype, self.core.size * divides)
         self.add(kind, self.operand(input, False, dtype), room, combine, root)
 
