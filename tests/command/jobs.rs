@@ -114,6 +114,19 @@ fn a_killed_rank_is_named_by_every_survivor_with_a_replay_command() {
 }
 
 #[test]
+fn run_labels_lines_binds_on_request_and_sets_pytorchs_variables() {
+    let sorted = |command: &str| run(&format!("set -o pipefail; {command} | sort")).succeeds();
+    let places = sorted("zcoll run -np 2 --label -- sh -c 'printf \"$RANK $LOCAL_RANK\"; printf \" $WORLD_SIZE\"'");
+    assert_eq!(places, "[0] 0 0 2\n[1] 1 1 2\n");
+    let masters = sorted("zcoll run -n 2 -- sh -c 'echo ${MASTER_ADDR:?}:${MASTER_PORT:?}'");
+    assert_eq!(masters.lines().next(), masters.lines().nth(1));
+
+    let cpus = "grep Cpus_allowed_list /proc/self/status";
+    assert_eq!(sorted(&format!("zcoll run -n 2 --unbound -- {cpus}")), sorted(cpus).repeat(2));
+    run("zcoll run -n 2 --label -- sh -c 'echo broken >&2; exit 3'").fails_with("] broken");
+}
+
+#[test]
 fn run_ends_every_rank_when_one_fails_or_on_an_interrupt() {
     // The output stays open for as long as any `sleep` lives, so a survivor would run into the timeout.
     let failing = "zcoll run -n 3 -- bash -c '((PMI_RANK == 1)) && exit 7; sleep 1000; true' | cat; exit $PIPESTATUS";
