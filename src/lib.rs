@@ -1,8 +1,6 @@
 //! Zero-copy collectives on strided, indexed and struct-shaped buffers, over RDMA and shared memory.
 //!
-//! A message is its packed byte stream, and each rank may describe that stream with its own layout.
-//! Long runs go from user memory to user memory through scatter-gather lists. Short ones are packed
-//! into a bounded staging area by kernels chosen for their shape.
+//! The calls are MPI's, and a buffer can be a slice, an `ndarray` view or any derived datatype.
 //!
 //! ```
 //! use zcoll::{Comm, Datatype, Op, Order};
@@ -30,6 +28,22 @@
 //! | read and write other ranks' memory | [`Window`] |
 //! | pack, unpack and reduce locally | [`SendConvertor`], [`RecvConvertor`], [`ReduceConvertor`], [`copy`], [`reduce`] |
 //! | post on your own queue pair | [`Flattener`] |
+//!
+//! # Words used in this reference
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | layout | A [`Datatype`]: which bytes of a buffer hold the data |
+//! | primitive | A basic type, such as `f64` |
+//! | packed stream | A layout's data in order, with no gaps. That is what a message is, so ranks may use different layouts |
+//! | run | A stretch of the data that is contiguous in memory |
+//! | zero-copy | Sent straight from the program's memory, as long runs are |
+//! | staged | Copied through zcoll's own buffers on the way, as short runs are |
+//! | shared heap | The memory of [`Buffer`]s, which the other ranks of a node can map |
+//! | job | All the ranks that were started together |
+//! | collective | Every rank of the communicator has to make the call, in the same order |
+//! | refused | Rejected before anything is sent. The communicator is still usable |
+//! | provider | UCC or multicast, which runs a collective in the network |
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("zcoll runs on 64-bit Linux");

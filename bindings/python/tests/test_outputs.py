@@ -35,6 +35,10 @@ class Outputs(unittest.TestCase):
         assert_array_equal(comm.alltoallv(JOINED + rank, counts=COUNTS), np.repeat(np.arange(size) + rank, rank))
         assert_array_equal(comm.reduce_scatter(JOINED, counts=COUNTS), size * own)
 
+    def test_an_empty_part_has_no_say_in_the_dtype(self) -> None:
+        parts = [np.array([rank] * peer) for peer in range(size)]
+        self.assertEqual(comm.alltoallv(parts).tolist(), np.repeat(range(size), rank).tolist())
+
     def test_the_rows_of_an_array_serve_as_a_list(self) -> None:
         table = np.zeros((size, 4), int)
         comm.allgatherv(np.full((2, 2), rank), table)

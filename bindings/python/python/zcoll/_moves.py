@@ -50,9 +50,16 @@ def allgather(call: Call, /, data: Any, out: Any = None) -> None:
     call.returns(out)
 
 
+def is_scattering(call: Call, data: Any, root: int) -> bool:
+    """Whether this rank is the root, which has to have data."""
+    if call.core.rank == rank_in(call.core, root, "root") and data is None:
+        raise ValueError("the root has nothing to scatter; only the other ranks may give None")
+    return call.core.rank == root
+
+
 def scatter(call: Call, /, data: Any, out: Any = None, root: int = 0) -> None:
     """Returns an equal share of the root's data. Every rank gives `out`, or none does."""
-    array = shaped(data) if call.core.rank == rank_in(call.core, root, "root") else None
+    array = shaped(data) if is_scattering(call, data, root) else None
     if out is None:
         out = room_like(call, array, None if array is None else _arrays.share(array.shape, call.core.size), root)
         call.returns_like(out, np.float64())

@@ -7,7 +7,7 @@ import numpy as np
 
 from ._arrays import counted, cut, elements, like, rows, shaped
 from ._call import Call, rank_in
-from ._moves import room_like
+from ._moves import is_scattering, room_like
 from ._request import Request
 
 Counts: TypeAlias = Iterable[int] | None
@@ -46,6 +46,11 @@ def _outgoing(call: Call, data: Any, counts: Counts) -> list[Any]:
     return cut(whole, [1] * size)
 
 
+def _model(parts: list[Any]) -> Any:
+    """The part that says what dtype and rows an output has. An empty one may have been made with neither in mind."""
+    return next((part for part in parts if elements(part)), parts[0])
+
+
 def _tell(call: Call, kind: str, ours: Sequence[int], root: int, is_needed: bool) -> list[int]:
     """Collective. Exchanges counts of elements. A rank that has no need of them does not wait."""
     exchange, theirs = Call(call.core, True), np.zeros(call.core.size, np.int64)
@@ -67,17 +72,18 @@ def _incoming(call: Call, kind: str, sent: list[Any], out: Any, counts: Counts, 
     lens = counted(counts, size) if is_receiver and counts is not None else None
     rooms = None if arrays is None else [call.writes(array) for array in _one_each(arrays, size)]
     whole = call.writes(out) if is_receiver and out is not None and arrays is None else None
+    model = _model(sent)
     # Only the root of a gather knows whether it has counts.
     if counts is None or kind == "gather":
         is_needed = is_receiver and rooms is None and lens is None
         told = _tell(call, kind, [elements(array) for array in sent], root, is_needed)
-        lens = rows(told, (sent[0] if whole is None else whole).shape[1:]) if is_needed else lens
+        lens = rows(told, (model if whole is None else whole).shape[1:]) if is_needed else lens
     if rooms is not None:
         lens = [array.shape[0] if array.shape else 1 for array in rooms]
     elif lens is None:
         out = None
     elif whole is None:
-        out = like(sent[0], (sum(lens), *sent[0].shape[1:]))
+        out = like(model, (sum(lens), *model.shape[1:]))
         rooms = cut(out, lens)
     elif counts is None and whole.shape and whole.shape[0] > sum(lens):
         out, rooms = shaped(out)[: sum(lens)], cut(whole[: sum(lens)], lens)
@@ -120,8 +126,8 @@ def alltoallv(
 
 def scatterv(call: Call, /, data: Any, out: Any = None, root: int = 0, *, counts: Counts = None) -> None:
     """Returns this rank's part of the root's data. Every rank gives `out`, or none does."""
-    parts = _outgoing(call, data, counts) if call.core.rank == rank_in(call.core, root, "root") else None
+    parts = _outgoing(call, data, counts) if is_scattering(call, data, root) else None
     if out is None:
-        out = room_like(call, parts[0] if parts else None, [tuple(part.shape) for part in parts or []], root)
+        out = room_like(call, _model(parts) if parts else None, [tuple(part.shape) for part in parts or []], root)
     call.add("scatterv", parts, call.writes(out), root=root)
     call.returns(out)
