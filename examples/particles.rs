@@ -1,6 +1,8 @@
 //! Heat spreads over a periodic 2-D grid, and particles drift towards it, from rank to rank:
 //! `zcoll run -n 4 -- target/release/examples/particles`.
 
+#![allow(clippy::reversed_empty_ranges, reason = "in a slice of an array, -1 counts from the end")]
+
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Zip, s};
 use zcoll::{Comm, Element, Grid, Op};
 
