@@ -2,6 +2,7 @@
 //!
 //! It stands aside while a thread of the program waits in zcoll, and never runs a user's closure.
 
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -10,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::Health;
 use super::lookout::Lookout;
@@ -24,6 +25,8 @@ use crate::p2p::Endpoint;
 pub(crate) const AWAKE: Duration = Duration::from_millis(4);
 /// Its pause between looks while it serves, which leaves the CPU to the program.
 const GLANCE: Duration = Duration::from_micros(20);
+/// The pause doubles up to this while the program's threads are in zcoll, and so serve by themselves.
+const LONGEST_GLANCE: Duration = Duration::from_millis(1);
 /// How long it polls calls that do not move before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
 /// With no call to move, it looks this often for a while, so that starting a short one takes no system call.
@@ -36,7 +39,7 @@ const LONGEST_DEAF_SLEEP: Duration = Duration::from_millis(1);
 
 /// Gives the transfers and services a turn if the endpoint could be had, and returns whether anything happened.
 #[inline]
-pub(super) fn turn(endpoint: Option<MutexGuard<Endpoint>>, health: &Health) -> bool {
+pub(super) fn turn(endpoint: Option<impl DerefMut<Target = Endpoint>>, health: &Health) -> bool {
     let outcome =
         endpoint.map_or(Ok(false), |mut endpoint| endpoint.progress(|peer, error| health.note_broken(peer, error)));
     outcome.inspect_err(|error| health.fail_all(error)).unwrap_or(false)
@@ -89,22 +92,29 @@ impl Duties {
         let summons = self.health.summons.clone();
         let _on_duty = summons.report();
         let (mut busy, mut serves_until, mut naps) = (Instant::now(), Instant::now(), NAPS);
+        let mut glance = GLANCE;
         while !stop.load(SeqCst) {
             let (now, is_called) = (Instant::now(), summons.take_call());
             if summons.resume() {
                 (busy, naps) = (now, 0);
             }
             let (serves, has_calls) = (is_called || now < serves_until, self.has_calls());
+            // Otherwise the program's own messages would keep it serving, and taking the core from them, for ever.
+            let is_needed = serves && self.endpoint.try_lock().is_some_and(|endpoint| !endpoint.has_had_turn);
             let moved = (serves || has_calls) && self.turn(has_calls);
-            if is_called || (moved && serves) {
+            if is_called || (moved && is_needed) {
                 serves_until = now + AWAKE;
+            }
+            if is_called || is_needed {
+                glance = GLANCE;
             }
             if moved {
                 (busy, naps) = (Instant::now(), if has_calls { 0 } else { naps });
             } else if has_calls && now < busy + SPIN {
                 if self.is_crowded { std::thread::yield_now() } else { std::hint::spin_loop() }
             } else if serves {
-                summons.rest(State::Napping, false, || std::thread::sleep(GLANCE));
+                summons.rest(State::Napping, false, || std::thread::park_timeout(glance));
+                glance = (glance * 2).min(LONGEST_GLANCE);
             } else if has_calls {
                 self.sleep(now - busy);
             } else if naps < NAPS {
@@ -124,7 +134,11 @@ impl Duties {
     /// Returns whether anything happened.
     fn turn(&self, with_tasks: bool) -> bool {
         AUDIENCE.set(if self.tasks.have_awaited() { Audience::Awaiter } else { Audience::Nobody });
-        let moved = turn(self.endpoint.try_lock(), &self.health);
+        let moved = self.endpoint.try_lock().is_some_and(|mut endpoint| {
+            let moved = turn(Some(&mut *endpoint), &self.health);
+            endpoint.has_had_turn = false;
+            moved
+        });
         let any_finished = with_tasks && self.tasks.drive();
         if any_finished {
             self.health.summons.tell_callers();

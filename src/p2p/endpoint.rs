@@ -21,11 +21,13 @@ pub(crate) struct Endpoint {
     table: Table,
     /// What the control thread has received for the links.
     inbox: Arc<SegQueue<Event>>,
+    /// Set by every turn. The progress thread clears it after its own, to learn of the program's.
+    pub has_had_turn: bool,
 }
 
 impl Endpoint {
     pub fn new(wire: Wire, inbox: Arc<SegQueue<Event>>) -> Self {
-        Self { wire, table: Table::default(), inbox }
+        Self { wire, table: Table::default(), inbox, has_had_turn: false }
     }
 
     /// Starts a send. There is no handle if it finished on the spot.
@@ -177,6 +179,7 @@ impl Endpoint {
         if self.is_left_to_callers() {
             return Ok(false);
         }
+        self.has_had_turn = true;
         let connected = !self.inbox.is_empty() && self.open_inbox()?;
         let Self { wire, table, .. } = self;
         let policy = wire.policy;
