@@ -124,9 +124,9 @@ settings! {
     node_segment: Option<usize> = "ZCOLL_NODE_SEGMENT", "auto", or_auto(bytes(16 << 10..=64 << 10)),
         "The piece in which long messages go through a node's shared memory. `auto` is an eighth of the level-2 cache";
     switch_nodes: Option<usize> = "ZCOLL_SWITCH_NODES", "auto", or_auto(number(2..=1 << 20)),
-        "The number of nodes for which the next three hold. `auto` is any";
+        "The node count at which the `*_SWITCHES` were measured. Other counts ignore them. `auto` is any";
     allreduce_switches: Option<[usize; 2]> = "ZCOLL_ALLREDUCE_SWITCHES", "auto", or_auto(two_sizes),
-        "The sizes from which allreduce takes `bandwidth` and `ring`, such as `64KiB,never`. `auto` goes by a cost model";
+        "The sizes at which allreduce changes to `bandwidth` and to `ring`, such as `64KiB,never`. `auto` goes by a cost model";
     bcast_switches: Option<[usize; 2]> = "ZCOLL_BCAST_SWITCHES", "auto", or_auto(two_sizes),
         "The same for bcast";
     allgather_switches: Option<[usize; 2]> = "ZCOLL_ALLGATHER_SWITCHES", "auto", or_auto(two_sizes),
