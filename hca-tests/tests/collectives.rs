@@ -88,7 +88,8 @@ fn read_only_memory_is_sent_zero_copy() {
 #[test]
 fn an_abandoned_receive_is_not_written_afterwards() {
     let resumed = std::sync::Barrier::new(2);
-    job(2, &[], |mut comm| {
+    // With progress on, the message would have arrived before the receiver gives up.
+    job(2, &[("ZCOLL_PROGRESS", "off")], |mut comm| {
         let mut data = vec![comm.rank() as u8 + 1; 1 << 20];
         comm.barrier().unwrap();
         if comm.rank() == 0 {
