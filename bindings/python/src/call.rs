@@ -56,7 +56,6 @@ impl Described {
             "gatherv" => Call::gatherv(from.view()?, (!to.is_nothing()).then(|| to.parts_mut()).transpose()?, peer),
             "scatter" => Call::scatter(from.view()?, to.view_mut()?, peer),
             "scatterv" => Call::scatterv((!from.is_nothing()).then(|| from.parts()).transpose()?, to.view_mut()?, peer),
-            "allgather" if is_in_place => Call::allgather_in_place(to.view_mut()?),
             "allgather" => Call::allgather(from.view()?, to.view_mut()?),
             "allgatherv" => Call::allgatherv(from.view()?, to.parts_mut()?),
             "alltoall" => Call::alltoall(from.view()?, to.view_mut()?),

@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 use zcoll::{Comm, Job, Settings};
 
 use crate::call::{Arguments, Described, Received, received};
-use crate::errors::{self, exception, limit, wait};
+use crate::errors::{self, drop_detached, exception, limit, wait};
 
 /// The jobs that this process has joined through an allgather.
 static JOBS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
@@ -82,8 +82,7 @@ impl Core {
 
 impl Drop for Core {
     fn drop(&mut self) {
-        let inner = self.inner.get_mut().take();
-        Python::try_attach(|py| py.detach(|| drop(inner)));
+        drop_detached(self.inner.get_mut().take());
     }
 }
 

@@ -34,8 +34,8 @@ pub fn exception(error: zcoll::Error) -> PyErr {
     use zcoll::Error as E;
     let text = error.to_string();
     match error {
-        E::Argument(_) | E::Datatype(_) | E::Notation { .. } | E::OutOfBounds { .. } => PyValueError::new_err(text),
         E::Overlap => PyValueError::new_err("the output has elements that share memory; give it a copy"),
+        _ if error.is_refusal() => PyValueError::new_err(text),
         E::RankLost { rank, .. } => Python::attach(|py| {
             let lost = RankLost::new_err(text);
             lost.value(py).setattr("rank", rank).err().unwrap_or(lost)
@@ -72,6 +72,11 @@ pub fn wait<T: Send>(py: Python, call: impl FnOnce() -> zcoll::Result<T> + Send)
         Ok(outcome) => RAISED.take().map_or_else(|| outcome.map_err(exception), Err),
         Err(payload) => Err(*payload.downcast::<PyErr>().unwrap_or_else(|other| resume_unwind(other))),
     }
+}
+
+/// Dropping takes the library's locks, and their holder may be waiting for the GIL.
+pub fn drop_detached(value: impl Send) {
+    Python::try_attach(|py| py.detach(|| drop(value)));
 }
 
 /// A time limit in seconds. One that is too long to tell from none is none.

@@ -14,7 +14,7 @@ use zcoll::{Call, Status};
 
 use crate::call::{Arguments, Described, Received, received};
 use crate::comm::Core;
-use crate::errors::{SIGNAL_CHECKS, exception, limit, wait};
+use crate::errors::{SIGNAL_CHECKS, drop_detached, exception, limit, wait};
 
 /// How long a listener moves one task on before it looks at the others.
 const TURN: Duration = Duration::from_micros(500);
@@ -176,7 +176,6 @@ impl Drop for Task {
         if held.request.get_mut().buffers().is_err() {
             return std::mem::forget(held);
         }
-        let request = held.request;
-        Python::try_attach(|py| py.detach(|| drop(request)));
+        drop_detached(held.request);
     }
 }

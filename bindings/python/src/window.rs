@@ -10,7 +10,7 @@ use zcoll::{Buffer, Lock, Target, Window};
 
 use crate::array::Array;
 use crate::comm::Core;
-use crate::errors::{exception, wait};
+use crate::errors::{drop_detached, exception, wait};
 use crate::export::Element;
 use crate::op::Op;
 
@@ -46,8 +46,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let window = self.window.get_mut().take();
-        Python::try_attach(|py| py.detach(|| drop(window)));
+        drop_detached(self.window.get_mut().take());
     }
 }
 

@@ -29,6 +29,10 @@ def rank_in(core: Core, rank: int, role: str) -> int:
     return rank
 
 
+def source_in(core: Core, source: int | None) -> int | None:
+    return None if source is None else rank_in(core, source, "source")
+
+
 def tag_of(tag: int | None) -> int | None:
     if tag is not None and not 0 <= operator.index(tag) < 1 << 32:
         raise ValueError(f"the tag is {tag}; give one from 0 to 2**32 - 1, or None to receive any")
@@ -52,7 +56,7 @@ class Call:
         self.parts.append((kind, input, output, op, rank_in(self.core, root, "root"), None, None))
 
     def message(self, kind: str, input: Any, dest: int, output: Any, source: int | None, tag: int | None) -> None:
-        source = None if source is None else rank_in(self.core, source, "source")
+        source = source_in(self.core, source)
         self.parts.append((kind, input, output, None, rank_in(self.core, dest, "destination"), source, tag_of(tag)))
 
     def reads(self, data: Any) -> Any:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from . import _messages, _moves, _objects, _reductions, _uneven
 from ._arrays import Shape
-from ._call import Call, Status, rank_in, tag_of
+from ._call import Call, Status, source_in, tag_of
 from ._request import Request
 from ._window import Window
 from ._zcoll import Core
@@ -144,7 +144,7 @@ class Comm:
 
     def iprobe(self, source: int | None = None, tag: int | None = None) -> Status | None:
         """A probe that returns None if no such message has come."""
-        found = self._core.try_probe(None if source is None else rank_in(self._core, source, "source"), tag_of(tag))
+        found = self._core.try_probe(source_in(self._core, source), tag_of(tag))
         return None if found is None else Status(*found)
 
     send_object, isend_object = _forms(_objects.send)[:2]

@@ -7,13 +7,13 @@ import numpy as np
 
 from . import _dtypes
 from ._arrays import shaped
-from ._call import Call, Status, rank_in, tag_of
+from ._call import Call, Status, source_in, tag_of
 from ._request import Request
 from ._zcoll import Core
 
 
 def probe(core: Core, source: int | None, tag: int | None) -> tuple[Status, str | None]:
-    received, primitive = core.probe(None if source is None else rank_in(core, source, "source"), tag_of(tag))
+    received, primitive = core.probe(source_in(core, source), tag_of(tag))
     return Status(*received), primitive
 
 
@@ -52,7 +52,7 @@ def sendrecv(call: Call, /, data: Any, dest: int, out: Any = None, source: int |
         return
     _check_blocking(call)
     model, sending = np.asarray(shaped(data)), Call(call.core, False)
-    source = None if source is None else rank_in(call.core, source, "source")
+    source = source_in(call.core, source)
     send(sending, data, dest, tag)
     call.after.append(Request(sending).start().wait)
     (source, tag, length), _ = probe(call.core, source, tag)

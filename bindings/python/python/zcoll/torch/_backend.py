@@ -18,7 +18,7 @@ from .._request import Request
 from .._zcoll import Core, Error
 from ._store import Meeting
 from ._tensors import TensorCall
-from ._work import Work, failure
+from ._work import Work, failure, seconds
 
 # PyTorch's tags are signed, so a program has none of these.
 _BARRIER_TAG = 1 << 31
@@ -125,7 +125,7 @@ class Backend(_Base):  # type: ignore[misc]
     def barrier(self, opts: Any) -> Work | None:
         call = self._call()
         call.add("barrier", None, None)
-        return self._start(call, [], opts.timeout.total_seconds() if opts.timeout > timedelta() else None)
+        return self._start(call, [], seconds(opts.timeout))
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
         root = opts.rootRank
@@ -242,7 +242,7 @@ class Backend(_Base):  # type: ignore[misc]
             self.send(nothing, 0, _BARRIER_TAG).wait()
             self.recv(nothing, 0, _BARRIER_TAG).wait()
             return
-        limit = opts.timeout.total_seconds() if opts.timeout > timedelta() else self._limit
+        limit = seconds(opts.timeout) or self._limit
         deadline, arrivals = time.monotonic() + limit, [self.recv(nothing, rank, _BARRIER_TAG) for rank in others]
         missing = [rank for rank, work in zip(others, arrivals, strict=True) if not work.succeeds_by(deadline)]
         if missing:

@@ -19,6 +19,11 @@ def failure(error: Exception) -> dist.DistBackendError:
     return dist.DistBackendError(f"zcoll: {error}")
 
 
+def seconds(timeout: timedelta) -> float | None:
+    """PyTorch gives zero or less for a timeout that is not set."""
+    return timeout.total_seconds() if timeout > timedelta() else None
+
+
 class Work(dist.Work):
     def __init__(
         self, request: Request, tensors: list[Tensor], limit: float | None, abort: Callable[[str], None]
@@ -28,7 +33,7 @@ class Work(dist.Work):
         self._future: Future[Any] | None = None
 
     def wait(self, timeout: timedelta = timedelta()) -> bool:
-        limit = timeout.total_seconds() if timeout > timedelta() else self._limit
+        limit = seconds(timeout) or self._limit
         try:
             self._request.wait(limit)
         except TimeoutError:
