@@ -61,7 +61,9 @@ fn a_mean_divides_by_the_ranks_that_went_into_it() {
             assert!(mean.into_buffers()[0].chunks(2).all(|pair| pair == [3.0, own]));
 
             assert!(comm.allreduce_value(1, Op::Mean).unwrap_err().to_string().contains("mean is not defined on i32"));
-            let unlike = comm.allreduce_value(own, if own == 0.0 { Op::Sum } else { Op::Mean }).unwrap_err();
+            // On the same communicator, it could fail a slower rank's earlier call.
+            let op = if own == 0.0 { Op::Sum } else { Op::Mean };
+            let unlike = comm.dup().unwrap().allreduce_value(own, op).unwrap_err();
             assert!(unlike.to_string().contains("with mean"), "{unlike}");
         });
     }
