@@ -41,6 +41,18 @@ pub fn kernels() -> &'static str {
     }
 }
 
+/// Starts to fetch a line for writing, so that the store which needs it will not wait.
+#[inline]
+pub(crate) fn prefetch_to_write(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault, and a CPU that lacks this one ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = line;
+}
+
 /// The bytes of the cache at level 2 or 3, or a common size where the system does not say.
 pub(crate) fn cache_size(level: usize) -> usize {
     let text =

@@ -154,6 +154,39 @@ proptest! {
     }
 
     #[test]
+    fn parts_that_are_set_again_and_again_are_the_struct_of_their_blocks(
+        types in prop::collection::vec(datatypes(), 3),
+        seed: u64,
+    ) {
+        let (mut rng, mut parts, mut held) = (fastrand::Rng::with_seed(seed), zcoll::Parts::default(), None);
+        let dense = [1, 2, 3].map(|len| Datatype::of::<f32>().contiguous(len).unwrap());
+        for types in [&dense[..], &dense, &types, &types, &dense] {
+            let (counts, mut end) = ([(); 3].map(|()| rng.usize(..4)), 0);
+            let mut places = [0, 1, 2].map(|i| {
+                let span = types[i].layout(counts[i]).unwrap().span();
+                let start = end + [0, 0, 8, -4][rng.usize(..4)];
+                end = start + span.len() as isize;
+                start - span.start
+            });
+            let whole = Datatype::structure(&counts, &places, types)?;
+            places.iter_mut().for_each(|place| *place -= whole.true_lb());
+            let whole = Datatype::structure(&counts, &places, types)?.layout(1)?;
+            parts.set((0..3).map(|i| (&types[i], counts[i], places[i])))?;
+
+            let mut memory = vec![0u8; whole.span().len()];
+            let runs = |parts: &zcoll::Parts| parts.layout().cursor().collect::<Vec<_>>();
+            prop_assert_eq!(runs(&parts), whole.cursor().collect::<Vec<_>>());
+            prop_assert_eq!((parts.layout().span(), parts.layout().runs()), (whole.span(), whole.runs()));
+            prop_assert_eq!(parts.view_mut(&mut memory).is_err(), whole.overlaps()?);
+            prop_assert_eq!(memory.pop().is_some(), parts.view(&memory).is_err());
+            // A clone does not change with its original.
+            prop_assert!(held.is_none_or(|(clone, before)| runs(&clone) == before));
+            held = rng.bool().then(|| (parts.clone(), runs(&parts)));
+        }
+        prop_assert!(parts.set([(&dense[0], 1, 0), (&dense[0], 2, isize::MAX - 4)]).is_err() && parts.is_empty());
+    }
+
+    #[test]
     fn a_type_is_rebuilt_from_its_text_and_from_its_contents(datatype in datatypes()) {
         prop_assert_eq!(&datatype.to_string().parse::<Datatype>()?, &datatype);
         prop_assert_eq!(Datatype::new(datatype.contents().clone())?, datatype);

@@ -36,7 +36,7 @@ pub(super) const ENTRY: usize = size_of::<Entry>();
 #[derive(Clone, Copy)]
 pub(super) enum Piece {
     Data(Data),
-    Words([u64; 3]),
+    Words(Entry),
 }
 
 /// A run of this rank's memory that the others can read where it lies.
@@ -63,7 +63,8 @@ pub(super) trait Shared: Memory {
     /// Fails the communicator, and returns the first cause.
     async fn fail(&mut self, error: Error) -> Error;
 
-    /// Whether the data is not one run, so that a post of it is quicker to read than it is itself.
+    /// Whether the data lies so thinly that a post of it is quicker to read than it is itself. A post that others have
+    /// read has often left its writer's cache.
     fn is_scattered(&self, data: Data) -> bool;
 
     /// The first run of the data, if that is worth lending.
@@ -99,7 +100,7 @@ pub(super) trait Shared: Memory {
     fn take(&mut self, to: Data, place: usize) -> Result<()>;
 
     /// Reads words that lie `at` bytes further on.
-    fn words(&mut self, place: usize, at: usize) -> Result<[u64; 3]>;
+    fn words(&mut self, place: usize, at: usize) -> Result<Entry>;
 
     /// Combines the posts of `places`, in their order. If `own` is given, it stands for this rank's post.
     fn fold(&mut self, to: Data, places: Range<usize>, own: Option<Data>) -> Result<()>;

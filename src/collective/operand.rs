@@ -57,7 +57,7 @@ impl Operand {
     /// A part with its own layout, if there are parts.
     #[inline(always)]
     pub fn part(&self, index: usize) -> Option<Region> {
-        self.parts.as_ref().map(|parts| parts.region(&self.message, index))
+        Some(self.parts.as_ref()?.region(&self.message, index))
     }
 
     /// The keys for `region`, which is this operand's `part` or a stretch of the whole, as it goes to

@@ -51,7 +51,10 @@ impl Side<'_> {
 
     #[inline(always)]
     pub fn range(&self, index: usize, count: usize) -> Range<usize> {
-        self.parts.map_or_else(|| self.start(index, count)..self.start(index + 1, count), |parts| parts.range(index))
+        match self.parts {
+            Some(parts) => parts.range(index),
+            None => self.start(index, count)..self.start(index + 1, count),
+        }
     }
 }
 

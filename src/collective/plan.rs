@@ -10,6 +10,27 @@ use crate::offload::Lease;
 use crate::op::mean::{Divider, divider_for};
 use crate::op::{Op, Reducer};
 
+/// Gives each common kind its own copy of some code, from which the compiler drops what is for the others.
+macro_rules! by_kind {
+    ($of:expr, |$kind:ident| $code:expr) => {
+        by_kind!($of, $kind, $code, Barrier Bcast Allreduce Reduce ReduceScatter Scan Exscan Gather Gatherv Scatter
+            Scatterv Allgather Allgatherv Alltoall Alltoallv)
+    };
+    ($of:expr, $kind:ident, $code:expr, $($name:ident)*) => {
+        match $of {
+            $(Kind::$name => {
+                let $kind = || Kind::$name;
+                $code
+            })*
+            other => {
+                let $kind = move || other;
+                $code
+            }
+        }
+    };
+}
+pub(super) use by_kind;
+
 pub(crate) struct Plan {
     pub(super) kind: Kind,
     /// `None` when the output is the input too.
@@ -58,6 +79,7 @@ impl Plan {
     }
 
     /// The bytes of the longer side.
+    #[inline]
     pub fn len(&self) -> usize {
         self.input().len().max(self.output.len())
     }
@@ -67,31 +89,35 @@ impl Plan {
     }
 
     /// Checks the arguments, and works out what the other ranks have to agree with.
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self, group: &Group) -> Result<()> {
-        self.check_arguments(group).map_err(left_out)
+        by_kind!(self.kind, |kind| self.check_as(group, kind)).map_err(left_out)
     }
 
-    #[inline(always)]
-    fn check_arguments(&mut self, group: &Group) -> Result<()> {
+    #[inline(never)]
+    fn check_as(&mut self, group: &Group, kind: impl Fn() -> Kind) -> Result<()> {
         use Kind::*;
+        let kind = kind();
         if self.is_rooted_here {
             self.root = group.rank;
         }
         if let Some(Op::Mean) = self.op {
-            let output = (self.kind != Reduce || group.rank == self.root).then_some(&self.output.message);
+            let output = (kind != Reduce || group.rank == self.root).then_some(&self.output.message);
             (self.divider, self.op) = (Some(divider_for(&self.input().message, output)?), Some(Op::Sum));
         }
         if let Some(op) = &self.op {
-            if self.kind != Reduce || group.rank == self.root {
+            if kind != Reduce || group.rank == self.root {
                 self.output.message.check_backing()?;
             }
             self.reducer = Some(op.bind(&self.input().message)?);
         }
-        if self.output.len() >= group.engine.streamed_from && (self.input.is_some() || self.op.is_none()) {
+        // A bcast has one buffer to keep in the cache, and only one rank writes it.
+        if self.output.len() / if kind == Bcast { 4 } else { 1 } >= group.engine.streamed_from
+            && (self.input.is_some() || self.op.is_none())
+        {
             self.output.message.region.stream();
         }
-        let (kind, input, output) = (self.kind, self.input(), &self.output);
+        let (input, output) = (self.input(), &self.output);
         let rooted = matches!(kind, Bcast | Reduce | Gather | Gatherv | Scatter | Scatterv);
         if rooted && self.root >= group.size() {
             refuse!(Argument, "the root is {}, but the ranks are 0 to {}", self.root, group.size() - 1);
@@ -169,7 +195,7 @@ impl Plan {
         self.summary = Summary::new(kind, None, None, 0, ANY, 0);
     }
 
-    #[inline]
+    #[inline(always)]
     fn alike(&self, a: Stream, b: Stream) -> Result<()> {
         if a.len != b.len || !compatible(a.fingerprint, b.fingerprint) {
             refuse!(Argument, "{} has {a} on one side and {b} on the other; they must be the same", self.kind.name());
@@ -178,6 +204,7 @@ impl Plan {
     }
 
     /// Checks that `all` has a part for each rank.
+    #[inline(always)]
     fn divisible(&self, group: &Group, all: &Operand) -> Result<()> {
         let (name, size) = (self.kind.name(), group.size());
         match &all.parts {
@@ -195,6 +222,7 @@ impl Plan {
     }
 
     /// Checks that `one` is this rank's part of `all`, unless it is `all`, as in a call in place.
+    #[inline(always)]
     fn one_of_all(&self, group: &Group, one: &Operand, all: &Operand) -> Result<()> {
         self.divisible(group, all)?;
         match all.parts {
@@ -236,6 +264,7 @@ impl Stream {
     }
 
     /// This rank's part.
+    #[inline]
     fn part(operand: &Operand, group: &Group) -> Self {
         Self { len: operand.range(group.rank, group.size()).len(), fingerprint: operand.fingerprint(group.rank) }
     }

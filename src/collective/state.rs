@@ -3,12 +3,13 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use super::algorithm::shared::single_round::{self, Progress};
+use super::algorithm::shared::{Progress, single_round, streams};
 use super::host::{Boards, Buffers, Messages, Offloaded, Seat, Temps};
 use super::medium::Shared;
 use super::model::{Model, Terms};
 use super::outline::{Outline, Side};
 use super::pipeline::Pipeline;
+use super::plan::by_kind;
 use super::route::{Method, Pass, Route};
 use super::schedule::Buf;
 use super::table::{self, OnBoard};
@@ -30,6 +31,8 @@ pub(crate) struct State {
     route: Route,
     pending: Pending,
     tally: Arc<Tally>,
+    /// What a request has left for its task.
+    begun: Option<Rest>,
     pub offload: Option<Offload>,
 }
 
@@ -61,21 +64,16 @@ fn only_stage<'a>(team: &'a Team, call: &'a Outline) -> Work<'a> {
 /// What is left of a call once it has been begun.
 enum Rest {
     Nothing,
-    Stage(Stamp, Begun),
+    Stage(Stamp, OnBoard, Progress),
     Route(Stamp),
     /// Word of an earlier cause may be on its way.
     Failure(Box<Error>),
 }
 
-enum Begun {
-    Not(OnBoard),
-    Partly(Progress),
-}
-
 impl State {
     pub fn new(group: &Group, topology: Arc<Topology>) -> Box<Self> {
         let (seats, route, pending, offload) = Default::default();
-        Box::new(Self { topology, seats, route, pending, tally: group.engine.ledger.open(), offload })
+        Box::new(Self { topology, seats, route, pending, tally: group.engine.ledger.open(), begun: None, offload })
     }
 
     /// Runs a checked call on this thread. After an error the caller fails the communicator.
@@ -92,38 +90,41 @@ impl State {
     fn wait_for(&mut self, group: &Group, plan: &Plan, rest: Rest) -> Result<()> {
         match rest {
             Rest::Nothing => Ok(()),
-            Rest::Stage(stamp, begun) => group.engine.block_on(pin!(self.finish_stage(group, plan, stamp, begun))),
+            Rest::Stage(stamp, algorithm, progress) => {
+                group.engine.block_on(pin!(self.finish_stage(group, plan, stamp, algorithm, progress)))
+            }
             Rest::Route(stamp) => group.engine.block_on(pin!(self.take_route(group, plan, stamp))),
             Rest::Failure(error) => Err(group.engine.block_on(group.fail_transfer(*error))),
         }
     }
 
-    /// The same within a task.
-    pub async fn run(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+    /// Runs as much of a checked call as needs no wait, and returns whether that is all. If not, `run` comes next.
+    #[inline]
+    pub fn try_here(&mut self, group: &Group, plan: &Plan) -> Result<bool> {
         match self.begin(group, plan)? {
+            Rest::Nothing => plan.conclude(group),
+            rest => self.begun = Some(rest),
+        }
+        Ok(self.begun.is_none())
+    }
+
+    /// Runs a checked call within a task.
+    pub async fn run(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+        match self.begun.take().map_or_else(|| self.begin(group, plan), Ok)? {
             Rest::Nothing => Ok(()),
-            Rest::Stage(stamp, begun) => self.finish_stage(group, plan, stamp, begun).await,
+            Rest::Stage(stamp, algorithm, progress) => self.finish_stage(group, plan, stamp, algorithm, progress).await,
             Rest::Route(stamp) => self.take_route(group, plan, stamp).await,
             Rest::Failure(error) => Err(group.fail_transfer(*error).await),
         }
         .map(|()| plan.conclude(group))
     }
 
-    /// Each of the commonest kinds has its own copy of the code, from which the compiler drops what is for the others.
     #[inline(always)]
     fn begin(&mut self, group: &Group, plan: &Plan) -> Result<Rest> {
-        macro_rules! apart {
-            ($($kind:ident)*) => {
-                match plan.kind {
-                    $(Kind::$kind => self.begin_as(group, plan, || Kind::$kind),)*
-                    _ => self.begin_as(group, plan, || plan.kind),
-                }
-            };
-        }
-        apart!(Barrier Bcast Allreduce Reduce Scan Gather Scatter Allgather Allgatherv Alltoall)
+        by_kind!(plan.kind, |kind| self.begin_as(group, plan, kind))
     }
 
-    /// A route of one stage on one board is not worth listing, and one of a single round is tried on the spot.
+    /// A route of one stage on one board is not worth listing, and its first round is tried on the spot.
     #[inline(never)]
     fn begin_as(&mut self, group: &Group, plan: &Plan, kind: impl Fn() -> Kind) -> Result<Rest> {
         group.check()?;
@@ -135,32 +136,45 @@ impl State {
         if tracing::enabled!(tracing::Level::DEBUG) {
             log(group, plan, std::iter::once(Method::OnBoard(algorithm)), None);
         }
-        if algorithm != OnBoard::SingleRound {
-            return Ok(Rest::Stage(stamp, Begun::Not(algorithm)));
+        let is_uneven = matches!(call.kind, Kind::Gatherv | Kind::Scatterv | Kind::Alltoallv);
+        if !is_uneven && algorithm != OnBoard::SingleRound {
+            return Ok(Rest::Stage(stamp, algorithm, Progress::Nothing));
         }
         let buffers = &Buffers { group, plan, temps: None, stamp };
         let boards = &mut Boards::new(buffers, &mut self.seats, &self.tally);
         boards.enter(work)?;
-        Ok(match single_round::attempt(boards, work, Progress::Nothing) {
+        let outcome = match is_uneven {
+            true => streams::attempt(boards, work, Progress::Nothing),
+            false => single_round::attempt(boards, work, Progress::Nothing),
+        };
+        Ok(match outcome {
             Ok(None) => {
                 self.seats[0].end_call();
                 Rest::Nothing
             }
-            Ok(Some(progress)) => Rest::Stage(stamp, Begun::Partly(progress)),
+            Ok(Some(progress)) => Rest::Stage(stamp, algorithm, progress),
             Err(error) => Rest::Failure(error.into()),
         })
     }
 
-    async fn finish_stage(&mut self, group: &Group, plan: &Plan, stamp: Stamp, begun: Begun) -> Result<()> {
+    async fn finish_stage(
+        &mut self,
+        group: &Group,
+        plan: &Plan,
+        stamp: Stamp,
+        algorithm: OnBoard,
+        progress: Progress,
+    ) -> Result<()> {
         let (call, buffers) = (&outline(group, plan), &Buffers { group, plan, temps: None, stamp });
         let (work, boards) = (
             &only_stage(&self.topology.near().teams[0], call),
             &mut Boards::new(buffers, &mut self.seats, &self.tally),
         );
         boards.enter(work)?;
-        let outcome = match begun {
-            Begun::Not(algorithm) => algorithm.run(boards, work).await,
-            Begun::Partly(progress) => single_round::resume(boards, work, Some(progress)).await,
+        let outcome = match (algorithm, progress) {
+            (_, Progress::Nothing) => algorithm.run(boards, work).await,
+            (OnBoard::Streams, _) => streams::resume(boards, work, Some(progress)).await,
+            _ => single_round::resume(boards, work, Some(progress)).await,
         };
         if let Err(error) = outcome {
             return Err(boards.fail(error).await);
@@ -170,7 +184,7 @@ impl State {
     }
 
     async fn take_route(&mut self, group: &Group, plan: &Plan, stamp: Stamp) -> Result<()> {
-        let (Self { topology, seats, route, pending, tally, offload }, call) = (self, outline(group, plan));
+        let (Self { topology, seats, route, pending, tally, offload, .. }, call) = (self, outline(group, plan));
         let mut offloaded = offload.as_mut().and_then(|offload| Offloaded::new(group, plan, topology, offload));
         let (mut pass, mut word) = Pass::first(&call, topology);
         loop {

@@ -60,7 +60,8 @@ impl Work<'_> {
     /// The other members' places, starting after this one's so that not all turn to the same at once.
     #[inline(always)]
     pub fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
-        (self.place + 1..self.size()).chain(0..self.place)
+        let size = self.size();
+        (self.place + 1..self.place + size).map(move |place| if place < size { place } else { place - size })
     }
 
     /// The side that is cut into blocks.

@@ -2,13 +2,16 @@
 
 use std::borrow::Borrow;
 
+use parking_lot::MutexGuard;
+
 use super::NeighbourRanks;
 use crate::collective::Operand;
 use crate::datatype::Element;
 use crate::engine::{Group, Pending, Signal, Transfers, Wait, Waiting};
 use crate::error::{Error, Result};
 use crate::memory::Access;
-use crate::p2p::{Payload, Receipt, Tag};
+use crate::p2p::{Endpoint, Payload, Receipt, Tag};
+use crate::sge::Policy;
 
 /// What a receive got. For any other call it is all zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -151,20 +154,40 @@ fn exchange<'a>(
     receives: &Operand,
 ) -> Transfers<'a> {
     let mut transfers = Transfers::new(group, pending, group.neighbour_context());
-    let part = |operand: &Operand, index, rank, access| {
-        let region = operand.part(index).expect("a pattern has parts");
-        (
-            operand.fingerprint(index),
-            Payload { keys: operand.keys(group, Some(rank), Some(index), &region, access), region },
-        )
-    };
-    for (index, &(from, tag)) in edges.receives().iter().enumerate() {
-        let (signature, payload) = part(receives, index, from, Access::Write);
-        transfers.receive(Some(from), Tag::Exact(tag.into()), signature, payload, None);
-    }
+    let mut endpoint = transfers.endpoint();
+    // The neighbours wait for the sends, and nothing is read from them until the receives are there.
     for (index, &(to, tag)) in edges.sends().iter().enumerate() {
-        let (signature, Payload { region, keys }) = part(sends, index, to, Access::Read);
-        transfers.send(to, Tag::Exact(tag.into()), signature, &region, keys);
+        let Payload { region, keys } = part(group, &mut endpoint, sends, (index, to), Access::Read);
+        transfers.send_on(&mut endpoint, (to, Tag::Exact(tag.into()), sends.fingerprint(index)), &region, keys);
     }
+    for (index, &(from, tag)) in edges.receives().iter().enumerate() {
+        let payload = part(group, &mut endpoint, receives, (index, from), Access::Write);
+        transfers.receive_on(
+            &mut endpoint,
+            (Some(from), Tag::Exact(tag.into()), receives.fingerprint(index)),
+            payload,
+            None,
+        );
+    }
+    drop(endpoint);
     transfers
+}
+
+/// A part that goes to or from a rank. The endpoint is released while it is registered.
+#[inline(always)]
+fn part(
+    group: &Group,
+    endpoint: &mut MutexGuard<Endpoint>,
+    of: &Operand,
+    (index, rank): (usize, usize),
+    access: Access,
+) -> Payload {
+    let region = of.part(index).expect("a pattern has parts");
+    let is_eager = Policy::new(&group.engine.settings).is_eager_on_verbs(region.len());
+    let keys = if is_eager {
+        None
+    } else {
+        MutexGuard::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), &region, access))
+    };
+    Payload { region, keys }
 }

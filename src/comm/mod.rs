@@ -82,11 +82,13 @@ impl Comm {
     }
 
     /// This process's rank, from 0.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.group.rank
     }
 
     /// The number of ranks.
+    #[inline]
     pub fn size(&self) -> usize {
         self.group.size()
     }
@@ -134,6 +136,7 @@ impl Comm {
     }
 
     /// Makes a call and waits for it. The methods named after the calls are short for this.
+    #[inline(always)]
     pub fn run(&mut self, mut call: Call<'_>) -> Result<Status> {
         self.run_work(&mut call.work)
     }
@@ -245,6 +248,7 @@ impl Comm {
     }
 
     /// Fails in a forked child, and within an op's closure.
+    #[inline]
     fn check_process(&self) -> Result<()> {
         refuse_within_closure()?;
         if self.group.engine.is_inherited() { self.group.check() } else { Ok(()) }

@@ -57,6 +57,7 @@ impl NeighbourRanks {
     }
 
     /// The caller keeps the buffers borrowed for as long as the messages are used.
+    #[inline(always)]
     pub(super) fn bind(&self, input: PartsView, output: PartsViewMut) -> Result<Messages> {
         let (given, wanted) = ([input.1.len(), output.1.len()], self.0.each_ref().map(Vec::len));
         if given != wanted {
@@ -70,7 +71,7 @@ impl Neighbours {
     /// Each entry is a rank, a tag, and a layout from the start of the buffer.
     pub fn new(sends: &[(usize, u32, Datatype)], receives: &[(usize, u32, Datatype)]) -> Result<Self> {
         let pattern = Self::separate(sends, receives)?;
-        if pattern.sends.whole().compiled().meets(pattern.receives.whole().compiled())? {
+        if pattern.sends.layout().meets(pattern.receives.layout())? {
             refuse!(
                 Argument,
                 "a part that is received overlaps one that is sent; exchange one axis at a time to fill corners"
@@ -86,7 +87,7 @@ impl Neighbours {
             side.iter().map(|(rank, tag, datatype)| ((*rank, *tag), datatype.clone())).unzip()
         });
         let (sends, receives) = (Parts::of_types(&sends)?, Parts::of_types(&receives)?);
-        if receives.whole().compiled().overlaps()? {
+        if receives.layout().overlaps()? {
             return Err(Error::Overlap);
         }
         Ok(Self { ranks: NeighbourRanks(Arc::new([to, from])), sends, receives, are_disjoint: false })

@@ -9,7 +9,7 @@ use super::queue::Queue;
 use super::{Call, Comm, Status};
 use crate::collective::{Operand, Plan};
 use crate::engine::{Group, Pending, Signal, Start, Task};
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse};
 use crate::offload::Lease;
 use crate::p2p::Receipt;
 
@@ -18,34 +18,45 @@ const LONG: usize = 64 << 10;
 
 /// A checked call that can be started again and again. Its buffers have to outlive it.
 pub(super) struct Operation {
-    pub task: Task,
-    /// For a collective, which has to take its turn.
-    queue: Option<Arc<Queue>>,
+    /// A short collective is tried on the spot, and may never need one.
+    task: Option<Task>,
+    plan: Option<Arc<Plan>>,
+    /// Of a run that has ended on the spot, until it is waited for.
+    outcome: Option<Result<(), Box<Error>>>,
     pub group: Arc<Group>,
     how: Start,
 }
 
 impl Operation {
+    #[inline(always)]
     pub fn new(comm: &Comm, call: Call, lease: Option<Arc<Lease>>) -> Result<Self> {
         comm.check_process()?;
-        let (group, engine) = (comm.group.clone(), &comm.group.engine);
-        let (task, queue, how) = match call.work {
+        let group = comm.group.clone();
+        let (task, plan, how) = match call.work {
             Work::Collective(mut plan) => {
                 plan.lease = lease;
                 plan.check(&group)?;
-                let (queue, has_closure) = (comm.queue.clone(), plan.has_closure());
                 let how = if plan.len() < LONG { Start::Short } else { Start::LongAndLater };
-                let task = Task::new(engine, has_closure, |signal| serve_collective(plan, group, queue, signal));
-                (task, Some(comm.queue.clone()), how)
+                (None, Some(Arc::new(plan)), how)
             }
             Work::Messages(messages) => {
                 messages.check(&group)?;
                 let how = if messages.len() < LONG { Start::Short } else { Start::Long };
-                (Task::new(engine, false, |signal| serve_messages(messages.boxed(), group, signal)), None, how)
+                let serve = |signal| serve_messages(messages.boxed(), group.clone(), signal);
+                (Some(Task::new(&group.engine, false, serve)), None, how)
             }
             Work::Refused(error) => return Err(error),
         };
-        Ok(Self { task, queue, group: comm.group.clone(), how })
+        Ok(Self { task, plan, outcome: None, group, how })
+    }
+
+    /// The task, which is made if there is none yet.
+    pub fn task(&mut self, comm: &Comm) -> &mut Task {
+        self.task.get_or_insert_with(|| {
+            let plan = self.plan.clone().expect("only a collective starts out with no task");
+            let (group, queue) = (comm.group.clone(), comm.queue.clone());
+            Task::new(&comm.group.engine, plan.has_closure(), |signal| serve_collective(plan, group, queue, signal))
+        })
     }
 
     /// Starts work that runs once.
@@ -56,7 +67,7 @@ impl Operation {
         };
         let mut task = Task::new(&comm.group.engine, false, run);
         task.start(0, Start::Long);
-        Self { task, queue: None, group: comm.group.clone(), how: Start::Long }
+        Self { task: Some(task), plan: None, outcome: None, group: comm.group.clone(), how: Start::Long }
     }
 
     pub fn start(&mut self, comm: &mut Comm) -> Result<()> {
@@ -64,14 +75,41 @@ impl Operation {
         if !Arc::ptr_eq(&self.group, &comm.group) {
             refuse!(Argument, "the request was prepared on another communicator; start it on that one");
         }
-        if self.task.is_running() {
+        if self.is_running() {
             refuse!(Argument, "the request has been started already; wait for it before starting it again");
         }
-        self.task.start(self.queue.as_ref().map_or(0, |queue| queue.ticket(comm.state.take())), self.how);
+        let (mut ticket, how) = (0, self.how);
+        if let Some(plan) = &self.plan {
+            let mut state = comm.state.take().or_else(|| comm.queue.take_if_idle());
+            if let Some(idle) = state.as_mut().filter(|_| how == Start::Short) {
+                match idle.try_here(&self.group, plan) {
+                    Ok(false) => {}
+                    outcome => {
+                        comm.state = state.filter(|_| outcome.is_ok());
+                        self.outcome = Some(outcome.map(drop).map_err(|error| self.group.fail(error).into()));
+                        return Ok(());
+                    }
+                }
+            }
+            ticket = comm.queue.ticket(state);
+        }
+        self.task(comm).start(ticket, how);
         Ok(())
     }
 
+    /// Whether it has been started, and its outcome not yet taken.
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        self.outcome.is_some() || self.running_task().is_some()
+    }
+
+    #[inline]
+    pub fn running_task(&self) -> Option<&Task> {
+        self.task.as_ref().filter(|task| task.is_running())
+    }
+
     /// Fails in a forked child, and within an op's closure.
+    #[inline]
     pub fn check_process(&self) -> Result<()> {
         crate::op::refuse_within_closure()?;
         if self.group.engine.is_inherited() { self.group.check() } else { Ok(()) }
@@ -79,23 +117,26 @@ impl Operation {
 
     pub fn wait(&mut self, limit: Option<Duration>) -> Result<Option<Status>> {
         self.check_process()?;
-        if !self.task.wait(limit) {
+        let Some(task) = self.task.as_mut().filter(|task| task.is_running()) else {
+            return self.outcome.take().unwrap_or(Ok(())).map(|()| Some(Status::default())).map_err(|error| *error);
+        };
+        if !task.wait(limit) {
             return Ok(None);
         }
-        Ok(Some(self.task.join().transpose()?.unwrap_or_default().into()))
+        Ok(Some(task.join().transpose()?.unwrap_or_default().into()))
     }
 }
 
 /// A task that is dropped during a panic leaves the others with no partner.
 impl Drop for Operation {
     fn drop(&mut self) {
-        if self.task.is_running() {
+        if self.is_running() {
             self.group.fail_if_panicking();
         }
     }
 }
 
-async fn serve_collective(plan: Plan, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Signal>) {
+async fn serve_collective(plan: Arc<Plan>, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Signal>) {
     loop {
         let ticket = signal.started().await;
         let outcome = async {

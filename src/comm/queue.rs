@@ -34,6 +34,12 @@ impl Queue {
         turns.issued - 1
     }
 
+    /// The state, if every ticket has had its turn.
+    pub fn take_if_idle(&self) -> Option<Box<State>> {
+        let turns = &mut *self.0.lock();
+        turns.state.take_if(|_| turns.served == turns.issued)
+    }
+
     /// Waits for a ticket's turn. The next has its turn when the state is given back. A task sleeps meanwhile.
     pub async fn take(&self, group: &Group, ticket: u64, task: Option<&Arc<Signal>>) -> Result<Box<State>> {
         let mut unfinished = Unfinished::new(group);

@@ -10,6 +10,7 @@ use bytemuck::Pod;
 use super::operation::Operation;
 use super::waiting::sealed::{Sealed, Sight};
 use super::{Call, Comm, Status, Waitable};
+use crate::engine::Task;
 use crate::error::{Result, refuse};
 use crate::memory::Buffer;
 use crate::offload::Lease;
@@ -80,7 +81,7 @@ impl<T: Pod> Storage for Buffer<T> {
 /// A call that owns its buffers, and goes on in the background once it has been started.
 ///
 /// It can be started any number of times. It is checked and its memory registered once, and
-/// starting it again allocates nothing. Dropping it waits for it, except that a receive which has
+/// starting a prepared one allocates nothing. Dropping it waits for it, except that a receive which has
 /// not been matched is taken back. If it is forgotten, its buffers leak and nothing else goes wrong.
 ///
 /// `(&mut request).await` is [`wait`](Self::wait) in any async runtime.
@@ -116,23 +117,39 @@ impl Comm {
     /// If the call is refused, the request holds the error and still gives the buffers back.
     pub fn prepare<B: Storage, const N: usize>(
         &self,
+        buffers: [B; N],
+        describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
+    ) -> Request<B, N> {
+        let mut request = self.describe(buffers, describe);
+        if let Ok(operation) = &mut request.operation {
+            operation.task(self);
+        }
+        request
+    }
+
+    #[inline(always)]
+    fn describe<B: Storage, const N: usize>(
+        &self,
         mut buffers: [B; N],
         describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
     ) -> Request<B, N> {
         let addresses = buffers.iter().map(B::leasable).collect::<Option<_>>().filter(|_| N > 0);
         let lease = addresses.map(|all| Arc::new(Lease::new(all)));
-        let operation = describe(buffers.each_mut().map(|buffer| &mut **buffer))
-            .and_then(|call| Operation::new(self, call, lease.clone()));
+        let operation = match describe(buffers.each_mut().map(|buffer| &mut **buffer)) {
+            Ok(call) => Operation::new(self, call, lease.clone()),
+            Err(error) => Err(error),
+        };
         Request { operation, buffers: Owned { buffers: Some(buffers), lease }, is_reported: false }
     }
 
     /// Makes a request as [`prepare`](Self::prepare) does, and starts it. Any error comes when it is waited for.
+    #[inline(always)]
     pub fn start<B: Storage, const N: usize>(
         &mut self,
         buffers: [B; N],
         describe: impl for<'a> FnOnce([&'a mut [B::Item]; N]) -> Result<Call<'a>>,
     ) -> Request<B, N> {
-        let mut request = self.prepare(buffers, describe);
+        let mut request = self.describe(buffers, describe);
         if let Ok(Err(error)) = request.operation.as_mut().map(|operation| operation.start(self)) {
             request.operation = Err(error);
         }
@@ -166,12 +183,17 @@ impl<B: Storage, const N: usize> Request<B, N> {
         self.wait_timeout(Duration::ZERO)
     }
 
+    /// Whether [`wait`](Self::wait) would return at once. Unlike `test`, it does none of the call's work.
+    pub fn is_finished(&self) -> bool {
+        self.operation.as_ref().ok().and_then(Operation::running_task).is_none_or(Task::is_over)
+    }
+
     /// The buffers, between one run and the next.
     ///
     /// The call keeps pointing into them, so it is refused for elements in which a store could move
     /// or reshape what is pointed at: those that own or borrow memory, and those with enums or `bool`s.
     pub fn buffers(&mut self) -> Result<[&mut [B::Item]; N]> {
-        if self.operation.as_ref().is_ok_and(|operation| operation.task.is_running()) {
+        if self.operation.as_ref().is_ok_and(|operation| operation.is_running()) {
             refuse!(Argument, "the request is running; wait for it before using its buffers");
         }
         // An `Option` takes no more room only if some bits are no value of the type.
@@ -208,7 +230,8 @@ impl<B: Storage, const N: usize> Future for Request<B, N> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Status>> {
         let operation = self.operation()?;
         operation.check_process()?;
-        if operation.task.is_over_or_wakes(context.waker()) { Poll::Ready(self.wait()) } else { Poll::Pending }
+        let is_over = operation.running_task().is_none_or(|task| task.is_over_or_wakes(context.waker()));
+        if is_over { Poll::Ready(self.wait()) } else { Poll::Pending }
     }
 }
 
@@ -226,7 +249,7 @@ impl<B: Storage, const N: usize> Sealed for Request<B, N> {
 impl<B: Storage, const N: usize> std::fmt::Debug for Request<B, N> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Request")
-            .field("running", &self.operation.as_ref().map(|operation| operation.task.is_running()))
+            .field("running", &self.operation.as_ref().map(|operation| operation.is_running()))
             .finish()
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use self::sealed::{Sealed, Sight};
 use super::Status;
 use super::operation::Operation;
+use crate::engine::Task;
 use crate::error::Result;
 
 pub(super) mod sealed {
@@ -25,8 +26,8 @@ pub(super) mod sealed {
 
 impl Operation {
     pub fn look(&self) -> Sight {
-        let is_over = || self.check_process().is_err() || self.task.look();
-        Sight(self.task.is_running().then(|| if is_over() { Ok(()) } else { Err(self.group.engine.clone()) }))
+        let is_over = || self.check_process().is_err() || self.running_task().is_none_or(Task::look);
+        Sight(self.is_running().then(|| if is_over() { Ok(()) } else { Err(self.group.engine.clone()) }))
     }
 }
 

@@ -41,7 +41,7 @@ fn shapes() -> Vec<String> {
     }
     for element in ["u8", "u16", "f32", "f64", "c64", "contiguous(3,f32)", "contiguous(4,f64)"] {
         let width = element.parse::<Datatype>().unwrap().size();
-        for (rows, columns) in [(64, 64), (37, 150), (150, 19), (3, 200), (200, 2)] {
+        for (rows, columns) in [(64, 64), (37, 150), (150, 19), (3, 200), (200, 2), (300, 21), (21, 300)] {
             all.push(format!("contiguous({columns},resized(0,{width},vector({rows},1,{columns},{element})))"));
         }
         all.push(format!("hvector(9,1,{width},vector(5,1,10,vector(20,1,9,{element})))"));
@@ -53,6 +53,10 @@ fn shapes() -> Vec<String> {
         "f64_i32",
         "i16_i32",
         "vector(3,1,2,u8)",
+        "hindexed([7,13,2],[20,0,-5],byte)",
+        "hindexed([17,30],[0,19],byte)",
+        "hindexed([3,5],[0,4],byte)",
+        "hindexed([32,16,8,2],[0,33,50,70],byte)",
     ];
     for record in records.into_iter().chain(["resized(0,64,struct([3,1,1],[0,48,56],[f64,i32,i32]))"]) {
         all.push(format!("contiguous(500,{record})"));

@@ -5,13 +5,15 @@
 use std::ops::Range;
 
 use super::fold::Fold;
-use super::kernel::{Axis, FEWEST_SHUFFLED, Kernels};
+use super::kernel::{Axis, FEWEST_SHUFFLED, Kernels, records};
 use crate::layout::{Layout, Shape, locate};
 
 const CACHE_LINE: usize = 64;
-/// An item of up to this many runs is a record: it is copied one field at a time over a tile of
+/// An item of up to this many runs is a record. Unless it is small, it is copied one field at a time over a tile of
 /// items, so that each loop has a constant block size.
 const RECORD_RUNS: usize = 16;
+/// Fewer do not repay listing the moves of one.
+const FEWEST_RECORDS: usize = 32;
 /// A tile of records, on both sides, stays well within the smallest level-1 cache.
 const RECORD_TILE: usize = 4 << 10;
 /// A tile of a transpose covers two cache lines of each row, which is what the prefetcher fetches.
@@ -166,6 +168,16 @@ impl<const PACK: bool> Walk<'_, PACK> {
                     (items, memory) = items.part(memory, done..count);
                     packed = packed.add(done * item.size);
                 }
+                if items.count() >= FEWEST_RECORDS
+                    && item.shape().is_some()
+                    && item.runs() <= RECORD_RUNS
+                    && self.fold().is_none()
+                {
+                    let (to, from) = if PACK { (packed, memory) } else { (memory, packed) };
+                    if records::copy(to, from, Self::axis(items.count(), stride, item.size), item, PACK) {
+                        return;
+                    }
+                }
             }
             let (count, short_runs) = (items.count(), item.mean_run() < CACHE_LINE);
             let tile = match (items, item.shape()) {
@@ -185,14 +197,24 @@ impl<const PACK: bool> Walk<'_, PACK> {
                 }
                 _ => 1,
             };
-            for start in (0..count).step_by(tile) {
-                let packed = packed.add(start * item.size);
+            // Among many columns, a short first tile lets each of the others have whole lines to itself.
+            let head = match items {
+                Items::Strided { stride: 1..64, .. } if tile * pitch == TRANSPOSE_TILE && count >= 8 * tile => {
+                    memory.addr().wrapping_neg() % CACHE_LINE / pitch
+                }
+                _ => 0,
+            };
+            let mut start = 0;
+            while start < count {
+                let (packed, end) =
+                    (packed.add(start * item.size), count.min(if start < head { head } else { start + tile }));
                 if tile == 1 {
                     self.range(item, memory.wrapping_offset(items.offset(start)), 0, item.size, packed);
                 } else {
-                    let (some, memory) = items.part(memory, start..count.min(start + tile));
+                    let (some, memory) = items.part(memory, start..end);
                     self.across(some, item.size, item, memory, packed);
                 }
+                start = end;
             }
         }
     }

@@ -30,6 +30,7 @@ pub(crate) enum Makeup {
 }
 
 impl Makeup {
+    #[inline]
     pub fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::Nothing, only) | (only, Self::Nothing) => only,

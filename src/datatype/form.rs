@@ -131,7 +131,7 @@ impl Contents {
     }
 }
 
-fn same_length(lists: &[(&str, usize)]) -> Result<()> {
+pub(super) fn same_length(lists: &[(&str, usize)]) -> Result<()> {
     let (name, len) = lists[0];
     match lists.iter().find(|other| other.1 != len) {
         Some((other, count)) => refuse!(Datatype, "there are {len} {name} but {count} {other}; give as many of each"),

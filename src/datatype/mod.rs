@@ -58,6 +58,8 @@ struct Inner {
     lb: isize,
     extent: isize,
     depth: usize,
+    /// Whether it is known without compiling that any number of instances are one run from offset 0.
+    is_plain: bool,
     layout: OnceLock<Layout>,
     hash: OnceLock<u64>,
     /// The layouts of the counts last used, with what is known of their overlap.
@@ -80,7 +82,13 @@ impl Datatype {
         let facts = Facts::of(&contents.form()?)?;
         let (lb, extent) = facts.bounds()?;
         let (layout, hash, repeated) = Default::default();
-        Ok(Self(Arc::new(Inner { contents, facts, lb, extent, depth, layout, hash, repeated })))
+        let is_plain = extent == facts.size as isize
+            && match &contents {
+                Contents::Primitive(_) => true,
+                Contents::Contiguous { of, .. } | Contents::Dup { of } => of.0.is_plain,
+                _ => false,
+            };
+        Ok(Self(Arc::new(Inner { contents, facts, lb, extent, depth, is_plain, layout, hash, repeated })))
     }
 
     /// The constructor and arguments with which the type was made.
@@ -95,6 +103,7 @@ impl Datatype {
     }
 
     /// The lower bound.
+    #[inline]
     pub fn lb(&self) -> isize {
         self.0.lb
     }
@@ -111,6 +120,7 @@ impl Datatype {
     }
 
     /// The offset of the lowest byte of data.
+    #[inline]
     pub fn true_lb(&self) -> isize {
         self.facts().data.map_or(0, |data| data.0)
     }
@@ -132,6 +142,7 @@ impl Datatype {
     }
 
     /// The type's only primitive and how many of it there are, or `None` if it has several or none.
+    #[inline]
     pub fn uniform(&self) -> Option<(Primitive, usize)> {
         match self.facts().makeup {
             Makeup::Only(primitive) => Some((primitive, self.size() / primitive.size())),
@@ -143,15 +154,17 @@ impl Datatype {
     #[inline(always)]
     pub fn layout(&self, count: usize) -> Result<Layout> {
         match self.size().checked_mul(count) {
+            Some(len) if self.0.is_plain && len <= isize::MAX as usize / 2 => Ok(Layout::run(0, len)),
             _ if count == 1 => Ok(self.compiled().clone()),
-            Some(len) if len <= isize::MAX as usize / 2 && self.lb() == 0 && self.is_dense() && self.true_lb() == 0 => {
-                Ok(Layout::run(0, len))
-            }
             _ => self.repeated(count),
         }
     }
 
     fn repeated(&self, count: usize) -> Result<Layout> {
+        let len = self.size().checked_mul(count).filter(|&len| len <= isize::MAX as usize / 2);
+        if let Some(len) = len.filter(|_| self.lb() == 0 && self.is_dense() && self.true_lb() == 0) {
+            return Ok(Layout::run(0, len));
+        }
         let mut remembered = self.0.repeated.lock();
         if let Some((_, layout)) = remembered.iter().find(|known| known.0 == count) {
             return Ok(layout.clone());
@@ -183,7 +196,7 @@ impl Datatype {
     /// Whether any number of instances are one run.
     #[inline]
     pub(crate) fn is_dense(&self) -> bool {
-        self.extent() == self.size() as isize && self.compiled().shape().is_none()
+        self.0.is_plain || self.extent() == self.size() as isize && self.compiled().shape().is_none()
     }
 }
 

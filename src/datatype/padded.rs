@@ -1,7 +1,8 @@
 //! Layouts over slices of elements that may have padding.
 
-use super::{Binding, Datatype, Element, Message, Parts, PartsView, PartsViewMut, View, ViewMut};
+use super::{Binding, Datatype, Element, Message, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
 use crate::error::{Result, refuse};
+use crate::layout::Layout;
 
 impl Datatype {
     /// [`view`](Self::view) of any [`Element`]s, such as structs with padding. The layout may touch only their fields.
@@ -48,33 +49,44 @@ impl Datatype {
     /// # Safety
     /// The caller keeps the buffer borrowed for as long as the message is used.
     unsafe fn over_fields<T: Element>(&self, buffer: *const [T], origin: usize, count: usize) -> Result<Message> {
-        let fields = T::describe().0;
-        let has_padding = !fields.is_dense();
-        // SAFETY: the caller's promise. If there is padding, gaps stay unread, and the runs are checked next.
-        let region = unsafe { Binding::new(buffer, origin).region(self.layout(count)?, !has_padding)? };
-        if has_padding
-            && region.len() > 0
-            && let Some(byte) = region.layout().first_padding(origin, fields.compiled(), fields.extent() as usize)
-        {
-            let name = std::any::type_name::<T>();
-            refuse!(
-                Argument,
-                "the layout touches byte {byte} of a {name}, which is padding; build it from Datatype::of::<{name}>()"
-            );
-        }
-        Ok(self.message(region, count).over::<T>())
+        // SAFETY: the caller's promise.
+        Ok(self.message(unsafe { in_fields(self.layout(count)?, buffer, origin) }?, count).over::<T>())
     }
+}
+
+/// # Safety
+/// The caller keeps the buffer borrowed for as long as the region is used.
+unsafe fn in_fields<T: Element>(layout: Layout, buffer: *const [T], origin: usize) -> Result<Region> {
+    let fields = T::describe().0;
+    let has_padding = !fields.is_dense();
+    // SAFETY: the caller's promise. If there is padding, gaps stay unread, and the runs are checked next.
+    let region = unsafe { Binding::new(buffer, origin).region(layout, !has_padding)? };
+    if has_padding
+        && region.len() > 0
+        && let Some(byte) = region.layout().first_padding(origin, fields.compiled(), fields.extent() as usize)
+    {
+        let name = std::any::type_name::<T>();
+        refuse!(
+            Argument,
+            "the layout touches byte {byte} of a {name}, which is padding; build it from Datatype::of::<{name}>()"
+        );
+    }
+    Ok(region)
 }
 
 impl Parts {
     /// [`view`](Self::view) of any [`Element`]s, such as structs with padding. The parts may touch only their fields.
     pub fn view_elements<'a, T: Element>(&self, buffer: &'a [T]) -> Result<PartsView<'a>> {
-        Ok(PartsView(self.whole().view_elements(buffer)?, self.clone()))
+        // SAFETY: the view holds the borrow.
+        let region = unsafe { in_fields(self.layout().clone(), buffer, 0) }?;
+        Ok(PartsView(View::new(self.message(region).over::<T>()), self.clone()))
     }
 
     /// [`view_elements`](Self::view_elements), to receive into.
     pub fn view_elements_mut<'a, T: Element>(&self, buffer: &'a mut [T]) -> Result<PartsViewMut<'a>> {
-        Ok(PartsViewMut(self.whole().view_elements_mut(buffer)?, self.clone()))
+        // SAFETY: the view holds the exclusive borrow, and any bits are valid in an element's fields.
+        let region = unsafe { in_fields(self.layout().clone(), &raw mut *buffer, 0) }?;
+        Ok(PartsViewMut(ViewMut::new(self.message(region).over::<T>())?, self.clone()))
     }
 
     /// A part for each slice, wherever they lie.
@@ -95,11 +107,10 @@ impl Parts {
     /// # Safety
     /// The caller keeps the slices borrowed for as long as the message is used.
     unsafe fn of_addresses<T: Element>(slices: impl Iterator<Item = *const [T]>) -> Result<(Message, Self)> {
-        let (counts, addresses): (Vec<_>, Vec<_>) =
-            slices.map(|slice| (slice.len(), slice.expose_provenance() as isize)).unzip();
-        let parts = Self::new(&vec![Datatype::of::<T>(); counts.len()], &counts, &addresses)?;
+        let of = Datatype::of::<T>();
+        let parts = Self::of(slices.map(|slice| (&of, slice.len(), slice.expose_provenance() as isize)))?;
         // SAFETY: the layout names the slices' elements by their addresses, and its gaps stay unread.
-        let region = unsafe { super::Region::new(0, parts.whole().compiled().clone(), false) };
-        Ok((parts.whole().message(region, 1), parts))
+        let region = unsafe { Region::new(0, parts.layout().clone(), false) };
+        Ok((parts.message(region), parts))
     }
 }

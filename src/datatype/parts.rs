@@ -1,19 +1,18 @@
 //! One buffer as several messages, for the collectives that have one for each rank.
 
-use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::compile::block;
-use super::form::too_large;
-use super::{Datatype, Message, View, ViewMut};
-use crate::error::{Result, refuse};
+use super::form::{same_length, too_large};
+use super::signature::Signature;
+use super::{Binding, Datatype, Makeup, Message, Region, View, ViewMut};
+use crate::error::Result;
 use crate::layout::Layout;
 
 /// A layout for each rank, all in one buffer: the counts, displacements and types of MPI's `v` and
-/// `w` collectives. Make it once and use it for many calls.
+/// `w` collectives. Make it once and use it for many calls, or [`set`](Self::set) it anew for each.
 ///
 /// ```
 /// use zcoll::{Datatype, Parts};
@@ -23,23 +22,59 @@ use crate::layout::Layout;
 /// assert!(parts.view(&[0.0; 4]).is_err());
 /// # Ok::<(), zcoll::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Parts(Arc<Inner>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Inner {
     /// The parts one after another.
-    whole: Datatype,
+    whole: Layout,
+    signature: Signature,
+    makeup: Makeup,
     parts: Vec<Part>,
     sizes_digest: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Part {
     layout: Layout,
     fingerprint: u64,
     /// Where it starts in the stream of the whole.
     start: usize,
+}
+
+impl Default for Inner {
+    fn default() -> Self {
+        let (whole, parts, sizes_digest) = Default::default();
+        Self { whole, signature: Signature::EMPTY, makeup: Makeup::Nothing, parts, sizes_digest }
+    }
+}
+
+impl Inner {
+    #[inline]
+    fn set<'a>(&mut self, parts: impl Iterator<Item = (&'a Datatype, usize, isize)>) -> Option<()> {
+        let (mut end, mut low, mut high) = (0isize, isize::MAX, isize::MIN);
+        (self.signature, self.makeup, self.sizes_digest) = (Signature::EMPTY, Makeup::Nothing, 0);
+        self.parts.clear();
+        for (of, count, at) in parts {
+            let (layout, start) = (if count == 0 { Layout::default() } else { of.layout(count).ok()? }, end as usize);
+            let signature = if layout.size == 0 { Signature::EMPTY } else { of.facts().signature.repeat(count) };
+            if layout.size > 0 {
+                end = end.checked_add_unsigned(layout.size)?;
+                low = low.min(layout.span().start.checked_add(at)?);
+                high = high.max(layout.span().end.checked_add(at)?);
+                (self.signature, self.makeup) = (self.signature.then(signature), self.makeup.and(of.facts().makeup));
+            }
+            let mixed = (self.sizes_digest ^ !layout.size as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            self.sizes_digest = mixed ^ mixed >> 29;
+            self.parts.push(Part { layout: layout.shifted(at), fingerprint: signature.fingerprint(), start });
+        }
+        if end > 0 {
+            high.checked_sub(low).and(low.checked_neg())?;
+        }
+        self.whole.join(self.parts.iter().map(|part| &part.layout));
+        Some(())
+    }
 }
 
 /// [`Parts`] in a buffer, to send from.
@@ -53,35 +88,55 @@ pub struct PartsViewMut<'a>(pub(crate) ViewMut<'a>, pub(crate) Parts);
 impl Parts {
     /// Part `i` is `counts[i]` instances of `types[i]` at byte `displacements[i]`, as in `MPI_Alltoallw`.
     pub fn new(types: &[Datatype], counts: &[usize], displacements: &[isize]) -> Result<Self> {
-        let whole = Datatype::structure(counts, displacements, types)?;
-        let (mut end, mut sizes) = (0, siphasher::sip::SipHasher13::new());
-        let part = |((of, &count), &at): ((&Datatype, &usize), &isize)| {
-            let (layout, start) = (block(of, count).shifted(at), end);
-            end += layout.size;
-            layout.size.hash(&mut sizes);
-            Part { layout, fingerprint: of.sequence().repeat(count).fingerprint(), start }
-        };
-        let parts = types.iter().zip(counts).zip(displacements).map(part).collect();
-        Ok(Self(Arc::new(Inner { whole, parts, sizes_digest: sizes.finish() })))
+        same_length(&[("counts", counts.len()), ("displacements", displacements.len()), ("types", types.len())])?;
+        Self::of(types.iter().zip(counts).zip(displacements).map(|((of, &count), &at)| (of, count, at)))
+    }
+
+    pub(super) fn of<'a>(each: impl Iterator<Item = (&'a Datatype, usize, isize)>) -> Result<Self> {
+        let mut parts = Self::default();
+        parts.set(each).map(|()| parts)
+    }
+
+    /// Replaces the parts, each with a type, a count and a displacement in bytes. After an error there are none.
+    ///
+    /// This is for counts that change at every call. Once the last call's views are gone, contiguous parts in
+    /// ascending order take the memory of those that they replace.
+    ///
+    /// ```
+    /// let (double, mut parts) = (zcoll::Datatype::of::<f64>(), zcoll::Parts::default());
+    /// for leaving in [3, 1] {
+    ///     parts.set([(&double, leaving, 0), (&double, 2, 32)])?;
+    ///     assert!(parts.view(&[0.0; 6]).is_ok());
+    /// }
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    #[inline]
+    pub fn set<'a>(&mut self, parts: impl IntoIterator<Item = (&'a Datatype, usize, isize)>) -> Result<()> {
+        /// A panic in the iterator must not leave parts that the whole does not cover.
+        struct Unfinished<'a>(&'a mut Inner);
+        impl Drop for Unfinished<'_> {
+            fn drop(&mut self) {
+                *self.0 = Inner::default();
+            }
+        }
+        let unfinished = Unfinished(Arc::make_mut(&mut self.0));
+        unfinished.0.set(parts.into_iter()).ok_or_else(too_large)?;
+        std::mem::forget(unfinished);
+        Ok(())
     }
 
     /// Part `i` is one instance of `types[i]`, at the start of the buffer.
     pub fn of_types(types: &[Datatype]) -> Result<Self> {
-        Self::new(types, &vec![1; types.len()], &vec![0; types.len()])
+        Self::of(types.iter().map(|of| (of, 1, 0)))
     }
 
     /// Part `i` is `counts[i]` instances at `displacements[i]` extents, as in `MPI_Alltoallv`.
     pub fn displaced(of: &Datatype, counts: &[usize], displacements: &[isize]) -> Result<Self> {
-        if counts.len() != displacements.len() {
-            refuse!(
-                Datatype,
-                "there are {} counts but {} displacements; give as many of each",
-                counts.len(),
-                displacements.len()
-            );
+        same_length(&[("counts", counts.len()), ("displacements", displacements.len())])?;
+        if displacements.iter().any(|at| at.checked_mul(of.extent()).is_none()) {
+            return Err(too_large());
         }
-        let bytes: Option<Vec<_>> = displacements.iter().map(|at| at.checked_mul(of.extent())).collect();
-        Self::new(&vec![of.clone(); counts.len()], counts, &bytes.ok_or_else(too_large)?)
+        Self::of(counts.iter().zip(displacements).map(|(&count, at)| (of, count, at * of.extent())))
     }
 
     /// Part `i` is `counts[i]` instances, straight after part `i - 1`.
@@ -95,6 +150,7 @@ impl Parts {
     }
 
     /// The number of parts.
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.parts.len()
     }
@@ -106,36 +162,51 @@ impl Parts {
 
     /// The parts in `buffer`, to send from.
     pub fn view<'a, T: Pod>(&self, buffer: &'a [T]) -> Result<PartsView<'a>> {
-        Ok(PartsView(self.0.whole.view(buffer)?, self.clone()))
+        // SAFETY: the view holds the borrow, and `Pod` has no uninitialised bytes.
+        let region = unsafe { Binding::new(buffer, 0).region(self.0.whole.clone(), true)? };
+        Ok(PartsView(View::new(self.message(region).over::<T>()), self.clone()))
     }
 
     /// The parts in `buffer`, to receive into.
     pub fn view_mut<'a, T: Pod>(&self, buffer: &'a mut [T]) -> Result<PartsViewMut<'a>> {
-        Ok(PartsViewMut(self.0.whole.view_mut(buffer)?, self.clone()))
+        // SAFETY: the view holds the exclusive borrow, and any bits are valid in `Pod`.
+        let region = unsafe { Binding::new(&raw mut *buffer, 0).region(self.0.whole.clone(), true)? };
+        Ok(PartsViewMut(ViewMut::new(self.message(region).over::<T>())?, self.clone()))
     }
 
-    pub(crate) fn whole(&self) -> &Datatype {
+    /// The compiled layout of the parts, one after another.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
         &self.0.whole
     }
 
+    #[inline(always)]
+    pub(super) fn message(&self, region: Region) -> Message {
+        Message { region, signature: self.0.signature, makeup: self.0.makeup, backing: None }
+    }
+
     /// Equal when the parts have the same sizes.
+    #[inline]
     pub(crate) fn sizes_digest(&self) -> u64 {
         self.0.sizes_digest
     }
 
     /// Where a part lies in the stream of the whole.
+    #[inline]
     pub(crate) fn range(&self, index: usize) -> Range<usize> {
         let part = &self.0.parts[index];
         part.start..part.start + part.layout.size
     }
 
+    #[inline]
     pub(crate) fn fingerprint(&self, index: usize) -> u64 {
         self.0.parts[index].fingerprint
     }
 
     /// One part with its own layout, of a message that is a view of these parts.
-    pub(crate) fn region(&self, of: &Message, index: usize) -> super::Region {
-        assert!(of.region.layout().span() == self.0.whole.compiled().span());
+    #[inline(always)]
+    pub(crate) fn region(&self, of: &Message, index: usize) -> Region {
+        assert!(of.region.layout().span() == self.0.whole.span());
         // SAFETY: the whole is made of the parts.
         unsafe { of.region.within(self.0.parts[index].layout.clone()) }
     }

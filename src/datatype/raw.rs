@@ -1,9 +1,10 @@
 //! Views of memory that Rust does not own, for bindings to other languages.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 
 use super::{Datatype, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
-use crate::error::Result;
+use crate::error::{Error, Result, refuse};
 
 impl Datatype {
     /// `count` instances, with offset 0 at `origin`. With a null origin, offsets are addresses.
@@ -28,6 +29,57 @@ impl Datatype {
         // SAFETY: the caller's promise.
         ViewMut::new(unsafe { self.view_raw(origin, count) }?.message)
     }
+
+    /// Fills `packed` from the start of the stream of `count` instances. It spares a short copy the cost of a view.
+    ///
+    /// # Safety
+    /// As for [`view_raw`](Self::view_raw), during the call.
+    #[inline]
+    pub unsafe fn pack_raw(&self, origin: *const c_void, count: usize, packed: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.lend(origin, count, packed.len(), |region| {
+                region.pack(0, packed);
+                Ok(())
+            })
+        }
+    }
+
+    /// The other way.
+    ///
+    /// # Safety
+    /// As for [`view_raw_mut`](Self::view_raw_mut), during the call.
+    #[inline]
+    pub unsafe fn unpack_raw(&self, origin: *mut c_void, count: usize, packed: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.lend(origin, count, packed.len(), |region| {
+                if region.layout().overlaps()? {
+                    return Err(Error::Overlap);
+                }
+                region.unpack(0, packed);
+                Ok(())
+            })
+        }
+    }
+
+    /// Gives `work` a region of at least `len` bytes.
+    #[inline(always)]
+    unsafe fn lend(
+        &self,
+        origin: *const c_void,
+        count: usize,
+        len: usize,
+        work: impl FnOnce(&Region) -> Result<()>,
+    ) -> Result<()> {
+        let repeated = if count == 1 { None } else { Some(self.layout(count)?) };
+        let layout = repeated.as_ref().unwrap_or_else(|| self.compiled());
+        if len > layout.size() {
+            refuse!(Argument, "{len} packed bytes are more than the layout's {}; give no more", layout.size());
+        }
+        // SAFETY: the caller vouches for the memory. The copy of the layout is never dropped, nor outlives it.
+        work(&ManuallyDrop::new(unsafe { Region::new(origin.expose_provenance(), std::ptr::read(layout), true) }))
+    }
 }
 
 impl Parts {
@@ -35,19 +87,21 @@ impl Parts {
     ///
     /// # Safety
     /// As for [`Datatype::view_raw`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn view_raw<'a>(&self, origin: *const c_void) -> Result<PartsView<'a>> {
         // SAFETY: the caller's promise.
-        Ok(PartsView(unsafe { self.whole().view_raw(origin, 1) }?, self.clone()))
+        let region = unsafe { Region::new(origin.expose_provenance(), self.layout().clone(), true) };
+        Ok(PartsView(View::new(self.message(region)), self.clone()))
     }
 
     /// The parts with offset 0 at `origin`, to receive into.
     ///
     /// # Safety
     /// As for [`Datatype::view_raw_mut`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn view_raw_mut<'a>(&self, origin: *mut c_void) -> Result<PartsViewMut<'a>> {
         // SAFETY: the caller's promise.
-        Ok(PartsViewMut(unsafe { self.whole().view_raw_mut(origin, 1) }?, self.clone()))
+        let PartsView(view, parts) = unsafe { self.view_raw(origin) }?;
+        Ok(PartsViewMut(ViewMut::new(view.message)?, parts))
     }
 }

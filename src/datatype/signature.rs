@@ -54,6 +54,7 @@ impl Signature {
     }
 
     /// This sequence followed by another.
+    #[inline]
     pub fn then(self, next: Self) -> Self {
         match (self, next) {
             (Self::EMPTY, only) | (only, Self::EMPTY) => only,
@@ -83,6 +84,7 @@ impl Signature {
     }
 
     /// Whether the sequence could be this many equal ones. Of a mixed one it is not known.
+    #[inline]
     pub fn divides_into(self, pieces: usize) -> bool {
         !matches!(self, Self::Uniform { count, .. } if !count.is_multiple_of(pieces))
     }

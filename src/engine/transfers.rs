@@ -1,10 +1,12 @@
 //! The transfers that an operation has in flight. None outlives this guard.
 
+use parking_lot::MutexGuard;
+
 use super::wait::PATIENCE;
 use super::{Group, Wait, Waiting};
 use crate::datatype::Region;
 use crate::error::{Error, Result};
-use crate::p2p::{DeviceKeys, Envelope, Fold, Handle, Payload, Receipt, Remote, Tag};
+use crate::p2p::{DeviceKeys, Endpoint, Envelope, Fold, Handle, Payload, Receipt, Remote, Tag};
 use crate::transport::shm::Stamp;
 
 /// Room for the handles, which an operation keeps so that it does not allocate when warm.
@@ -27,9 +29,26 @@ impl<'a> Transfers<'a> {
     /// Starts a send to a rank of the communicator.
     #[inline(always)]
     pub fn send(&mut self, to: usize, tag: Tag, signature: u64, region: &Region, keys: DeviceKeys) {
+        self.send_on(&mut self.endpoint(), (to, tag, signature), region, keys);
+    }
+
+    /// For starting several transfers at once. Each release of the lock waits for the stores before it.
+    #[inline(always)]
+    pub fn endpoint(&self) -> MutexGuard<'a, Endpoint> {
+        self.group.engine.endpoint.lock()
+    }
+
+    #[inline(always)]
+    pub fn send_on(
+        &mut self,
+        endpoint: &mut Endpoint,
+        (to, tag, signature): (usize, Tag, u64),
+        region: &Region,
+        keys: DeviceKeys,
+    ) {
         let peer = self.group.job_rank(to);
         let envelope = Envelope { peer: Some(peer), context: self.context, tag, signature };
-        if let Some(handle) = self.group.engine.endpoint.lock().send(peer, envelope, region, keys) {
+        if let Some(handle) = endpoint.send(peer, envelope, region, keys) {
             self.keep(handle, Some(peer), false);
         }
     }
@@ -51,10 +70,20 @@ impl<'a> Transfers<'a> {
     /// Starts a receive from a rank of the communicator, or from any.
     #[inline]
     pub fn receive(&mut self, from: Option<usize>, tag: Tag, signature: u64, payload: Payload, fold: Option<Fold>) {
+        self.receive_on(&mut self.endpoint(), (from, tag, signature), payload, fold);
+    }
+
+    #[inline(always)]
+    pub fn receive_on(
+        &mut self,
+        endpoint: &mut Endpoint,
+        (from, tag, signature): (Option<usize>, Tag, u64),
+        payload: Payload,
+        fold: Option<Fold>,
+    ) {
         let peer = from.map(|rank| self.group.job_rank(rank));
         let envelope = Envelope { peer, context: self.context, tag, signature };
-        let handle = self.group.engine.endpoint.lock().receive(envelope, payload, fold);
-        self.keep(handle, peer, true);
+        self.keep(endpoint.receive(envelope, payload, fold), peer, true);
     }
 
     /// Starts to write or read the memory of a rank of the communicator.

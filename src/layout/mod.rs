@@ -107,6 +107,7 @@ impl Layout {
     }
 
     /// The same layout with its first byte at `first`.
+    #[inline]
     pub(crate) fn at(mut self, first: isize) -> Self {
         if self.size > 0 {
             self.first = first;
@@ -115,6 +116,7 @@ impl Layout {
     }
 
     /// The same layout, `by` bytes further on. The caller has checked that its bounds fit.
+    #[inline]
     pub(crate) fn shifted(self, by: isize) -> Self {
         let first = self.first.wrapping_add(by);
         self.at(first)

@@ -117,6 +117,46 @@ impl Layout {
         Self::of(first, Shape::Concat { parts: parts.into_iter().map(relative).collect(), ends })
     }
 
+    /// Becomes what [`concat`](Self::concat) describes. Parts in ascending order are listed as they are, in the
+    /// memory of the last such list if nothing else has it.
+    #[inline]
+    pub(crate) fn join<'a>(&mut self, parts: impl Iterator<Item = &'a Self> + Clone) {
+        let parts = parts.filter(|part| part.size > 0);
+        let first = parts.clone().next().map_or(0, |part| part.first);
+        let (mut sum, mut count, mut are_runs) = (Summary::default(), 0, true);
+        for part in parts.clone() {
+            if count > 0 && part.span().start - first < sum.high {
+                return *self = Self::concat(parts.cloned().collect());
+            }
+            sum.add(part, -first);
+            (count, are_runs) = (count + 1, are_runs && part.node.is_none());
+        }
+        let Summary { size, low, high, end, runs } = sum;
+        (self.first, self.size) = (first, size);
+        if runs <= 1 || count == 1 {
+            return self.node = parts.clone().next().and_then(|part| part.node.clone());
+        }
+        let relative = parts.map(|part| part.clone().shifted(-first));
+        let overlaps = if are_runs { Some(false).into() } else { OnceLock::new() };
+        match self.node.as_mut().and_then(Arc::get_mut) {
+            Some(Node { shape: Shape::Concat { parts, ends }, low: l, high: h, end: e, runs: r, overlaps: o })
+                if parts.len() == count =>
+            {
+                let mut total = 0;
+                for ((old, end), part) in parts.iter_mut().zip(ends).zip(relative) {
+                    total += part.size;
+                    (*old, *end) = (part, total);
+                }
+                (*l, *h, *e, *r, *o) = (low, high, end, runs, overlaps);
+            }
+            _ => {
+                let parts: Box<[_]> = relative.collect();
+                let shape = Shape::Concat { ends: running_total(parts.iter().map(|part| part.size)), parts };
+                self.node = Some(Arc::new(Node { shape, low, high, end, runs, overlaps }));
+            }
+        }
+    }
+
     /// Whether the two are known to differ in position alone. Lists are compared by identity.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let (Some(a), Some(b)) = (&self.node, &other.node) else {

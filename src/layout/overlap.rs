@@ -17,7 +17,16 @@ impl Layout {
     /// Whether some byte of memory is named twice. The answer is worked out once.
     ///
     /// This fails for a layout of millions of runs that interleave with no common stride.
+    #[inline(always)]
     pub fn overlaps(&self) -> Result<bool> {
+        match self.node.as_ref().map(|node| node.overlaps.get()) {
+            None => Ok(false),
+            Some(Some(&Some(known))) => Ok(known),
+            _ => self.find_overlap(),
+        }
+    }
+
+    fn find_overlap(&self) -> Result<bool> {
         let mut budget = COMPARISONS;
         self.verdict(&mut budget).ok_or_else(|| too_intricate(self.runs()))
     }

@@ -127,7 +127,7 @@ impl Op {
     }
 
     /// Fixes the op to the primitives of a message.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bind(&self, message: &Message) -> Result<Reducer> {
         message.check_backing()?;
         let (unit, function) = match (self, message.makeup) {

@@ -78,12 +78,18 @@ impl Default for Matcher {
     }
 }
 
+/// The oldest is the likeliest, and needs nothing moved.
+#[inline(always)]
+fn take_out<T>(queue: &mut VecDeque<T>, index: usize) -> Option<T> {
+    if index == 0 { queue.pop_front() } else { queue.remove(index) }
+}
+
 impl Matcher {
     /// The earliest message for a receive. If there is none, the receive is queued.
     pub fn post(&mut self, wanted: &Envelope, transfer: usize) -> Option<Unexpected> {
         let pattern = Pattern::of(wanted);
         if let Some(found) = self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.header)) {
-            return self.unexpected.remove(found);
+            return take_out(&mut self.unexpected, found);
         } else if !self.takers.is_empty()
             && let Some(&(_, serial)) = self.takers.range(pattern.entries()).next()
         {
@@ -117,10 +123,13 @@ impl Matcher {
     /// The earliest receive for a message. If there is none, the message is kept.
     pub fn arrive(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
         if let Some(found) = self.posted.iter().position(|(pattern, _)| pattern.takes(peer, header)) {
-            return self.posted.remove(found).map(|(_, transfer)| transfer);
+            return take_out(&mut self.posted, found).map(|(_, transfer)| transfer);
         }
         let patterns = Pattern::taking(peer, header);
-        let oldest = patterns.iter().filter_map(|pattern| self.more_posted.range(pattern.entries()).next());
+        let oldest = patterns
+            .iter()
+            .take_while(|_| !self.more_posted.is_empty())
+            .filter_map(|pattern| self.more_posted.range(pattern.entries()).next());
         if let Some((&(pattern, _), &transfer)) = oldest.min_by_key(|((_, serial), _)| serial) {
             self.withdraw_later(pattern, transfer);
             return Some(transfer);

@@ -25,7 +25,7 @@ use loom::thread::{spawn, yield_now};
 use self::shm::cells::{CELLS, Cells, Post, Stamp};
 use self::shm::latch::{Latch, Refusal};
 use self::shm::ring::{self, Ring};
-use self::stand_ins::{Mapping, Segment, Word, convertor, memory, transport};
+use self::stand_ins::{Mapping, Segment, Word, convertor, isa, memory, transport};
 
 /// Stands for memory that is read and written with no atomics. Loom fails any race on it.
 #[derive(Clone, Default)]

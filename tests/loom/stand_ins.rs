@@ -18,6 +18,10 @@ pub mod convertor {
     pub use copy_past_cache as copy_bytes;
 }
 
+pub mod isa {
+    pub fn prefetch_to_write(_: *const u8) {}
+}
+
 pub mod transport {
     pub type Header = [u64; 1];
     pub const HEADER: usize = size_of::<Header>();

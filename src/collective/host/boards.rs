@@ -18,6 +18,7 @@ use crate::datatype::signature::compatible;
 use crate::engine::{Group, Wait, Waiting, give_way};
 use crate::error::{Error, Result};
 use crate::memory::{Mapping, heap};
+use crate::op::Reducer;
 use crate::transport::shm::{Board, LONGEST_POST, Post, SLOT, Stamp};
 
 /// Looks at a cell before the wait loop takes over. A post that is on its way arrives within them.
@@ -76,6 +77,32 @@ impl Seat {
     #[inline(always)]
     fn fetched(&self, place: usize) -> Place<'_> {
         (&self.members[place].mapping.region, self.members[place].at)
+    }
+
+    #[inline(always)]
+    fn operand<'a>(&'a self, place: usize, own: Option<Place<'a>>) -> Place<'a> {
+        match own {
+            Some(own) if place == self.place => own,
+            _ => self.fetched(place),
+        }
+    }
+
+    #[inline(never)]
+    fn fold_many(
+        &self,
+        reducer: &Reducer,
+        to: Place,
+        len: usize,
+        places: Range<usize>,
+        own: Option<Place>,
+    ) -> Result<()> {
+        with_partial(|partial| {
+            let step = |left, place| {
+                let into = if place + 1 == places.end { to } else { (partial, 0) };
+                combine(reducer, into, left, self.operand(place, own), len).map(|()| into)
+            };
+            (places.start + 1..places.end).try_fold(self.operand(places.start, own), step).map(drop)
+        })
     }
 
     /// Accounts for `len` bytes that have been read from a member's post, which must not have been taken back meanwhile.
@@ -142,19 +169,13 @@ impl<'a> Boards<'a> {
     fn fold_into(&self, to: Place, len: usize, places: Range<usize>, own: Option<Data>) -> Result<()> {
         let (seat, buffers) = (&self.seats[self.current], self.buffers);
         let own = own.map(|own| buffers.place(own));
-        let operand = |place| own.filter(|_| place == seat.place).unwrap_or_else(|| seat.fetched(place));
+        let operand = |place| seat.operand(place, own);
         match places.len() {
+            _ if len == 0 => {}
             1 if operand(places.start).0.is(to.0) && operand(places.start).1 == to.1 => {}
             1 => copy(to, operand(places.start), len),
             2 => combine(buffers.reducer(), to, operand(places.start), operand(places.start + 1), len)?,
-            _ => with_partial(|partial| {
-                (places.start + 1..places.end)
-                    .try_fold(operand(places.start), |left, place| {
-                        let into = if place + 1 == places.end { to } else { (partial, 0) };
-                        combine(buffers.reducer(), into, left, operand(place), len).map(|()| into)
-                    })
-                    .map(drop)
-            })?,
+            _ => seat.fold_many(buffers.reducer(), to, len, places.clone(), own)?,
         }
         for place in places {
             if place != seat.place {
@@ -224,7 +245,8 @@ impl Shared for Boards<'_> {
 
     #[inline(always)]
     fn is_scattered(&self, data: Data) -> bool {
-        self.buffers.place(data).0.layout().shape().is_some()
+        let layout = self.buffers.place(data).0.layout();
+        layout.shape().is_some() && layout.mean_run() < 16 && layout.span().len() / 4 > layout.size()
     }
 
     #[inline(always)]
@@ -282,16 +304,28 @@ impl Shared for Boards<'_> {
     #[inline(always)]
     fn post_pieces(&mut self, round: u64, len: usize, fill: impl FnOnce(&mut dyn FnMut(usize, Piece))) {
         let (buffers, tally) = (self.buffers, self.tally);
-        self.seat().board.post_with(round, buffers.stamp, len, None, |room| {
-            fill(&mut |at, piece| match piece {
-                Piece::Words(words) => room[at..at + size_of_val(&words)].copy_from_slice(bytemuck::bytes_of(&words)),
-                Piece::Data(Data { len: 0, .. }) => {}
-                Piece::Data(data) => {
-                    buffers.at(data, |(region, from)| region.pack(from, &mut room[at..at + data.len]));
-                    tally.staged_bytes.add(data.len);
-                }
-            })
-        });
+        self.seat().board.post_with(
+            round,
+            buffers.stamp,
+            len,
+            None,
+            #[inline(always)]
+            |room| {
+                fill(&mut std::convert::identity(
+                    #[inline(always)]
+                    |at: usize, piece| match piece {
+                        Piece::Words(words) => {
+                            room[at..at + size_of_val(&words)].copy_from_slice(bytemuck::bytes_of(&words))
+                        }
+                        Piece::Data(Data { len: 0, .. }) => {}
+                        Piece::Data(data) => {
+                            buffers.at(data, |(region, from)| region.pack(from, &mut room[at..at + data.len]));
+                            tally.staged_bytes.add(data.len);
+                        }
+                    },
+                ))
+            },
+        );
     }
 
     fn post_fold(&mut self, round: u64, len: usize, places: Range<usize>, own: Option<Data>) -> Result<()> {
@@ -361,8 +395,8 @@ impl Shared for Boards<'_> {
     }
 
     #[inline(always)]
-    fn words(&mut self, place: usize, at: usize) -> Result<[u64; 3]> {
-        let (seat, mut words) = (&self.seats[self.current], [0; 3]);
+    fn words(&mut self, place: usize, at: usize) -> Result<Entry> {
+        let (seat, mut words) = (&self.seats[self.current], Entry::default());
         let (region, start) = seat.fetched(place);
         region.pack(start + at, bytemuck::bytes_of_mut(&mut words));
         seat.consumed(place, 0, self.tally).map(|()| words)

@@ -66,11 +66,6 @@ impl Buffers<'_> {
         self.plan.reducer.as_ref().unwrap_or_else(|| &LONGEST)
     }
 
-    #[inline]
-    fn temps(&self) -> &Temps {
-        self.temps.expect("the route has asked for temporaries")
-    }
-
     /// The operand that holds the data, and which part of it the data is in. The route's temporary has none.
     #[inline]
     fn holder(&self, data: Data) -> Option<(&Operand, Option<usize>)> {
@@ -90,21 +85,19 @@ impl Buffers<'_> {
         match data.buf {
             Buf::Input => (self.plan.input().region(), data.start),
             Buf::Output => (self.plan.output.region(), data.start),
-            _ => self.other_place(data),
+            _ => Self::other_place(self.plan, self.temps, self.group.size(), data),
         }
     }
 
-    fn other_place(&self, data: Data) -> Place<'_> {
-        let size = self.group.size();
+    fn other_place<'a>(plan: &'a Plan, temps: Option<&'a Temps>, size: usize, data: Data) -> Place<'a> {
+        let temps = || temps.expect("the route has asked for temporaries");
         match data.buf {
-            Buf::InputPart(rank) => {
-                (self.plan.input().region(), self.plan.input().range(rank, size).start + data.start)
-            }
-            Buf::OutputPart(rank) => (self.plan.output.region(), self.plan.output.range(rank, size).start + data.start),
+            Buf::InputPart(rank) => (plan.input().region(), plan.input().range(rank, size).start + data.start),
+            Buf::OutputPart(rank) => (plan.output.region(), plan.output.range(rank, size).start + data.start),
             // An empty temporary has no memory.
-            _ if data.len == 0 => (self.plan.output.region(), 0),
-            Buf::Spare(index) => (self.temps().spares.region(), index * (self.temps().spares.len() / 2) + data.start),
-            _ => (&self.temps().temp, data.start),
+            _ if data.len == 0 => (plan.output.region(), 0),
+            Buf::Spare(index) => (temps().spares.region(), index * (temps().spares.len() / 2) + data.start),
+            _ => (&temps().temp, data.start),
         }
     }
 
@@ -121,7 +114,10 @@ impl Buffers<'_> {
     #[inline(always)]
     fn at<R>(&self, data: Data, work: impl FnOnce(Place) -> R) -> R {
         let part = self.part(data);
-        work(part.as_ref().map_or_else(|| self.place(data), |part| (part, data.start)))
+        work(match &part {
+            Some(part) => (part, data.start),
+            None => self.place(data),
+        })
     }
 
     #[inline]
@@ -131,7 +127,17 @@ impl Buffers<'_> {
 
     #[inline(always)]
     fn copy(&self, to: Data, from: Data) {
-        self.at(to, |place| self.at(from, |from| copy(place, from, to.len)));
+        self.at(
+            to,
+            #[inline(always)]
+            |place| {
+                self.at(
+                    from,
+                    #[inline(always)]
+                    |from| copy(place, from, to.len),
+                )
+            },
+        );
     }
 
     fn store(&self, to: Data, entry: Entry) {

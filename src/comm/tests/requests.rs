@@ -49,6 +49,39 @@ fn small_blocking_calls_allocate_nothing_once_warm() {
 }
 
 #[test]
+fn counts_that_change_allocate_nothing() {
+    let (double, mut parts) = (Datatype::of::<f64>(), Parts::default());
+    let mut set =
+        |step: usize| parts.set((0..9).map(|rank| (&double, 1 + (step + rank) % 5, 48 * rank as isize))).unwrap();
+    set(0);
+    assert_eq!(allocations(|| (1..20).for_each(&mut set)), 0);
+}
+
+#[test]
+fn short_requests_keep_their_order_whether_or_not_they_end_as_they_start() {
+    for setup in Setup::all() {
+        setup.run(3, |mut comm| {
+            let mut sum = comm.start([vec![1u64]], |[data]| Ok(Call::allreduce(data, Op::Sum)));
+            for step in 0..200 {
+                let (root, own) = (step % 3, vec![100 * step + comm.rank()]);
+                let mut sent = comm.start([own], |[data]| Ok(Call::bcast(data, root)));
+                assert!(sent.start(&mut comm).is_err(), "it is running until it has been waited for");
+                if step % 4 == 0 {
+                    assert_eq!(comm.allreduce_value(step, Op::Max), Ok(step));
+                    assert!(sent.is_finished() || sent.wait_timeout(Duration::from_secs(20)).unwrap().is_some());
+                }
+                sum.wait().unwrap();
+                assert_eq!(std::mem::replace(&mut sum.buffers().unwrap()[0][0], 1), 3);
+                sum.start(&mut comm).unwrap();
+                sent.wait().unwrap();
+                assert!(sent.is_finished());
+                assert_eq!(sent.into_buffers(), [[100 * step + root]]);
+            }
+        });
+    }
+}
+
+#[test]
 fn requests_on_two_communicators_may_be_waited_for_in_any_order() {
     for setup in Setup::all() {
         setup.run(3, |mut a| {

@@ -7,6 +7,7 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod portable;
+pub(super) mod records;
 pub(crate) mod streaming;
 
 pub(super) use self::portable::OWN_COPY;

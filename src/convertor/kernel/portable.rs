@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
 
 use super::{Axis, Kernels};
+use crate::isa::prefetch_to_write;
 
 pub(super) static KERNELS: Kernels = Kernels {
     grid,
@@ -94,6 +95,28 @@ macro_rules! by_size {
     };
 }
 
+/// Loads tiny blocks that are adjacent at the source a word at a time, and deals them out. `count` is whole turns.
+#[inline(always)]
+unsafe fn deal<const N: usize>(mut to: *mut u8, mut from: *const u8, count: usize, step: isize) {
+    for _ in 0..count / DEALT {
+        if N == 4 {
+            prefetch_to_write(to.wrapping_offset(8 * DEALT as isize * step));
+        }
+        for _ in 0..DEALT * N / 8 {
+            // SAFETY: the word is `8 / N` of the blocks named, and each goes to its place.
+            unsafe {
+                let word = from.cast::<u64>().read_unaligned().to_le();
+                for shift in (0..64).step_by(8 * N) {
+                    copy_nonoverlapping((word >> shift).to_le_bytes().as_ptr(), to, N);
+                    to = to.wrapping_offset(step);
+                }
+            }
+            from = from.wrapping_add(8);
+        }
+        std::hint::black_box(());
+    }
+}
+
 #[inline(always)]
 pub(super) unsafe fn grid(to: *mut u8, from: *const u8, len: usize, inner: Axis, outer: Axis) {
     #[inline(always)]
@@ -107,20 +130,20 @@ pub(super) unsafe fn grid(to: *mut u8, from: *const u8, len: usize, inner: Axis,
         for row in 0..outer.count as isize {
             let (mut to, mut from) = (to.wrapping_offset(row * outer.to), from.wrapping_offset(row * outer.from));
             let mut left = inner.count;
-            // Tiny blocks that are adjacent at the source are loaded a word at a time, and dealt out.
-            while TAIL == 0 && matches!(N, 1 | 2 | 4) && inner.from == N as isize && left >= DEALT {
-                for _ in 0..DEALT * N / 8 {
-                    // SAFETY: the word is `8 / N` of the blocks named, and each goes to its place.
-                    unsafe {
-                        let word = from.cast::<u64>().read_unaligned().to_le();
-                        for shift in (0..64).step_by(8 * N) {
-                            copy_nonoverlapping((word >> shift).to_le_bytes().as_ptr(), to, N);
-                            to = to.wrapping_offset(inner.to);
-                        }
+            if TAIL == 0 && matches!(N, 1 | 2 | 4) && inner.from == N as isize && left >= DEALT {
+                let dealt = left - left % DEALT;
+                // SAFETY: these are the first of the blocks named.
+                unsafe {
+                    // The commonest strides become part of the stores, which spares an addition for each.
+                    match inner.to {
+                        step if step == 2 * N as isize => deal::<N>(to, from, dealt, 2 * N as isize),
+                        step if step == 3 * N as isize => deal::<N>(to, from, dealt, 3 * N as isize),
+                        step if step == 4 * N as isize => deal::<N>(to, from, dealt, 4 * N as isize),
+                        step => deal::<N>(to, from, dealt, step),
                     }
-                    from = from.wrapping_add(8);
                 }
-                left -= DEALT;
+                (to, from) = (to.wrapping_offset(dealt as isize * inner.to), from.wrapping_add(dealt * N));
+                left -= dealt;
             }
             for _ in 0..left {
                 // SAFETY: this is one of the blocks named.
@@ -170,14 +193,24 @@ pub(super) unsafe fn transpose(to: *mut u8, from: *const u8, len: usize, inner: 
 /// a power of two apart, which share a cache set, do not evict each other half used.
 #[inline(always)]
 pub(super) unsafe fn in_tiles(
-    to: *mut u8,
-    from: *const u8,
+    mut to: *mut u8,
+    mut from: *const u8,
     len: usize,
-    inner: Axis,
-    outer: Axis,
+    mut inner: Axis,
+    mut outer: Axis,
     side: usize,
     tile: impl Fn(*mut u8, *const u8),
 ) {
+    // Along a long axis, the tiles start at a line of the side on which its blocks are adjacent.
+    let (long, short, address) =
+        if inner.count >= outer.count { (&mut inner, outer, to.addr()) } else { (&mut outer, inner, from.addr()) };
+    let head = address.wrapping_neg() % 64 / len;
+    if head > 0 && long.count >= 16 * side.max(head) {
+        // SAFETY: these are the first blocks along that axis, which the rest leaves out.
+        unsafe { strip(to, from, len, Axis { count: head, ..*long }, short) };
+        (to, from) = (to.wrapping_offset(head as isize * long.to), from.wrapping_offset(head as isize * long.from));
+        long.count -= head;
+    }
     let corner = |i: usize, j: usize| {
         let (i, j) = ((i * side) as isize, (j * side) as isize);
         (to.wrapping_offset(i * inner.to + j * outer.to), from.wrapping_offset(i * inner.from + j * outer.from))

@@ -9,14 +9,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::LINE;
 use super::cells::{CELLS, Cells, INLINE, Post, Stamp};
 use super::roster::{Owner, Roster};
 use super::slots::{SLOT, Shelf, Slots};
 use super::stock::Stock;
-use super::store_policy::prefetch_to_write;
 use crate::convertor::Place;
 use crate::datatype::Region;
 use crate::error::Result;
+use crate::isa::prefetch_to_write;
 use crate::memory::Mapping;
 
 /// After a post of up to this many bytes, the lines of the next are fetched ahead.
@@ -142,7 +143,7 @@ impl Board {
     }
 
     /// Packs `range` of a region into the place that has been claimed, and publishes it.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, round: u64, stamp: Stamp, from: &Region, range: Range<usize>) {
         let run = self.claimed.and_then(|_| from.as_run(range.clone()));
         // SAFETY: it is a run of the region, and not an empty one, which may have no address.
@@ -151,7 +152,7 @@ impl Board {
     }
 
     /// The same for `len` bytes that `fill` writes. `source` has them if they are one run.
-    #[inline]
+    #[inline(always)]
     pub fn post_with(
         &mut self,
         round: u64,
@@ -160,27 +161,38 @@ impl Board {
         source: Option<&[u8]>,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let prefetch = |mapping: &Mapping, at| prefetch_to_write(mapping.segment.as_ptr().wrapping_add(at));
-        if let Some((slot, ring)) = self.claimed.zip(self.slots.as_deref_mut()) {
-            let (at, offset) = (ring.at + slot * SLOT, ring.offset + slot * SLOT);
-            assert!(at + len <= ring.mapping.segment.len());
-            // SAFETY: the slots were claimed for this post, and no rank reads them until it is published.
-            let room = unsafe { std::slice::from_raw_parts_mut(ring.mapping.segment.as_ptr().add(at), len) };
-            ring.policy.deliver(slot, room, source, fill);
-            self.own.publish(round, stamp, Post::Slot { offset });
-            // The next post is likely to be like this one.
-            let next = ring.at + ring.next() * SLOT;
-            (next..next + if len <= PREFETCHED { len } else { 0 })
-                .step_by(64)
-                .for_each(|at| prefetch(&ring.mapping, at));
+        if self.claimed.is_some() {
+            self.post_in_slots(round, stamp, len, source, fill);
         } else {
             let mut packed = [0; INLINE];
             fill(&mut packed[..len]);
-            self.own.fill(round, &packed, len);
+            self.own.fill(round, &packed);
             self.own.publish(round, stamp, Post::Inline);
         }
         self.stock.waker.wake();
-        prefetch(&self.own.mapping, self.own.cell_at(round + 1));
+        prefetch_to_write(self.own.mapping.segment.as_ptr().wrapping_add(self.own.cell_at(round + 1)));
+    }
+
+    #[inline(always)]
+    fn post_in_slots(
+        &mut self,
+        round: u64,
+        stamp: Stamp,
+        len: usize,
+        source: Option<&[u8]>,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        let (slot, ring) = self.claimed.zip(self.slots.as_deref_mut()).expect("slots have been claimed");
+        let (at, offset) = (ring.at + slot * SLOT, ring.offset + slot * SLOT);
+        assert!(at + len <= ring.mapping.segment.len());
+        // SAFETY: the slots were claimed for this post, and no rank reads them until it is published.
+        let room = unsafe { std::slice::from_raw_parts_mut(ring.mapping.segment.as_ptr().add(at), len) };
+        ring.policy.deliver(slot, room, source, fill);
+        self.own.publish(round, stamp, Post::Slot { offset });
+        // The next post is likely to be like this one.
+        let next = ring.mapping.segment.as_ptr().wrapping_add(ring.at + ring.next() * SLOT);
+        (0..if len <= PREFETCHED { len.div_ceil(LINE) } else { 0 })
+            .for_each(|line| prefetch_to_write(next.wrapping_add(line * LINE)));
     }
 
     #[inline]
@@ -199,7 +211,7 @@ impl Board {
     }
 
     /// The mapping that holds a member's inline post, and the place in it.
-    #[inline]
+    #[inline(always)]
     pub fn inline(&self, place: usize, round: u64) -> (&Arc<Mapping>, usize) {
         let cells = self.cells(place).expect("it has posted");
         (&cells.mapping, cells.payload_at(round))

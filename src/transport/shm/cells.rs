@@ -125,14 +125,14 @@ impl Cells {
     }
 
     /// A waiting reader takes the line away between any two stores, so they are made in one burst.
-    #[inline]
-    pub fn fill(&self, round: u64, packed: &[u8; INLINE], len: usize) {
+    #[inline(always)]
+    pub fn fill(&self, round: u64, packed: &[u8; INLINE]) {
         let words =
             self.mapping.segment.words::<{ INLINE / 8 }>(self.payload_at(round)).iter().zip(packed.as_chunks().0);
-        words.take(len.div_ceil(8)).for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
+        words.for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Relaxed));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, round: u64, stamp: Stamp, post: Post) {
         let [sequence, digest, signature, at, length] = self.mapping.segment.words(self.cell_at(round));
         digest.store(stamp.digest, Relaxed);
@@ -153,7 +153,7 @@ impl Cells {
     }
 
     /// The post of a round, once it is there.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self, round: u64) -> Option<(Stamp, Post)> {
         let [sequence, digest, signature, at, length] = self.mapping.segment.words(self.cell_at(round));
         let post = match sequence.load(Acquire).wrapping_sub(self.sequence(round)) {

@@ -7,7 +7,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::LINE;
-use super::store_policy::{StorePolicy, prefetch_to_write};
+use super::store_policy::StorePolicy;
+use crate::isa::prefetch_to_write;
 use crate::memory::Segment;
 use crate::transport::{Fill, HEADER, Header};
 

@@ -54,7 +54,7 @@ impl Roster {
         (0..self.members.len()).filter(|&place| place != self.place)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cells(&self, place: usize, arena: &Arena) -> Option<&Cells> {
         self.members[place].cells.get().or_else(|| self.find(place, arena))
     }

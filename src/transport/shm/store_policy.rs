@@ -87,18 +87,6 @@ impl StorePolicy {
     }
 }
 
-/// Starts to fetch a line for writing, so that the store which needs it will not wait.
-#[inline]
-pub(super) fn prefetch_to_write(line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch cannot fault, and a CPU that lacks this one ignores it.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = line;
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

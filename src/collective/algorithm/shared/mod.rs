@@ -20,6 +20,28 @@ use crate::collective::schedule::{Data, Pieces};
 use crate::collective::work::{Case, NEVER, Task, Work};
 use crate::error::Result;
 
+/// How far a member has got with an algorithm whose first round is a plain function.
+#[derive(Clone, Copy)]
+pub enum Progress {
+    Nothing,
+    /// It waits for room.
+    Claimed,
+    /// It has posted, and waits for the post of this place.
+    Posted(usize),
+    /// The first round is over, and the longest stream has this many bytes.
+    Opened(usize),
+}
+
+impl Progress {
+    async fn wait(self, board: &mut impl Shared) -> Result<()> {
+        match self {
+            Self::Claimed => board.wait_for_room().await,
+            Self::Posted(member) => board.wait_for(member, board.first_round()).await.map(drop),
+            Self::Nothing | Self::Opened(_) => Ok(()),
+        }
+    }
+}
+
 #[inline]
 fn round_cost(case: &Case) -> f64 {
     (case.work.call.terms.slot / 2) as f64

@@ -31,17 +31,6 @@ pub fn cost(case: &Case) -> f64 {
     if longest_post(work) <= limit { ((case.size() - 1) * read) as f64 } else { NEVER }
 }
 
-/// How far a member has got.
-#[derive(Clone, Copy, Default)]
-pub enum Progress {
-    #[default]
-    Nothing,
-    /// It waits for room.
-    Claimed,
-    /// It has posted, and waits for the post of this place.
-    Posted(usize),
-}
-
 /// The length of this member's post if it makes one, and the places whose posts it reads, which may include its own.
 #[inline(always)]
 fn roles(work: &Work) -> (Option<usize>, Range<usize>) {
@@ -65,12 +54,16 @@ fn roles(work: &Work) -> (Option<usize>, Range<usize>) {
     )
 }
 
+#[inline(always)]
+fn block_at(work: &Work, place: usize) -> Option<Range<usize>> {
+    Some(work.block(work.block_of(place)?))
+}
+
 /// Goes as far as it can without waiting, and returns how far that is unless it has finished.
 #[inline(always)]
 pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Result<Option<Progress>> {
     let (&Work { task, input, output, place, root, .. }, round, (post, sources)) =
         (work, board.first_round(), roles(work));
-    let block = |place: usize| work.block_of(place).map(|block| work.block(block));
     let each = if task == Task::Alltoall { input.len / work.size() } else { 0 };
     let first = if let Progress::Posted(fetched) = progress {
         fetched + 1
@@ -80,17 +73,24 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
                 return Ok(Some(Progress::Claimed));
             } else if task == Task::Alltoall {
                 // The post leaves out the member's block to itself.
-                board.post_pieces(round, len, |put| {
-                    put(0, Piece::Data(input.slice(0..place * each)));
-                    put(place * each, Piece::Data(input.slice((place + 1) * each..input.len)));
-                });
+                board.post_pieces(
+                    round,
+                    len,
+                    #[inline(always)]
+                    |put| {
+                        put(0, Piece::Data(input.slice(0..place * each)));
+                        put(place * each, Piece::Data(input.slice((place + 1) * each..input.len)));
+                    },
+                );
             } else {
                 board.post(round, input);
             }
         }
         let own = match task {
-            Task::Gather | Task::Allgather if !sources.is_empty() => block(place).map(|own| (output.slice(own), input)),
-            Task::Scatter if place == root => block(place).map(|own| (output, input.slice(own))),
+            Task::Gather | Task::Allgather if !sources.is_empty() => {
+                block_at(work, place).map(|own| (output.slice(own), input))
+            }
+            Task::Scatter if place == root => block_at(work, place).map(|own| (output, input.slice(own))),
             Task::Alltoall => {
                 Some((output.slice(0..each).shifted(place * each), input.slice(0..each).shifted(place * each)))
             }
@@ -110,7 +110,7 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
     }
     if !matches!(task, Task::Bcast | Task::Scatter | Task::Gather | Task::Allgather | Task::Alltoall) {
         if !sources.is_empty() {
-            let own = if task == Task::ReduceScatter { block(place).unwrap_or(0..0) } else { 0..input.len };
+            let own = if task == Task::ReduceScatter { block_at(work, place).unwrap_or(0..0) } else { 0..input.len };
             let reads_own_post =
                 post.is_some() && sources.contains(&place) && board.is_scattered(input) && board.look(place, round);
             if own.start > 0 {
@@ -122,11 +122,11 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
         for member in sources.filter(|&member| is_source(member)) {
             let (to, skipped) = match task {
                 Task::Bcast => (output, 0),
-                Task::Scatter => (output, block(place).map_or(0, |own| own.start)),
+                Task::Scatter => (output, block_at(work, place).map_or(0, |own| own.start)),
                 Task::Alltoall => {
                     (output.slice(0..each).shifted(member * each), (place - usize::from(place > member)) * each)
                 }
-                _ => (output.slice(block(member).unwrap_or(0..0)), 0),
+                _ => (output.slice(block_at(work, member).unwrap_or(0..0)), 0),
             };
             board.skip(member, skipped);
             board.take(to, member)?;
@@ -139,11 +139,7 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
 /// Goes on from an attempt that has had to stop.
 pub async fn resume(board: &mut impl Shared, work: &Work<'_>, mut stopped: Option<Progress>) -> Result<()> {
     while let Some(progress) = stopped {
-        match progress {
-            Progress::Nothing => {}
-            Progress::Claimed => board.wait_for_room().await?,
-            Progress::Posted(member) => drop(board.wait_for(member, board.first_round()).await?),
-        }
+        progress.wait(board).await?;
         stopped = attempt(board, work, progress)?;
     }
     Ok(())

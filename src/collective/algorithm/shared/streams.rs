@@ -1,38 +1,76 @@
 //! For parts of any size. Each member that sends posts a stream of its parts, the next member's first, and at
-//! the head of it a table of where each lies. So at any time a member reads from one other.
+//! the head of it a table of where each ends. So at any time a member reads from one other. The first round is a
+//! plain function, like that of `single_round`, and is all that short parts need.
 //!
 //! Cost: one round, and n with the tables.
 
 use super::*;
 use crate::collective::algorithm::local::check_part;
-
-/// An entry has a part's start in the stream, its length and its fingerprint. The sender's own has the stream's length.
-const ENTRY: usize = 24;
+use crate::collective::medium::ENTRY;
 
 #[inline]
 pub fn cost(_: &Case) -> f64 {
     1.0
 }
 
+/// What all members know of the streams.
+struct Form {
+    /// A table has an entry for each part: where it ends after the head, and its fingerprint.
+    entries: usize,
+    /// The first chunk is one slot, since the members cannot yet agree on more.
+    opening: usize,
+}
+
+impl Form {
+    #[inline(always)]
+    fn of(work: &Work) -> Self {
+        let entries = if work.task == Task::Gatherv { 1 } else { work.size() - 1 };
+        Self { entries, opening: work.call.terms.slot.max((entries * ENTRY).next_multiple_of(64)) }
+    }
+
+    /// Where the parts start in a stream that has `len` bytes of them. Short ones share the table's line.
+    #[inline(always)]
+    fn head(&self, len: usize) -> usize {
+        if len < 256 { self.entries * ENTRY } else { (self.entries * ENTRY).next_multiple_of(64) }
+    }
+}
+
+#[inline(always)]
+fn sends(work: &Work, member: usize) -> bool {
+    if work.task == Task::Gatherv { member != work.root } else { work.task != Task::Scatterv || member == work.root }
+}
+
+/// This member's part for itself, as its room and its data, and where its parts for the others lie in its stream.
+#[inline(always)]
+fn own_parts(work: &Work, form: &Form) -> (Option<(Data, Data)>, Range<usize>) {
+    let own = work.incoming(work.place).zip(work.outgoing(work.place));
+    let len = sends(work, work.place).then(|| work.input.len - own.map_or(0, |own| own.0.len));
+    (own, len.map_or(0..0, |len| form.head(len)..form.head(len) + len))
+}
+
 /// Posts a stretch of this member's stream, in which the parts start at `head`.
+#[inline(always)]
 fn post(board: &mut impl Shared, work: &Work, round: u64, stretch: Range<usize>, head: usize) {
-    board.post_pieces(round, stretch.len(), |put| {
-        let mut at = head;
-        for member in work.others() {
-            let Some(part) = work.outgoing(member) else { continue };
-            if stretch.start == 0 {
-                put(member * ENTRY, Piece::Words([at as u64, part.len as u64, work.call.fingerprint(part)]));
+    board.post_pieces(
+        round,
+        stretch.len(),
+        #[inline(always)]
+        |put| {
+            let (mut at, mut entry) = (head, 0);
+            for member in work.others() {
+                let Some(part) = work.outgoing(member) else { continue };
+                let range = overlap(&(at..at + part.len), &stretch);
+                if !range.is_empty() {
+                    put(range.start - stretch.start, Piece::Data(part.slice(range.start - at..range.end - at)));
+                }
+                at += part.len;
+                if stretch.start == 0 {
+                    put(entry, Piece::Words([(at - head) as u64, work.call.fingerprint(part)]));
+                    entry += ENTRY;
+                }
             }
-            let range = overlap(&(at..at + part.len), &stretch);
-            if !range.is_empty() {
-                put(range.start - stretch.start, Piece::Data(part.slice(range.start - at..range.end - at)));
-            }
-            at += part.len;
-        }
-        if stretch.start == 0 {
-            put(work.place * ENTRY, Piece::Words([0, at as u64, 0]));
-        }
-    });
+        },
+    );
 }
 
 /// Copies what lies in a stretch of a member's stream of its part for this one, which starts at `start`.
@@ -46,34 +84,70 @@ fn take(board: &mut impl Shared, member: usize, stretch: Range<usize>, start: us
     board.take(room.slice(part.start - start..part.end - start), member)
 }
 
-pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
-    let (&Work { place, root, task, call, .. }, first) = (work, board.first_round());
-    let sends = |member| if task == Task::Gatherv { member != root } else { task != Task::Scatterv || member == root };
-    let (head, own) = ((work.size() * ENTRY).next_multiple_of(64), work.incoming(place).zip(work.outgoing(place)));
-    let own_len = own.map_or(0, |own| own.0.len);
-    let total = if sends(place) { head + work.input.len - own_len } else { 0 };
-    // The first chunk is one slot, since the members cannot yet agree on more.
-    let opening = call.terms.slot.max(head);
-    if sends(place) {
-        board.room(first, total.min(opening)).await?;
-        post(board, work, first, 0..total.min(opening), head);
-    }
-    if let Some((to, from)) = own {
-        board.copy(to.slice(0..own_len.min(opening)), from.slice(0..own_len.min(opening)));
-    }
-    let mut longest = total;
-    for member in work.others().filter(|&member| sends(member)) {
-        board.fetch(member, first).await?;
-        longest = longest.max(board.words(member, member * ENTRY)?[1] as usize);
-        if let Some(room) = work.incoming(member) {
-            let [start, len, fingerprint] = board.words(member, place * ENTRY)?;
-            check_part(call, member, [len, fingerprint], room)?;
-            board.note(member, start as usize);
-            take(board, member, 0..opening, start as usize, room)?;
+/// Goes as far in the first round as it can without waiting, and returns how far that is unless it has finished.
+#[inline(always)]
+pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Result<Option<Progress>> {
+    let (place, round, form) = (work.place, board.first_round(), Form::of(work));
+    let ((own, parts), opening) = (own_parts(work, &form), form.opening);
+    let first = if let Progress::Posted(fetched) = progress {
+        fetched + 1
+    } else {
+        if sends(work, place) {
+            if matches!(progress, Progress::Nothing) && !board.claim(round, parts.end.min(opening))? {
+                return Ok(Some(Progress::Claimed));
+            }
+            post(board, work, round, 0..parts.end.min(opening), parts.start);
+        }
+        if let Some((to, from)) = own {
+            board.copy(to.slice(0..to.len.min(opening)), from.slice(0..to.len.min(opening)));
+        }
+        0
+    };
+    for member in first..work.size() {
+        if member != place && sends(work, member) && !board.look(member, round) {
+            return Ok(Some(Progress::Posted(member)));
         }
     }
-    board.release(first + 1);
+    let mut longest = parts.end;
+    for member in work.others() {
+        if !sends(work, member) {
+            continue;
+        }
+        let len = board.words(member, (form.entries - 1) * ENTRY)?[0] as usize;
+        longest = longest.max(form.head(len) + len);
+        if let Some(room) = work.incoming(member) {
+            let ahead = if place > member { place - member } else { place + work.size() - member };
+            let nth = if work.task == Task::Gatherv { 0 } else { ahead - 1 };
+            let start = if nth == 0 { 0 } else { board.words(member, (nth - 1) * ENTRY)?[0] };
+            let [end, fingerprint] = board.words(member, nth * ENTRY)?;
+            check_part(work.call, member, [end - start, fingerprint], room)?;
+            board.note(member, form.head(len) + start as usize);
+            take(board, member, 0..opening, form.head(len) + start as usize, room)?;
+        }
+    }
+    board.release(round + 1);
+    Ok((longest.max(own.map_or(0, |own| own.0.len)) > opening).then_some(Progress::Opened(longest)))
+}
 
+pub fn run(board: &mut impl Shared, work: &Work<'_>) -> impl Future<Output = Result<()>> {
+    resume(board, work, Some(Progress::Nothing))
+}
+
+/// Goes on from an attempt that has had to stop.
+pub async fn resume(board: &mut impl Shared, work: &Work<'_>, mut stopped: Option<Progress>) -> Result<()> {
+    let longest = loop {
+        match stopped {
+            None => return Ok(()),
+            Some(Progress::Opened(longest)) => break longest,
+            Some(progress) => {
+                progress.wait(board).await?;
+                stopped = attempt(board, work, progress)?;
+            }
+        }
+    };
+    let (call, first, form) = (work.call, board.first_round() - 1, Form::of(work));
+    let ((own, Range { start: head, end: total }), opening) = (own_parts(work, &form), form.opening);
+    let own_len = own.map_or(0, |own| own.0.len);
     let rest = Pieces::new(longest.saturating_sub(opening), call.terms.chunk(longest), 1);
     let (chunk, mut copied) = (|index| opening + rest.get(index).start..opening + rest.get(index).end, opening);
     for step in (0..=rest.count()).take_while(|_| rest.len > 0) {
