@@ -102,6 +102,7 @@ pub type Side = (Pointer, Shape);
 pub const NOTHING: Side = (std::ptr::null_mut(), Shape::Even(0, 0));
 
 /// Arguments that mean nothing on this rank may be garbage.
+#[derive(Clone, Copy)]
 pub struct Call {
     pub kind: Kind,
     pub send: Side,

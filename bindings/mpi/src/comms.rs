@@ -16,7 +16,7 @@ use zcoll::{Comm, Job, Op};
 use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing};
 use crate::mode::SETUP;
 use crate::neighbourhood::Neighbourhood;
-use crate::operand::RecentParts;
+use crate::parts::RecentParts;
 use crate::stats::Reason;
 use crate::{loaded, progress, say};
 
@@ -25,6 +25,7 @@ pub struct Attached {
     pub state: State,
     /// Requests look here for whether the host's communicator still exists.
     pub handle: Arc<Handle>,
+    pub transport: &'static str,
     /// Until its first blocking collective, the program may yet load a GPU runtime.
     is_early: bool,
 }
@@ -52,7 +53,8 @@ impl Place {
 
 impl Attached {
     fn new(place: Place, comm: Comm, handle: Handle, is_early: bool) -> Self {
-        Self { place, state: State { comm, parts: RecentParts::default() }, handle: handle.into(), is_early }
+        let transport = comm.fabric().name();
+        Self { place, transport, state: State { comm, parts: Default::default() }, handle: handle.into(), is_early }
     }
 }
 
@@ -67,7 +69,8 @@ pub enum Making {
 
 pub struct State {
     pub comm: Comm,
-    pub parts: RecentParts,
+    /// Of inputs and of outputs.
+    pub parts: [RecentParts; 2],
 }
 
 type Attribute = Result<Attached, Reason>;
@@ -83,7 +86,7 @@ thread_local! {
 }
 
 /// For a call that may block. The result is the caller's alone until that call ends.
-#[inline]
+#[inline(always)]
 pub unsafe fn find<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Attached, Reason> {
     // SAFETY: the handle is valid, and its attribute lives until the communicator is freed.
     unsafe {
@@ -96,7 +99,7 @@ pub unsafe fn find<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Atta
 }
 
 /// The same without waiting for any other rank.
-#[inline]
+#[inline(always)]
 pub unsafe fn find_at_once<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Attached, Reason> {
     // SAFETY: as for `find`.
     unsafe {
@@ -118,7 +121,7 @@ fn confirm(attribute: &mut Attribute) {
     }
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn known(host: &Host, comm: Handle) -> Result<Option<*mut Attribute>, Reason> {
     let (comm, last) = (clean(comm), LAST.get());
     if (last.0, last.1) == (comm, FREED.load(Relaxed)) {
@@ -207,8 +210,9 @@ fn remember(address: usize, job: Job) {
 }
 
 /// Collective, and every rank gets the same verdict.
+#[cold]
 unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Attribute {
-    let (mpi, byte) = (&host.mpi, host.handle("BYTE"));
+    let (mpi, byte) = (&host.mpi, host.byte);
     // SAFETY: the handle is valid.
     let place @ Place { rank, size, .. } = unsafe { Place::read(host, comm) }.ok_or(Reason::Intercommunicator)?;
     let allgather = |mine: &[u8]| {

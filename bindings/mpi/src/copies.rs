@@ -1,9 +1,10 @@
 //! Packed copies, which stand in for the sides of a call that zcoll cannot work on where they lie.
 
-use zcoll::{Datatype, Primitive, RecvConvertor, Result, SendConvertor};
+use zcoll::{Datatype, Parts, Primitive, RecvConvertor, Result, SendConvertor};
 
-use crate::host::Host;
-use crate::operand::{Described, Operand};
+use crate::block::Block;
+use crate::host::{Host, Pointer};
+use crate::operand::{Blocks, Described, Operand};
 use crate::types::Held;
 
 pub struct Copies {
@@ -16,43 +17,61 @@ pub struct Copies {
 }
 
 /// An operand, and its elements side by side.
-struct Side(Operand, Vec<u8>);
+struct Side {
+    base: Pointer,
+    blocks: Vec<Block>,
+    /// The blocks of the copy, if it has one for each rank.
+    parts: Option<Parts>,
+    copy: Vec<u8>,
+}
+
+impl Side {
+    fn new(operand: Operand, element: &Datatype) -> Result<Self> {
+        let counts = || operand.blocks().iter().map(|block| block.len() / element.size());
+        let has_parts = matches!(operand.blocks, Blocks::Each(_));
+        let parts = has_parts.then(|| Parts::packed(element, &counts().collect::<Vec<_>>())).transpose()?;
+        let copy = vec![0; counts().sum::<usize>() * element.extent() as usize];
+        Ok(Self { base: operand.base, blocks: operand.blocks().into(), parts, copy })
+    }
+}
 
 impl Copies {
-    pub unsafe fn new(
-        host: &Host,
-        element: Primitive,
-        [input, output]: [Option<&Operand>; 2],
-        writes: bool,
-    ) -> Result<Box<Self>> {
+    pub unsafe fn new(host: &Host, element: Primitive, sides: [Option<Operand>; 2], writes: bool) -> Result<Box<Self>> {
         let element = Datatype::from(element);
-        let side = |operand: &Operand| {
-            Side(operand.clone(), vec![0; operand.len() / element.size() * element.extent() as usize])
-        };
-        let mut copies =
-            Box::new(Self { input: input.map(side), output: output.map(side), element, writes, held: Vec::new() });
+        let [input, output] = sides.map(|side| side.map(|operand| Side::new(operand, &element)).transpose());
+        let mut copies = Box::new(Self { input: input?, output: output?, element, writes, held: Vec::new() });
         // SAFETY: the program's promises.
         unsafe { copies.refill(host) }.map(|()| copies)
     }
 
     /// The copies of the input and of the output.
-    pub fn described(&mut self) -> Result<[Option<Described<'_>>; 2]> {
-        let [input, output] = [&mut self.input, &mut self.output]
-            .map(|side| side.as_mut().map(|Side(operand, copy)| operand.described_as_copy(copy, &self.element)));
-        Ok([input.transpose()?, output.transpose()?])
+    pub fn described(&mut self) -> [Option<Described<'_>>; 2] {
+        let element = &self.element;
+        [&mut self.input, &mut self.output].map(|side| {
+            side.as_mut().map(|Side { parts, copy, .. }| match parts {
+                Some(parts) => Described::Parts(copy.as_mut_ptr().cast(), parts),
+                None => Described::Whole(copy.as_mut_ptr().cast(), element, copy.len() / element.extent() as usize),
+            })
+        })
     }
 
     /// The program may free a type while a request uses it, and the host may yet have to pack it.
-    pub unsafe fn hold_types(&mut self, host: &'static Host) {
-        for Side(operand, _) in self.input.iter_mut().chain(&mut self.output) {
-            // SAFETY: the handles are still valid.
-            unsafe { operand.hold_types(host, &mut self.held) };
+    pub unsafe fn hold_types(&mut self, host: &'static Host) -> Result<()> {
+        let address = |block: &Block| block.of.map(std::ptr::from_ref);
+        for side in self.input.iter_mut().chain(&mut self.output) {
+            for alike in side.blocks.chunk_by_mut(|a, b| address(a) == address(b)) {
+                // SAFETY: the handle is still valid, and the copy goes with the blocks.
+                let of = alike[0].of.map(|of| unsafe { of.held(host, &mut self.held) }).transpose()?;
+                alike.iter_mut().for_each(|block| block.of = of);
+            }
         }
+        Ok(())
     }
 
     /// Copies both sides from the program's memory. Only a value-index pair has padding that the stream lacks.
     pub unsafe fn refill(&mut self, host: &Host) -> Result<()> {
-        for Side(operand, copy) in self.input.iter_mut().chain(&mut self.output) {
+        for Side { base, blocks, copy, .. } in self.input.iter_mut().chain(&mut self.output) {
+            let operand = Operand { base: *base, blocks: Blocks::Each(blocks) };
             let count = operand.len() / self.element.size();
             // SAFETY: the program's promises.
             unsafe {
@@ -68,7 +87,8 @@ impl Copies {
 
     /// Copies the result into the program's memory.
     pub unsafe fn deliver(&self, host: &Host) -> Result<()> {
-        let Some(Side(operand, copy)) = self.output.as_ref().filter(|_| self.writes) else { return Ok(()) };
+        let Some(Side { base, blocks, copy, .. }) = self.output.as_ref().filter(|_| self.writes) else { return Ok(()) };
+        let operand = Operand { base: *base, blocks: Blocks::Each(blocks) };
         let elements = self.element.view_at(copy, 0, operand.len() / self.element.size())?;
         let packed = (copy.len() != operand.len()).then(|| SendConvertor::new(elements).stage()).transpose()?;
         // SAFETY: the program's promises.

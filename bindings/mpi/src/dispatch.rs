@@ -4,16 +4,19 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Instant;
 
-use zcoll::Result;
+use zcoll::{Comm, Result};
 
-use crate::call::{Call, Form};
-use crate::comms::{self, Attached, Making, Place};
+use crate::call::{Call, Form, Kind};
+use crate::comms::{self, Attached, Making, Place, State};
+use crate::copies::Copies;
 use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at, zcoll_host_is_open_mpi};
 use crate::mode::{Mode, SETUP};
+use crate::operand::Room;
+use crate::ops::Reduction;
 use crate::plan::Plan;
-use crate::requests::{self, Entry, Phase};
+use crate::requests::{self, Entry, Phase, Request};
 use crate::stats::{self, Outcome, Reason, Row};
-use crate::{Inside, direct, say, verify};
+use crate::{Inside, say, verify};
 
 /// By which transport a call was taken and how it went, or why it was not.
 type Taken = Result<(&'static str, Result<c_int>), Reason>;
@@ -42,105 +45,171 @@ unsafe fn account(
     take: impl FnOnce() -> Taken,
 ) -> Result<c_int> {
     let start = SETUP.keeps_stats.then(Instant::now);
-    let (outcome, result) = match SETUP.admits(call.kind).and_then(|()| take()) {
+    let taken = match SETUP.admits(call.kind) {
+        Ok(()) => take(),
+        Err(why) => Err(why),
+    };
+    let (outcome, result) = match taken {
         Ok((transport, result)) => (Outcome::Handled(transport), result),
         Err(why) => (Outcome::Passed(why), Ok(on_host())),
     };
-    if let Some(time) = start.map(|start| start.elapsed()) {
-        let (row, is_made) = (Row::Call(call.kind, form, outcome), matches!(result, Ok(0)));
-        // SAFETY: the program's promises, which the call has borne out.
-        unsafe {
-            let measure = || Plan::without_op(host, call, &Place::read(host, call.comm)?).ok();
-            let bytes = is_made.then(measure).flatten().map_or(0, |plan| plan.len());
-            // A persistent call counts each time that it is started.
-            let calls = usize::from(form != Form::Persistent);
-            stats::record(row, calls, calls * bytes, time);
-            if is_made && form != Form::Blocking && matches!(outcome, Outcome::Passed(_)) {
-                stats::watch(handle_at(out, 0), row, bytes);
-            }
-        }
+    if let Some(start) = start {
+        // SAFETY: the program's promises.
+        unsafe { count(host, *call, (form, out), outcome, matches!(result, Ok(0)), start) };
     }
     result
 }
 
 #[cold]
-fn fail(host: &Host, call: &Call, form: Form, error: zcoll::Error) -> c_int {
-    say(format_args!("the MPI call {} has failed: {error}", call.kind.name_as(form)));
-    host.raise(call.comm)
+unsafe fn count(
+    host: &Host,
+    call: Call,
+    (form, out): (Form, Pointer),
+    outcome: Outcome,
+    is_made: bool,
+    start: Instant,
+) {
+    let (row, time) = (Row::Call(call.kind, form, outcome), start.elapsed());
+    // SAFETY: the program's promises, which the call has borne out.
+    unsafe {
+        let measure = || Some(Plan::without_op(host, &call, &Place::read(host, call.comm)?, &mut rooms()).ok()?.len());
+        let bytes = is_made.then(measure).flatten().unwrap_or(0);
+        // A persistent call counts each time that it is started.
+        let calls = usize::from(form != Form::Persistent);
+        stats::record(row, calls, calls * bytes, time);
+        if is_made && form != Form::Blocking && matches!(outcome, Outcome::Passed(_)) {
+            stats::watch(handle_at(out, 0), row, bytes);
+        }
+    }
 }
 
-#[inline]
+#[inline(always)]
+fn rooms() -> [Room; 2] {
+    [Room::new(), Room::new()]
+}
+
+#[cold]
+fn fail(host: &Host, (kind, comm): (Kind, Handle), form: Form, error: zcoll::Error) -> c_int {
+    say(format_args!("the MPI call {} has failed: {error}", kind.name_as(form)));
+    host.raise(comm)
+}
+
+/// Carries out a call's plan, if nothing is to be counted, checked or copied. With `None` nothing has been sent.
+///
+/// Each export has its own copy, from which the compiler drops what is for other kinds and shapes.
+#[inline(always)]
+unsafe fn run_plainly(host: &'static Host, call: &Call) -> Option<Result<c_int>> {
+    if !SETUP.takes_plainly(call.kind) {
+        return None;
+    }
+    // SAFETY: the program's promises.
+    unsafe {
+        let (Attached { place, state: State { comm, parts }, .. }, rooms) =
+            (comms::find(host, call.comm).ok()?, &mut rooms());
+        Plan::new(host, call, place, rooms).ok()?.make_in_place(
+            host,
+            parts,
+            #[inline(always)]
+            |call| comm.run(call).map(|_| 0),
+        )
+    }
+}
+
+#[inline(always)]
 pub unsafe fn run(call: &Call, on_host: &dyn Fn() -> c_int) -> c_int {
     let Some((inside, host)) = Inside::enter() else { return on_host() };
     // SAFETY: the program's promises, one of which is that no other thread is in a collective on the communicator.
-    let result = unsafe {
+    let result = unsafe { run_plainly(host, call).unwrap_or_else(|| run_anyhow(host, &Call { ..*call }, on_host)) };
+    drop(inside);
+    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Blocking, error))
+}
+
+#[inline(never)]
+unsafe fn run_anyhow(host: &'static Host, call: &Call, on_host: &dyn Fn() -> c_int) -> Result<c_int> {
+    // SAFETY: as for `run`.
+    unsafe {
         account(host, call, (Form::Blocking, std::ptr::null_mut()), on_host, || {
-            let Attached { place, state, .. } = comms::find(host, call.comm)?;
-            let transport = state.comm.fabric().name();
-            if let Some(result) = (SETUP.mode == Mode::On).then(|| direct::run(host, call, &mut state.comm)).flatten() {
-                return Ok((transport, result.map(|()| 0)));
-            }
-            let plan = Plan::new(host, call, place)?;
+            let (Attached { place, state, transport, .. }, rooms) = (comms::find(host, call.comm)?, &mut rooms());
+            let plan = Plan::new(host, call, place, rooms)?;
             match SETUP.mode {
                 Mode::Profile => Err(Reason::Profile),
-                Mode::Verify => Ok((transport, verify::run(host, &plan, state, on_host))),
-                _ => Ok((transport, plan.run(host, state).map(|()| 0))),
+                Mode::Verify => Ok((*transport, verify::run(host, plan, state, on_host))),
+                _ => Ok((*transport, plan.run(host, state).map(|()| 0))),
             }
         })
-    };
-    drop(inside);
-    result.unwrap_or_else(|error| fail(host, call, Form::Blocking, error))
+    }
 }
 
 /// A rank may sit in one of the host's calls while its peers need it, so only the progress thread can be counted on.
-#[inline]
-unsafe fn plan_for_background(host: &'static Host, call: &Call, place: &Place, out: Pointer) -> Result<Plan, Reason> {
-    // SAFETY: the program's promises.
-    let plan = unsafe { Plan::new(host, call, place) }?;
+#[inline(always)]
+fn admit_to_background(plan: Plan, out: Pointer) -> Result<Plan, Reason> {
     match SETUP.mode {
         _ if out.is_null() => Err(Reason::Arguments),
         _ if !SETUP.has_progress => Err(Reason::NoProgress),
-        _ if plan.reduction.as_ref().is_some_and(|reduction| reduction.primitive.is_none()) => Err(Reason::OwnOp),
+        _ if matches!(plan.reduction, Some(Reduction::ProgramsOwn(..))) => Err(Reason::OwnOp),
         Mode::Profile => Err(Reason::Profile),
         Mode::Verify => Err(Reason::Verify),
         _ => Ok(plan),
     }
 }
 
-#[inline]
-unsafe fn entry(host: &'static Host, plan: &Plan, attached: &mut Attached, form: Form) -> Result<Box<Entry>> {
-    let (state, mut copies) = (&mut attached.state, None);
-    let own_comm = (form == Form::Persistent).then(|| state.comm.dup().map(Box::new)).transpose()?;
-    // SAFETY: the program's promises, and the entry keeps the copies for longer than the request.
-    let call = unsafe {
-        let call = plan.bind(host, &mut state.parts, &mut copies)?;
-        copies.iter_mut().for_each(|copies| copies.hold_types(host));
-        call
-    };
-    let (request, phase) = match &own_comm {
-        Some(comm) => (comm.prepare([], |[]| Ok(call)), Phase::Inactive),
-        None => (state.comm.start([], |[]| Ok(call)), Phase::Running),
-    };
-    let (row, comm) =
-        (Row::Call(plan.kind, form, Outcome::Handled(state.comm.fabric().name())), Arc::downgrade(&attached.handle));
-    Ok(Box::new(Entry { request, copies, own_comm, comm, row, bytes: plan.len(), phase }))
+/// Keeps a request, and the copies that have to outlast it.
+unsafe fn entry(
+    host: &'static Host,
+    plan: Plan,
+    (comm, transport): (&Arc<Handle>, &'static str),
+    (request, copies): (Request, Option<Box<Copies>>),
+    own_comm: Option<Box<Comm>>,
+) -> Result<Box<Entry>> {
+    let (form, phase) =
+        if own_comm.is_some() { (Form::Persistent, Phase::Inactive) } else { (Form::Started, Phase::Running) };
+    let (row, comm) = (Row::Call(plan.kind, form, Outcome::Handled(transport)), Arc::downgrade(comm));
+    let mut entry = Box::new(Entry { request, copies, own_comm, comm, row, bytes: plan.len(), phase });
+    // SAFETY: the handles are still valid.
+    entry.copies.iter_mut().try_for_each(|copies| unsafe { copies.hold_types(host) })?;
+    Ok(entry)
 }
 
 /// The host's file layer may start a call from within any of its waits. So that all ranks decide alike, this one is
 /// taken even if the thread is in this library already.
-#[inline]
+#[inline(always)]
 pub unsafe fn start(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
     let Some(host) = Host::get() else { return on_host() };
     // SAFETY: as for `run`.
     let result = unsafe {
-        account(host, call, (Form::Started, out), on_host, || {
-            let attached = comms::find_at_once(host, call.comm)?;
-            let plan = plan_for_background(host, call, &attached.place, out)?;
-            let handle = entry(host, &plan, attached, Form::Started).and_then(|it| requests::insert(host, None, it));
-            Ok((attached.state.comm.fabric().name(), handle.map(|handle| set_handle_at(out, 0, handle)).map(|()| 0)))
-        })
+        account(
+            host,
+            call,
+            (Form::Started, out),
+            on_host,
+            #[inline(always)]
+            || {
+                let (Attached { place, state: State { comm, parts }, handle, transport, .. }, rooms) =
+                    (comms::find_at_once(host, call.comm)?, &mut rooms());
+                let plan = admit_to_background(Plan::new(host, call, place, rooms)?, out)?;
+                let made = plan.make(
+                    host,
+                    parts,
+                    #[inline(always)]
+                    |call| comm.start([], |[]| Ok(call)),
+                );
+                let code = made.and_then(|mut made: (Request, _)| {
+                    let outcome = (made.1.is_none() && made.0.is_finished()).then(|| made.0.wait());
+                    if let Some(Ok(_)) = outcome {
+                        return Ok(requests::finished(host, out));
+                    }
+                    let mut entry = entry(host, plan, (handle, transport), made, None)?;
+                    if let Some(Err(error)) = outcome {
+                        entry.phase = Phase::Done(Some(error.into()));
+                    }
+                    set_handle_at(out, 0, requests::insert(host, None, entry)?);
+                    Ok(0)
+                });
+                Ok((*transport, code))
+            },
+        )
     };
-    result.unwrap_or_else(|error| fail(host, call, Form::Started, error))
+    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Started, error))
 }
 
 /// On Open MPI the handle is that of the host's own persistent call, since the Fortran layer writes into what it stands
@@ -150,9 +219,14 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
     // SAFETY: as for `run`.
     let result = unsafe {
         account(host, call, (Form::Persistent, out), on_host, || {
-            let attached = comms::find(host, call.comm)?;
-            let plan = plan_for_background(host, call, &attached.place, out)?;
-            let made = entry(host, &plan, attached, Form::Persistent).and_then(|entry| match on_host() {
+            let (Attached { place, state, handle, transport, .. }, rooms) =
+                (comms::find(host, call.comm)?, &mut rooms());
+            let plan = admit_to_background(Plan::new(host, call, place, rooms)?, out)?;
+            let prepared = state.comm.dup().and_then(|comm| {
+                let made = plan.make(host, &mut state.parts, |call| comm.prepare([], |[]| Ok(call)))?;
+                entry(host, plan, (handle, transport), made, Some(comm.into()))
+            });
+            let made = prepared.and_then(|entry| match on_host() {
                 0 if zcoll_host_is_open_mpi != 0 => requests::insert(host, Some(handle_at(out, 0)), entry).map(|_| 0),
                 0 => {
                     (host.mpi.Request_free)(out);
@@ -160,9 +234,9 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
                 }
                 code => Ok(code),
             });
-            Ok((attached.state.comm.fabric().name(), made))
+            Ok((*transport, made))
         })
     };
     drop(inside);
-    result.unwrap_or_else(|error| fail(host, call, Form::Persistent, error))
+    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Persistent, error))
 }

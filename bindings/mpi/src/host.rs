@@ -129,6 +129,7 @@ functions! {
     Dist_graph_neighbors_count(Handle, &mut c_int, &mut c_int, &mut c_int);
     Dist_graph_neighbors(Handle, c_int, *mut c_int, *mut c_int, c_int, *mut c_int, *mut c_int);
     Recv_init(Pointer, c_int, Handle, c_int, c_int, Handle, Pointer);
+    Irecv(Pointer, c_int, Handle, c_int, c_int, Handle, Pointer);
     Request_free(Pointer);
     Start(Pointer);
     Testany(c_int, Pointer, *mut c_int, *mut c_int, Pointer);
@@ -157,6 +158,9 @@ pub struct Host {
     pub type_null: Handle,
     pub request_null: Handle,
     pub no_status: usize,
+    pub byte: Handle,
+    /// `MPI_PROC_NULL`.
+    pub nobody: c_int,
 }
 
 static HOST: OnceLock<Option<Host>> = OnceLock::new();
@@ -237,10 +241,12 @@ impl Host {
         let (mpi, mut constants) = (is_the_one_built_for().then(Functions::find)??, Constants::new());
         // SAFETY: it only hands the table to `take`.
         unsafe { zcoll_host_constants(take, (&raw mut constants).cast()) };
-        let [comm_null, comm_self, type_null, request_null] =
-            ["COMM_NULL", "COMM_SELF", "DATATYPE_NULL", "REQUEST_NULL"].map(|name| clean(constants[name] as Handle));
+        let [comm_null, comm_self, type_null, request_null, byte] =
+            ["COMM_NULL", "COMM_SELF", "DATATYPE_NULL", "REQUEST_NULL", "BYTE"]
+                .map(|name| clean(constants[name] as Handle));
         let [in_place, no_status] = ["IN_PLACE", "STATUS_IGNORE"].map(|name| constants[name] as usize);
-        Some(Self { mpi, constants, in_place, comm_null, comm_self, type_null, request_null, no_status })
+        let nobody = constants["PROC_NULL"] as c_int;
+        Some(Self { mpi, constants, in_place, comm_null, comm_self, type_null, request_null, no_status, byte, nobody })
     }
 
     /// The constant `MPI_name`, which every MPI has.

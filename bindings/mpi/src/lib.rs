@@ -6,11 +6,11 @@
 //! The program's promises to MPI are the contract of every `unsafe` function here: handles are
 //! valid, and buffers and arrays are as long as their counts and types say.
 
+mod block;
 mod call;
 mod comms;
 mod completion;
 mod copies;
-mod direct;
 mod dispatch;
 mod exports;
 mod host;
@@ -22,6 +22,7 @@ mod neighbourhood;
 mod operand;
 mod ops;
 mod pack;
+mod parts;
 mod plan;
 mod progress;
 mod requests;

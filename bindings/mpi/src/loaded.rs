@@ -1,7 +1,7 @@
 //! The libraries in this process: where the host's symbols are, and whether a GPU runtime is among them.
 
 use std::ffi::{CStr, CString, c_int, c_void};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 const HOSTS: [&str; 3] = ["libmpi.so", "libmpich.so", "libmpi_abi.so"];
@@ -35,16 +35,33 @@ pub fn find(starts: &[&str]) -> Option<CString> {
     found
 }
 
-/// Whether a buffer could be in a GPU's memory. The names are read again only when a library has been loaded.
+static FOUND: AtomicBool = AtomicBool::new(false);
+
+/// Whether a buffer could be in a GPU's memory. Asking the loader takes a lock, so it is done once in a tick of the
+/// coarse clock: at most 10 ms, which is less than a runtime takes to start and hand out memory.
 #[inline]
+pub fn may_have_gpu_memory() -> bool {
+    static ASKED: AtomicU64 = AtomicU64::new(0);
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes the time that it is given.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+    let tick = (now.tv_sec as u64) << 32 | now.tv_nsec as u64;
+    if ASKED.load(Acquire) != tick {
+        has_gpu_runtime();
+        ASKED.store(tick, Release);
+    }
+    FOUND.load(Relaxed)
+}
+
+/// The names are read again only when a library has been loaded.
+#[cold]
 pub fn has_gpu_runtime() -> bool {
     static LOADS: AtomicU64 = AtomicU64::new(0);
-    static FOUND: AtomicBool = AtomicBool::new(false);
     let mut loads = 0;
     any(|first| std::mem::replace(&mut loads, first.dlpi_adds) == 0);
-    if LOADS.load(std::sync::atomic::Ordering::Acquire) != loads {
+    if LOADS.load(Acquire) != loads {
         FOUND.fetch_or(find(&GPU_RUNTIMES).is_some(), Relaxed);
-        LOADS.store(loads, std::sync::atomic::Ordering::Release);
+        LOADS.store(loads, Release);
     }
     FOUND.load(Relaxed)
 }

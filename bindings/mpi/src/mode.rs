@@ -72,6 +72,12 @@ fn parse(text: &str) -> Result<(Mode, u32), String> {
 }
 
 impl Setup {
+    /// Whether calls of a kind are taken, and neither counted nor checked.
+    #[inline]
+    pub fn takes_plainly(&self, kind: Kind) -> bool {
+        !self.keeps_stats && self.admits(kind).is_ok()
+    }
+
     #[inline]
     pub fn admits(&self, kind: Kind) -> Result<(), Reason> {
         match self.kinds >> kind as u32 & 1 {

@@ -1,58 +1,78 @@
 //! The host's ops as zcoll's.
 
 use std::ffi::c_int;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use zcoll::{Op, Primitive};
 
+use crate::block::Block;
 use crate::host::{Handle, Host, Pointer, ask, clean};
-use crate::operand::Block;
 use crate::types::{Flavour, Type};
 
 const WIDEST_ELEMENT: usize = 8 << 10;
 
+/// MPI's ops, in the order of `NAMES`, which goes on with those that no collective takes.
+const OPS: &[Op] = {
+    use Op::*;
+    &[Sum, Max, Min, Product, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MinLoc, MaxLoc]
+};
+const NAMES: &str = "SUM MAX MIN PROD LAND LOR LXOR BAND BOR BXOR MINLOC MAXLOC REPLACE NO_OP OP_NULL";
+
 /// A reduction that zcoll can make.
-pub struct Reduction {
-    pub op: Op,
-    /// What a built-in op works on. A program's own op works on bytes.
-    pub primitive: Option<Primitive>,
+#[derive(Clone, Copy)]
+pub enum Reduction {
+    BuiltIn(&'static Op, Primitive),
+    /// It works on bytes. The flag says whether it is commutative.
+    ProgramsOwn(Handle, &'static Type, bool),
 }
 
 impl Reduction {
     /// `None` if the host has to make it. The answer does not depend on where the type's elements lie.
-    #[inline]
-    pub unsafe fn new(host: &'static Host, op: Handle, of: &Arc<Type>) -> Option<Self> {
-        static PREDEFINED: OnceLock<Vec<(Handle, Option<Op>)>> = OnceLock::new();
-        let predefined = PREDEFINED.get_or_init(|| {
-            use Op::*;
-            let names = "SUM MAX MIN PROD LAND LOR LXOR BAND BOR BXOR MINLOC MAXLOC REPLACE NO_OP OP_NULL".split(' ');
-            let ops =
-                [Sum, Max, Min, Product, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MinLoc, MaxLoc];
-            names.enumerate().map(|(index, name)| (host.handle(name), ops.get(index).cloned())).collect()
-        });
-        // SAFETY: the handles are valid.
-        unsafe {
-            let Some((_, known)) = predefined.iter().find(|known| known.0 == clean(op)) else {
-                return Some(Self { op: programs_own(host, op, of.clone())?, primitive: None });
-            };
-            let (op, primitive) = (known.clone()?, of.imported(host, Flavour::Primitives, 0)?.uniform()?.0);
-            op.supports(primitive).then_some(Self { op, primitive: Some(primitive) })
+    #[inline(always)]
+    pub unsafe fn new(host: &Host, op: Handle, of: &'static Type) -> Option<Self> {
+        static PREDEFINED: OnceLock<Vec<Handle>> = OnceLock::new();
+        let predefined = PREDEFINED.get_or_init(|| NAMES.split(' ').map(|name| host.handle(name)).collect());
+        let Some(index) = predefined.iter().position(|&known| known == clean(op)) else {
+            let is_fit = (1..=WIDEST_ELEMENT).contains(&of.size) && op != 0;
+            // SAFETY: the handle is valid.
+            let commutative = is_fit.then(|| ask(|flag| unsafe { (host.mpi.Op_commutative)(op, flag) }))??;
+            return Some(Self::ProgramsOwn(op, of, commutative != 0));
+        };
+        let (primitive, defined) = (*of.reducible.get_or_init(|| {
+            // SAFETY: the handle is valid.
+            let primitive = unsafe { of.imported(host, Flavour::Primitives, 0) }?.uniform()?.0;
+            Some((primitive, OPS.iter().rfold(0, |bits, op| bits << 1 | u32::from(op.supports(primitive)))))
+        }))?;
+        (defined >> index & 1 == 1).then(|| Self::BuiltIn(&OPS[index], primitive))
+    }
+
+    /// What a built-in op works on.
+    #[inline(always)]
+    pub fn primitive(self) -> Option<Primitive> {
+        if let Self::BuiltIn(_, primitive) = self { Some(primitive) } else { None }
+    }
+
+    /// It may be used until the program's call returns.
+    #[inline(always)]
+    pub unsafe fn op(self, host: &'static Host) -> Op {
+        match self {
+            Self::BuiltIn(op, _) => op.clone(),
+            // SAFETY: the caller's promise.
+            Self::ProgramsOwn(op, of, commutative) => unsafe { programs_own(host, op, of, commutative) },
         }
     }
 }
 
 /// The host applies it, since only the host knows in which language it is written.
 #[cold]
-unsafe fn programs_own(host: &'static Host, op: Handle, of: Arc<Type>) -> Option<Op> {
-    let unit = Some(of.size).filter(|size| (1..=WIDEST_ELEMENT).contains(size) && op != 0)?;
-    // SAFETY: the handle is valid.
-    let commutative = ask(|flag| unsafe { (host.mpi.Op_commutative)(op, flag) })? != 0;
-    Some(Op::on_bytes(unit, commutative, move |left, right| {
+unsafe fn programs_own(host: &'static Host, op: Handle, of: &'static Type, commutative: bool) -> Op {
+    let unit = of.size;
+    Op::on_bytes(unit, commutative, move |left, right| {
         // The function gets elements as the program lays them out, a few at a time if they lie far apart.
         let most = ((1 << 20) / of.extent.unsigned_abs().max(unit)).max(1);
         for (left, right) in left.chunks(most * unit).zip(right.chunks_mut(most * unit)) {
-            let block = Block { of: Some(of.clone()), count: left.len() / unit, offset: 0 };
-            let [mut from, mut into] = [(); 2].map(|()| Scratch::new(&of, block.count));
+            let block = Block { of: Some(of), count: left.len() / unit, offset: 0 };
+            let [mut from, mut into] = [(); 2].map(|()| Scratch::new(of, block.count));
             // SAFETY: each scratch holds the block, and the op is valid until its collective ends.
             let is_done = unsafe {
                 block.convert_anyhow(host, from.origin(), left.as_ptr().cast_mut().cast(), false).is_ok()
@@ -62,7 +82,7 @@ unsafe fn programs_own(host: &'static Host, op: Handle, of: Arc<Type>) -> Option
             };
             assert!(is_done, "the host could not apply the program's op");
         }
-    }))
+    })
 }
 
 /// Room for some instances of a type, padding included, whose origin is aligned as `malloc` would.

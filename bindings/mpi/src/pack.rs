@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 use std::time::Instant;
 
+use crate::block::Block;
 use crate::call::{Form, Kind};
 use crate::host::{Handle, Host, Pointer, clean};
 use crate::mode::{Mode, SETUP};
-use crate::operand::Block;
 use crate::stats::{self, Outcome, Reason, Row};
 use crate::{Inside, loaded};
 
@@ -15,7 +15,7 @@ type Typed = (Pointer, i64, Handle);
 /// A buffer and its length.
 type Packed = (Pointer, i64);
 
-#[inline]
+#[inline(always)]
 pub unsafe fn convert<N: Copy + Into<i64> + TryFrom<i64>>(
     kind: Kind,
     typed: Typed,
@@ -42,7 +42,7 @@ pub unsafe fn convert<N: Copy + Into<i64> + TryFrom<i64>>(
     code
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
     host: &Host,
     kind: Kind,
@@ -53,7 +53,7 @@ unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
     SETUP.admits(kind)?;
     match () {
         _ if SETUP.settings.is_none() => return Err(Reason::Settings),
-        _ if loaded::has_gpu_runtime() => return Err(Reason::Gpu),
+        _ if loaded::may_have_gpu_memory() => return Err(Reason::Gpu),
         _ if SETUP.mode == Mode::Profile => return Err(Reason::Profile),
         _ => {}
     }

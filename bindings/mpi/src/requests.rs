@@ -15,14 +15,16 @@ use rustc_hash::FxHasher;
 use zcoll::{Comm, Error, Result};
 
 use crate::copies::Copies;
-use crate::host::{Handle, Host, make, with_handle};
+use crate::host::{Handle, Host, Pointer, make, with_handle};
 use crate::mode::SETUP;
 use crate::stats::{self, Row};
+
+pub type Request = zcoll::Request<Vec<u8>, 0>;
 
 /// Only the thread that the program lets complete or start it has it.
 pub struct Entry {
     /// First, so that it ends before the copies are freed.
-    pub request: zcoll::Request<Vec<u8>, 0>,
+    pub request: Request,
     pub copies: Option<Box<Copies>>,
     /// A persistent call has its own, since ranks may start those in different orders.
     pub own_comm: Option<Box<Comm>>,
@@ -57,14 +59,22 @@ pub fn are_any() -> bool {
     COUNT.load(Relaxed) > 0
 }
 
+/// Stores the handle of a request of the host's that has finished, for a call that has. Returns the host's code.
+#[inline]
+pub unsafe fn finished(host: &Host, out: Pointer) -> c_int {
+    // SAFETY: the caller vouches for the room.
+    unsafe { (host.mpi.Irecv)(std::ptr::null_mut(), 0, host.byte, host.nobody, 0, host.comm_self, out) }
+}
+
 /// Keeps an entry under the handle given, or under a spare one, and returns that.
 #[inline]
 pub unsafe fn insert(host: &Host, handle: Option<Handle>, entry: Box<Entry>) -> Result<Handle> {
     let mut table = TABLE.lock();
     let fresh = || {
-        let (byte, nobody) = (host.handle("BYTE"), host.constant("PROC_NULL") as c_int);
         // SAFETY: the host is running.
-        make(|out| unsafe { (host.mpi.Recv_init)(std::ptr::null_mut(), 0, byte, nobody, 0, host.comm_self, out) })
+        make(|out| unsafe {
+            (host.mpi.Recv_init)(std::ptr::null_mut(), 0, host.byte, host.nobody, 0, host.comm_self, out)
+        })
     };
     let handle = handle.or_else(|| table.spare_handles.pop()).or_else(fresh);
     let handle = handle.ok_or_else(|| Error::System("the host has no request left; complete some first".into()))?;

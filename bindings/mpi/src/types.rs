@@ -1,6 +1,6 @@
 //! What is known of each of the host's datatypes. It is worked out once, and kept in an attribute.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use zcoll::Datatype;
+use zcoll::{Datatype, Error, Primitive, Result};
 
 use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, make, with_handle};
 use crate::import;
@@ -32,19 +32,23 @@ pub struct Type {
     pub true_lb: isize,
     pub true_extent: isize,
     imports: [OnceLock<Option<Datatype>>; 2],
+    /// Its only primitive, and a bit for each of MPI's ops that is defined on that.
+    pub reducible: OnceLock<Option<(Primitive, u32)>>,
 }
 
 /// Goes up whenever a type is freed, after which its handle may mean another.
 static FREED: AtomicU64 = AtomicU64::new(0);
-const RECENT: usize = 8;
+const RECENT: usize = 32;
+
+/// A handle, the count of frees as of which it stands for a type, and that type.
+type Recent = Cell<(Handle, u64, *const Type)>;
 
 thread_local! {
-    /// The types that this thread used last, and the count of frees as of which they are right.
-    static LAST: RefCell<(u64, Vec<Arc<Type>>)> = const { RefCell::new((0, Vec::new())) };
+    static LAST: [Recent; RECENT] = const { [const { Cell::new((0, u64::MAX, std::ptr::null())) }; RECENT] };
 }
 
-/// A type of this library's own, which is freed with it.
-pub struct Held(pub &'static Host, pub Handle);
+/// A handle of this library's own, which is freed with it, and any type that is lent out under it.
+pub struct Held(&'static Host, Handle, Option<Arc<Type>>);
 
 impl Drop for Held {
     fn drop(&mut self) {
@@ -54,75 +58,72 @@ impl Drop for Held {
 }
 
 impl Type {
-    /// The same type under a handle that the program cannot free, unless it is predefined.
-    pub unsafe fn held(&self, host: &'static Host) -> Option<(Arc<Self>, Held)> {
-        // SAFETY: the handle is still valid.
+    /// The same type under a handle that the program cannot free. It lasts for as long as what is put in `held`.
+    pub unsafe fn held(&'static self, host: &'static Host, held: &mut Vec<Held>) -> Result<&'static Self> {
+        // SAFETY: the handle is still valid, and the caller keeps the copy.
+        let mut copy = || unsafe {
+            if import::is_predefined(host, self.handle)? {
+                return Some(self);
+            }
+            held.push(Held(host, make(|new| (host.mpi.Type_dup)(self.handle, new))?, None));
+            let Held(_, handle, kept) = held.last_mut()?;
+            Some(&*Arc::as_ptr(kept.insert(Self::measure(host, *handle)?.into())))
+        };
+        copy().ok_or_else(|| Error::System("the host cannot duplicate the type; free some others first".into()))
+    }
+
+    /// `None` if the handle is null. The type lasts only for as long as the handle is valid.
+    #[inline(always)]
+    pub unsafe fn find(host: &Host, handle: Handle) -> Option<&'static Self> {
+        let (handle, freed) = (clean(handle), FREED.load(Relaxed));
+        let index = ((handle as u32).wrapping_mul(0x9e37_79b9) >> (32 - RECENT.ilog2())) as usize;
+        // SAFETY: the handle is valid if it is not null, and no type has been freed since the entry was made.
+        // The table has no destructor, so it lasts as long as the thread.
         unsafe {
-            let is_derived = !import::is_predefined(host, self.handle)?;
-            let held = Held(host, is_derived.then(|| make(|new| (host.mpi.Type_dup)(self.handle, new)))??);
-            Some((Self::measure(host, held.1)?, held))
+            let recent = &(*LAST.with(std::ptr::from_ref))[index];
+            match recent.get() {
+                (known, as_of, found) if (known, as_of) == (handle, freed) => Some(&*found),
+                _ => Self::look_up(host, handle).inspect(|&it| recent.set((handle, freed, it))),
+            }
         }
     }
 
-    /// `None` if the handle is null.
-    #[inline]
-    pub unsafe fn find(host: &Host, handle: Handle) -> Option<Arc<Self>> {
-        let (handle, freed) = (clean(handle), FREED.load(Relaxed));
-        let recall = |last: &RefCell<(u64, Vec<Arc<Self>>)>| {
-            let (as_of, types) = &mut *last.borrow_mut();
-            if std::mem::replace(as_of, freed) != freed {
-                types.clear();
-            }
-            types.iter().find(|known| known.handle == handle).cloned()
-        };
-        LAST.try_with(recall).ok().flatten().or_else(|| {
-            // SAFETY: the handle is valid if it is not null.
-            let found = unsafe { Self::look_up(host, handle) }?;
-            let _ = LAST.try_with(|last| {
-                let types = &mut last.borrow_mut().1;
-                types.truncate(RECENT - 1);
-                types.insert(0, found.clone());
-            });
-            Some(found)
-        })
-    }
-
     #[cold]
-    unsafe fn look_up(host: &Host, handle: Handle) -> Option<Arc<Self>> {
+    unsafe fn look_up(host: &Host, handle: Handle) -> Option<&'static Self> {
         unsafe extern "C" fn delete(_: Handle, _: c_int, attribute: Pointer, _: Pointer) -> c_int {
             FREED.fetch_add(1, Relaxed);
             // SAFETY: it is the box that was stored, and the host gives it back once.
-            drop(unsafe { Box::from_raw(attribute.cast::<Arc<Type>>()) });
+            drop(unsafe { Box::from_raw(attribute.cast::<Type>()) });
             0
         }
         static KEY: OnceLock<Option<c_int>> = OnceLock::new();
         /// Predefined types are never freed. The lock also keeps two threads from setting one attribute.
-        static PREDEFINED: Mutex<BTreeMap<Handle, Arc<Type>>> = Mutex::new(BTreeMap::new());
+        static PREDEFINED: Mutex<BTreeMap<Handle, &Type>> = Mutex::new(BTreeMap::new());
         if handle == host.type_null || handle == 0 {
             return None;
         }
         let (mut predefined, mpi, mut stored) = (PREDEFINED.lock(), &host.mpi, null_mut());
         if let Some(known) = predefined.get(&handle) {
-            return Some(known.clone());
+            return Some(known);
         }
         // SAFETY: the handle is valid, and an attribute under our key is a box of ours.
         unsafe {
             if import::is_predefined(host, handle)? {
-                let found = Self::measure(host, handle)?;
-                predefined.insert(handle, found.clone());
+                let found = &*Box::leak(Self::measure(host, handle)?);
+                predefined.insert(handle, found);
                 return Some(found);
             }
             let key =
                 (*KEY.get_or_init(|| ask(|key| (mpi.Type_create_keyval)(copy_nothing, delete, key, null_mut()))))?;
             if ask(|found| (mpi.Type_get_attr)(handle, key, &mut stored, found))? == 0 {
-                stored = Box::into_raw(Box::new(Self::measure(host, handle)?)).cast();
+                stored = Box::into_raw(Self::measure(host, handle)?).cast();
                 (mpi.Type_set_attr)(handle, key, stored);
             }
-            Some((*stored.cast::<Arc<Self>>()).clone())
+            Some(&*stored.cast())
         }
     }
 
-    unsafe fn measure(host: &Host, handle: Handle) -> Option<Arc<Self>> {
+    unsafe fn measure(host: &Host, handle: Handle) -> Option<Box<Self>> {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let mpi = &host.mpi;
         // SAFETY: the handle is valid.
@@ -133,11 +134,12 @@ impl Type {
         };
         let [(lb, extent), (true_lb, true_extent)] = bounds.map(|(low, extent)| (low as isize, extent as isize));
         let (serial, size) = (SERIAL.fetch_add(1, Relaxed), size.try_into().ok()?);
-        Some(Arc::new(Self { handle, serial, size, lb, extent, true_lb, true_extent, imports: Default::default() }))
+        let (imports, reducible) = Default::default();
+        Some(Box::new(Self { handle, serial, size, lb, extent, true_lb, true_extent, imports, reducible }))
     }
 
     /// The same type in zcoll, if it can be imported. `depth` is how many imports are under way above this one.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn imported(&self, host: &Host, flavour: Flavour, depth: usize) -> Option<&Datatype> {
         // SAFETY: the handle is still valid.
         self.imports[flavour as usize].get_or_init(|| unsafe { import::import(host, self, flavour, depth) }).as_ref()

@@ -7,11 +7,13 @@ use zcoll::{Op, Primitive, Result};
 
 use crate::comms::State;
 use crate::host::Host;
+use crate::ops::Reduction;
 use crate::plan::Plan;
 use crate::types::Flavour;
 use crate::{say, stats};
 
-pub unsafe fn run(host: &Host, plan: &Plan, state: &mut State, on_host: &dyn Fn() -> c_int) -> Result<c_int> {
+#[cold]
+pub unsafe fn run(host: &'static Host, plan: Plan, state: &mut State, on_host: &dyn Fn() -> c_int) -> Result<c_int> {
     // SAFETY: the program's promises. The output is written only where the call itself would write it.
     unsafe {
         let (before, input) = (plan.output.pack(host)?, plan.input.as_ref().unwrap_or(&plan.output).pack(host)?);
@@ -22,10 +24,8 @@ pub unsafe fn run(host: &Host, plan: &Plan, state: &mut State, on_host: &dyn Fn(
         let ours = plan.output.pack(host)?;
         plan.output.unpack(host, &before)?;
         let (code, theirs) = (on_host(), plan.output.pack(host)?);
-        let rounds = plan
-            .reduction
-            .as_ref()
-            .is_some_and(|reduction| matches!(reduction.op, Op::Sum | Op::Product | Op::User(_)));
+        let rounds =
+            matches!(plan.reduction, Some(Reduction::BuiltIn(Op::Sum | Op::Product, _) | Reduction::ProgramsOwn(..)));
         let datatype = plan.output.blocks()[0].datatype(host, Flavour::Primitives).filter(|_| rounds);
         let ranks = state.comm.size() as f64;
         let difference = match datatype.and_then(|datatype| datatype.uniform()).map(|uniform| uniform.0) {
