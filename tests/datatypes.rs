@@ -11,6 +11,21 @@ fn refusal(text: &str) -> String {
 }
 
 #[test]
+fn raw_copies_take_the_start_of_the_stream_and_refuse_what_a_view_would() {
+    let evens = Datatype::of::<u8>().vector(2, 1, 2).unwrap();
+    let (mut memory, mut packed) = (*b"abcdef", [0; 5]);
+    let twice = Datatype::of::<u8>().indexed_block(1, &[1, 1]).unwrap();
+    // SAFETY: two instances of either type lie within the memory.
+    unsafe {
+        evens.pack_raw(memory.as_ptr().cast(), 2, &mut packed[..3]).unwrap();
+        evens.unpack_raw(memory.as_mut_ptr().cast(), 1, b"XY").unwrap();
+        assert!(evens.pack_raw(memory.as_ptr().cast(), 2, &mut packed).is_err());
+        assert_eq!(twice.unpack_raw(memory.as_mut_ptr().cast(), 1, b"ZZ"), Err(zcoll::Error::Overlap));
+    }
+    assert_eq!((&memory, &packed), (b"XbYdef", b"acd\0\0"));
+}
+
+#[test]
 fn complex_numbers_at_a_stride_that_is_no_multiple_of_their_size() {
     let doubles: Vec<f64> = (0..8).map(f64::from).collect();
     let packed: Vec<f64> = bytemuck::pod_collect_to_vec(&parse("hvector(3,1,24,c64)").pack(&doubles).unwrap());

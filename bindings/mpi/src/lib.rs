@@ -6,6 +6,7 @@
 //! The program's promises to MPI are the contract of every `unsafe` function here: handles are
 //! valid, and buffers and arrays are as long as their counts and types say.
 
+mod background;
 mod block;
 mod call;
 mod comms;

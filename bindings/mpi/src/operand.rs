@@ -12,6 +12,12 @@ use crate::types::{Flavour, Type};
 /// Where a side that has a block for each rank keeps them.
 pub type Room = SmallVec<[Block; 16]>;
 
+/// For an input and an output.
+#[inline(always)]
+pub fn rooms() -> [Room; 2] {
+    [Room::new(), Room::new()]
+}
+
 #[derive(Clone, Copy)]
 pub enum Blocks<'a> {
     One(Block),

@@ -137,12 +137,7 @@ impl<'a> Plan<'a> {
     ) -> Result<(T, Staged)> {
         // SAFETY: the program's promises.
         unsafe {
-            if let Some(made) = self.make_in_place(
-                host,
-                recent,
-                #[inline(always)]
-                |call| make(call),
-            ) {
+            if let Some(made) = self.make_in_place(host, recent, &mut make) {
                 return Ok((made, None));
             }
             let (call, copies) = self.staged(host, recent)?;

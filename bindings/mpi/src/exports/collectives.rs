@@ -2,9 +2,10 @@
 
 use std::ffi::c_void;
 
+use crate::background::{init, start};
 use crate::call::Shape::{Counted, Displaced, Even, Typed};
 use crate::call::{Call, Kind, NOTHING};
-use crate::dispatch::{init, run, start};
+use crate::dispatch::run;
 use crate::host::{Handle, Pointer};
 use crate::pack;
 

@@ -1,0 +1,120 @@
+//! Makes the requests of non-blocking and persistent calls.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use zcoll::{Comm, Result};
+
+use crate::Inside;
+use crate::call::{Call, Form};
+use crate::comms::{self, Attached, State};
+use crate::copies::Copies;
+use crate::dispatch::{account, fail};
+use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at, zcoll_host_is_open_mpi};
+use crate::mode::{Mode, SETUP};
+use crate::operand::rooms;
+use crate::ops::Reduction;
+use crate::plan::Plan;
+use crate::requests::{self, Entry, Phase, Request};
+use crate::stats::{Outcome, Reason, Row};
+
+/// A rank may sit in one of the host's calls while its peers need it, so only the progress thread can be counted on.
+#[inline(always)]
+fn admit_to_background(plan: Plan, out: Pointer) -> Result<Plan, Reason> {
+    match SETUP.mode {
+        _ if out.is_null() => Err(Reason::Arguments),
+        _ if !SETUP.has_progress => Err(Reason::NoProgress),
+        _ if matches!(plan.reduction, Some(Reduction::ProgramsOwn(..))) => Err(Reason::OwnOp),
+        Mode::Profile => Err(Reason::Profile),
+        Mode::Verify => Err(Reason::Verify),
+        _ => Ok(plan),
+    }
+}
+
+/// Keeps a request, and the copies that have to outlast it.
+unsafe fn entry(
+    host: &'static Host,
+    plan: Plan,
+    (comm, transport): (&Arc<Handle>, &'static str),
+    (request, copies): (Request, Option<Box<Copies>>),
+    own_comm: Option<Box<Comm>>,
+) -> Result<Box<Entry>> {
+    let (form, phase) =
+        if own_comm.is_some() { (Form::Persistent, Phase::Inactive) } else { (Form::Started, Phase::Running) };
+    let (row, comm) = (Row::Call(plan.kind, form, Outcome::Handled(transport)), Arc::downgrade(comm));
+    let mut entry = Box::new(Entry { request, copies, own_comm, comm, row, bytes: plan.len(), phase });
+    // SAFETY: the handles are still valid.
+    entry.copies.iter_mut().try_for_each(|copies| unsafe { copies.hold_types(host) })?;
+    Ok(entry)
+}
+
+/// The host's file layer may start a call from within any of its waits. So that all ranks decide alike, this one is
+/// taken even if the thread is in this library already.
+#[inline(always)]
+pub unsafe fn start(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
+    let Some(host) = Host::get() else { return on_host() };
+    // SAFETY: the program's promises, one of which is that no other thread is in a collective on the communicator.
+    let result = unsafe {
+        account(
+            host,
+            call,
+            (Form::Started, out),
+            on_host,
+            #[inline(always)]
+            || {
+                let (Attached { place, state: State { comm, parts }, handle, transport, .. }, rooms) =
+                    (comms::find_at_once(host, call.comm)?, &mut rooms());
+                let plan = admit_to_background(Plan::new(host, call, place, rooms)?, out)?;
+                let made = plan.make(
+                    host,
+                    parts,
+                    #[inline(always)]
+                    |call| comm.start([], |[]| Ok(call)),
+                );
+                let code = made.and_then(|mut made: (Request, _)| {
+                    let outcome = (made.1.is_none() && made.0.is_finished()).then(|| made.0.wait());
+                    if let Some(Ok(_)) = outcome {
+                        return Ok(requests::finished(host, out));
+                    }
+                    let mut entry = entry(host, plan, (handle, transport), made, None)?;
+                    if let Some(Err(error)) = outcome {
+                        entry.phase = Phase::Done(Some(error.into()));
+                    }
+                    set_handle_at(out, 0, requests::insert(host, None, entry)?);
+                    Ok(0)
+                });
+                Ok((*transport, code))
+            },
+        )
+    };
+    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Started, error))
+}
+
+/// On Open MPI the handle is that of the host's own persistent call, since the Fortran layer writes into what it stands
+/// for. MPICH gets another, since its `MPI_Waitall` hangs on a persistent collective that has never been started.
+pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
+    let Some((inside, host)) = Inside::enter() else { return on_host() };
+    // SAFETY: the program's promises, one of which is that no other thread is in a collective on the communicator.
+    let result = unsafe {
+        account(host, call, (Form::Persistent, out), on_host, || {
+            let (Attached { place, state, handle, transport, .. }, rooms) =
+                (comms::find(host, call.comm)?, &mut rooms());
+            let plan = admit_to_background(Plan::new(host, call, place, rooms)?, out)?;
+            let prepared = state.comm.dup().and_then(|comm| {
+                let made = plan.make(host, &mut state.parts, |call| comm.prepare([], |[]| Ok(call)))?;
+                entry(host, plan, (handle, transport), made, Some(comm.into()))
+            });
+            let made = prepared.and_then(|entry| match on_host() {
+                0 if zcoll_host_is_open_mpi != 0 => requests::insert(host, Some(handle_at(out, 0)), entry).map(|_| 0),
+                0 => {
+                    (host.mpi.Request_free)(out);
+                    requests::insert(host, None, entry).map(|handle| set_handle_at(out, 0, handle)).map(|()| 0)
+                }
+                code => Ok(code),
+            });
+            Ok((*transport, made))
+        })
+    };
+    drop(inside);
+    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Persistent, error))
+}
