@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::messages::Messages;
 use crate::collective::Operand;
 use crate::datatype::{Datatype, Parts, PartsView, PartsViewMut};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 
 /// Which parts of one buffer go to which ranks, and which come from them.
 ///
@@ -87,9 +87,7 @@ impl Neighbours {
             side.iter().map(|(rank, tag, datatype)| ((*rank, *tag), datatype.clone())).unzip()
         });
         let (sends, receives) = (Parts::of_types(&sends)?, Parts::of_types(&receives)?);
-        if receives.layout().overlaps()? {
-            return Err(Error::Overlap);
-        }
+        receives.layout().check_disjoint()?;
         Ok(Self { ranks: NeighbourRanks(Arc::new([to, from])), sends, receives, are_disjoint: false })
     }
 

@@ -19,7 +19,7 @@ pub use self::local::ReduceConvertor;
 pub(crate) use self::local::Update;
 pub(crate) use self::transfer::{Place, append, combine, copy, copy_bytes};
 use crate::datatype::{Binding, Datatype, Region, View, ViewMut};
-use crate::error::{Context, Result, refuse};
+use crate::error::{Context, Error, Result, refuse};
 
 /// Packs a typed buffer into pieces of any length.
 ///
@@ -72,6 +72,7 @@ macro_rules! common {
             }
 
             /// The bytes from the position to the end of the stream.
+            #[inline]
             pub fn remaining(&self) -> usize {
                 self.region.len() - self.position
             }
@@ -94,10 +95,11 @@ macro_rules! common {
             }
 
             /// The part of a temporary that the rest of the stream takes.
+            #[inline(always)]
             fn part_of(&self, len: usize, offset: usize) -> Result<std::ops::Range<usize>> {
                 match offset.checked_add(self.remaining()) {
                     Some(end) if end <= len => Ok(offset..end),
-                    _ => refuse!(Argument, "{} bytes at offset {offset} do not fit a temporary of {len}", self.remaining()),
+                    _ => Err(misfit(self.remaining(), offset, len)),
                 }
             }
 
@@ -118,6 +120,11 @@ macro_rules! common {
 }
 
 common!(SendConvertor, RecvConvertor);
+
+#[cold]
+fn misfit(bytes: usize, offset: usize, len: usize) -> Error {
+    Error::Argument(format!("{bytes} bytes at offset {offset} do not fit a temporary of {len}"))
+}
 
 impl<'a> SendConvertor<'a> {
     /// A convertor at the start of the stream.
@@ -142,6 +149,7 @@ impl<'a> SendConvertor<'a> {
     }
 
     /// Packs the rest of the stream into `temporary`, from `offset` on.
+    #[inline]
     pub fn process(&mut self, temporary: &mut [u8], offset: usize) -> Result<()> {
         let part = self.part_of(temporary.len(), offset)?;
         self.pack(&mut temporary[part]);
@@ -178,6 +186,7 @@ impl<'a> RecvConvertor<'a> {
     }
 
     /// Unpacks the rest of the stream from `temporary`, from `offset` on.
+    #[inline]
     pub fn process(&mut self, temporary: &[u8], offset: usize) -> Result<()> {
         let part = self.part_of(temporary.len(), offset)?;
         self.unpack(&temporary[part]);

@@ -78,16 +78,27 @@ impl<const PACK: bool> Walk<'_, PACK> {
     /// # Safety
     /// The layout's first byte is at `memory`, and the range is within its stream and not empty.
     /// Its runs, and `len` bytes at `packed`, are valid for the copy and do not overlap.
+    #[inline(always)]
     pub unsafe fn range(&self, layout: &Layout, memory: *mut u8, skip: usize, len: usize, packed: *mut u8) {
-        // SAFETY: each arm hands on parts of the range, with their own addresses.
+        // SAFETY: the contract is passed on.
         unsafe {
             match layout.shape() {
-                None => self.run(memory.wrapping_add(skip), packed, len),
+                // A short row has no frame to set up.
                 Some(&Shape::Stride { count, stride, ref child })
                     if len == layout.size && count < FEWEST_SHUFFLED && child.shape().is_none() =>
                 {
                     self.grid(memory, packed, child.size, Self::axis(count, stride, child.size), Axis::ONCE);
                 }
+                _ => self.descend(layout, memory, skip, len, packed),
+            }
+        }
+    }
+
+    unsafe fn descend(&self, layout: &Layout, memory: *mut u8, skip: usize, len: usize, packed: *mut u8) {
+        // SAFETY: each arm hands on parts of the range, with their own addresses.
+        unsafe {
+            match layout.shape() {
+                None => self.run(memory.wrapping_add(skip), packed, len),
                 Some(&Shape::Stride { count, stride, ref child }) => {
                     self.cut(Items::Strided { count, stride }, child, memory, skip, len, packed);
                 }

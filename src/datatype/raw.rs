@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 
 use super::{Datatype, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 
 impl Datatype {
     /// `count` instances, with offset 0 at `origin`. With a null origin, offsets are addresses.
@@ -54,9 +54,7 @@ impl Datatype {
         // SAFETY: the caller's promise.
         unsafe {
             self.lend(origin, count, packed.len(), |region| {
-                if region.layout().overlaps()? {
-                    return Err(Error::Overlap);
-                }
+                region.layout().check_disjoint()?;
                 region.unpack(0, packed);
                 Ok(())
             })

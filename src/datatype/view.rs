@@ -106,7 +106,8 @@ impl View<'_> {
 impl ViewMut<'_> {
     #[inline(always)]
     pub(super) fn new(message: Message) -> Result<Self> {
-        if message.region.layout().overlaps()? { Err(Error::Overlap) } else { Ok(Self::disjoint(message)) }
+        message.region.layout().check_disjoint()?;
+        Ok(Self::disjoint(message))
     }
 
     /// For a layout that is known to name no byte twice.

@@ -17,18 +17,24 @@ impl Layout {
     /// Whether some byte of memory is named twice. The answer is worked out once.
     ///
     /// This fails for a layout of millions of runs that interleave with no common stride.
-    #[inline(always)]
     pub fn overlaps(&self) -> Result<bool> {
-        match self.node.as_ref().map(|node| node.overlaps.get()) {
-            None => Ok(false),
-            Some(Some(&Some(known))) => Ok(known),
-            _ => self.find_overlap(),
+        let mut budget = COMPARISONS;
+        self.verdict(&mut budget).ok_or_else(|| too_intricate(self.runs()))
+    }
+
+    /// Fails if it may not be written.
+    #[inline(always)]
+    pub(crate) fn check_disjoint(&self) -> Result<()> {
+        match &self.node {
+            // With a copy, the layout need not be in memory unless this is the first time.
+            Some(node) if node.overlaps.get() != Some(&Some(false)) => self.clone().find_disjoint(),
+            _ => Ok(()),
         }
     }
 
-    fn find_overlap(&self) -> Result<bool> {
-        let mut budget = COMPARISONS;
-        self.verdict(&mut budget).ok_or_else(|| too_intricate(self.runs()))
+    #[cold]
+    fn find_disjoint(self) -> Result<()> {
+        if self.overlaps()? { Err(Error::Overlap) } else { Ok(()) }
     }
 
     /// Whether some byte is named by both layouts.
