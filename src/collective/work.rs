@@ -111,6 +111,12 @@ impl Work<'_> {
         self.start(block)..self.start(block + 1)
     }
 
+    /// Where the block of the member at a place lies in the whole, if it has one.
+    #[inline(always)]
+    pub fn block_at(&self, place: usize) -> Option<Range<usize>> {
+        Some(self.block(self.block_of(place)?))
+    }
+
     #[inline(always)]
     pub fn longest_block(&self) -> usize {
         match self.cut {

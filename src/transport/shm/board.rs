@@ -161,8 +161,18 @@ impl Board {
         source: Option<&[u8]>,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        if self.claimed.is_some() {
-            self.post_in_slots(round, stamp, len, source, fill);
+        if let Some(slot) = self.claimed {
+            let ring = self.slots.as_deref_mut().expect("slots have been claimed");
+            let (at, offset) = (ring.at + slot * SLOT, ring.offset + slot * SLOT);
+            assert!(at + len <= ring.mapping.segment.len());
+            // SAFETY: the slots were claimed for this post, and no rank reads them until it is published.
+            let room = unsafe { std::slice::from_raw_parts_mut(ring.mapping.segment.as_ptr().add(at), len) };
+            ring.policy.deliver(slot, room, source, fill);
+            self.own.publish(round, stamp, Post::Slot { offset });
+            // The next post is likely to be like this one.
+            let next = ring.mapping.segment.as_ptr().wrapping_add(ring.at + ring.next() * SLOT);
+            (0..if len <= PREFETCHED { len.div_ceil(LINE) } else { 0 })
+                .for_each(|line| prefetch_to_write(next.wrapping_add(line * LINE)));
         } else {
             let mut packed = [0; INLINE];
             fill(&mut packed[..len]);
@@ -171,28 +181,6 @@ impl Board {
         }
         self.stock.waker.wake();
         prefetch_to_write(self.own.mapping.segment.as_ptr().wrapping_add(self.own.cell_at(round + 1)));
-    }
-
-    #[inline(always)]
-    fn post_in_slots(
-        &mut self,
-        round: u64,
-        stamp: Stamp,
-        len: usize,
-        source: Option<&[u8]>,
-        fill: impl FnOnce(&mut [u8]),
-    ) {
-        let (slot, ring) = self.claimed.zip(self.slots.as_deref_mut()).expect("slots have been claimed");
-        let (at, offset) = (ring.at + slot * SLOT, ring.offset + slot * SLOT);
-        assert!(at + len <= ring.mapping.segment.len());
-        // SAFETY: the slots were claimed for this post, and no rank reads them until it is published.
-        let room = unsafe { std::slice::from_raw_parts_mut(ring.mapping.segment.as_ptr().add(at), len) };
-        ring.policy.deliver(slot, room, source, fill);
-        self.own.publish(round, stamp, Post::Slot { offset });
-        // The next post is likely to be like this one.
-        let next = ring.mapping.segment.as_ptr().wrapping_add(ring.at + ring.next() * SLOT);
-        (0..if len <= PREFETCHED { len.div_ceil(LINE) } else { 0 })
-            .for_each(|line| prefetch_to_write(next.wrapping_add(line * LINE)));
     }
 
     #[inline]

@@ -11,9 +11,8 @@ pub fn cost(_: &Case) -> f64 {
 
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, root, .. }, first) = (work, board.first_round());
-    let block = |place| work.block_of(place).map(|block| work.block(block));
     // The stream is the whole without the root's block.
-    let kept = block(root).unwrap_or(0..0);
+    let kept = work.block_at(root).unwrap_or(0..0);
     let chunks = work.chunks(work.start(work.blocks()) - kept.len());
     if place == root {
         let (mut own, is_in_place) = (0..0, output == input.slice(kept.clone()));
@@ -33,7 +32,7 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
         }
         return Ok(());
     }
-    if let Some(own) = block(place) {
+    if let Some(own) = work.block_at(place) {
         let start = if own.start >= kept.end { own.start - kept.len() } else { own.start };
         let (mut index, due) = ((start / chunks.piece).min(chunks.count() - 1), start..start + own.len());
         loop {

@@ -15,7 +15,7 @@ pub fn cost(case: &Case) -> f64 {
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, call, .. }, size, first) = (work, work.size(), board.first_round());
     let wanted = match work.task {
-        Task::ReduceScatter => work.block_of(place).map(|block| work.block(block)),
+        Task::ReduceScatter => work.block_at(place),
         task => (task == Task::Allreduce || place == work.root).then_some(0..input.len),
     };
     let (terms, is_long) = (call.terms, call.input.data.len.max(input.len) >= call.terms.longest_post());

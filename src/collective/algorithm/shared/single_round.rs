@@ -54,11 +54,6 @@ fn roles(work: &Work) -> (Option<usize>, Range<usize>) {
     )
 }
 
-#[inline(always)]
-fn block_at(work: &Work, place: usize) -> Option<Range<usize>> {
-    Some(work.block(work.block_of(place)?))
-}
-
 /// Goes as far as it can without waiting, and returns how far that is unless it has finished.
 #[inline(always)]
 pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Result<Option<Progress>> {
@@ -88,9 +83,9 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
         }
         let own = match task {
             Task::Gather | Task::Allgather if !sources.is_empty() => {
-                block_at(work, place).map(|own| (output.slice(own), input))
+                work.block_at(place).map(|own| (output.slice(own), input))
             }
-            Task::Scatter if place == root => block_at(work, place).map(|own| (output, input.slice(own))),
+            Task::Scatter if place == root => work.block_at(place).map(|own| (output, input.slice(own))),
             Task::Alltoall => {
                 Some((output.slice(0..each).shifted(place * each), input.slice(0..each).shifted(place * each)))
             }
@@ -110,7 +105,7 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
     }
     if !matches!(task, Task::Bcast | Task::Scatter | Task::Gather | Task::Allgather | Task::Alltoall) {
         if !sources.is_empty() {
-            let own = if task == Task::ReduceScatter { block_at(work, place).unwrap_or(0..0) } else { 0..input.len };
+            let own = if task == Task::ReduceScatter { work.block_at(place).unwrap_or(0..0) } else { 0..input.len };
             let reads_own_post =
                 post.is_some() && sources.contains(&place) && board.is_scattered(input) && board.look(place, round);
             if own.start > 0 {
@@ -122,11 +117,11 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
         for member in sources.filter(|&member| is_source(member)) {
             let (to, skipped) = match task {
                 Task::Bcast => (output, 0),
-                Task::Scatter => (output, block_at(work, place).map_or(0, |own| own.start)),
+                Task::Scatter => (output, work.block_at(place).map_or(0, |own| own.start)),
                 Task::Alltoall => {
                     (output.slice(0..each).shifted(member * each), (place - usize::from(place > member)) * each)
                 }
-                _ => (output.slice(block_at(work, member).unwrap_or(0..0)), 0),
+                _ => (output.slice(work.block_at(member).unwrap_or(0..0)), 0),
             };
             board.skip(member, skipped);
             board.take(to, member)?;
