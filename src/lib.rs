@@ -104,7 +104,7 @@ pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;
 pub use crate::datatype::{
     Bool, Contents, Datatype, Distribution, Element, Located, Order, PairValue, Parts, PartsView, PartsViewMut,
-    Primitive, View, ViewMut, datatype_once, field_of,
+    Primitive, View, ViewMut, datatype_once, field_of, struct_of,
 };
 pub use crate::engine::{Fabric, Idle};
 pub use crate::error::{Error, ErrorKind, Result};

@@ -26,5 +26,13 @@ pub fn element(input: TokenStream) -> TokenStream {
         bounds.push(parse_quote!(#kind: ::zcoll::Element));
     }
     let (parameters, arguments, bounds) = generics.split_for_impl();
-    quote!(::zcoll::element!(@generic [#parameters] [#ident #arguments] [#bounds] #(#members)*);).into()
+    // `@fields` compiles only if it names every field once, which is what the trait asks for.
+    quote! {
+        unsafe impl #parameters ::zcoll::Element for #ident #arguments #bounds {
+            fn describe() -> (&'static ::zcoll::Datatype, ::core::primitive::usize) {
+                (::zcoll::datatype_once(|| ::zcoll::element!(@fields #(#members)*)), 1)
+            }
+        }
+    }
+    .into()
 }

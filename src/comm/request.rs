@@ -1,5 +1,6 @@
 //! Non-blocking and persistent calls that own their buffers.
 
+use std::ops::{Deref, DerefMut};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -10,6 +11,7 @@ use bytemuck::Pod;
 use super::operation::Operation;
 use super::waiting::sealed::{Sealed, Sight};
 use super::{Call, Comm, Status, Waitable};
+use crate::datatype::Element;
 use crate::engine::Task;
 use crate::error::{Result, refuse};
 use crate::memory::Buffer;
@@ -28,7 +30,7 @@ mod sealed {
 }
 
 /// Memory that stays where it is when its owner moves: a `Vec` or a [`Buffer`].
-pub trait Storage: std::ops::DerefMut<Target = [Self::Item]> + sealed::Sealed + 'static {
+pub trait Storage: DerefMut<Target = [Self::Item]> + sealed::Sealed + 'static {
     /// The type of the elements.
     type Item;
 }
@@ -103,12 +105,66 @@ impl<T: Pod> Storage for Buffer<T> {
 /// # Ok::<(), zcoll::Error>(())
 /// ```
 #[must_use = "dropping a request waits for it"]
-pub struct Request<B: Storage, const N: usize> {
+pub struct Request<B: Storage, const N: usize>(OfPod<B, N>);
+
+/// What a [`Request`] dereferences to, so that `buffers` takes [`Pod`] items as well as [`Element`]s.
+pub struct OfPod<B: Storage, const N: usize> {
     /// First, so that it has finished before the buffers are dropped.
     operation: Result<Operation>,
     buffers: Owned<B, N>,
     /// Whether a refusal has been given to the caller.
     is_reported: bool,
+}
+
+impl<B: Storage, const N: usize> Deref for Request<B, N> {
+    type Target = OfPod<B, N>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<B: Storage, const N: usize> DerefMut for Request<B, N> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl<B: Storage<Item: Element>, const N: usize> Request<B, N> {
+    /// The buffers, between one run and the next.
+    ///
+    /// The call keeps pointing into them, so their items have to be plain data, in which no store can move or
+    /// free anything: [`Element`]s or [`Pod`] types. Any others come back from [`into_buffers`](Self::into_buffers).
+    ///
+    /// ```compile_fail,E0599
+    /// # use {std::mem::ManuallyDrop, zcoll::Call};
+    /// let boxes = vec![Some(ManuallyDrop::new(Box::new([0u8; 9])))];
+    /// let mut request = zcoll::Comm::world()?.prepare([boxes], |[boxes]| Ok(Call::bcast(&mut ***boxes[0].as_mut().unwrap(), 0)));
+    /// let [boxes] = request.buffers()?;
+    /// boxes[0].take().map(ManuallyDrop::into_inner);
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    pub fn buffers(&mut self) -> Result<[&mut [B::Item]; N]> {
+        self.0.lend()
+    }
+}
+
+impl<B: Storage<Item: Pod>, const N: usize> OfPod<B, N> {
+    /// See [`Request::buffers`].
+    pub fn buffers(&mut self) -> Result<[&mut [B::Item]; N]> {
+        self.lend()
+    }
+}
+
+impl<B: Storage, const N: usize> OfPod<B, N> {
+    /// Only for items that are plain data.
+    fn lend(&mut self) -> Result<[&mut [B::Item]; N]> {
+        if self.operation.as_ref().is_ok_and(|operation| operation.is_running()) {
+            refuse!(Argument, "the request is running; wait for it before using its buffers");
+        }
+        let buffers = self.buffers.reclaim().as_mut().expect("only `into_buffers` takes them");
+        Ok(buffers.each_mut().map(|buffer| &mut **buffer))
+    }
 }
 
 impl Comm {
@@ -139,7 +195,7 @@ impl Comm {
             Ok(call) => Operation::new(self, call, lease.clone()),
             Err(error) => Err(error),
         };
-        Request { operation, buffers: Owned { buffers: Some(buffers), lease }, is_reported: false }
+        Request(OfPod { operation, buffers: Owned { buffers: Some(buffers), lease }, is_reported: false })
     }
 
     /// Makes a request as [`prepare`](Self::prepare) does, and starts it. Any error comes when it is waited for.
@@ -188,37 +244,11 @@ impl<B: Storage, const N: usize> Request<B, N> {
         self.operation.as_ref().ok().and_then(Operation::running_task).is_none_or(Task::is_over)
     }
 
-    /// The buffers, between one run and the next.
-    ///
-    /// The call keeps pointing into them, so it is refused for elements in which a store could move
-    /// or reshape what is pointed at: those that own or borrow memory, and those with enums or `bool`s.
-    pub fn buffers(&mut self) -> Result<[&mut [B::Item]; N]> {
-        if self.operation.as_ref().is_ok_and(|operation| operation.is_running()) {
-            refuse!(Argument, "the request is running; wait for it before using its buffers");
-        }
-        // An `Option` takes no more room only if some bits are no value of the type.
-        let is_plain = !std::mem::needs_drop::<B::Item>() && size_of::<Option<B::Item>>() > size_of::<B::Item>();
-        if !is_plain && self.operation.is_ok() {
-            let item = std::any::type_name::<B::Item>();
-            refuse!(
-                Argument,
-                "a request cannot lend out elements of {item}; give it flat vectors, or use `into_buffers`"
-            );
-        }
-        Ok(self
-            .buffers
-            .reclaim()
-            .as_mut()
-            .expect("only `into_buffers` takes them")
-            .each_mut()
-            .map(|buffer| &mut **buffer))
-    }
-
     /// Ends the request as dropping it does, and gives back the buffers. Call [`wait`](Self::wait)
     /// first, to learn whether they hold a result.
     pub fn into_buffers(mut self) -> [B; N] {
-        drop(self.operation);
-        self.buffers.reclaim().take().expect("only this takes them")
+        drop(self.0.operation);
+        self.0.buffers.reclaim().take().expect("only this takes them")
     }
 }
 

@@ -158,6 +158,14 @@ pub fn field_of<S, F: Element>(_select: fn(&S) -> *const F) -> Datatype {
     Datatype::of::<F>()
 }
 
+/// The datatype of a struct of `size` bytes, with fields of these types at these offsets.
+#[doc(hidden)]
+pub fn struct_of<const N: usize>(size: usize, offsets: [usize; N], types: [Datatype; N]) -> Datatype {
+    Datatype::structure(&[1; N], &offsets.map(usize::cast_signed), &types)
+        .and_then(|fields| fields.resized(0, size.cast_signed()))
+        .expect("a struct's bounds fit in an isize")
+}
+
 /// The datatype of a generic struct, which is made once for each of its instances.
 #[doc(hidden)]
 pub fn datatype_once<F: FnOnce() -> Datatype + 'static>(make: F) -> &'static Datatype {
@@ -212,15 +220,7 @@ macro_rules! element {
         unsafe impl $crate::Element for $type {
             fn describe() -> (&'static $crate::Datatype, usize) {
                 static DATATYPE: ::std::sync::OnceLock<$crate::Datatype> = ::std::sync::OnceLock::new();
-                (DATATYPE.get_or_init(|| $crate::element!(@fields $($field)+)), 1)
-            }
-        }
-    };
-    (@generic [$($parameters:tt)*] [$type:ty] [$($bounds:tt)*] $($field:tt)+) => {
-        // SAFETY: `@fields` names every field once.
-        unsafe impl $($parameters)* $crate::Element for $type $($bounds)* {
-            fn describe() -> (&'static $crate::Datatype, usize) {
-                ($crate::datatype_once(|| $crate::element!(@fields $($field)+)), 1)
+                (::std::sync::OnceLock::get_or_init(&DATATYPE, || $crate::element!(@fields $($field)+)), 1)
             }
         }
     };
@@ -229,10 +229,8 @@ macro_rules! element {
         let _ = |Self { $($field: _),+ }: Self| ();
         // A union would pass the pattern, but not this.
         let _ = |whole: Self| Self { ..whole };
+        // No method is called here, since one of the caller's traits could take its place.
         let types = [$($crate::field_of(|whole: &Self| &raw const whole.$field)),+];
-        let offsets = [$(::std::mem::offset_of!(Self, $field) as isize),+];
-        $crate::Datatype::structure(&offsets.map(|_| 1), &offsets, &types)
-            .and_then(|fields| fields.resized(0, ::std::mem::size_of::<Self>() as isize))
-            .expect("a struct's bounds fit in an isize")
+        $crate::struct_of(::std::mem::size_of::<Self>(), [$(::std::mem::offset_of!(Self, $field)),+], types)
     }};
 }

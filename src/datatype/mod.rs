@@ -28,7 +28,7 @@ use self::bounds::Facts;
 pub(crate) use self::bounds::Makeup;
 pub use self::contents::{Contents, Distribution, Order};
 pub(crate) use self::element::zeroed;
-pub use self::element::{Bool, Element, Located, PairValue, datatype_once, field_of};
+pub use self::element::{Bool, Element, Located, PairValue, datatype_once, field_of, struct_of};
 pub use self::parts::{Parts, PartsView, PartsViewMut};
 pub use self::primitive::Primitive;
 pub(crate) use self::region::{Region, SHORTEST_STREAMED};

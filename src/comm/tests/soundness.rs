@@ -13,18 +13,25 @@ fn panics_when_idle<T>(comm: &Comm, work: impl FnOnce() -> T) -> bool {
 }
 
 #[test]
-fn a_request_lends_out_only_elements_in_which_a_store_moves_nothing() {
-    Setup::shm().run(1, |mut comm| {
-        let mut nested = comm.prepare([vec![vec![1u8; 9]]], |[rows]| Ok(Call::bcast(&mut rows[0], 0)));
-        assert!(matches!(nested.buffers(), Err(Error::Argument(_))));
-        nested.start(&mut comm).and_then(|()| nested.wait()).unwrap();
-        assert_eq!(nested.into_buffers(), [[[1; 9]]]);
+fn a_request_lends_out_plain_data_and_gives_back_any() {
+    #[derive(Clone, Copy, Pod, bytemuck::Zeroable)]
+    #[repr(C)]
+    struct Point([f64; 3]);
+    #[derive(Clone, Copy)]
+    struct Padded(f64, u8);
+    element!(Padded { 0, 1 });
 
-        let mut either = comm.prepare([vec![Ok::<u8, bool>(9)]], |[it]| Ok(Call::bcast(it[0].as_mut().unwrap(), 0)));
-        assert!(either.buffers().is_err());
-
-        struct Point([f64; 3]);
-        assert!(comm.prepare([vec![Point([0.0; 3])]], |[it]| Ok(Call::bcast(&mut it[0].0, 0))).buffers().is_ok());
+    Setup::shm().run(2, |mut comm| {
+        let own = comm.rank() as f64 + 1.0;
+        let mut nested = comm.prepare([vec![vec![own; 2]]], |[rows]| Ok(Call::bcast(&mut rows[0], 1)));
+        let mut points = comm.prepare([vec![Point([0.0; 3])]], |[it]| Ok(Call::bcast(&mut it[0].0, 1)));
+        let mut padded = comm.prepare([vec![Padded(0.0, 0)]], |[it]| Ok(Call::bcast(it, 1)));
+        points.buffers().unwrap()[0][0] = Point([own; 3]);
+        padded.buffers().unwrap()[0][0] = Padded(own, 7);
+        nested.start(&mut comm).and(points.start(&mut comm)).and(padded.start(&mut comm)).unwrap();
+        assert!(points.buffers().is_err() && padded.buffers().is_err());
+        assert_eq!(nested.into_buffers(), [[[2.0; 2]]]);
+        assert_eq!((points.into_buffers()[0][0].0, padded.into_buffers()[0][0].0), ([2.0; 3], 2.0));
     });
 }
 
