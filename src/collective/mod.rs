@@ -5,6 +5,7 @@
 
 mod algorithm;
 mod host;
+mod mean;
 mod medium;
 mod model;
 mod operand;

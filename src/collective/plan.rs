@@ -7,7 +7,7 @@ use crate::datatype::signature::{ANY, Signature, compatible};
 use crate::engine::{Group, Kind, Summary};
 use crate::error::{Error, Result, refuse};
 use crate::offload::Lease;
-use crate::op::mean::{Divider, divider_for};
+use crate::op::mean::Mean;
 use crate::op::{Op, Reducer};
 
 /// Gives each common kind its own copy of some code, from which the compiler drops what is for the others.
@@ -38,10 +38,10 @@ pub(crate) struct Plan {
     pub(super) output: Operand,
     pub(super) op: Option<Op>,
     pub lease: Option<Arc<Lease>>,
-    /// This, the next and the last two are set by `check`.
+    /// The op, fixed to the call's numbers. Like `mean`, `summary` and `signature`, it is filled in by `check`.
     pub(super) reducer: Option<Reducer>,
-    /// A mean runs as a sum, which this then divides.
-    divider: Option<Divider>,
+    /// Set for a mean, whose `op` then becomes the sum.
+    pub(super) mean: Option<&'static Mean>,
     pub(super) root: usize,
     /// Whether the root is whichever rank makes this call.
     is_rooted_here: bool,
@@ -60,7 +60,7 @@ impl Plan {
             op,
             lease: None,
             reducer: None,
-            divider: None,
+            mean: None,
             root,
             is_rooted_here: false,
             summary: Summary::default(),
@@ -103,7 +103,7 @@ impl Plan {
         }
         if let Some(Op::Mean) = self.op {
             let output = (kind != Reduce || group.rank == self.root).then_some(&self.output.message);
-            (self.divider, self.op) = (Some(divider_for(&self.input().message, output)?), Some(Op::Sum));
+            (self.mean, self.op) = (Some(Mean::between(&self.input().message, output)?), Some(Op::Sum));
         }
         if let Some(op) = &self.op {
             if kind != Reduce || group.rank == self.root {
@@ -169,25 +169,16 @@ impl Plan {
             .as_ref()
             .zip(self.reducer.as_ref())
             .filter(|_| kind != Barrier)
-            .map(|(op, reducer)| (self.divider.map_or(op, |_| &Op::Mean).code(), reducer.unit));
+            .map(|(op, reducer)| (self.mean.map_or(op, |_| &Op::Mean).code(), reducer.unit));
         self.summary = Summary::new(kind, rooted.then_some(self.root), op, bytes, agreed, counts);
         self.signature = signature;
         Ok(())
     }
 
-    /// Completes the output of a call that has run.
-    #[inline(always)]
-    pub(super) fn conclude(&self, group: &Group) {
-        let Some(divide) = self.divider else { return };
-        let ranks = match self.kind {
-            Kind::Reduce if group.rank != self.root => 0,
-            Kind::Scan => group.rank + 1,
-            Kind::Exscan => group.rank,
-            _ => group.size(),
-        };
-        if ranks > 1 {
-            divide(self.output.region(), ranks);
-        }
+    /// Checks a call that is one step of `whole`. Other ranks know it by that call's name, size and primitives.
+    pub(super) fn within(mut self, whole: &Self, group: &Group) -> Result<Self> {
+        self.check(group)?;
+        Ok(Self { summary: whole.summary, signature: whole.signature, ..self })
     }
 
     /// Makes a checked barrier one that meets only others of this kind.

@@ -79,11 +79,18 @@ impl State {
     /// Runs a checked call on this thread. After an error the caller fails the communicator.
     #[inline(always)]
     pub fn run_here(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+        if plan.mean.is_some() {
+            return self.run_as_task_here(group, plan);
+        }
         match self.begin(group, plan)? {
             Rest::Nothing => Ok(()),
             rest => self.wait_for(group, plan, rest),
         }
-        .map(|()| plan.conclude(group))
+    }
+
+    #[inline(never)]
+    fn run_as_task_here(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+        group.engine.block_on(self.run(group, plan))
     }
 
     #[inline(never)]
@@ -101,22 +108,29 @@ impl State {
     /// Runs as much of a checked call as needs no wait, and returns whether that is all. If not, `run` comes next.
     #[inline]
     pub fn try_here(&mut self, group: &Group, plan: &Plan) -> Result<bool> {
-        match self.begin(group, plan)? {
-            Rest::Nothing => plan.conclude(group),
-            rest => self.begun = Some(rest),
+        if plan.mean.is_some() {
+            return Ok(false);
         }
+        self.begun = Some(self.begin(group, plan)?).filter(|rest| !matches!(rest, Rest::Nothing));
         Ok(self.begun.is_none())
     }
 
     /// Runs a checked call within a task.
     pub async fn run(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+        match plan.mean {
+            Some(mean) => self.average(group, plan, mean).await,
+            None => self.run_plainly(group, plan).await,
+        }
+    }
+
+    /// The same with a mean taken for its sum.
+    pub(super) async fn run_plainly(&mut self, group: &Group, plan: &Plan) -> Result<()> {
         match self.begun.take().map_or_else(|| self.begin(group, plan), Ok)? {
             Rest::Nothing => Ok(()),
             Rest::Stage(stamp, algorithm, progress) => self.finish_stage(group, plan, stamp, algorithm, progress).await,
             Rest::Route(stamp) => self.take_route(group, plan, stamp).await,
             Rest::Failure(error) => Err(group.fail_transfer(*error).await),
         }
-        .map(|()| plan.conclude(group))
     }
 
     #[inline(always)]

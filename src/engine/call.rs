@@ -101,10 +101,10 @@ impl Summary {
         })
     }
 
-    /// What is equal on all ranks in a call that has yet to be recorded, but for its root.
-    pub fn shape(&self) -> [u64; 3] {
-        let [first, bytes, _, counts] = Self { root: NO_ROOT, ..*self }.words();
-        [first, bytes, counts]
+    /// What is equal on all ranks in a call that has yet to be recorded, but for its root, as `len` of its bytes go.
+    pub fn shape(&self, len: usize) -> [u64; 3] {
+        let [first, _, _, counts] = Self { root: NO_ROOT, ..*self }.words();
+        [first, len as u64, counts]
     }
 
     /// Whether the two are the same call. Their digests may still show that earlier ones were not.

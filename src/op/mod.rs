@@ -121,7 +121,7 @@ impl Op {
         match self {
             Self::User(user) => user.inner().signature == Signature::of(primitive),
             Self::Replace | Self::NoOp => true,
-            Self::Mean => mean::divider(primitive).is_some(),
+            Self::Mean => mean::Mean::of(primitive).is_some(),
             _ => kernel::select(self, primitive, Isa::Portable).is_some(),
         }
     }

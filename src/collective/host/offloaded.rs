@@ -48,7 +48,7 @@ impl<'a> Offloaded<'a> {
             Kind::Allreduce if offload.is_multicast && (keeps_order || !is_ordered) => (Task::Bcast, None),
             _ => return None,
         };
-        let shape = (plan.summary.shape(), arithmetic);
+        let shape = (plan.summary.shape(len), arithmetic);
         offload.begin(&shape).then_some(Self { offload, task, shape })
     }
 

@@ -70,6 +70,45 @@ fn a_mean_divides_by_the_ranks_that_went_into_it() {
 }
 
 #[test]
+fn a_mean_that_fits_its_type_comes_out_right() {
+    /// Ranks hold the same numbers, so each mean is that number. Short and long ones take different ways.
+    fn each_form<T: Element + PartialEq + std::fmt::Debug>(comm: &mut Comm, numbers: &[T]) {
+        let (rank, zero) = (comm.rank(), crate::datatype::zeroed::<T>());
+        for len in [3 * numbers.len(), 6000 * numbers.len()] {
+            let own: Vec<T> = numbers.iter().copied().cycle().take(len).collect();
+            let [mut all, mut root, mut below, mut share, mut uneven] = [(); 5].map(|()| vec![zero; len]);
+            let counts = [0, numbers.len(), len - numbers.len()];
+            let parts = Parts::packed(&Datatype::of::<T>(), &counts).unwrap();
+            all.copy_from_slice(&own);
+            comm.allreduce(&mut all, Op::Mean).unwrap();
+            comm.reduce_into(&own, &mut root, Op::Mean, 2).unwrap();
+            comm.exscan_into(&own, &mut below, Op::Mean).unwrap();
+            comm.reduce_scatter(&own, &mut share[..len / 3], Op::Mean).unwrap();
+            comm.reduce_scatterv(parts.view_elements(&own).unwrap(), &mut uneven[..counts[rank]], Op::Mean).unwrap();
+            let filled = [(all, len), (root, len * (rank / 2)), (below, len * rank.min(1))];
+            for (got, len) in filled.into_iter().chain([(share, len / 3), (uneven, counts[rank])]) {
+                assert!(got[..len] == own[..len] && got[len..].iter().all(|&rest| rest == zero), "{:?}", &got[..9]);
+            }
+        }
+    }
+    for setup in Setup::all() {
+        setup.with("ZCOLL_SEGMENT", 20_000).run(3, |mut comm| {
+            each_form(&mut comm, &[f16::from_f32(30_000.0), f16::MIN, f16::MIN_POSITIVE_SUBNORMAL, f16::INFINITY]);
+            each_form(&mut comm, &[bf16::MAX, bf16::MIN_POSITIVE_SUBNORMAL, bf16::from_f32(1.0078125)]);
+            each_form(&mut comm, &[f32::MAX, -2f32.powi(127), f32::from_bits(1), 0.5, f32::NEG_INFINITY]);
+            each_form(&mut comm, &[Complex::new(f64::MIN, f64::from_bits(1))]);
+            each_form(&mut comm, &[0.5f64, f64::from_bits(1)]);
+
+            // Only two ranks have anything that could overflow, and it cancels.
+            let mut numbers = [3.0f32; 2000];
+            numbers[7] = [f32::MAX, 9.0, f32::MIN][comm.rank()];
+            comm.allreduce(&mut numbers, Op::Mean).unwrap();
+            assert_eq!(numbers, [3.0; 2000]);
+        });
+    }
+}
+
+#[test]
 fn the_root_of_a_bcast_never_writes_its_data() {
     let mut data = memmap2::MmapMut::map_anon(3 << 20).unwrap();
     fastrand::Rng::with_seed(1).fill(&mut data);
