@@ -96,6 +96,22 @@ fn a_rank_that_is_killed_during_start_up_is_named() {
 }
 
 #[test]
+fn a_program_that_a_rank_starts_is_a_job_of_one() {
+    jobs(2, 2, &["A=1"], || {
+        let mut world = Comm::world().unwrap();
+        // The second has lost its descriptors, as under Python's `subprocess`.
+        let close = "for each in /proc/$$/fd/*; do n=${each##*/}; ((n < 3)) || exec {n}>&-; done;";
+        for before in ["", close].into_iter().filter(|_| world.rank() == 1) {
+            let script = format!("{before} $0 run -n 1 -- true && $0 check --cases 2 && $0 check --started --cases 2");
+            let output = Command::new("bash").args(["-c", &script, env!("CARGO_BIN_EXE_zcoll")]).output().unwrap();
+            let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+            assert!(["on 2 ranks", "on 1 rank", "job of one"].iter().all(|words| said.contains(words)), "{said}");
+        }
+        sum(&mut world, 4).unwrap();
+    });
+}
+
+#[test]
 fn a_stopped_rank_gets_one_warning_and_no_error() {
     let errors = jobs(2, 2, &["ZCOLL_WARN_AFTER=400ms", "ZCOLL_WARN_AFTER=0.4 ZCOLL_TRANSPORT=tcp"], || {
         let (mut world, mut process) = (Comm::world().unwrap(), std::process::id() as i32);

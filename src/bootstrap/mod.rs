@@ -1,15 +1,20 @@
 //! Finding the job. A launcher gives only a rank, a size and a way to swap a few bytes.
 
+mod claim;
 pub(crate) mod gate;
 mod launch;
 pub(crate) mod net;
 mod pmi;
 mod pmix;
 mod rendezvous;
+mod secret;
 mod tree;
 
+use std::time::Duration;
+
+pub(crate) use self::claim::claim;
 pub(crate) use self::launch::Launch;
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse, warn};
 use crate::settings::Settings;
 
 /// A launcher's table of keys and values.
@@ -20,6 +25,14 @@ trait Store {
     fn get(&mut self, rank: usize, key: &str) -> Result<String>;
     /// Tells the launcher that this process is done with it.
     fn finish(&mut self) -> Result<()>;
+}
+
+/// The error for a launcher that has kept this rank waiting for too long.
+fn too_late(patience: Duration) -> Error {
+    Error::Startup(format!(
+        "not all ranks have come after {} s; check that each runs a zcoll program, or raise ZCOLL_STARTUP_TIMEOUT",
+        patience.as_secs_f64()
+    ))
 }
 
 /// The launchers, in the order in which they are looked for. An inner launcher's variables stand
@@ -69,9 +82,9 @@ fn launcher() -> Option<Launcher> {
     found.into_iter().find(|each| each.1).map(|each| each.0)
 }
 
-/// Whether a launcher started this process as a rank of a job.
+/// Whether a launcher started this process as a rank of a job. A program that a rank starts is none.
 pub fn launched() -> bool {
-    launcher().is_some() || unreachable_job().is_some()
+    launcher().map_or_else(|| unreachable_job().is_some(), |_| !claim::is_taken())
 }
 
 /// A variable which shows that this process is one of several that have no way to meet.
@@ -87,13 +100,17 @@ impl Launch<'static> {
             store.finish().map(|()| tree)
         };
         let mut tree = match launcher() {
+            Some(_) if claim::is_taken() => {
+                warn(format_args!("this program was started by a rank of a job, and so runs as a job of one"));
+                tree::Tree::alone()
+            }
             Some(Launcher::Rendezvous) => rendezvous::meet(settings)?,
             Some(Launcher::Pmi) => {
                 let (rank, size) = place("PMI_RANK", "PMI_SIZE")?;
-                over_store((&mut pmi::Client::connect(number("PMI_FD")?)?, rank, size))?
+                over_store((&mut pmi::Client::connect(number("PMI_FD")?, settings.patience())?, rank, size))?
             }
             Some(Launcher::Pmix) => {
-                let (mut client, rank, size) = pmix::Client::connect()?;
+                let (mut client, rank, size) = pmix::Client::connect(settings.patience())?;
                 over_store((&mut client, rank, size))?
             }
             // Going on as several jobs of one would give wrong sums in silence.

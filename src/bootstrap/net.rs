@@ -48,7 +48,7 @@ fn favour_bursts(socket: &Socket) -> std::io::Result<()> {
     socket.set_tcp_nodelay(true)
 }
 
-fn listen(address: &SockAddr) -> std::io::Result<Socket> {
+pub(super) fn listen(address: &SockAddr) -> std::io::Result<Socket> {
     let socket = with_room(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))?;
     socket.set_reuse_address(true)?;
     if !address.is_unix() {

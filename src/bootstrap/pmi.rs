@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use socket2::Socket;
 
 use super::Store;
@@ -13,10 +15,11 @@ pub(super) struct Client {
     socket: BufReader<Socket>,
     rank: String,
     space: String,
+    patience: Duration,
 }
 
 impl Client {
-    pub fn connect(descriptor: RawFd) -> Result<Self> {
+    pub fn connect(descriptor: RawFd, patience: Duration) -> Result<Self> {
         let copy = (descriptor >= 0).then(|| {
             // SAFETY: the number is only duplicated, which fails cleanly if it is not open.
             unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned().ok()
@@ -28,7 +31,7 @@ impl Client {
             );
         };
         let mut client =
-            Self { socket: BufReader::new(socket), rank: super::number("PMI_RANK")?, space: String::new() };
+            Self { socket: BufReader::new(socket), rank: super::number("PMI_RANK")?, space: String::new(), patience };
         client.ask("init pmi_version=1 pmi_subversion=1")?;
         client.space = client.ask_for("get_my_kvsname", "kvsname")?;
         Ok(client)
@@ -39,6 +42,13 @@ impl Client {
         let verb = command.split(' ').next().unwrap_or_default();
         let mut reply = String::new();
         let sent = self.socket.get_ref().send_with_flags(format!("cmd={command}\n").as_bytes(), libc::MSG_NOSIGNAL);
+        // A time limit on the socket itself would also bind whoever else has it.
+        let (start, mut ready) = (Instant::now(), [PollFd::new(self.socket.get_ref().as_fd(), PollFlags::POLLIN)]);
+        while sent.is_ok() && self.socket.buffer().is_empty() && poll(&mut ready, 100u8) != Ok(1) {
+            if start.elapsed() > self.patience {
+                return Err(super::too_late(self.patience));
+            }
+        }
         if !matches!(sent.and_then(|_| self.socket.read_line(&mut reply)), Ok(1..)) {
             refuse!(
                 Startup,

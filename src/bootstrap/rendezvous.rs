@@ -3,16 +3,22 @@
 //! torchrun holds `MASTER_PORT` itself, so rank 0 takes the first free port of a short range
 //! beyond it. The others try each port and say nothing until they hear this job's banner.
 //! Rank 0 only introduces each to its neighbours in the tree, and hangs up on all but its own.
+//!
+//! The user's secret outlives the job. So the key is made from it and from the banner, which has rank 0's port and
+//! fresh random bytes: a knock that a stranger has collected opens nothing else. Rank 0 proves itself in return.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
+use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
+use bytemuck::{Pod, Zeroable};
+use socket2::Socket;
+
 use super::gate::{Gate, Key};
 use super::tree::{Edge, Tree, accept, neighbours};
-use super::{net, number, place, variable};
+use super::{net, number, place, secret, variable};
 use crate::error::{Context, Result, refuse};
 use crate::settings::Settings;
 
@@ -21,6 +27,25 @@ const PORT_OFFSET: u16 = 1000;
 const PORTS: u16 = 8;
 const TORCH_PORT: u16 = 29500;
 const BANNER_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+struct Banner {
+    job: [u8; 16],
+    port: [u8; 2],
+    salt: [u8; 16],
+}
+
+impl Banner {
+    fn key(&self, secret: &str) -> Key {
+        Key::derive(&format!("{self:?} {secret}"))
+    }
+}
+
+/// Rank 0's answer to a caller's challenge.
+fn proof(key: Key, challenge: &str) -> String {
+    hex::encode(Key::derive(&format!("{:?} {challenge}", key.0)).0)
+}
 
 pub(super) fn meet(settings: &Settings) -> Result<Tree> {
     let (rank, size) = place("RANK", "WORLD_SIZE")?;
@@ -43,9 +68,7 @@ pub(super) fn meet(settings: &Settings) -> Result<Tree> {
         Err(cause) => refuse!(Startup, "cannot resolve MASTER_ADDR, `{master}`: {cause}"),
     };
     let run = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"].map(variable);
-    let identity = format!("{master_port} {size} {run:?}");
-    let banner = Key::derive(&identity).0;
-    let key = Key::derive(&format!("{identity} {:?}", settings.job_key));
+    let (job, secret) = (Key::derive(&format!("{master_port} {size} {run:?}")).0, secret::find(settings)?);
 
     // Many hosts map their own name to a loopback address, which is not what other hosts get for it.
     let is_alias = master.parse::<IpAddr>().is_err()
@@ -53,7 +76,7 @@ pub(super) fn meet(settings: &Settings) -> Result<Tree> {
         && addresses.iter().all(IpAddr::is_loopback);
 
     if rank > 0 {
-        let Some(stream) = find(&addresses, &ports, &banner, settings) else {
+        let Some((stream, banner)) = find(&addresses, &ports, &job, settings) else {
             refuse!(
                 Startup,
                 "rank 0 did not answer at {master}, ports {ports:?}, in {} s; check MASTER_ADDR, MASTER_PORT and WORLD_SIZE",
@@ -63,24 +86,38 @@ pub(super) fn meet(settings: &Settings) -> Result<Tree> {
         let seen = stream.local_addr().cannot("read a socket's address")?.ip();
         let is_chosen = is_alias || settings.tcp_interface.is_some();
         let ip = if is_chosen { net::own_address(settings).unwrap_or(seen) } else { seen };
-        return report(stream, ip, key, (rank, size), settings).map(|edges| Tree::new(rank, size, edges));
+        return report(stream, ip, banner.key(&secret), (rank, size), settings)
+            .map(|edges| Tree::new(rank, size, edges));
     }
-    let mut outcomes: Vec<_> = addresses.iter().map(|&ip| net::listen_on(ip, Some(ports.clone()))).collect();
-    if is_alias {
-        outcomes.push(net::own_address(settings).and_then(|ip| net::listen_on(ip, Some(ports.clone()))));
-    }
-    if let Some(Err(cause)) = outcomes.first().filter(|_| outcomes.iter().all(Result::is_err)) {
-        refuse!(Startup, "{cause}; MASTER_ADDR has to be the host of rank 0");
-    }
-    let gate = Gate::new(key, 0, outcomes.into_iter().flatten().map(|listener| listener.0).collect(), &banner);
-    let mut doors = HashMap::new();
+    let outward = is_alias.then(|| net::own_address(settings).ok()).flatten();
+    let (listeners, port) = listen(addresses.into_iter().chain(outward).collect(), ports)?;
+    let banner = Banner { job, port: port.to_be_bytes(), salt: net::random()? };
+    let (key, mut doors) = (banner.key(&secret), HashMap::new());
+    let gate = Gate::new(key, 0, listeners, bytemuck::bytes_of(&banner));
     let introduce = |edge: Edge| {
-        doors.insert(edge.rank, String::from_utf8_lossy(&edge.receive()?).into_owned());
+        let said = String::from_utf8_lossy(&edge.receive()?).into_owned();
+        let (challenge, door) = said.split_once(' ').unwrap_or_default();
+        doors.insert(edge.rank, door.to_owned());
+        edge.send(proof(key, challenge).as_bytes())?;
         let earlier = neighbours(edge.rank, size).filter_map(|other| Some(format!("{other} {}\n", doors.get(&other)?)));
         edge.send(earlier.collect::<String>().as_bytes())?;
         Ok(neighbours(0, size).any(|child| child == edge.rank).then_some(edge))
     };
     accept(gate, (1..size).collect(), Vec::new(), settings, introduce).map(|edges| Tree::new(0, size, edges))
+}
+
+/// Listens on the first port that nobody else has on any of this host's addresses among those given.
+fn listen(addresses: BTreeSet<IpAddr>, ports: RangeInclusive<u16>) -> Result<(Vec<Socket>, u16)> {
+    let is_in_use = |outcome: &io::Result<_>| outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::AddrInUse);
+    for port in ports.clone() {
+        let outcomes: Vec<_> = addresses.iter().map(|&ip| net::listen(&SocketAddr::new(ip, port).into())).collect();
+        if let Some(Err(cause)) = outcomes.first().filter(|_| outcomes.iter().all(|it| it.is_err() && !is_in_use(it))) {
+            refuse!(Startup, "cannot listen on {addresses:?}: {cause}; MASTER_ADDR has to be the host of rank 0");
+        } else if !outcomes.iter().any(is_in_use) {
+            return Ok((outcomes.into_iter().flatten().collect(), port));
+        }
+    }
+    refuse!(Startup, "ports {ports:?} are all in use; choose another MASTER_PORT, or give a range in ZCOLL_TCP_PORTS")
 }
 
 /// Tells rank 0 where this rank listens, calls the neighbours that came earlier, and waits for the others.
@@ -94,7 +131,11 @@ fn report(
     let mut awaited: BTreeSet<_> = neighbours(rank, size).collect();
     let (is_child, first) = (awaited.remove(&0), Edge::open(stream.into(), key, rank, 0, settings)?);
     let door = (!awaited.is_empty()).then(|| net::listen_on(ip, settings.tcp_ports.clone())).transpose()?;
-    first.send(door.as_ref().map_or(String::new(), |door| door.1.to_string()).as_bytes())?;
+    let challenge = hex::encode(net::random::<[u8; 16]>()?);
+    let said = format!("{challenge} {}", door.as_ref().map_or(String::new(), |door| door.1.to_string()));
+    if first.send(said.as_bytes()).and_then(|()| first.receive())? != proof(key, &challenge).as_bytes() {
+        refuse!(Startup, "what answers as rank 0 does not hold the job's key; choose another MASTER_PORT");
+    }
     let earlier = first.receive()?;
     let mut edges = Vec::from_iter(is_child.then_some(first));
     for line in String::from_utf8_lossy(&earlier).lines() {
@@ -112,13 +153,14 @@ fn report(
 fn find(
     addresses: &[IpAddr],
     ports: &RangeInclusive<u16>,
-    banner: &[u8; 16],
+    job: &[u8; 16],
     settings: &Settings,
-) -> Option<TcpStream> {
+) -> Option<(TcpStream, Banner)> {
     let try_port = |address: SocketAddr| {
-        let (mut stream, mut heard) = (TcpStream::connect_timeout(&address, BANNER_WAIT).ok()?, [0; 16]);
-        stream.set_read_timeout(Some(BANNER_WAIT)).and_then(|()| stream.read_exact(&mut heard)).ok()?;
-        (heard == *banner).then_some(stream)
+        let (mut stream, mut heard) = (TcpStream::connect_timeout(&address, BANNER_WAIT).ok()?, Banner::zeroed());
+        stream.set_read_timeout(Some(BANNER_WAIT)).ok()?;
+        stream.read_exact(bytemuck::bytes_of_mut(&mut heard)).ok()?;
+        (heard.job == *job && heard.port == address.port().to_be_bytes()).then_some((stream, heard))
     };
     let deadline = Instant::now() + settings.patience();
     while Instant::now() < deadline {

@@ -10,6 +10,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{SockAddr, Socket, Type};
 
 use super::gate::{Gate, Key, Purpose};
+use super::secret::CURE;
 use super::{Store, net};
 use crate::error::{Context, Error, Result, refuse};
 use crate::settings::Settings;
@@ -102,7 +103,7 @@ impl Edge {
     fn lost(&self, cause: &io::Error) -> Error {
         Error::Startup(match cause.kind() {
             ErrorKind::WouldBlock => format!("rank {} did not answer in time; see ZCOLL_STARTUP_TIMEOUT", self.rank),
-            _ => format!("rank {} left during start-up, or holds another ZCOLL_JOB_KEY; see its output", self.rank),
+            _ => format!("rank {} left during start-up, or holds another key; see its output, and {CURE}", self.rank),
         })
     }
 }
@@ -149,7 +150,7 @@ fn admit_all(
         if Instant::now() > deadline {
             refuse!(
                 Startup,
-                "ranks {:?} did not connect in {} s; check that they started, and ZCOLL_TCP_INTERFACE and ZCOLL_JOB_KEY",
+                "ranks {:?} did not connect in {} s; check that they started, and ZCOLL_TCP_INTERFACE; {CURE}",
                 ranks.iter().take(8).collect::<Vec<_>>(),
                 settings.patience().as_secs_f64()
             );

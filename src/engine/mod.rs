@@ -33,7 +33,7 @@ pub(crate) use self::survivors::Shrinking;
 pub(crate) use self::task::{Signal, Start, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
 pub use self::wait::Idle;
-pub(crate) use self::wait::give_way;
+pub(crate) use self::wait::{give_way, look_at};
 pub(crate) use self::witness::Witness;
 use crate::counters::{Ledger, Tally};
 use crate::datatype::Region;
@@ -79,6 +79,8 @@ pub(crate) struct Engine {
     tasks: Arc<task::Tasks>,
     pub endpoint: Arc<Mutex<Endpoint>>,
     process: Process,
+    /// It keeps the programs that this rank starts from taking its place.
+    _claim: Option<std::os::fd::OwnedFd>,
     pub idle: Mutex<Option<wait::Hook>>,
     threads: Mutex<Option<(progress::ProgressThread, Option<control::Thread>)>>,
 }

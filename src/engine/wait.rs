@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::future::Future;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -90,15 +90,21 @@ pub(crate) fn give_way() -> impl Future<Output = ()> {
     futures_lite::future::yield_now()
 }
 
+/// Polls an operation once.
+#[inline(always)]
+pub(crate) fn look_at<T>(operation: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+    match operation.poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(value) => Some(value),
+        Poll::Pending => None,
+    }
+}
+
 impl Engine {
     /// Runs an operation to its end.
     #[inline]
     pub fn block_on<T>(&self, operation: impl Future<Output = T>) -> T {
         let mut operation = pin!(operation);
-        let mut look = || match operation.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(value) => Some(value),
-            Poll::Pending => None,
-        };
+        let mut look = || look_at(operation.as_mut());
         look().or_else(|| self.drive(true, None, look)).expect("there is no time limit")
     }
 

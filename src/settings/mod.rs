@@ -83,7 +83,8 @@ settings! {
     pkey: Option<usize> = "ZCOLL_PKEY", "auto", or_auto(number(1..=0xffff)),
         "The InfiniBand partition, such as `0x8001`. `auto` takes one that reaches the other ranks";
     service_level: usize = "ZCOLL_SERVICE_LEVEL", "0", number(0..=15), "The service level of queue pairs";
-    traffic_class: usize = "ZCOLL_TRAFFIC_CLASS", "0", number(0..=255), "The traffic class of routed packets";
+    traffic_class: Option<usize> = "ZCOLL_TRAFFIC_CLASS", "auto", or_auto(number(0..=255)),
+        "The traffic class of routed packets. `auto` is the one that the site has set on the port, or else 106 on RoCE v2";
     qp_timeout: usize = "ZCOLL_QP_TIMEOUT", "18", number(1..=31),
         "A queue pair resends after 4.096 µs times 2 to this power";
     qp_retries: usize = "ZCOLL_QP_RETRIES", "6", number(0..=7),
@@ -95,7 +96,7 @@ settings! {
     tcp_ports: Option<RangeInclusive<u16>> = "ZCOLL_TCP_PORTS", "auto", or_auto(ports),
         "The ports to listen on, such as `40000-40999`";
     job_key: Option<String> = "ZCOLL_JOB_KEY", "auto", or_auto(text),
-        "A secret shared by the ranks, for launchers that cannot pass one";
+        "A secret shared by the ranks, for launchers that cannot pass one. `auto` is the one in `~/.zcoll-job-key`";
     startup_timeout: Duration = "ZCOLL_STARTUP_TIMEOUT", "300", limited_time,
         "How long to wait for the other ranks to connect: `300`, `300s` or `5m`";
     warn_after: Option<Duration> = "ZCOLL_WARN_AFTER", "60s", time,
@@ -194,6 +195,11 @@ impl Settings {
     /// The level that `ZCOLL_LOG` asks for.
     pub fn log_level(&self) -> tracing::Level {
         self.log
+    }
+
+    /// What `ZCOLL_TRANSPORT` asks for.
+    pub fn transport(&self) -> Transport {
+        self.transport
     }
 
     /// The text of `ZCOLL_MPI`.

@@ -48,6 +48,29 @@ fn check_joins_a_launchers_job() {
 }
 
 #[test]
+fn torchruns_ranks_share_a_key_in_their_home_that_a_stranger_lacks() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = format!("WORLD_SIZE=6 MASTER_ADDR=localhost MASTER_PORT={}", 19_000 + std::process::id() % 900);
+    let script = |body: &str| {
+        let rank = format!("rank() {{ HOME=$PWD/$1 RANK=$2 {job} zcoll check --cases 2; }}");
+        shell(folder.path(), &format!("mkdir -p ours theirs; {rank}; {body}"))
+    };
+    let outcome = script("for r in 0 1 2 3 4; do rank ours $r & done; rank theirs 5 && exit 1; rank ours 5; wait");
+    assert!(outcome.err.contains("copy ~/.zcoll-job-key"), "{}", outcome.err);
+    assert!(outcome.succeeds().contains("on 6 ranks"));
+    assert_eq!(script("stat -c '%a %n' ours/.z*").succeeds(), "600 ours/.zcoll-job-key\n");
+    script("ZCOLL_STARTUP_TIMEOUT=0.3 rank ours 0").fails_with("set ZCOLL_JOB_KEY");
+    script("chmod 644 ours/.z*; rank ours 0").fails_with("mode 600");
+    script("rank nowhere 0").fails_with("or set ZCOLL_JOB_KEY");
+}
+
+#[test]
+fn a_launcher_is_waited_for_only_as_long_as_the_setting_says() {
+    run("ZCOLL_STARTUP_TIMEOUT=0.5 zcoll run -n 2 -- bash -c '((PMI_RANK)) || exec zcoll check; exec sleep 1000'")
+        .fails_with("not all ranks have come after 0.5 s");
+}
+
+#[test]
 fn a_count_of_ranks_is_refused_under_a_launcher_that_has_several() {
     for command in ["check", "bench", "tune"] {
         run(&format!("zcoll run -n 3 -- zcoll {command} -n 3")).fails_with("leave out -n");

@@ -38,6 +38,7 @@ fn shell(folder: &std::path::Path, command: &str) -> Outcome {
         .args(["100", "bash", "-c", command])
         .current_dir(folder)
         .env("PATH", path)
+        .env("HOME", folder)
         .output()
         .unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();

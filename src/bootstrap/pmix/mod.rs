@@ -7,10 +7,11 @@ use std::ffi::{CStr, CString};
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
+use std::time::Duration;
 
 use self::sys::*;
 use super::Store;
-use crate::error::{Result, refuse};
+use crate::error::{Context, Result, refuse};
 
 const LIBRARY: &str = "libpmix.so.2";
 /// `PMIX_RANK_WILDCARD`: the job as a whole.
@@ -20,6 +21,7 @@ pub(super) struct Client {
     /// The library starts threads and registers handlers, so it is never unloaded.
     library: ManuallyDrop<Library>,
     me: pmix_proc_t,
+    patience: Duration,
 }
 
 /// Where the library may be. An MPI in a prefix of its own does not put its `lib` on the loader's
@@ -32,12 +34,12 @@ fn candidates() -> Vec<PathBuf> {
 
 impl Client {
     /// The client, with this process's rank and the job's size.
-    pub fn connect() -> Result<(Self, usize, usize)> {
+    pub fn connect(patience: Duration) -> Result<(Self, usize, usize)> {
         // SAFETY: the library of this name has the interface that `sys` declares.
         let Some(library) = candidates().into_iter().find_map(|path| unsafe { Library::new(path) }.ok()) else {
             refuse!(Startup, "the launcher speaks PMIx but {LIBRARY} was not found; add its folder to LD_LIBRARY_PATH");
         };
-        let mut client = Self { library: ManuallyDrop::new(library), me: pmix_proc_t::default() };
+        let mut client = Self { library: ManuallyDrop::new(library), me: pmix_proc_t::default(), patience };
         // SAFETY: it fills in `me`, and takes no options.
         let status = unsafe { client.library.PMIx_Init(&mut client.me, null_mut(), 0) };
         client.check("Init", status)?;
@@ -90,8 +92,12 @@ impl Store for Client {
     }
 
     fn fence(&mut self) -> Result<()> {
-        // SAFETY: no list of processes means the whole job.
-        self.check("Fence", unsafe { self.library.PMIx_Fence(null(), 0, null(), 0) })
+        // A server need not heed a fence's own time limit, so a thread that can be left behind does the waiting.
+        let (fence, (done, status)) = (self.library.PMIx_Fence, std::sync::mpsc::channel());
+        // SAFETY: the library stays loaded, and no list of processes means the whole job.
+        let wait = move || done.send(unsafe { fence(null(), 0, null(), 0) });
+        std::thread::Builder::new().spawn(wait).cannot("start a thread")?;
+        self.check("Fence", status.recv_timeout(self.patience).map_err(|_| super::too_late(self.patience))?)
     }
 
     fn get(&mut self, rank: usize, key: &str) -> Result<String> {

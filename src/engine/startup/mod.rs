@@ -279,6 +279,7 @@ impl Engine {
             tasks,
             endpoint,
             process: Process::current(),
+            _claim: crate::bootstrap::claim(),
             idle: Mutex::default(),
             threads: Mutex::new(Some(threads)),
         };
