@@ -62,6 +62,20 @@ fn pages_that_leave_take_their_registration_with_them() {
 }
 
 #[test]
+fn shared_memory_that_is_put_over_a_slice_gets_the_bytes() {
+    job(2, &[], |mut comm| {
+        // SAFETY: the segment takes the place of part of this rank's own mapping.
+        unsafe {
+            let (at, segment) = (map(null_mut(), PRIVATE, -1), libc::shmget(libc::IPC_PRIVATE, LEN / 4, 0o600));
+            assert_eq!([0, 1].map(|turn| both_ways(&mut comm, at, turn)), [1, 0]);
+            assert_eq!(libc::shmat(segment, at.add(LEN / 2).cast(), libc::SHM_REMAP), at.add(LEN / 2).cast());
+            libc::shmctl(segment, libc::IPC_RMID, null_mut());
+            assert_eq!(both_ways(&mut comm, at, 2), 2);
+        }
+    });
+}
+
+#[test]
 fn addresses_that_are_unmapped_and_used_again_are_registered_again() {
     job(2, &[], |mut comm| {
         let mut seen = std::collections::HashSet::new();

@@ -53,7 +53,7 @@ impl Cache {
             kept.inspect_err(|cause| tracing::info!("registering slices for each call: userfaultfd: {cause}")).ok()
         };
         let kept = (pages.len() <= self.limit).then(|| self.kept.get_or_init(start).as_deref()).flatten();
-        if let Some(keys) = kept.and_then(|kept| kept.find(self.id(), region)) {
+        if let Some(keys) = kept.and_then(|kept| kept.find(self.id(), region, &pages)) {
             return Ok(Keys { keys, is_new: false, is_kept: true });
         }
         let Some(kept) = kept.filter(|kept| self.watch(kept, &pages)) else {

@@ -17,7 +17,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::SigSet;
 
 use super::Registration;
-use super::unmapping::{self, Events, Watcher};
+use super::unmapping::{self, Events, Verdict, Watcher};
 use crate::datatype::Region;
 use crate::fork::Process;
 use crate::layout::Layout;
@@ -45,6 +45,10 @@ impl Entry {
 
     fn covers(&self, addresses: &Range<usize>) -> bool {
         self.pages.start <= addresses.start && addresses.end <= self.pages.end
+    }
+
+    fn meets(&self, addresses: &Range<usize>) -> bool {
+        self.pages.start < addresses.end && addresses.start < self.pages.end
     }
 
     /// Whether no transfer has it, so that dropping it unpins its pages.
@@ -79,9 +83,7 @@ impl Shared {
             // Reading an event lets its thread go on, so the table is locked first.
             let (entries, _) = &mut *self.lock();
             while let Some(gone) = events.next() {
-                for entry in
-                    entries.iter_mut().filter(|entry| entry.pages.start < gone.end && gone.start < entry.pages.end)
-                {
+                for entry in entries.iter_mut().filter(|entry| gone.iter().any(|gone| entry.meets(gone))) {
                     entry.is_stale = true;
                     sweeper.unpark();
                 }
@@ -140,15 +142,32 @@ impl Kept {
         Ok(thread)
     }
 
-    /// See [`Watcher::watch`]. It comes before the pages are registered.
+    /// Starts to watch some pages, which comes before they are registered.
     pub fn watch(&self, pages: &Range<usize>) -> io::Result<()> {
-        self.watcher.watch(pages)
+        let mappings = unmapping::private_mappings(pages)?;
+        let mappings = mappings.ok_or_else(|| io::Error::other("it is not private, anonymous and writable"))?;
+        mappings.iter().filter(|mapping| !self.is_watched(mapping)).try_for_each(|mapping| {
+            // Watching would hide that an entry's pages were replaced unheard.
+            while self.evict(|old| old.meets(mapping)) {}
+            self.watcher.watch(mapping)
+        })
     }
 
-    /// The keys that `owner` has for a region, once every unmapping so far has been heard of.
-    pub fn find(&self, owner: usize, region: &Region) -> Option<Arc<dyn Registration>> {
-        while self.watcher.is_behind() {
-            std::thread::yield_now();
+    /// It returns once every unmapping so far has been heard of.
+    fn is_watched(&self, pages: &Range<usize>) -> bool {
+        loop {
+            match self.watcher.ask(pages) {
+                Verdict::Behind => std::thread::yield_now(),
+                verdict => return verdict == Verdict::Watched,
+            }
+        }
+    }
+
+    /// The keys that `owner` has for a region on these pages.
+    pub fn find(&self, owner: usize, region: &Region, pages: &Range<usize>) -> Option<Arc<dyn Registration>> {
+        if !self.is_watched(pages) {
+            while self.evict(|old| old.meets(pages)) {}
+            return None;
         }
         let (span, (entries, uses)) = (region.span(), &mut *self.shared.lock());
         let suits = |(base, layout): &(usize, Layout)| *base == region.base().addr() && layout.is_like(region.layout());

@@ -71,6 +71,41 @@ fn a_slice_is_registered_again_when_any_of_its_pages_has_left() {
 }
 
 #[test]
+fn a_slice_is_registered_again_when_shared_memory_has_been_put_over_it() {
+    Setup::verbs(Config::ROCE).run(2, |mut comm| {
+        for is_replaced_again in [false, true] {
+            let mut data = MmapMut::map_anon(2 * MIB).unwrap();
+            let (middle, len) = (data.as_mut_ptr().wrapping_add(MIB / 2).cast(), 1 << 16);
+            assert_eq!([(); 2].map(|()| registrations(&mut comm, &mut data[..MIB])), [1, 0]);
+            // SAFETY: each step leaves zeroed pages at the same addresses, which nothing borrows now.
+            unsafe {
+                let segment = libc::shmget(libc::IPC_PRIVATE, len, 0o600);
+                assert_eq!(libc::shmat(segment, middle, libc::SHM_REMAP), middle);
+                libc::shmctl(segment, libc::IPC_RMID, null_mut());
+                if is_replaced_again {
+                    libc::mmap(middle, len, 3, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED, -1, 0);
+                }
+            }
+            if is_replaced_again {
+                // This watches the new pages too.
+                assert_eq!(registrations(&mut comm, &mut data[MIB / 2..][..MIB]), 1);
+            }
+            let expected = if is_replaced_again { [1, 0] } else { [2, 2] };
+            assert_eq!([(); 2].map(|()| registrations(&mut comm, &mut data[..MIB])), expected);
+        }
+    });
+}
+
+#[test]
+fn a_slice_that_spans_several_mappings_is_registered_once() {
+    Setup::verbs(Config::ROCE).run(2, |mut comm| {
+        let mut data = MmapMut::map_anon(MIB).unwrap();
+        data.advise_range(memmap2::Advice::DontDump, 3 << 16, 1 << 16).unwrap();
+        assert_eq!([(); 2].map(|()| registrations(&mut comm, &mut data)), [1, 0]);
+    });
+}
+
+#[test]
 fn freed_memory_is_unpinned_with_no_further_call() {
     let (setup, in_step) = (Setup::verbs(Config::ROCE), Barrier::new(2));
     setup.run(2, |mut comm| {
