@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::{CStr, CString, c_char, c_void};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::ptr::{null_mut, with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -10,6 +12,9 @@ use std::sync::{Arc, Mutex};
 use crate::collective::Collective;
 use crate::sys::*;
 use crate::{LONGEST_BCAST, scores, switch, variant_is};
+
+/// The oldest minor version that sites are taken to have.
+const OLDEST: u32 = 1;
 
 #[derive(Clone)]
 struct Config {
@@ -23,6 +28,14 @@ struct Context {
     /// Equal on all its ranks.
     name: u64,
     teams: Mutex<Vec<Arc<Team>>>,
+    oob: ucc_oob_coll_t,
+    /// It stands for the host layer's worker, which the other ranks need alive while they flush.
+    _worker: UnixDatagram,
+    workers: Vec<SocketAddr>,
+}
+
+fn worker_at(name: u64) -> SocketAddr {
+    SocketAddr::from_abstract_name(format!("sharp-stand-in-worker-{name:x}")).expect("the name is short")
 }
 
 struct Team {
@@ -92,8 +105,15 @@ fn count_users() {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucc_init_version(major: u32, _: u32, _: *const c_void, _: *mut u8, lib: &mut *mut u8) -> ucc_status_t {
+extern "C" fn ucc_init_version(
+    major: u32,
+    minor: u32,
+    _: *const c_void,
+    _: *mut u8,
+    lib: &mut *mut u8,
+) -> ucc_status_t {
     count_users();
+    assert!(minor <= OLDEST, "UCC 1.{OLDEST} would warn on every rank that it is older than 1.{minor}");
     *lib = std::ptr::dangling_mut();
     if major == 1 { UCC_OK } else { UCC_ERR_NOT_SUPPORTED }
 }
@@ -141,18 +161,29 @@ unsafe extern "C" fn ucc_context_create(
     context: &mut *mut Context,
 ) -> ucc_status_t {
     let own = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id());
+    let _worker = UnixDatagram::bind_addr(&worker_at(own)).expect("the name is fresh");
     // SAFETY: the caller's promise.
     let Some(all) = (unsafe { allgather(&wanted.oob, [own, 0]) }) else { return UCC_ERR_NO_MESSAGE };
     let text = format!("{}[{} on {}]", CONTEXTS.take().to_string_lossy(), all.len(), config.devices);
     CONTEXTS.set(CString::new(text).expect("its parts were strings"));
-    *context = Box::into_raw(Box::new(Context { config: config.clone(), name: all[0][0], teams: Mutex::default() }));
+    let (config, workers) = (config.clone(), all.iter().map(|theirs| worker_at(theirs[0])).collect());
+    let made = Context { config, name: all[0][0], teams: Mutex::default(), oob: wanted.oob, _worker, workers };
+    *context = Box::into_raw(Box::new(made));
     UCC_OK
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucc_context_destroy(context: Box<Context>) -> ucc_status_t {
+unsafe extern "C" fn ucc_context_destroy(context: Box<Context>) -> ucc_status_t {
     assert!(context.teams.lock().unwrap().iter().all(|team| team.is_destroyed.load(SeqCst)), "a team is left");
-    UCC_OK
+    // The first rank is slow to flush, which the others have to wait out in the barrier.
+    std::thread::sleep(std::time::Duration::from_millis(if context.oob.oob_ep == 0 { 20 } else { 0 }));
+    for worker in &context.workers {
+        UnixDatagram::unbound()
+            .and_then(|it| it.connect_addr(worker))
+            .expect("a worker has ended before a flush to it");
+    }
+    // SAFETY: the caller's promise at the context's making.
+    unsafe { allgather(&context.oob, [0; 2]) }.map_or(UCC_ERR_NO_MESSAGE, |_| UCC_OK)
 }
 
 #[unsafe(no_mangle)]

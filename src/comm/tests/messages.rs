@@ -37,6 +37,19 @@ fn a_long_message_may_be_shorter_than_its_room() {
 }
 
 #[test]
+fn a_flood_of_tiny_messages_costs_what_the_manual_says() {
+    Setup::shm().run(1, |mut comm| {
+        let ((), bytes) = crate::allocations::growth(|| {
+            for serial in 0..2000u32 {
+                comm.send(&serial, 0, serial).unwrap();
+                comm.probe(0, serial).unwrap();
+            }
+        });
+        assert!((512 << 10..=1 << 20).contains(&bytes), "{bytes}");
+    });
+}
+
+#[test]
 fn a_flood_waits_at_its_sender() {
     for setup in Setup::all() {
         setup.run(3, |mut comm| {

@@ -97,6 +97,17 @@ fn auto_goes_without_on_fewer_nodes_than_the_layer_takes() {
 }
 
 #[test]
+fn a_leader_that_ends_long_after_the_others_holds_none_up_and_flushes_to_none() {
+    let have_ended = Barrier::new(4);
+    sharp(Setup::tcp()).run(4, |mut comm| {
+        assert_eq!(counted(&mut comm, Comm::barrier).offloaded_calls, 1);
+        let kept = (comm.rank() == 2).then_some(comm);
+        have_ended.wait();
+        drop(kept);
+    });
+}
+
+#[test]
 fn leaders_that_disagree_are_reported() {
     mismatches_are_errors(4, || sharp(Setup::tcp()));
 }

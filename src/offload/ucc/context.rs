@@ -8,21 +8,28 @@ use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::exchange::Exchange;
 use super::library::{Config, Opened};
 use super::sys::*;
+use crate::datatype::signature::ANY;
 use crate::engine::{Engine, Group};
 use crate::error::{Result, refuse};
 use crate::offload::Allgather;
+use crate::offload::vote::Voters;
 use crate::settings::Settings;
+use crate::transport::shm::Stamp;
 
 /// The layers that run on hosts, besides `tl/ucp`.
 const OTHER_HOST_LAYERS: [&CStr; 6] = [c"tl/shm", c"tl/mlx5", c"tl/cuda", c"tl/nccl", c"tl/rccl", c"tl/self"];
 /// Each context takes a tree of the switches, so `auto` gives a rank no more than these.
 const MOST_CONTEXTS: usize = 8;
+
+/// How long a leader waits for the others to end a context too.
+const CLOSING: Duration = Duration::from_secs(2);
 
 pub(crate) struct Ucc {
     pub only_sharp: bool,
@@ -79,6 +86,8 @@ impl Ucc {
 
     fn make_context(&self, leaders: &Group, allgather: Allgather) -> Result<Arc<Context>> {
         let (opened, config) = (&self.opened, self.configure(&leaders.engine)?);
+        // The exchange below shows that every leader has opened it.
+        let own_group = leaders.child(leaders.reserve(u64::MAX, 0), leaders.members.clone());
         let (exchange, mut handle) = (Exchange::new(leaders.size()), null_mut());
         let wanted = ucc_context_params_t {
             mask: UCC_CONTEXT_PARAM_FIELD_OOB.into(),
@@ -100,8 +109,8 @@ impl Ucc {
             is_stuck: false.into(),
             name: leaders.collective_context(),
             ranks,
-            engine: leaders.engine.clone(),
-            _exchange: exchange,
+            leaders: own_group,
+            exchange,
         }))
     }
 }
@@ -116,8 +125,9 @@ pub(super) struct Context {
     name: u64,
     /// Of the job, in order.
     ranks: Vec<u32>,
-    engine: Arc<Engine>,
-    _exchange: Box<Exchange>,
+    /// For meeting at its end.
+    leaders: Group,
+    exchange: Box<Exchange>,
 }
 
 // SAFETY: the library was started with `UCC_THREAD_MULTIPLE`.
@@ -125,15 +135,45 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
+impl Context {
+    /// A barrier of the leaders, as a test to repeat until it has an answer: whether all have come in time.
+    fn meeting(&self, digest: u64) -> impl FnMut() -> Option<bool> {
+        let (leaders, deadline) = (&self.leaders, Instant::now() + CLOSING);
+        let mut vote = Box::pin(async move {
+            Voters::new(leaders, leaders).vote(leaders, Stamp { digest, signature: ANY }, true).await.is_ok()
+        });
+        move || crate::engine::look_at(vote.as_mut()).or_else(|| (Instant::now() > deadline).then_some(false))
+    }
+}
+
+/// Destroying a context flushes its connections, which takes every other leader's progress and a worker that still
+/// lives. So it is destroyed only if all leaders come to do so, and is otherwise left to the end of the process.
 impl Drop for Context {
     fn drop(&mut self) {
-        // Destroying flushes each connection, which never ends if the peer is dead.
-        if !self.is_stuck.load(Relaxed) && !self.engine.health.has_seen_failure() {
-            // SAFETY: every team holds the context, so none is left. This is the last use of either field.
-            unsafe {
-                self.opened.library.ucc_context_destroy(self.handle);
-                ManuallyDrop::drop(&mut self.opened);
-            }
+        let (engine, library) = (&self.leaders.engine, &self.opened.library);
+        if self.is_stuck.load(Relaxed) || self.leaders.check().is_err() || engine.health.has_seen_failure() {
+            return;
         }
+        let (mut before, handle) = (self.meeting(0), self.handle);
+        let have_all_come = engine.drive(false, None, move || {
+            // SAFETY: the context is live.
+            unsafe { library.ucc_context_progress(handle) };
+            before()
+        });
+        if have_all_come != Some(true) {
+            return tracing::info!("leaving a context of UCC open, since not all of its leaders are ending it");
+        }
+        let (mut after, mut answer) = (self.meeting(4), None);
+        let mut is_done = move || {
+            answer = answer.or_else(|| engine.drive(false, Some(Duration::ZERO), &mut after));
+            std::thread::yield_now();
+            answer.is_some()
+        };
+        // SAFETY: every team holds the context, so none is left, and this is its last use.
+        let destroy = || self.opened.check("end a context", unsafe { library.ucc_context_destroy(self.handle) });
+        let _ = self.exchange.serve_barrier(&mut is_done, destroy);
+        drop(is_done);
+        // SAFETY: this is the field's last use.
+        unsafe { ManuallyDrop::drop(&mut self.opened) };
     }
 }

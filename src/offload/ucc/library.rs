@@ -10,8 +10,8 @@ use super::sys::*;
 use crate::error::{Error, Result, refuse};
 use crate::settings::Settings;
 
-/// The version whose structures `sys` declares.
-const VERSION: (u32, u32) = (1, 8);
+/// The oldest version that has all the fields and functions in use here. A library older than the one asked for warns.
+const VERSION: (u32, u32) = (1, 1);
 
 /// Starting and ending UCC count the users of its memory pools with no lock, whatever the thread mode.
 static STARTING_OR_ENDING: Mutex<()> = Mutex::new(());

@@ -138,7 +138,7 @@ impl Connection {
                 flow_label: 0,
                 sgid_index: choice.gid.index,
                 hop_limit: HOP_LIMIT,
-                traffic_class: settings.traffic_class as u8,
+                traffic_class: choice.traffic_class(settings),
             };
         }
         let attributes = ibv_qp_attr {

@@ -57,6 +57,8 @@ pub struct Port {
     pub pkeys: Vec<u16>,
     /// Whether packets need a global route header even within the subnet.
     pub(super) needs_route: bool,
+    /// The traffic class that the site has set on it.
+    pub(super) site_class: Option<u8>,
 }
 
 /// An entry of a port's GID table.
@@ -145,6 +147,7 @@ impl Port {
             gid: if ethernet { gids.iter().min_by_key(best) } else { gids.first() }.copied(),
             pkeys,
             needs_route: ethernet || state.flags & ROUTE_REQUIRED != 0,
+            site_class: None,
         }
     }
 

@@ -34,7 +34,16 @@ fn numa_node() -> Option<usize> {
     (unsafe { libc::syscall(libc::SYS_getcpu, 0usize, &raw mut node, 0usize) } == 0).then_some(node as usize)
 }
 
+/// DSCP 26, open to ECN marks. It is UCX's default, and the class that lossless RoCE fabrics are usually set up for.
+const LOSSLESS_CLASS: u8 = 106;
+
 impl Choice {
+    /// The traffic class of this port's routed packets.
+    pub(super) fn traffic_class(&self, settings: &Settings) -> u8 {
+        let usual = if self.port.ethernet && self.gid.roce_v2 { LOSSLESS_CLASS } else { 0 };
+        settings.traffic_class.map(|class| class as u8).or(self.port.site_class).unwrap_or(usual)
+    }
+
     /// The most choices that a rank has.
     pub const MOST: usize = 8;
 

@@ -34,7 +34,7 @@ impl GroupPair {
         let (library, mut group) = (&context.verbs.library, Membership::join(choice, group)?);
         if choice.port.ethernet {
             (group.path.sl, group.path.grh.traffic_class) =
-                (settings.service_level as u8, settings.traffic_class as u8);
+                (settings.service_level as u8, choice.traffic_class(settings));
         }
         let cap = ibv_qp_cap {
             max_send_wr: SEND_QUEUE as u32,

@@ -27,6 +27,12 @@ pub(super) fn locked_limit() -> Option<usize> {
     (!passes).then_some(limit)
 }
 
+/// The traffic class that a site has given a port, where NVIDIA's driver shows it. Rules for single addresses may follow.
+pub(super) fn site_class(devices: &Path, name: &str, port: u8) -> Option<u8> {
+    let text = std::fs::read_to_string(devices.join(format!("{name}/tc/{port}/traffic_class"))).ok()?;
+    text.lines().find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok())
+}
+
 /// The P_Key and address of each IPoIB interface of the port with this GID.
 pub(super) fn ipoib(gid: Ipv6Addr) -> Vec<(u16, Ipv4Addr)> {
     let on_port = |interface: nix::ifaddrs::InterfaceAddress| {
@@ -60,6 +66,16 @@ mod tests {
             (prepare_for_fork(status, init), calls)
         });
         assert_eq!(outcomes, [(false, 1), (false, 1), (true, 0)]);
+    }
+
+    #[test]
+    fn a_ports_traffic_class_is_the_global_one() {
+        let devices = tempfile::tempdir().unwrap();
+        for (port, text) in [(1, "Global tclass=160\ndst_ip=10.0.0.1,tclass=8\n"), (2, "")] {
+            let folder = devices.path().join(format!("mlx5_0/tc/{port}"));
+            std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(folder.join("traffic_class"), text)).unwrap();
+        }
+        assert_eq!([1, 2, 3].map(|port| site_class(devices.path(), "mlx5_0", port)), [Some(160), None, None]);
     }
 
     #[test]

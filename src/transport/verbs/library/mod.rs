@@ -134,7 +134,8 @@ impl Context {
         for number in 1..=limits.phys_port_cnt {
             let state = opened.port(number)?;
             let pkeys = (0..state.pkey_tbl_len).map(|index| opened.pkey(number, index)).collect();
-            opened.device.ports.push(Port::new(number, &state, &opened.gids(number), pkeys));
+            let site_class = host::site_class("/sys/class/infiniband".as_ref(), &opened.device.name, number);
+            opened.device.ports.push(Port { site_class, ..Port::new(number, &state, &opened.gids(number), pkeys) });
         }
         Ok(opened)
     }

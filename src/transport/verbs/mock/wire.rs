@@ -226,6 +226,7 @@ impl Wire {
                 (path.port_num == 2, "a path from another port"),
                 (!ethernet || (path.is_global == 1 && path.grh.hop_limit > 1), "RoCE without a global route"),
                 (!ethernet || source.is_some_and(|gid| gid.roce_v2 && !gid.is_link_local()), "a GID that routers drop"),
+                (path.grh.traffic_class == if ethernet { 106 } else { 0 }, "a traffic class with no lossless queue"),
                 ((IBV_MTU_256..=mtu(device)).contains(&to.path_mtu), "an MTU that the port lacks"),
                 (to.max_dest_rd_atomic <= max_reads && to.rq_psn < 1 << 24, "a value out of range"),
             ]),
