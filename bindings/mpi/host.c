@@ -1,4 +1,4 @@
-// All that the library takes from mpi.h: the values of its constants.
+// All that the library takes from mpi.h, which is the values of its constants, and what only C can tell it.
 #include <mpi.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -11,6 +11,11 @@ void *zcoll_host_object(const char *name);
 const int zcoll_host_is_open_mpi = 1;
 #else
 const int zcoll_host_is_open_mpi = 0;
+
+// Who commits a type shows whether the Fortran layer has made it for an array section.
+int zcoll_type_commit(MPI_Datatype *type, void *caller);
+int MPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __builtin_return_address(0)); }
+int PMPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __builtin_return_address(0)); }
 #endif
 
 const int zcoll_host_handle_size = sizeof(MPI_Datatype);
@@ -22,6 +27,7 @@ const int zcoll_host_status_error = offsetof(MPI_Status, MPI_ERROR);
 void zcoll_host_constants(void (*take)(void *, const char *, intptr_t), void *table) {
     K(IN_PLACE) K(STATUS_IGNORE) K(ERR_OTHER) K(COMM_NULL) K(COMM_SELF) K(COMM_WORLD) K(DATATYPE_NULL)
     K(STATUSES_IGNORE) K(ERR_IN_STATUS) K(REQUEST_NULL) K(PROC_NULL) K(UNDEFINED) K(CART) K(GRAPH) K(DIST_GRAPH)
+    K(INFO_NULL)
 
     K(OP_NULL) K(REPLACE) K(NO_OP) K(SUM) K(PROD) K(MIN) K(MAX) K(LAND) K(LOR) K(LXOR) K(BAND) K(BOR) K(BXOR)
     K(MINLOC) K(MAXLOC)

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use zcoll::{Comm, Result};
 
-use crate::Inside;
 use crate::call::{Call, Form};
 use crate::comms::{self, Attached, State};
 use crate::copies::Copies;
@@ -17,6 +16,7 @@ use crate::ops::Reduction;
 use crate::plan::Plan;
 use crate::requests::{self, Entry, Phase, Request};
 use crate::stats::{Outcome, Reason, Row};
+use crate::{Inside, repack};
 
 /// A rank may sit in one of the host's calls while its peers need it, so only the progress thread can be counted on.
 #[inline(always)]
@@ -104,7 +104,12 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
                 let made = plan.make(host, &mut state.parts, |call| comm.prepare([], |[]| Ok(call)))?;
                 entry(host, plan, (handle, transport), made, Some(comm.into()))
             });
-            let made = prepared.and_then(|entry| match on_host() {
+            let for_a_handle = || {
+                let code = repack::run(host, call, (Form::Persistent, out), on_host);
+                (code == 0).then(|| repack::forget(handle_at(out, 0)));
+                code
+            };
+            let made = prepared.and_then(|entry| match for_a_handle() {
                 0 if zcoll_host_is_open_mpi != 0 => requests::insert(host, Some(handle_at(out, 0)), entry).map(|_| 0),
                 0 => {
                     (host.mpi.Request_free)(out);

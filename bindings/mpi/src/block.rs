@@ -5,8 +5,8 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use zcoll::{Datatype, Error, Primitive, Result};
 
+use crate::gpu;
 use crate::host::{Handle, Host, Pointer, make, with_handle};
-use crate::loaded;
 use crate::types::{Flavour, Type};
 
 /// `count` instances of a type at a byte offset. An empty block may have no type.
@@ -42,6 +42,19 @@ impl Block {
         self.of.map_or(0, |of| of.extent)
     }
 
+    /// Whether a null buffer is `MPI_BOTTOM` for it, and not the program's mistake.
+    #[cold]
+    pub fn is_at_an_address(&self) -> bool {
+        /// No program lies below this, so a type that starts higher is taken to have addresses.
+        const LOWEST: isize = 4 << 20;
+        let Some(of) = self.of.filter(|of| self.len() > 0 && of.true_lb < LOWEST) else { return true };
+        // SAFETY: neither call touches memory. The second fails if the page is not mapped.
+        unsafe {
+            let page = self.offset.wrapping_add(of.true_lb) & -libc::sysconf(libc::_SC_PAGESIZE) as isize;
+            libc::msync(std::ptr::without_provenance_mut(page as usize), 1, libc::MS_ASYNC) == 0
+        }
+    }
+
     /// The type in zcoll, if it has one.
     #[inline(always)]
     pub unsafe fn datatype(&self, host: &Host, flavour: Flavour) -> Option<&'static Datatype> {
@@ -68,7 +81,7 @@ impl Block {
     /// The same, by the host if need be.
     pub unsafe fn convert_anyhow(&self, host: &Host, base: Pointer, packed: Pointer, packs: bool) -> Result<()> {
         // SAFETY: the caller vouches for both sides.
-        let is_done = !loaded::may_have_gpu_memory() && unsafe { self.convert(host, base, packed, packs) }.is_some();
+        let is_done = !gpu::may_have_memory() && unsafe { self.convert(host, base, packed, packs) }.is_some();
         let Some(of) = self.of.filter(|_| !is_done && self.len() > 0) else { return Ok(()) };
         let most = (c_int::MAX as usize / of.size).max(1);
         for first in (0..self.count).step_by(most) {

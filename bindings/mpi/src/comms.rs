@@ -1,4 +1,8 @@
-//! The zcoll communicator behind each of the host's. It is kept in an attribute.
+//! The zcoll communicator behind each of the host's.
+//!
+//! A communicator is entered in a table as it is made, if it stems from `MPI_COMM_WORLD` or `MPI_COMM_SELF` and has
+//! only the world's ranks, which are known to have this library. Any other stays with the host. An attribute tells
+//! when an entry's communicator ends. It is never read, since MPICH cannot be asked for one while it deletes them.
 //!
 //! Making one takes blocking exchanges, which a non-blocking call must not. So it is made along with the host's
 //! where that can be done, and otherwise at the first blocking collective.
@@ -13,12 +17,12 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use zcoll::{Comm, Job, Op};
 
-use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing};
+use crate::host::{Handle, Host, Pointer, ask, clean, make, with_handle};
 use crate::mode::SETUP;
 use crate::neighbourhood::Neighbourhood;
 use crate::parts::RecentParts;
 use crate::stats::Reason;
-use crate::{loaded, progress, say};
+use crate::{gpu, progress, say};
 
 pub struct Attached {
     pub place: Place,
@@ -65,6 +69,10 @@ pub enum Making {
     Part,
     /// With a topology, or of ranks that lie close together.
     Near,
+    /// A duplicate that is not finished yet.
+    Started,
+    Intercommunicator,
+    Merged,
 }
 
 pub struct State {
@@ -73,28 +81,31 @@ pub struct State {
     pub parts: [RecentParts; 2],
 }
 
-type Attribute = Result<Attached, Reason>;
+/// With `Reason::NotSetUp`, the ranks have yet to agree.
+type Entry = Result<Attached, Reason>;
 
+/// The address of each communicator's boxed entry.
+static TABLE: Mutex<BTreeMap<Handle, usize>> = Mutex::new(BTreeMap::new());
 /// Goes up whenever a communicator is freed, after which its handle may mean another.
 static FREED: AtomicU64 = AtomicU64::new(0);
-/// The jobs in use, by the address of an attribute. At 0 is the largest so far, of which later
+/// The jobs in use, by the address of an entry. At 0 is the largest so far, of which later
 /// communicators become parts if they can. Where they cannot, each starts a job of its own.
 static JOBS: Mutex<BTreeMap<usize, Job>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
-    static LAST: Cell<(Handle, u64, *mut Attribute)> = const { Cell::new((0, u64::MAX, null_mut())) };
+    static LAST: Cell<(Handle, u64, *mut Entry)> = const { Cell::new((0, u64::MAX, null_mut())) };
 }
 
 /// For a call that may block. The result is the caller's alone until that call ends.
 #[inline(always)]
 pub unsafe fn find<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Attached, Reason> {
-    // SAFETY: the handle is valid, and its attribute lives until the communicator is freed.
+    // SAFETY: the handle is valid, and its entry lives until the communicator is freed.
     unsafe {
-        let attribute = &mut *known(host, comm)?.unwrap_or_else(|| store(host, comm, attach(host, comm, false)));
-        if attribute.as_ref().is_ok_and(|attached| attached.is_early) {
-            confirm(attribute);
+        let entry = &mut *known(comm)?;
+        if entry.as_ref().map_or_else(|&why| why == Reason::NotSetUp, |attached| attached.is_early) {
+            settle(host, comm, entry);
         }
-        attribute.as_mut().map_err(|why| *why)
+        entry.as_mut().map_err(|why| *why)
     }
 }
 
@@ -103,76 +114,87 @@ pub unsafe fn find<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Atta
 pub unsafe fn find_at_once<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Attached, Reason> {
     // SAFETY: as for `find`.
     unsafe {
-        match known(host, comm)? {
-            Some(attribute) => (*attribute).as_mut().map_err(|why| *why),
-            None if Place::read(host, comm).is_none_or(|place| place.size == 1) => find(host, comm),
-            None => Err(Reason::NotSetUp),
+        match &mut *known(comm)? {
+            Err(Reason::NotSetUp) if Place::read(host, comm).is_none_or(|place| place.size == 1) => find(host, comm),
+            entry => entry.as_mut().map_err(|why| *why),
         }
     }
 }
 
-/// A failure stays with the communicator, for the call itself to report.
+/// Collective: what a communicator's first blocking call does first. A failure stays with it, for the call to report.
 #[cold]
-fn confirm(attribute: &mut Attribute) {
-    let (Ok(attached), mut has_gpu) = (&mut *attribute, u8::from(loaded::has_gpu_runtime())) else { return };
+unsafe fn settle(host: &'static Host, comm: Handle, entry: &mut Entry) {
+    let (Ok(attached), mut has_gpu) = (&mut *entry, u8::from(gpu::is_in_use())) else {
+        // SAFETY: the handle is valid.
+        return fill(entry, unsafe { attach(host, comm, false) });
+    };
     attached.is_early = false;
     if attached.state.comm.allreduce(&mut has_gpu, Op::Max).is_ok() && has_gpu == 1 {
-        *attribute = Err(Reason::Gpu);
+        *entry = Err(Reason::Gpu);
     }
 }
 
 #[inline(always)]
-unsafe fn known(host: &Host, comm: Handle) -> Result<Option<*mut Attribute>, Reason> {
+fn known(comm: Handle) -> Result<*mut Entry, Reason> {
     let (comm, last) = (clean(comm), LAST.get());
-    if (last.0, last.1) == (comm, FREED.load(Relaxed)) {
-        return Ok(Some(last.2));
-    }
-    // SAFETY: the handle is valid if it is not null.
-    unsafe { look_up(host, comm) }.ok_or(Reason::Arguments)
+    if (last.0, last.1) == (comm, FREED.load(Relaxed)) { Ok(last.2) } else { look_up(comm).ok_or(Reason::Foreign) }
 }
 
-unsafe extern "C" fn delete(_: Handle, _: c_int, attribute: Pointer, _: Pointer) -> c_int {
-    FREED.fetch_add(1, Relaxed);
-    let job = JOBS.lock().remove(&attribute.addr());
-    // SAFETY: it is the box that was stored, and the host gives it back once.
-    drop((unsafe { Box::from_raw(attribute.cast::<Attribute>()) }, job));
+#[cold]
+fn look_up(comm: Handle) -> Option<*mut Entry> {
+    let freed = FREED.load(Relaxed);
+    let entry = std::ptr::with_exposed_provenance_mut(*TABLE.lock().get(&comm)?);
+    LAST.set((comm, freed, entry));
+    Some(entry)
+}
+
+extern "C" fn copy(_: Handle, _: c_int, _: Pointer, _: Pointer, value: Pointer, is_copied: &mut c_int) -> c_int {
+    // SAFETY: the host gives room for a pointer.
+    unsafe { *value.cast::<Pointer>() = null_mut() };
+    *is_copied = 1;
     0
 }
 
-unsafe fn key(host: &Host) -> Option<c_int> {
-    static KEY: OnceLock<Option<c_int>> = OnceLock::new();
-    // SAFETY: the host is running.
-    *KEY.get_or_init(|| ask(|key| unsafe { (host.mpi.Comm_create_keyval)(copy_nothing, delete, key, null_mut()) }))
-}
-
-#[cold]
-unsafe fn look_up(host: &Host, comm: Handle) -> Option<Option<*mut Attribute>> {
-    let (mut stored, freed) = (null_mut(), FREED.load(Relaxed));
-    // SAFETY: the handle is valid if it is not null.
-    let found = unsafe {
-        let key = key(host).filter(|_| comm != host.comm_null && comm != 0)?;
-        ask(|found| (host.mpi.Comm_get_attr)(comm, key, &mut stored, found))?
-    };
-    Some((found != 0).then_some(stored.cast()).inspect(|&stored| LAST.set((comm, freed, stored))))
-}
-
-#[cold]
-unsafe fn store(host: &Host, comm: Handle, attribute: Attribute) -> *mut Attribute {
-    let attribute = Box::new(attribute);
-    if let Ok(attached) = &*attribute {
-        remember((&raw const *attribute).addr(), attached.state.comm.job());
+/// `MPI_Finalize` starts with the attributes of `MPI_COMM_SELF`. Ours was set first, and so goes after the program's.
+unsafe extern "C" fn delete(comm: Handle, _: c_int, _: Pointer, _: Pointer) -> c_int {
+    let removed = TABLE.lock().remove(&clean(comm));
+    if let Some(address) = removed {
+        FREED.fetch_add(1, Relaxed);
+        let job = JOBS.lock().remove(&address);
+        // SAFETY: it is the box that was entered, and has just left the table.
+        drop((unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut::<Entry>(address)) }, job));
     }
-    let stored = Box::into_raw(attribute);
-    // SAFETY: the handle is valid.
-    unsafe { key(host).map(|key| (host.mpi.Comm_set_attr)(comm, key, stored.cast())) };
-    LAST.set((clean(comm), FREED.load(Relaxed), stored));
-    stored
+    Host::get().filter(|host| clean(comm) == host.comm_self).into_iter().for_each(crate::lifetime::stop);
+    0
 }
 
-/// Collective.
-pub unsafe fn attach_early(host: &'static Host, comm: Handle) {
-    // SAFETY: the handle is valid.
-    unsafe { store(host, comm, attach(host, comm, true)) };
+/// A duplicate has the attribute from its parent.
+unsafe fn enter(host: &Host, comm: Handle, has_attribute: bool, entry: Entry) {
+    static KEY: OnceLock<Option<c_int>> = OnceLock::new();
+    let (mut boxed, mpi) = (Box::new(Err(Reason::NotSetUp)), &host.mpi);
+    fill(&mut boxed, entry);
+    TABLE.lock().insert(clean(comm), Box::into_raw(boxed).expose_provenance());
+    // SAFETY: the host is running, and the handle is valid.
+    unsafe {
+        let key = KEY.get_or_init(|| ask(|key| (mpi.Comm_create_keyval)(copy, delete, key, null_mut())));
+        key.filter(|_| !has_attribute).map(|key| (mpi.Comm_set_attr)(comm, key, null_mut()));
+    }
+}
+
+fn fill(entry: &mut Entry, value: Entry) {
+    if let Ok(attached) = &value {
+        remember(std::ptr::from_mut(entry).addr(), attached.state.comm.job());
+    }
+    *entry = value;
+}
+
+/// Collective over the world, as the host starts.
+pub unsafe fn start(host: &'static Host) {
+    // SAFETY: the handles are valid.
+    unsafe {
+        enter(host, host.comm_self, false, Err(Reason::NotSetUp));
+        enter(host, host.comm_world, false, attach(host, host.comm_world, true));
+    }
 }
 
 /// Collective, on a communicator that the host has just made. A provider is slow to start, and so is a job of its
@@ -181,24 +203,44 @@ pub unsafe fn adopt(host: &'static Host, making: Making, parent: Handle, child: 
     // SAFETY: both handles are valid. All the parent's ranks make a duplicate, but not all need make a part.
     unsafe {
         let found = match making {
-            Making::Duplicate => find(host, parent),
             _ if child == host.comm_null => return Ok(()),
-            _ => find_at_once(host, parent),
+            Making::Duplicate => find(host, parent),
+            Making::Part | Making::Near => find_at_once(host, parent),
+            Making::Merged if !is_of_the_world(host, child, known(parent).is_ok()) => return Ok(()),
+            _ => known(parent).and(Err(Reason::NotSetUp)),
         };
-        match (making, found) {
-            (Making::Near, Ok(_) | Err(Reason::NoVerbs)) => attach_early(host, child),
-            (_, Ok(parent)) if parent.state.comm.provider().is_some() => {}
+        let entry = match (making, found) {
+            (_, Err(Reason::Foreign)) => return Ok(()),
+            (Making::Near, Ok(_) | Err(Reason::NoVerbs)) => attach(host, child, true),
+            (_, Ok(parent)) if parent.state.comm.provider().is_some() => Err(Reason::NotSetUp),
             (Making::Duplicate, Ok(Attached { place, state, .. })) => {
-                store(host, child, Ok(Attached::new(place.clone(), state.comm.dup()?, child, false)));
+                Ok(Attached::new(place.clone(), state.comm.dup()?, child, false))
             }
-            (_, Ok(_)) => attach_early(host, child),
-            (Making::Duplicate, Err(why @ (Reason::NoVerbs | Reason::Gpu | Reason::Settings))) => {
-                store(host, child, Err(why));
-            }
-            (_, Err(_)) => {}
-        }
+            (_, Ok(_)) => attach(host, child, true),
+            (Making::Duplicate, Err(why @ (Reason::NoVerbs | Reason::Gpu | Reason::Settings))) => Err(why),
+            (_, Err(_)) => Err(Reason::NotSetUp),
+        };
+        enter(host, child, matches!(making, Making::Duplicate | Making::Started), entry);
     }
     Ok(())
+}
+
+/// Collective: whether all the ranks of a merged communicator are the world's, and know what it was merged from.
+/// If it has a rank of another launch, every rank sees that by itself.
+unsafe fn is_of_the_world(host: &Host, comm: Handle, knows_parent: bool) -> bool {
+    let (mpi, byte) = (&host.mpi, host.byte);
+    // SAFETY: the handles are valid, and each group is freed once.
+    unsafe {
+        let [ours, world] = [comm, host.comm_world].map(|of| make(|group| (mpi.Comm_group)(of, group)));
+        let all = ours.zip(world).and_then(|(ours, world)| make(|group| (mpi.Group_union)(ours, world, group)));
+        let sizes = [all, world].map(|group| group.and_then(|group| ask(|size| (mpi.Group_size)(group, size))));
+        [ours, world, all].into_iter().flatten().for_each(|group| _ = with_handle(group, |it| (mpi.Group_free)(it)));
+        let (mut knows, own) =
+            (vec![0u8; ask(|size| (mpi.Comm_size)(comm, size)).unwrap_or(0) as usize], [knows_parent]);
+        sizes[0] == sizes[1]
+            && (mpi.Allgather)(own.as_ptr().cast(), 1, byte, knows.as_mut_ptr().cast(), 1, byte, comm) == 0
+            && !knows.contains(&0)
+    }
 }
 
 fn remember(address: usize, job: Job) {
@@ -211,7 +253,7 @@ fn remember(address: usize, job: Job) {
 
 /// Collective, and every rank gets the same verdict.
 #[cold]
-unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Attribute {
+unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Entry {
     let (mpi, byte) = (&host.mpi, host.byte);
     // SAFETY: the handle is valid.
     let place @ Place { rank, size, .. } = unsafe { Place::read(host, comm) }.ok_or(Reason::Intercommunicator)?;
@@ -223,7 +265,7 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Attribute
         if code == 0 { Ok(all) } else { Err(format!("MPI error {code}")) }
     };
     let mine = [
-        loaded::has_gpu_runtime().into(),
+        gpu::is_in_use().into(),
         SETUP.settings.is_some().into(),
         SETUP.mode as u32,
         SETUP.kinds,
@@ -242,7 +284,7 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Attribute
     let has_failed = allgather(&[made.is_err().into()]).map_or(true, |all| all.contains(&1));
     match made {
         Ok(made) if !has_failed => {
-            made.job().on_idle(|| progress::turn(host));
+            made.job().on_idle(progress::turn);
             Ok(Attached::new(place, made, clean(comm), is_early))
         }
         Err(error) if error.is_lack_of_verbs() => Err(Reason::NoVerbs),
@@ -258,7 +300,7 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Attribute
 
 pub fn is_first_in_world(host: &Host) -> bool {
     // SAFETY: the host is running.
-    ask(|rank| unsafe { (host.mpi.Comm_rank)(host.handle("COMM_WORLD"), rank) }) == Some(0)
+    ask(|rank| unsafe { (host.mpi.Comm_rank)(host.comm_world, rank) }) == Some(0)
 }
 
 /// The program need not have freed its communicators.

@@ -10,7 +10,7 @@ use crate::host::{
 };
 use crate::mode::SETUP;
 use crate::requests::{self, Entry, Phase};
-use crate::{progress, stats};
+use crate::{progress, repack, stats};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Manner {
@@ -35,7 +35,7 @@ pub struct Mixed<'a> {
 /// Those of zcoll's requests in a list that `is_wanted`.
 #[inline]
 unsafe fn find<'a>(list: Pointer, len: c_int, is_wanted: impl Fn(&Entry) -> bool) -> Option<Mixed<'a>> {
-    let host = (requests::are_any() && !list.is_null()).then(Host::get)??;
+    let host = (requests::are_any() && !list.is_null()).then(Host::found)??;
     let mut ours = SmallVec::new();
     // SAFETY: the program's promises, one of which is that no other thread is using these requests.
     unsafe {
@@ -46,25 +46,31 @@ unsafe fn find<'a>(list: Pointer, len: c_int, is_wanted: impl Fn(&Entry) -> bool
     (!ours.is_empty()).then_some(Mixed { host, list, len, ours })
 }
 
-/// Completes requests by `here` if any is zcoll's, and otherwise on the host.
+/// Completes requests by `here` if any is zcoll's, and otherwise on the host. That also refuses a null among the `outputs`.
 #[inline]
 pub unsafe fn among(
     list: Pointer,
     len: c_int,
+    outputs: &[*mut c_int],
     on_host: impl Fn() -> c_int,
     here: impl FnOnce(Mixed) -> c_int,
 ) -> c_int {
     // SAFETY: the program's promises.
     unsafe {
-        match find(list, len, |entry| !matches!(entry.phase, Phase::Inactive)) {
-            Some(mixed) => here(mixed),
-            None if SETUP.keeps_stats => stats::time_wait(list, len, &on_host),
-            None => on_host(),
-        }
+        repack::around(list, len, false, || match find(list, len, |entry| !matches!(entry.phase, Phase::Inactive)) {
+            Some(mixed) if !outputs.contains(&std::ptr::null_mut()) => here(mixed),
+            _ if SETUP.keeps_stats => stats::time_wait(list, len, &on_host),
+            _ => on_host(),
+        })
     }
 }
 
 pub unsafe fn start_all(list: Pointer, len: c_int, on_host: impl Fn() -> c_int) -> c_int {
+    // SAFETY: the program's promises.
+    unsafe { repack::around(list, len, true, || start_each(list, len, on_host)) }
+}
+
+unsafe fn start_each(list: Pointer, len: c_int, on_host: impl Fn() -> c_int) -> c_int {
     // SAFETY: the program's promises.
     unsafe {
         let Some(Mixed { host, ours, .. }) = find(list, len, |_| true) else {
@@ -83,7 +89,9 @@ pub unsafe fn start_all(list: Pointer, len: c_int, on_host: impl Fn() -> c_int) 
 pub unsafe fn free(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
     // SAFETY: the program's promises.
     unsafe {
-        let Some(mut mixed) = find(list, 1, |_| true) else { return stats::forget(list, &on_host) };
+        let Some(mut mixed) = find(list, 1, |_| true) else {
+            return repack::around(list, 1, false, || stats::forget(list, &on_host));
+        };
         if mixed.ours[0].1.own_comm.is_none() {
             let no_status = std::ptr::without_provenance_mut(mixed.host.no_status);
             return mixed.one(Manner::Wait, &mut 0, no_status);
@@ -160,7 +168,7 @@ impl Mixed<'_> {
 
     /// A program that only tests has to keep the host going too.
     unsafe fn not_yet(&self, flag: *mut c_int) -> c_int {
-        progress::turn(self.host);
+        progress::turn();
         // SAFETY: the program's promises.
         unsafe { *flag = 0 };
         0
@@ -260,7 +268,7 @@ impl Mixed<'_> {
     }
 
     unsafe fn pause(&mut self) {
-        progress::turn(self.host);
+        progress::turn();
         // SAFETY: the program's promises.
         unsafe { self.ours[0].1.settle(self.host, Some(ROUND)) };
     }

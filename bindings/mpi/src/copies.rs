@@ -55,6 +55,13 @@ impl Copies {
         })
     }
 
+    /// Where the copies of the input and of the output are. An empty one is at null.
+    pub fn addresses(&mut self) -> [Option<usize>; 2] {
+        let address =
+            |side: &mut Side| if side.copy.is_empty() { 0 } else { side.copy.as_mut_ptr().expose_provenance() };
+        [&mut self.input, &mut self.output].map(|side| side.as_mut().map(address))
+    }
+
     /// The program may free a type while a request uses it, and the host may yet have to pack it.
     pub unsafe fn hold_types(&mut self, host: &'static Host) -> Result<()> {
         let address = |block: &Block| block.of.map(std::ptr::from_ref);

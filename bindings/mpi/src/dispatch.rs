@@ -12,7 +12,7 @@ use crate::mode::{Mode, SETUP};
 use crate::operand::rooms;
 use crate::plan::Plan;
 use crate::stats::{self, Outcome, Reason, Row};
-use crate::{Inside, say, verify};
+use crate::{Inside, repack, say, verify};
 
 /// By which transport a call was taken and how it went, or why it was not.
 type Taken = Result<(&'static str, Result<c_int>), Reason>;
@@ -34,7 +34,7 @@ pub unsafe fn after_making(code: c_int, making: Making, parent: Handle, new: Poi
 /// Gives the host what `take` leaves, counts the call, and returns its code. A request's handle is stored at `out`.
 #[inline(always)]
 pub unsafe fn account(
-    host: &Host,
+    host: &'static Host,
     call: &Call,
     (form, out): (Form, Pointer),
     on_host: &dyn Fn() -> c_int,
@@ -47,7 +47,8 @@ pub unsafe fn account(
     };
     let (outcome, result) = match taken {
         Ok((transport, result)) => (Outcome::Handled(transport), result),
-        Err(why) => (Outcome::Passed(why), Ok(on_host())),
+        // SAFETY: the program's promises.
+        Err(why) => (Outcome::Passed(why), Ok(unsafe { repack::run(host, &Call { ..*call }, (form, out), on_host) })),
     };
     if let Some(start) = start {
         // SAFETY: the program's promises.
@@ -118,14 +119,17 @@ pub unsafe fn run(call: &Call, on_host: &dyn Fn() -> c_int) -> c_int {
 
 #[inline(never)]
 unsafe fn run_anyhow(host: &'static Host, call: &Call, on_host: &dyn Fn() -> c_int) -> Result<c_int> {
+    let blocking = (Form::Blocking, std::ptr::null_mut());
     // SAFETY: as for `run`.
     unsafe {
-        account(host, call, (Form::Blocking, std::ptr::null_mut()), on_host, || {
+        account(host, call, blocking, on_host, || {
             let (Attached { place, state, transport, .. }, rooms) = (comms::find(host, call.comm)?, &mut rooms());
             let plan = Plan::new(host, call, place, rooms)?;
             match SETUP.mode {
                 Mode::Profile => Err(Reason::Profile),
-                Mode::Verify => Ok((*transport, verify::run(host, plan, state, on_host))),
+                Mode::Verify => {
+                    Ok((*transport, verify::run(host, plan, state, &|| repack::run(host, call, blocking, on_host))))
+                }
                 _ => Ok((*transport, plan.run(host, state).map(|()| 0))),
             }
         })

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::transmute;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::{loaded, say};
 
@@ -100,14 +101,15 @@ macro_rules! functions {
 }
 
 functions! {
-    Initialized(&mut c_int);
-    Finalized(&mut c_int);
     Comm_rank(Handle, &mut c_int);
     Comm_size(Handle, &mut c_int);
     Comm_test_inter(Handle, &mut c_int);
     Comm_call_errhandler(Handle, c_int);
     Comm_create_keyval(CopyAttribute, DeleteAttribute, &mut c_int, Pointer);
-    Comm_get_attr(Handle, c_int, &mut Pointer, &mut c_int);
+    Comm_group(Handle, Pointer);
+    Group_union(Handle, Handle, Pointer);
+    Group_size(Handle, &mut c_int);
+    Group_free(Pointer);
     Comm_set_attr(Handle, c_int, Pointer);
     Type_create_keyval(CopyAttribute, DeleteAttribute, &mut c_int, Pointer);
     Type_get_attr(Handle, c_int, &mut Pointer, &mut c_int);
@@ -131,6 +133,7 @@ functions! {
     Recv_init(Pointer, c_int, Handle, c_int, c_int, Handle, Pointer);
     Irecv(Pointer, c_int, Handle, c_int, c_int, Handle, Pointer);
     Request_free(Pointer);
+    Request_get_status(Handle, &mut c_int, Pointer);
     Start(Pointer);
     Testany(c_int, Pointer, *mut c_int, *mut c_int, Pointer);
     Testsome(c_int, Pointer, *mut c_int, *mut c_int, Pointer);
@@ -155,6 +158,7 @@ pub struct Host {
     pub in_place: usize,
     pub comm_null: Handle,
     pub comm_self: Handle,
+    pub comm_world: Handle,
     pub type_null: Handle,
     pub request_null: Handle,
     pub no_status: usize,
@@ -214,23 +218,25 @@ pub extern "C" fn copy_nothing(
 }
 
 impl Host {
-    /// `None` under the wrong MPI, and outside the time from initialising to finalising.
+    /// `None` under the wrong MPI, and outside the time from `MPI_Init` to `MPI_Finalize`.
     #[inline]
     pub fn get() -> Option<&'static Self> {
-        let host = HOST.get_or_init(Self::find).as_ref()?;
-        (IS_RUNNING.load(Relaxed) || host.has_started()).then_some(host)
+        IS_RUNNING.load(Acquire).then(Self::found)?
     }
 
-    #[cold]
-    fn has_started(&self) -> bool {
-        // SAFETY: both may be called at any time.
-        let states = unsafe { [ask(|flag| (self.mpi.Initialized)(flag)), ask(|flag| (self.mpi.Finalized)(flag))] };
-        IS_RUNNING.store(states == [Some(1), Some(0)], Relaxed);
-        IS_RUNNING.load(Relaxed)
+    /// The same, after that time too.
+    #[inline]
+    pub fn found() -> Option<&'static Self> {
+        HOST.get()?.as_ref()
     }
 
-    pub fn finalise() {
-        IS_RUNNING.store(false, Relaxed);
+    /// Returns it, the first time.
+    pub fn start() -> Option<&'static Self> {
+        HOST.get_or_init(Self::find).as_ref().filter(|_| !IS_RUNNING.swap(true, Release))
+    }
+
+    pub fn stop(&self) {
+        IS_RUNNING.store(false, Release);
     }
 
     fn find() -> Option<Self> {
@@ -241,12 +247,24 @@ impl Host {
         let (mpi, mut constants) = (is_the_one_built_for().then(Functions::find)??, Constants::new());
         // SAFETY: it only hands the table to `take`.
         unsafe { zcoll_host_constants(take, (&raw mut constants).cast()) };
-        let [comm_null, comm_self, type_null, request_null, byte] =
-            ["COMM_NULL", "COMM_SELF", "DATATYPE_NULL", "REQUEST_NULL", "BYTE"]
+        let [comm_null, comm_self, comm_world, type_null, request_null, byte] =
+            ["COMM_NULL", "COMM_SELF", "COMM_WORLD", "DATATYPE_NULL", "REQUEST_NULL", "BYTE"]
                 .map(|name| clean(constants[name] as Handle));
         let [in_place, no_status] = ["IN_PLACE", "STATUS_IGNORE"].map(|name| constants[name] as usize);
         let nobody = constants["PROC_NULL"] as c_int;
-        Some(Self { mpi, constants, in_place, comm_null, comm_self, type_null, request_null, no_status, byte, nobody })
+        Some(Self {
+            mpi,
+            constants,
+            in_place,
+            comm_null,
+            comm_self,
+            comm_world,
+            type_null,
+            request_null,
+            no_status,
+            byte,
+            nobody,
+        })
     }
 
     /// The constant `MPI_name`, which every MPI has.

@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use zcoll::{Datatype, Distribution, Order, Primitive};
 
 use crate::host::{Handle, Host, ask, handle_at};
-use crate::types::{Flavour, Type};
+use crate::types::{Flavour, Type, while_freeing};
 
 /// Far past what zcoll takes. It keeps the recursion within a thread's stack.
 const DEEPEST: usize = 2 * Datatype::MAX_DEPTH;
@@ -56,6 +56,16 @@ impl Class {
         };
         members.iter().copied().find(|primitive| primitive.size() == size)
     }
+}
+
+/// A predefined type of the host's that is this primitive.
+pub fn named(host: &Host, primitive: Primitive) -> Option<Handle> {
+    let all = NAMED.iter().flat_map(|(class, names)| names.split(' ').map(move |name| (*class, name)));
+    all.chain([(Class::Just(Primitive::Byte), "BYTE")]).find_map(|(class, name)| {
+        // SAFETY: a predefined handle is valid if it is not null.
+        let of = unsafe { Type::find(host, host.handle(name)) }?;
+        (class.of_size(of.size) == Some(primitive)).then_some(of.handle)
+    })
 }
 
 /// The combiner, and how many integers, addresses, large counts and types it has.
@@ -149,7 +159,7 @@ unsafe fn contents(
                 .filter(|_| depth < DEEPEST)
                 .and_then(|child| child.imported(host, flavour, depth + 1).cloned());
             if is_predefined(host, child) == Some(false) {
-                (host.mpi.Type_free)((&raw mut child).cast());
+                while_freeing(|| (host.mpi.Type_free)((&raw mut child).cast()));
             }
             imported
         };

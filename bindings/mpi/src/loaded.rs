@@ -1,11 +1,8 @@
-//! The libraries in this process: where the host's symbols are, and whether a GPU runtime is among them.
+//! The libraries in this process: where the host's symbols are, and whose some code is.
 
 use std::ffi::{CStr, CString, c_int, c_void};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 const HOSTS: [&str; 3] = ["libmpi.so", "libmpich.so", "libmpi_abi.so"];
-const GPU_RUNTIMES: [&str; 6] = ["libcuda.", "libcudart", "libamdhip", "libhsa-runtime", "libze_loader", "libsycl"];
 
 /// Shows `visit` each library until it returns `true`, and returns whether it did.
 #[inline]
@@ -28,42 +25,33 @@ pub fn find(starts: &[&str]) -> Option<CString> {
     any(|library| {
         // SAFETY: the loader gives a string.
         let path = unsafe { CStr::from_ptr(library.dlpi_name) };
-        let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        found = starts.iter().any(|start| file.starts_with(start.as_bytes())).then(|| path.to_owned());
+        found = is_named(path, starts).then(|| path.to_owned());
         found.is_some()
     });
     found
 }
 
-static FOUND: AtomicBool = AtomicBool::new(false);
-
-/// Whether a buffer could be in a GPU's memory. Asking the loader takes a lock, so it is done once in a tick of the
-/// coarse clock: at most 10 ms, which is less than a runtime takes to start and hand out memory.
-#[inline]
-pub fn may_have_gpu_memory() -> bool {
-    static ASKED: AtomicU64 = AtomicU64::new(0);
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: it writes the time that it is given.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
-    let tick = (now.tv_sec as u64) << 32 | now.tv_nsec as u64;
-    if ASKED.load(Acquire) != tick {
-        has_gpu_runtime();
-        ASKED.store(tick, Release);
-    }
-    FOUND.load(Relaxed)
+fn is_named(path: &CStr, starts: &[&str]) -> bool {
+    let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    starts.iter().any(|start| file.starts_with(start.as_bytes()))
 }
 
-/// The names are read again only when a library has been loaded.
-#[cold]
-pub fn has_gpu_runtime() -> bool {
-    static LOADS: AtomicU64 = AtomicU64::new(0);
+/// How many libraries have been loaded so far.
+pub fn count() -> u64 {
     let mut loads = 0;
     any(|first| std::mem::replace(&mut loads, first.dlpi_adds) == 0);
-    if LOADS.load(Acquire) != loads {
-        FOUND.fetch_or(find(&GPU_RUNTIMES).is_some(), Relaxed);
-        LOADS.store(loads, Release);
+    loads
+}
+
+/// Whether an address is in such a library, and in none of the functions that it exports.
+pub fn is_unnamed_code_of(address: *const c_void, starts: &[&str]) -> bool {
+    // SAFETY: zeros are a valid record, which `dladdr` fills with a string if it succeeds.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(address, &mut found) != 0
+            && found.dli_sname.is_null()
+            && is_named(CStr::from_ptr(found.dli_fname), starts)
     }
-    FOUND.load(Relaxed)
 }
 
 /// Looks in `scope`, and then in the host itself, which Python loads out of the global scope.

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use zcoll::Settings;
+use zcoll::{Settings, Transport};
 
 use crate::call::{Form, Kind};
 use crate::say;
@@ -34,7 +34,7 @@ pub static SETUP: LazyLock<Setup> = LazyLock::new(|| {
             kinds,
             keeps_stats: all.stats() || matches!(mode, Mode::Profile | Mode::Verify),
             has_progress: all.progress(),
-            settings: Some(all.without_tcp()),
+            settings: Some(if all.transport() == Transport::Tcp { all } else { all.without_tcp() }),
         },
         Err(_) => Setup { mode: Mode::On, kinds: !0, keeps_stats: false, has_progress: true, settings: None },
     }

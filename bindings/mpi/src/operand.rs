@@ -126,6 +126,16 @@ impl<'a> Operand<'a> {
         self.blocks().iter().map(Block::len).sum()
     }
 
+    /// Whether it has data, but no buffer.
+    #[inline(always)]
+    pub fn is_missing(&self) -> bool {
+        self.base.is_null()
+            && match self.blocks {
+                Blocks::One(block) => block.count > 0 && !block.is_at_an_address(),
+                Blocks::Each(blocks) => !blocks.iter().all(Block::is_at_an_address),
+            }
+    }
+
     /// One rank's part of `size`.
     #[inline(always)]
     pub fn part(self, rank: usize, size: usize) -> Self {

@@ -8,7 +8,7 @@ use crate::call::{Form, Kind};
 use crate::host::{Handle, Host, Pointer, clean};
 use crate::mode::{Mode, SETUP};
 use crate::stats::{self, Outcome, Reason, Row};
-use crate::{Inside, loaded};
+use crate::{Inside, gpu};
 
 /// A buffer, a count and a type.
 type Typed = (Pointer, i64, Handle);
@@ -53,7 +53,7 @@ unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
     SETUP.admits(kind)?;
     match () {
         _ if SETUP.settings.is_none() => return Err(Reason::Settings),
-        _ if loaded::may_have_gpu_memory() => return Err(Reason::Gpu),
+        _ if gpu::may_have_memory() => return Err(Reason::Gpu),
         _ if SETUP.mode == Mode::Profile => return Err(Reason::Profile),
         _ => {}
     }
@@ -61,7 +61,7 @@ unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
     let (block, start) = (unsafe { Block::new(host, typed.1, typed.2) }.ok_or(Reason::Arguments)?, (*position).into());
     let is_valid = |&end: &i64| start >= 0 && end <= packed.1 && block.of.is_some() && !packed.0.is_null();
     let end = start.checked_add_unsigned(block.len() as u64).filter(is_valid).and_then(|end| N::try_from(end).ok());
-    let end = end.ok_or(Reason::Arguments)?;
+    let end = end.filter(|_| !typed.0.is_null() || block.is_at_an_address()).ok_or(Reason::Arguments)?;
     // SAFETY: the stream fits its buffer.
     unsafe { block.convert(host, typed.0, packed.0.byte_add(start as usize), kind == Kind::Pack) }
         .ok_or(Reason::Layout)?;

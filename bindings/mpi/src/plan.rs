@@ -7,12 +7,12 @@ use crate::call::Kind::{self, *};
 use crate::comms::{Place, State};
 use crate::copies::Copies;
 use crate::host::Host;
-use crate::loaded;
 use crate::operand::{Described, Operand, Room};
 use crate::ops::Reduction;
 use crate::parts::RecentParts;
 use crate::stats::Reason;
 use crate::types::Flavour;
+use crate::{gpu, sections};
 
 #[derive(Clone, Copy)]
 pub struct Plan<'a> {
@@ -39,9 +39,17 @@ impl<'a> Plan<'a> {
         // SAFETY: the handles are valid if they are not null.
         unsafe {
             let mut plan = Self::without_op(host, call, place, rooms)?;
+            if plan.output.is_missing() || plan.input.is_some_and(|input| input.is_missing()) {
+                return Err(Reason::Arguments);
+            }
             if let Some(op) = call.op {
                 let of = plan.input.unwrap_or(plan.output).blocks()[0].of.ok_or(Reason::Arguments)?;
-                plan.reduction = Some(Reduction::new(host, op, of).ok_or(Reason::Op)?);
+                let reduction = Reduction::new(host, op, of).ok_or(Reason::Op)?;
+                let buffers = if call.send.0.addr() == host.in_place { 1 } else { 2 };
+                if !of.is_predefined && reduction.primitive().is_some() && sections::is_doubtful(host, of, buffers) {
+                    return Err(Reason::Section);
+                }
+                plan.reduction = Some(reduction);
             }
             Ok(plan)
         }
@@ -171,7 +179,7 @@ impl<'a> Plan<'a> {
         [inputs, outputs]: &'b mut [RecentParts; 2],
     ) -> Option<(Option<Described<'b>>, Described<'b>)> {
         // A runtime that was loaded after the ranks agreed is this rank's secret, so it goes on, and lets the host pack.
-        if self.kind != Barrier && loaded::may_have_gpu_memory() {
+        if self.kind != Barrier && gpu::may_have_memory() {
             return None;
         }
         let flavour = self.reduction.and_then(Reduction::primitive).map_or(Flavour::Bytes, |_| Flavour::Primitives);

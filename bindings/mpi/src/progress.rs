@@ -25,8 +25,8 @@ unsafe fn test(host: &Host, request: Pointer) {
 }
 
 /// The idle hook.
-pub fn turn(host: &Host) -> Idle {
-    if let Some((place, exists)) = REQUEST.try_lock().as_deref_mut() {
+pub fn turn() -> Idle {
+    if let (Some(host), Some((place, exists))) = (Host::get(), REQUEST.try_lock().as_deref_mut()) {
         let request = std::ptr::from_mut(place).cast();
         // SAFETY: this thread is within an MPI call, and has the request to itself.
         unsafe {

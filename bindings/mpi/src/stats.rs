@@ -22,6 +22,7 @@ pub enum Reason {
     NotListed,
     Profile,
     Intercommunicator,
+    Foreign,
     Gpu,
     Settings,
     NoVerbs,
@@ -32,6 +33,7 @@ pub enum Reason {
     Verify,
     Op,
     Layout,
+    Section,
     Arguments,
 }
 
@@ -159,7 +161,8 @@ impl Reason {
             Self::NotListed => "ZCOLL_MPI does not list it",
             Self::Profile => "zcoll could take it",
             Self::Intercommunicator => "an intercommunicator",
-            Self::Gpu => "a GPU runtime is loaded",
+            Self::Foreign => "the communicator is of a session, or reaches another launch",
+            Self::Gpu => "a buffer could be on a GPU",
             Self::Settings => "the ranks' settings are bad or differ",
             Self::NoVerbs => "the nodes have no RC verbs between them",
             Self::NoStart => "zcoll could not start",
@@ -169,6 +172,7 @@ impl Reason {
             Self::Verify => "only blocking calls are verified",
             Self::Op => "zcoll lacks this op on this type",
             Self::Layout => "the type cannot be imported",
+            Self::Section => "mpi_f08 may have described an array section wrongly",
             Self::Arguments => "an argument is not valid",
         }
     }

@@ -1,6 +1,6 @@
 //! What is known of each of the host's datatypes. It is worked out once, and kept in an attribute.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -26,6 +26,7 @@ pub struct Type {
     pub handle: Handle,
     /// Unlike the handle, it is never used again.
     pub serial: u64,
+    pub is_predefined: bool,
     pub size: usize,
     pub lb: isize,
     pub extent: isize,
@@ -45,6 +46,20 @@ type Recent = Cell<(Handle, u64, *const Type)>;
 
 thread_local! {
     static LAST: [Recent; RECENT] = const { [const { Cell::new((0, u64::MAX, std::ptr::null())) }; RECENT] };
+    static IS_FREEING: Cell<bool> = const { Cell::new(false) };
+    /// The types that callbacks have used meanwhile.
+    #[allow(clippy::vec_box, reason = "they are lent out, and must not move")]
+    static PASSING: RefCell<Vec<Box<Type>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Frees a type. The program's callbacks may use it meanwhile, when its attributes can be neither read nor set.
+pub fn while_freeing(on_host: impl FnOnce() -> c_int) -> c_int {
+    let (was_freeing, code) = (IS_FREEING.replace(true), on_host());
+    IS_FREEING.set(was_freeing);
+    if PASSING.try_with(|passing| !was_freeing && !passing.take().is_empty()) == Ok(true) {
+        FREED.fetch_add(1, Relaxed);
+    }
+    code
 }
 
 /// A handle of this library's own, which is freed with it, and any type that is lent out under it.
@@ -62,7 +77,7 @@ impl Type {
     pub unsafe fn held(&'static self, host: &'static Host, held: &mut Vec<Held>) -> Result<&'static Self> {
         // SAFETY: the handle is still valid, and the caller keeps the copy.
         let mut copy = || unsafe {
-            if import::is_predefined(host, self.handle)? {
+            if self.is_predefined {
                 return Some(self);
             }
             held.push(Held(host, make(|new| (host.mpi.Type_dup)(self.handle, new))?, None));
@@ -113,6 +128,11 @@ impl Type {
                 predefined.insert(handle, found);
                 return Some(found);
             }
+            if IS_FREEING.get() {
+                let passing = Self::measure(host, handle)?;
+                let found = &*std::ptr::from_ref(&*passing);
+                return PASSING.try_with(|all| all.borrow_mut().push(passing)).ok().map(|()| found);
+            }
             let key =
                 (*KEY.get_or_init(|| ask(|key| (mpi.Type_create_keyval)(copy_nothing, delete, key, null_mut()))))?;
             if ask(|found| (mpi.Type_get_attr)(handle, key, &mut stored, found))? == 0 {
@@ -127,15 +147,30 @@ impl Type {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let mpi = &host.mpi;
         // SAFETY: the handle is valid.
-        let (size, bounds) = unsafe {
+        let (is_predefined, size, bounds) = unsafe {
             let bounds = [mpi.Type_get_extent_x, mpi.Type_get_true_extent_x]
                 .map(|query| ask(|(low, extent): &mut (i64, i64)| query(handle, low, extent)));
-            (ask(|size| (mpi.Type_size_x)(handle, size))?, [bounds[0]?, bounds[1]?])
+            (
+                import::is_predefined(host, handle)?,
+                ask(|size| (mpi.Type_size_x)(handle, size))?,
+                [bounds[0]?, bounds[1]?],
+            )
         };
         let [(lb, extent), (true_lb, true_extent)] = bounds.map(|(low, extent)| (low as isize, extent as isize));
         let (serial, size) = (SERIAL.fetch_add(1, Relaxed), size.try_into().ok()?);
         let (imports, reducible) = Default::default();
-        Some(Box::new(Self { handle, serial, size, lb, extent, true_lb, true_extent, imports, reducible }))
+        Some(Box::new(Self {
+            handle,
+            serial,
+            is_predefined,
+            size,
+            lb,
+            extent,
+            true_lb,
+            true_extent,
+            imports,
+            reducible,
+        }))
     }
 
     /// The same type in zcoll, if it can be imported. `depth` is how many imports are under way above this one.

@@ -169,6 +169,14 @@ static void errors(int mismatch) {
     EXPECT(MPI_Bcast(values, 1, MPI_INT, size, comm) != MPI_SUCCESS);
     EXPECT(MPI_Bcast(values, -1, MPI_INT, 0, comm) != MPI_SUCCESS);
     EXPECT(MPI_Allreduce(MPI_IN_PLACE, values, 1, MPI_FLOAT, MPI_BAND, comm) != MPI_SUCCESS);
+#ifndef OPEN_MPI
+    int classes[3];
+    MPI_Error_class(MPI_Allreduce(NULL, values, 1, MPI_INT, MPI_SUM, comm), &classes[0]);
+    MPI_Error_class(MPI_Bcast(NULL, 1, MPI_INT, 0, comm), &classes[1]);
+    MPI_Error_class(MPI_Allgatherv(values, 1, MPI_INT, NULL, (int[]){1, 1}, (int[]){1, 1 << 20}, MPI_INT, comm), &classes[2]);
+    for (int i = 0; i < 3; i++) EXPECT(classes[i] == MPI_ERR_BUFFER);
+    EXPECT(MPI_Pack(NULL, 1, MPI_INT, values, 4, &(int){0}, comm) != MPI_SUCCESS);
+#endif
     // The host would hang, or return wrong numbers.
     if (mismatch) EXPECT(MPI_Allreduce(MPI_IN_PLACE, values, rank ? 4 : 3, MPI_INT, MPI_SUM, comm) != MPI_SUCCESS);
     MPI_Comm_free(&comm);

@@ -1,8 +1,8 @@
 //! Starting and ending MPI, and making communicators.
 
-use crate::comms::{self, Making};
-use crate::host::{Handle, Host, Pointer};
-use crate::{dispatch, progress, requests, roll_call, stats};
+use crate::comms::Making;
+use crate::host::{Handle, Pointer};
+use crate::{dispatch, lifetime};
 
 macro_rules! makers {
     ($($making:ident $name:ident($($argument:ident: $type:ty),*);)*) => {$(
@@ -14,6 +14,8 @@ macro_rules! makers {
 makers! {
     Duplicate Comm_dup();
     Duplicate Comm_dup_with_info(info: Handle);
+    Merged Intercomm_merge(is_high: c_int);
+    Intercommunicator Intercomm_create(leader: c_int, bridge: Handle, other: c_int, tag: c_int);
     Part Comm_split(colour: c_int, key: c_int);
     Part Comm_create(group: Handle);
     Part Comm_create_group(group: Handle, tag: c_int);
@@ -25,22 +27,13 @@ makers! {
     Near Dist_graph_create_adjacent(m: c_int, from: Pointer, a: Pointer, n: c_int, to: Pointer, b: Pointer, info: Handle, reorders: c_int);
 }
 
-export!("", Init(count: Pointer, arguments: Pointer), on_host => roll_call::after_start(on_host()));
-export!("", Init_thread(count: Pointer, arguments: Pointer, wanted: c_int, given: Pointer), on_host =>
-    roll_call::after_start(on_host()));
+export!("", Comm_idup(comm: Handle, new: Pointer, out: Pointer), on_host =>
+    dispatch::after_making(on_host(), Making::Started, comm, new));
+export!("", Comm_idup_with_info(comm: Handle, info: Handle, new: Pointer, out: Pointer), on_host =>
+    dispatch::after_making(on_host(), Making::Started, comm, new));
 
-// The program's callbacks may still make collective calls while the host finalises.
-export!("", Finalize(), on_host => {
-    let is_first = Host::get().is_some_and(comms::is_first_in_world);
-    Host::get().into_iter().for_each(|host| {
-        progress::finish(host);
-        requests::finish(host);
-    });
-    let code = on_host();
-    Host::finalise();
-    comms::leave_all();
-    if is_first {
-        stats::print();
-    }
-    code
-});
+export!("", Init(count: Pointer, arguments: Pointer), on_host => lifetime::after_start(on_host()));
+export!("", Init_thread(count: Pointer, arguments: Pointer, wanted: c_int, given: Pointer), on_host =>
+    lifetime::after_start(on_host()));
+
+export!("", Finalize(), on_host => lifetime::finalise(on_host));

@@ -32,8 +32,9 @@ macro_rules! export {
                 unsafe { host($($argument.narrowed(peers, &mut arrays)),*) }
             }
 
-            #[unsafe(export_name = concat!("MPI_", stringify!($name), $suffix))]
-            unsafe extern "C-unwind" fn plain($($argument: $type),*) -> c_int {
+            // Neither name calls the other, which a profiler in front may have taken.
+            #[inline(never)]
+            unsafe extern "C-unwind" fn body($($argument: $type),*) -> c_int {
                 // SAFETY: the program's promises.
                 let $on_host = || unsafe { HOSTS.unwrap_or(by_int_form)($($argument),*) };
                 #[allow(unused_unsafe, clippy::macro_metavars_in_unsafe, clippy::useless_conversion)]
@@ -41,10 +42,16 @@ macro_rules! export {
                 unsafe { $body }
             }
 
+            #[unsafe(export_name = concat!("MPI_", stringify!($name), $suffix))]
+            unsafe extern "C-unwind" fn plain($($argument: $type),*) -> c_int {
+                // SAFETY: the program's promises.
+                unsafe { body($($argument),*) }
+            }
+
             #[unsafe(export_name = concat!("PMPI_", stringify!($name), $suffix))]
             unsafe extern "C-unwind" fn profiled($($argument: $type),*) -> c_int {
                 // SAFETY: the program's promises.
-                unsafe { plain($($argument),*) }
+                unsafe { body($($argument),*) }
             }
         };
     };
@@ -68,3 +75,4 @@ mod collectives;
 mod communicators;
 mod messages;
 mod requests;
+mod types;

@@ -1,16 +1,15 @@
-//! Finding out, as the host starts, whether every rank has this library.
+//! Starting with `MPI_Init`, which finds out whether every rank has this library, and stopping with `MPI_Finalize`.
 //!
 //! A rank without it would make the host's collectives against ours, and both would wait for ever.
 //! Only here can that be told from a slow rank, since the hosts' `MPI_Init` brings all ranks together.
 
 use std::ffi::c_int;
 use std::ptr::without_provenance_mut;
-use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use crate::host::{Handle, Host, ask};
 use crate::mode::{Mode, SETUP};
-use crate::{Inside, comms, say};
+use crate::{Inside, comms, progress, requests, say, stats};
 
 /// Each rank adds it. Any other sum has met a non-blocking call of a rank that lacks the library.
 const ANSWER: u64 = 0x007a_636f_6c6c;
@@ -41,10 +40,8 @@ fn all_answer(host: &Host, world: Handle, size: c_int, limit: Duration) -> bool 
 
 /// Passes on the code of the host's start, unless it ends the job. One form of starting may call the other.
 pub fn after_start(code: c_int) -> c_int {
-    static CALLED: Once = Once::new();
-    let Some(host) = (code == 0).then(Host::get).flatten().filter(|_| SETUP.mode != Mode::Off) else { return code };
-    CALLED.call_once(|| {
-        let world = host.handle("COMM_WORLD");
+    if let Some(host) = (code == 0).then(Host::start).flatten().filter(|_| SETUP.mode != Mode::Off) {
+        let world = host.comm_world;
         // SAFETY: the host is running.
         let size = ask(|size| unsafe { (host.mpi.Comm_size)(world, size) }).unwrap_or(1);
         let limit = patience(size);
@@ -60,7 +57,26 @@ pub fn after_start(code: c_int) -> c_int {
             unsafe { (host.mpi.Abort)(world, 1) };
         }
         // SAFETY: every rank is here.
-        Inside::enter().into_iter().for_each(|_inside| unsafe { comms::attach_early(host, world) });
-    });
+        Inside::enter().into_iter().for_each(|_inside| unsafe { comms::start(host) });
+    }
+    code
+}
+
+/// Gives the host back its requests. Later calls go straight to it.
+pub fn stop(host: &Host) {
+    host.stop();
+    progress::finish(host);
+    requests::finish(host);
+}
+
+/// The program's callbacks may still make calls while the host finalises. So this library stops after them, or
+/// afterwards if a session keeps the host from getting that far.
+pub fn finalise(on_host: impl FnOnce() -> c_int) -> c_int {
+    let (is_first, code) = (Host::get().is_some_and(comms::is_first_in_world), on_host());
+    Host::get().into_iter().for_each(stop);
+    comms::leave_all();
+    if is_first {
+        stats::print();
+    }
     code
 }

@@ -1,0 +1,31 @@
+//! Committing and freeing datatypes.
+
+use std::ffi::c_int;
+use std::mem::transmute;
+use std::sync::LazyLock;
+
+use crate::host::{Handle, Pointer};
+use crate::narrow::give_up;
+use crate::{loaded, sections, types};
+
+export!("", Type_free(handle: Pointer), on_host => {
+    sections::forget(handle);
+    types::while_freeing(on_host)
+});
+
+/// `MPI_Type_commit`, from host.c, with the address that it returns to.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn zcoll_type_commit(handle: Pointer, caller: Pointer) -> c_int {
+    type Commit = unsafe extern "C-unwind" fn(Pointer) -> c_int;
+    static HOSTS: LazyLock<Commit> = LazyLock::new(|| {
+        let found = loaded::function("Type_commit").unwrap_or_else(|| give_up("there is no MPI_Type_commit"));
+        // SAFETY: this is its signature.
+        unsafe { transmute::<Pointer, Commit>(found) }
+    });
+    // SAFETY: the program's promises, and a type that has been committed is valid.
+    unsafe {
+        let code = HOSTS(handle);
+        (code == 0).then(|| sections::note(handle, caller));
+        code
+    }
+}
