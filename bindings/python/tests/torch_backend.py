@@ -142,6 +142,94 @@ class Calls(unittest.TestCase):
         assert_close(whole, every(2).ravel())
 
 
+class AsOnGloo(unittest.TestCase):
+    def test_outputs_that_share_memory(self) -> None:
+        ones, room = torch.ones(4), torch.zeros(2)
+        dist.group.WORLD.allreduce_coalesced([ones, ones, ones[1:3]]).wait()
+        dist.all_gather([room] * size, torch.full((2,), rank + 1.0))
+        self.assertEqual((ones.tolist(), room.tolist()), ([size] * 4, [size] * 2))
+
+    def test_several_tensors_from_each_rank(self) -> None:
+        tensors = [torch.ones(1), torch.full((1,), 3.0)]
+        dist.group.WORLD.allreduce(tensors).wait()
+        tensors[0] += rank
+        self.assertEqual(tensors[1].item(), 4 * size)
+        dist.group.WORLD.broadcast(tensors).wait()
+        self.assertEqual([each.item() for each in tensors], [4 * size] * 2)
+
+    def test_bytes_arrive_as_any_dtype(self) -> None:
+        room, ones = torch.zeros(1, dtype=torch.int64), torch.ones(2)
+        sending = dist.isend(ones, right)
+        dist.recv(room, left)
+        sending.wait()
+        dist.broadcast(ones if rank == 0 else room, 0)
+        assert_close(room.view(torch.float32), ones)
+
+    def test_premultiplied_sums_and_large_means(self) -> None:
+        whole, share, large = torch.ones(size), torch.zeros(1), torch.full((1,), 30000, dtype=torch.half)
+        dist.reduce_scatter_single(share, whole, Op.PREMUL_SUM(0.5))
+        dist.all_reduce(whole, Op.PREMUL_SUM(torch.tensor([rank * 1.0])))
+        dist.all_reduce(large, Op.AVG)
+        self.assertEqual((share.item(), whole[0].item(), large.item()), (size / 2, sum(range(size)), 30000))
+
+    def test_a_start_waits_for_nobody_and_a_barrier_for_all_that_came_before(self) -> None:
+        sparse, dense, whole = torch.eye(2).to_sparse(), torch.ones(1), torch.tensor([2 * rank])
+        if rank == 1:
+            dist.recv(torch.zeros(1), 0)
+        dist.all_reduce(whole, Op.AVG, async_op=True)
+        dist.all_reduce(sparse, async_op=True)
+        future = dist.all_reduce(dense, async_op=True).get_future()
+        if rank == 0:
+            dist.send(torch.zeros(1), 1)
+        dist.barrier()
+        assert_close(sparse.to_dense(), size * torch.eye(2))
+        self.assertEqual((whole.item(), future.wait()[0].item()), (size - 1, size))
+
+    def test_a_wait_that_runs_out_can_be_repeated(self) -> None:
+        ones, room = torch.ones(1), torch.zeros(1)
+        if rank == 1:
+            dist.recv(room, 0)
+            dist.send(ones + 6, 0)
+        works = [dist.all_reduce(ones, async_op=True)] + ([dist.irecv(room, 1)] if rank == 0 else [])
+        if rank == 0:
+            for work in works:
+                self.assertRaisesRegex(RuntimeError, "timed out", work.wait, timedelta(seconds=0.1))
+            dist.send(torch.zeros(1), 1)
+        self.assertTrue(all(work.wait() for work in works))
+        self.assertEqual((ones.item(), room.item()), (size, 7 * (rank == 0)))
+
+    def test_a_calls_timeout_replaces_the_groups(self) -> None:
+        group, options, ones = dist.new_group(), dist.AllreduceOptions(), torch.ones(1)
+        group.set_timeout(timedelta(seconds=0.2))
+        options.timeout = timedelta(seconds=60)
+        for call in (
+            lambda: group.allreduce([ones], options).wait(),
+            lambda: dist.barrier(group, timeout=options.timeout),
+        ):
+            time.sleep(1.5 * (rank == 1))
+            call()
+        self.assertEqual(ones.item(), size)
+        group.set_timeout(timedelta(seconds=600))
+        options.timeout = timedelta(seconds=0.2)
+        if rank == 0:
+            self.assertRaisesRegex(RuntimeError, "has waited 200ms", group.allreduce([ones], options).wait)
+        dist.barrier()
+
+    def test_destroying_a_group_finishes_its_work(self) -> None:
+        group, data = dist.new_group(), torch.full((1 << 22,), float(rank))
+        time.sleep(0.3 * (rank > 0))
+        dist.broadcast(data, 0, group, async_op=rank == 0)
+        dist.destroy_process_group(group)
+        data += 1
+        self.assertEqual(data.sum().item(), len(data))
+
+    def test_split_group(self) -> None:
+        group, ranks = dist.split_group(None, [[size - 1, 0]]), [torch.zeros(1), torch.zeros(1)]
+        if rank in (0, size - 1):
+            dist.all_gather(ranks, torch.tensor([rank * 1.0]), group)
+            self.assertEqual([each.item() for each in ranks], [size - 1, 0])
+
+
 class Failures(unittest.TestCase):
     def tearDown(self) -> None:
         dist.barrier()

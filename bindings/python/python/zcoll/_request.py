@@ -58,6 +58,11 @@ class Request:
         """Whether `wait` would return, or raise, at once."""
         return self._advance(lambda task: task.wait(0))
 
+    @property
+    def is_running(self) -> bool:
+        """Whether it has been started, and no thread has yet seen it finish. Unlike `test`, it does none of the work."""
+        return bool(self._pending)
+
     def future(self) -> "Future[Any]":
         """A future of `concurrent.futures`, which is completed in the background. Cancelling it leaves the call."""
         future: Future[Any] = Future()

@@ -1,11 +1,15 @@
 """PyTorch's calls on a process group. The methods have the names and arguments that PyTorch gives them."""
 
+import atexit
+import os
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._arrays import cut
-from .._call import Call, Received
+from .._call import Call
 from .._request import Request
 from .._zcoll import Core, Error
+from ._order import Order
 from ._store import Meeting
 from ._tensors import TensorCall
-from ._work import Work, failure, seconds
+from ._work import Message, Work, failure, seconds
 
 # PyTorch's tags are signed, so a program has none of these.
 _BARRIER_TAG = 1 << 31
@@ -33,8 +38,26 @@ def _only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-def _as_received(received: Received) -> Received:
-    return received
+def _settle(requests: list[Request]) -> None:
+    for request in requests:
+        with suppress(Error, ValueError):
+            request.wait()
+
+
+def _spread(source: Tensor, tensors: list[Tensor]) -> None:
+    with torch.inference_mode():
+        for tensor in tensors:
+            tensor.copy_(source)
+
+
+@atexit.register
+def _finish_all() -> None:
+    """A script need not destroy its groups. One that ends in an exception is waited for no longer."""
+    for backend in [] if hasattr(sys, "last_value") else list(_backends):
+        backend.shutdown()
+
+
+os.register_at_fork(after_in_child=_backends.clear)
 
 
 class Backend(_Base):  # type: ignore[misc]
@@ -46,14 +69,12 @@ class Backend(_Base):  # type: ignore[misc]
         largest = max((backend._core for backend in _backends), key=lambda core: core.size, default=None)
         try:
             self._core: Core = Core.from_allgather(rank, size, Meeting(store, rank, size, timeout).allgather, largest)
-            self._core.set_timeout(timeout.total_seconds())
+            self._order = Order(self._core, timeout.total_seconds())
             self._messages: Core = self._core.dup()
         except Error as error:
             raise failure(error) from error
-        # A receive may be posted long before its message, so its time runs only while the program waits.
         self._messages.set_timeout(None)
-        self._locks = {self._core: threading.RLock(), self._messages: threading.RLock()}
-        self._options, self._limit = _Base.Options("zcoll", timeout), timeout.total_seconds()
+        self._in_messages, self._options = threading.RLock(), _Base.Options("zcoll", timeout)
         _backends.add(self)
 
     @classmethod
@@ -67,46 +88,55 @@ class Backend(_Base):  # type: ignore[misc]
     def options(self) -> Any:
         return self._options
 
+    @property
+    def supports_splitting(self) -> bool:
+        return True
+
+    def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend | None":
+        own = self._core.rank
+        return Backend(store, ranks.index(own), len(ranks), opts._timeout) if own in ranks else None
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """A rank that stays out of a new group has no part in making it."""
+
     def set_timeout(self, timeout: timedelta) -> None:
-        with self._locks[self._core]:
-            self._core.set_timeout(timeout.total_seconds())
-        self._options._timeout, self._limit = timeout, timeout.total_seconds()
+        self._order.set_limit(timeout.total_seconds())
+        self._options._timeout = timeout
 
     def _set_sequence_number_for_group(self) -> None:
-        """PyTorch numbers calls to find mismatches, which zcoll finds by itself."""
+        """Every rank counts from 0."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._order.count
 
     def abort(self, reason: str = "the process group was aborted") -> None:
-        for core in self._locks:
+        for core in (self._core, self._messages):
             # One that is closed has no calls to end.
             with suppress(ValueError):
                 core.abort(reason)
 
     def shutdown(self) -> None:
+        self._order.finish()
         _backends.discard(self)
 
-    def _call(self) -> TensorCall:
-        return TensorCall(self._core, False)
-
-    def _start(self, call: Call, tensors: list[Tensor], limit: float | None = None) -> Work:
-        call.result = _as_received
-        try:
-            with self._locks[call.core]:
-                return Work(Request(call).start(), tensors, limit, self.abort)
-        except Error as error:
-            raise failure(error) from error
+    def _call(self, outputs: Sequence[Tensor] = ()) -> TensorCall:
+        call = TensorCall(self._core)
+        if len(outputs) > 1:
+            call.will_write(outputs)
+        return call
 
     def _run(self, call: Call, tensors: list[Tensor], opts: Any) -> Work | None:
-        if opts.asyncOp:
-            return self._start(call, tensors)
         try:
-            with self._locks[call.core]:
-                for part in call.parts:
-                    call.core.run(part)
-            for step in call.after:
-                step()
+            if not opts.asyncOp:
+                self._order.run(call, seconds(opts.timeout))
+                return None
+            request = self._order.start(call, seconds(opts.timeout))
         except Error as error:
             raise failure(error) from error
-        return None
+        if call.after:
+            # The result gets into the program's tensors whether or not it waits.
+            request.when_done(lambda: None)
+        return Work(request, tensors)
 
     def _move(self, kind: str, input: Any, output: Any, opts: Any, root: int = 0) -> Work | None:
         call = self._call()
@@ -114,7 +144,7 @@ class Backend(_Base):  # type: ignore[misc]
         return self._run(call, output if isinstance(output, list) else [input if output is None else output], opts)
 
     def _reduce(self, kind: str, inputs: Sequence[Any], outputs: list[Tensor], opts: Any) -> Work | None:
-        call = self._call()
+        call = self._call(outputs)
         for input, output in zip(inputs, outputs, strict=True):
             call.reduction(kind, input, output, opts.reduceOp)
         return self._run(call, outputs, opts)
@@ -125,44 +155,56 @@ class Backend(_Base):  # type: ignore[misc]
     def barrier(self, opts: Any) -> Work | None:
         call = self._call()
         call.add("barrier", None, None)
-        return self._start(call, [], seconds(opts.timeout))
+        if earlier := self._order.running():
+            call.after.append(partial(_settle, earlier))
+        return self._run(call, [], opts)
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        root = opts.rootRank
-        input, output = (_only(tensors), None) if root == self._core.rank else (None, _only(tensors))
-        return self._move("bcast", input, output, opts, root)
+        call, tensor = self._call(), tensors[opts.rootTensor]
+        input, output = (tensor, None) if self._is_root(opts) else (None, tensor)
+        call.move("bcast", input, output, opts.rootRank)
+        if len(tensors) > 1:
+            call.after.append(partial(_spread, tensor, tensors))
+        return self._run(call, tensors, opts)
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        tensor, call = _only(tensors), self._call()
-        if tensor.is_sparse:
+        if tensors[0].is_sparse:
             return self.allreduce_sparse(tensors, opts)
-        call.reduction("allreduce", None, tensor, opts.reduceOp)
+        call = self._call()
+        if len(tensors) > 1 and opts.reduceOp == dist.ReduceOp.SUM:
+            call.reduction("allreduce", sum(tensors[1:], tensors[0]), tensors[0], opts.reduceOp)
+            call.after.append(partial(_spread, tensors[0], tensors))
+        else:
+            call.reduction("allreduce", None, _only(tensors), opts.reduceOp)
         return self._run(call, tensors, opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work | None:
         return self._reduce("allreduce", [None] * len(tensors), tensors, opts)
 
-    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        """Gathers every rank's entries, and adds them. It waits for the other ranks, to learn how many there are."""
+    def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
         if opts.reduceOp != dist.ReduceOp.SUM:
             raise ValueError("zcoll only sums sparse tensors; use ReduceOp.SUM, or call to_dense()")
-        tensor, call = _only(tensors).detach().coalesce(), self._call()
+        own = sum(tensors[1:], tensors[0]).detach().coalesce()
+        work = Work(self._order.queue(self._sum_sparse(own, tensors), seconds(opts.timeout)), tensors)
+        if not opts.asyncOp:
+            work.wait()
+        return work
+
+    def _sum_sparse(self, tensor: Tensor, outputs: list[Tensor]) -> Iterator[Call]:
+        """Learns how many entries each rank has, gathers them, and adds them."""
         own, lens = (tensor.indices().T, tensor.values()), torch.empty(self._core.size, dtype=torch.int64)
+        call = self._call()
         call.move("allgather", torch.tensor([len(own[1])]), lens)
-        self._start(call, []).wait()
+        yield call
         call, counts = self._call(), lens.tolist()
         indices, values = (part.new_empty(sum(counts), *part.shape[1:]) for part in own)
         for part, whole in zip(own, (indices, values), strict=True):
             call.move("allgatherv", part, cut(whole, counts))
-
-        def add_up() -> None:
-            with torch.no_grad():
-                tensors[0].copy_(
-                    torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=True).coalesce()
-                )
-
-        call.after.append(add_up)
-        return self._run(call, tensors, opts)
+        yield call
+        total = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=True).coalesce()
+        with torch.no_grad():
+            for output in outputs:
+                output.copy_(total)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
         input, output = (None, _only(tensors)) if self._is_root(opts) else (_only(tensors), None)
@@ -177,16 +219,17 @@ class Backend(_Base):  # type: ignore[misc]
         return self._move("allgather", input, output, opts)
 
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
-        call = self._call()
+        call = self._call(outputs)
         for input, output in zip(inputs, outputs, strict=True):
             call.move("allgather", input, output)
         return self._run(call, outputs, opts)
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work | None:
-        call = self._call()
+        every = [room for rooms in outputs for room in rooms]
+        call = self._call(every)
         for input, rooms in zip(inputs, zip(*outputs, strict=True), strict=True):
             call.move("allgatherv", input, list(rooms))
-        return self._run(call, [room for rooms in outputs for room in rooms], opts)
+        return self._run(call, every, opts)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work | None:
         return self._move(
@@ -222,15 +265,22 @@ class Backend(_Base):  # type: ignore[misc]
         call.add("alltoallv", parts, call.tensor(output, True).cut(size, output_splits))
         return self._run(call, [output], opts)
 
-    def send(self, tensors: list[Tensor], rank: int, tag: int) -> Work:
-        call = TensorCall(self._messages, False)
-        call.message("send", call.tensor(_only(tensors), False), rank, None, None, tag)
-        return self._start(call, tensors, self._limit)
+    def _message(self, call: Call, tensors: list[Tensor], limit: float | None) -> Message:
+        try:
+            with self._in_messages:
+                return Message(Request(call).start(), tensors, limit or self._order.limit, self.abort)
+        except Error as error:
+            raise failure(error) from error
 
-    def recv(self, tensors: list[Tensor], rank: int | None, tag: int) -> Work:
-        call = TensorCall(self._messages, False)
+    def send(self, tensors: list[Tensor], rank: int, tag: int) -> Message:
+        call = TensorCall(self._messages)
+        call.message("send", call.tensor(_only(tensors), False), rank, None, None, tag)
+        return self._message(call, tensors, None)
+
+    def recv(self, tensors: list[Tensor], rank: int | None, tag: int, limit: float | None = None) -> Message:
+        call = TensorCall(self._messages)
         call.message("recv", None, 0, call.tensor(_only(tensors), True), rank, tag)
-        return self._start(call, tensors, self._limit)
+        return self._message(call, tensors, limit)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -238,13 +288,18 @@ class Backend(_Base):  # type: ignore[misc]
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         """Rank 0 names every rank that has not come in time."""
         nothing, others = [torch.empty(0, device="cpu")], range(1, self._core.size)
+        limit = seconds(opts.timeout) or self._order.limit
         if self._core.rank > 0:
+            # Rank 0 may come late, and then has the whole time limit before it.
             self.send(nothing, 0, _BARRIER_TAG).wait()
-            self.recv(nothing, 0, _BARRIER_TAG).wait()
+            self.recv(nothing, 0, _BARRIER_TAG, limit + self._order.limit).wait()
             return
-        limit = seconds(opts.timeout) or self._limit
         deadline, arrivals = time.monotonic() + limit, [self.recv(nothing, rank, _BARRIER_TAG) for rank in others]
-        missing = [rank for rank, work in zip(others, arrivals, strict=True) if not work.succeeds_by(deadline)]
+        missing = [
+            rank
+            for rank, work in zip(others, arrivals, strict=True)
+            if not (work.ends_by(deadline) and work.is_success())
+        ]
         if missing:
             reason = f"ranks {missing} did not reach monitored_barrier within {limit} s"
             self.abort(reason)

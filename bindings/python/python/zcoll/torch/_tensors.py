@@ -1,14 +1,16 @@
 """Tensors and ReduceOps, as the library takes them."""
 
+from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._call import Call
+from .._call import Call, Received
 from .._ops import ON_BOOLS
-from .._zcoll import Element, Foreign, Op
+from .._zcoll import Core, Element, Foreign, Op
 
 _PRIMITIVES = {
     torch.bool: "bool",
@@ -22,6 +24,7 @@ _PRIMITIVES = {
 _STRIDED = torch.strided
 _OPS = {
     "SUM": "sum",
+    "PREMUL_SUM": "sum",
     "AVG": "avg",
     "PRODUCT": "prod",
     "MIN": "min",
@@ -31,20 +34,34 @@ _OPS = {
     "BXOR": "bxor",
 }
 # A ReduceOp's hash is its kind, and is much quicker to get.
-_NAMES = {hash(dist.ReduceOp(getattr(dist.ReduceOp, kind))): name for kind, name in _OPS.items()}
+_NAMES = {int(getattr(dist.ReduceOp, kind)): name for kind, name in _OPS.items()}
+_PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)  # type: ignore[call-overload]
 
 
 @cache
-def _element(dtype: torch.dtype) -> Element:
-    return Element(_PRIMITIVES.get(dtype, f"contiguous({dtype.itemsize},byte)"))
+def _element(dtype: torch.dtype, is_combined: bool) -> Element:
+    """PyTorch lets data be received as another dtype, so what is only moved goes as bytes."""
+    return Element((is_combined and _PRIMITIVES.get(dtype)) or f"contiguous({dtype.itemsize},byte)")
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _as_received(received: Received) -> Received:
+    return received
 
 
 @cache
 def _op(kind: int, dtype: torch.dtype) -> tuple[Op, torch.dtype | None, bool]:
     """The op, the dtype in which to apply it if that is another, and whether to divide afterwards."""
-    if kind not in _NAMES:
-        raise ValueError("zcoll has no ReduceOp.PREMUL_SUM; multiply the tensor first, and use ReduceOp.SUM")
     name, is_whole = _NAMES[kind], not (dtype.is_floating_point or dtype.is_complex)
+    if kind == _PREMUL_SUM and is_whole:
+        raise ValueError(f"PREMUL_SUM takes floating-point tensors, and this one is {dtype}; convert it")
     if name == "avg" and is_whole:
         return Op("sum"), torch.int64, True
     if dtype == torch.bool:
@@ -55,9 +72,19 @@ def _op(kind: int, dtype: torch.dtype) -> tuple[Op, torch.dtype | None, bool]:
 
 
 class TensorCall(Call):
-    """A call whose tensors may need a stand-in: of a type that can be combined, or with its lazy sign applied."""
+    """A call whose tensors may need a stand-in: of a type that can be combined, with its lazy sign applied,
+    or apart from the other outputs."""
 
-    __slots__ = ()
+    __slots__ = ("_is_combining", "_keeps_apart")
+
+    def __init__(self, core: Core) -> None:
+        super().__init__(core, False)
+        self.result, self._is_combining, self._keeps_apart = _as_received, False, False
+
+    def will_write(self, outputs: Sequence[Tensor]) -> None:
+        """If any two share memory, all get stand-ins, which are copied back in order."""
+        spans = sorted(_span(each) for each in outputs if each.layout is _STRIDED and each.numel())
+        self._keeps_apart |= any(later[0] < earlier[1] for earlier, later in pairwise(spans))
 
     def tensor(self, tensor: Tensor, is_written: bool, dtype: torch.dtype | None = None, divisor: int = 0) -> Foreign:
         if not tensor.is_cpu:
@@ -68,13 +95,13 @@ class TensorCall(Call):
         if tensor.layout is not _STRIDED:
             raise ValueError(f"zcoll takes a {tensor.layout} tensor only to sum it in all_reduce; call to_dense()")
         strides = tensor.stride()
-        if dtype or tensor.is_conj() or tensor.is_neg() or (is_written and 0 in strides):
+        if dtype or tensor.is_conj() or tensor.is_neg() or (is_written and (self._keeps_apart or 0 in strides)):
             tensor = self._stand_in(tensor.detach(), is_written, dtype or tensor.dtype, divisor)
             strides = tensor.stride()
         address = tensor.data_ptr()
         if not address and tensor.numel():
             raise ValueError("the tensor has no memory; give one whose storage has not been freed")
-        return Foreign(tensor, address, _element(tensor.dtype), tensor.shape, strides)
+        return Foreign(tensor, address, _element(tensor.dtype, self._is_combining), tensor.shape, strides)
 
     def _stand_in(self, tensor: Tensor, is_written: bool, dtype: torch.dtype, divisor: int) -> Tensor:
         copy = torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
@@ -94,7 +121,15 @@ class TensorCall(Call):
     ) -> None:
         model = output if output is not None else input
         assert isinstance(model, Tensor)
-        combine, dtype, divides = _op(hash(op), model.dtype)
+        self._is_combining, code = True, hash(op)
+        combine, dtype, divides = _op(code, model.dtype)
+        if code == _PREMUL_SUM:
+            factor, terms = float(op.factor), model if input is None else input
+            scaled = [
+                each.detach().to(dtype or each.dtype) * factor
+                for each in (terms if isinstance(terms, list) else [terms])
+            ]
+            input = scaled if isinstance(terms, list) else scaled[0]
         room = None if output is None else self.tensor(output, True, dtype, self.core.size * divides)
         self.add(kind, self.operand(input, False, dtype), room, combine, root)
 
@@ -107,5 +142,7 @@ class TensorCall(Call):
         self, given: Tensor | list[Tensor] | None, is_written: bool, dtype: torch.dtype | None = None
     ) -> Foreign | list[Foreign] | None:
         if isinstance(given, list):
+            if is_written:
+                self.will_write(given)
             return [self.tensor(each, is_written, dtype) for each in given]
         return None if given is None else self.tensor(given, is_written, dtype)

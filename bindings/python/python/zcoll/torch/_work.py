@@ -12,6 +12,7 @@ from torch.futures import Future
 
 from .._request import Request
 from .._zcoll import Error
+from ._order import Queued
 
 
 def failure(error: Exception) -> dist.DistBackendError:
@@ -25,33 +26,18 @@ def seconds(timeout: timedelta) -> float | None:
 
 
 class Work(dist.Work):
-    def __init__(
-        self, request: Request, tensors: list[Tensor], limit: float | None, abort: Callable[[str], None]
-    ) -> None:
+    def __init__(self, request: Request | Queued, tensors: list[Tensor]) -> None:
         super().__init__()
-        self._request, self._tensors, self._limit, self._abort = request, tensors, limit, abort
+        self._request, self._tensors = request, tensors
         self._future: Future[Any] | None = None
 
     def wait(self, timeout: timedelta = timedelta()) -> bool:
-        limit = seconds(timeout) or self._limit
         try:
-            self._request.wait(limit)
+            self._request.wait(seconds(timeout))
         except TimeoutError:
-            reason = f"a call timed out after {limit} s"
-            # The caller is about to reuse the tensors, so the call must not go on.
-            self._abort(reason)
-            with suppress(Error, TimeoutError):
-                self._request.wait(limit)
-            raise failure(Error(reason)) from None
+            raise failure(Error(f"the wait timed out after {timeout}; the call goes on, so wait again")) from None
         except Error as error:
             raise failure(error) from error
-        return True
-
-    def succeeds_by(self, deadline: float) -> bool:
-        try:
-            self._request.wait(max(deadline - time.monotonic(), 0))
-        except (TimeoutError, Error):
-            return False
         return True
 
     def is_completed(self) -> bool:
@@ -72,12 +58,6 @@ class Work(dist.Work):
         self.wait()
         return self._tensors
 
-    def source_rank(self) -> int:
-        self.wait()
-        return int(self._request.wait()[0])
-
-    _source_rank = source_rank
-
     def get_future(self) -> Future[Any]:
         if self._future is None:
             # Only an error that a callback raises is one to the C++ side, where DDP waits.
@@ -94,3 +74,31 @@ class Work(dist.Work):
             self._future = gate.then(outcome)
             request.when_done(lambda: gate.set_result(None))
         return self._future
+
+
+class Message(Work):
+    """A receive may be posted long before its message, so the group's timeout runs only while the program waits."""
+
+    def __init__(self, request: Request, tensors: list[Tensor], limit: float, abort: Callable[[str], None]) -> None:
+        super().__init__(request, tensors)
+        self._message, self._limit, self._abort = request, limit, abort
+
+    def wait(self, timeout: timedelta = timedelta()) -> bool:
+        if seconds(timeout) is None and not self.ends_by(time.monotonic() + self._limit):
+            reason = f"a message timed out after {self._limit} s"
+            # The caller is about to reuse the tensor, so the call must not go on.
+            self._abort(reason)
+            self.ends_by(time.monotonic() + self._limit)
+            raise failure(Error(reason))
+        return super().wait(timeout)
+
+    def ends_by(self, deadline: float) -> bool:
+        with suppress(TimeoutError, Error):
+            self._message.wait(max(deadline - time.monotonic(), 0))
+        return not self._message.is_running
+
+    def source_rank(self) -> int:
+        self.wait()
+        return int(self._message.wait()[0])
+
+    _source_rank = source_rank
