@@ -161,16 +161,22 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
         let plot = args.plot.as_deref().filter(|_| world.rank() == 0).map(Output::reserve).transpose()?;
         let mut results = Vec::<plot::Results>::new();
-        let report = Report::start(&world, args.csv, args.heap, work.len())?;
         let mut bench = Bench { world, heap: args.heap, offset: args.offset };
-        for (suite, case) in &work {
-            let (name, suite_name) = (case.name(), suite.name());
-            report.begin(&suite_name, &name);
-            let row = case.measure(*suite, &mut bench).with_context(|| format!("{suite_name} {name}"))?;
-            report.print(&suite_name, &name, &row)?;
-            match results.last_mut().filter(|last| last.0 == suite_name) {
-                Some(last) => last.1.push((name, row)),
-                None => results.push((suite_name, vec![(name, row)])),
+        // The tour shows what a `Buffer` changes. A CSV has no column to tell the two apart.
+        let shows_both = args.suites.is_empty() && !args.heap && !args.csv;
+        for is_second in [false, true].into_iter().take(1 + usize::from(shows_both)) {
+            bench.heap |= is_second;
+            let report = Report::start(&bench.world, args.csv, (bench.heap, is_second), work.len())?;
+            for (suite, case) in &work {
+                let (name, suite_name) = (case.name(), suite.name());
+                report.begin(&suite_name, &name);
+                let row = case.measure(*suite, &mut bench).with_context(|| format!("{suite_name} {name}"))?;
+                report.print(&suite_name, &name, &row)?;
+                let title = if is_second { format!("{suite_name} in Buffers") } else { suite_name };
+                match results.last_mut().filter(|last| last.0 == title) {
+                    Some(last) => last.1.push((name, row)),
+                    None => results.push((title, vec![(name, row)])),
+                }
             }
         }
         if let Some(file) = plot {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use indicatif::ProgressBar;
-use zcoll::Comm;
+use zcoll::{Comm, Fabric};
 
 use super::timing::Row;
 
@@ -23,18 +23,28 @@ pub fn record(fields: &[String]) -> io::Result<()> {
 }
 
 impl Report {
-    pub fn start(world: &Comm, csv: bool, heap: bool, cases: usize) -> io::Result<Self> {
+    /// A second table leaves out the line about the job.
+    pub fn start(world: &Comm, csv: bool, (heap, is_second): (bool, bool), cases: usize) -> io::Result<Self> {
         let (prints, mut out) = (world.rank() == 0, io::stdout());
         if prints && csv {
             writeln!(out, "suite,case,bytes,ranks,median_ns,memcpy_ns")?;
         } else if prints {
-            let memory = if heap { "Buffers" } else { "private memory" };
-            writeln!(
-                out,
-                "ranks: {}, over {}, in {memory}. Every result is checked.",
-                world.size(),
-                world.fabric().name()
-            )?;
+            let way = match world.fabric() {
+                Fabric::SharedMemory => "shared memory".into(),
+                Fabric::Verbs { device, port, .. } => format!("RDMA verbs, on {device} port {port}"),
+                _ => "TCP".into(),
+            };
+            if !is_second {
+                writeln!(out, "Ranks: {}. Transport: {way}. Every result is checked.", world.size())?;
+            }
+            let memory = match (heap, world.fabric()) {
+                (true, _) => "zcoll's Buffers",
+                (false, Fabric::SharedMemory) => {
+                    "malloc's memory, which other ranks cannot map, so all of it is copied"
+                }
+                (false, _) => "malloc's memory",
+            };
+            writeln!(out, "\nIn {memory}:")?;
             writeln!(
                 out,
                 "{:<16} {:<18}{:>10}{:>12}{:>9}{:>12}{:>10}{:>11}",
