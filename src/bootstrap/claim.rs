@@ -27,7 +27,7 @@ fn socket() -> Option<String> {
 /// Marks this process as the one that has its launcher's place, for as long as the descriptor is open.
 pub(crate) fn claim() -> Option<OwnedFd> {
     super::launcher()?;
-    let name = format!("{} {} {} ", place(), std::process::id(), socket().unwrap_or_default());
+    let name = format!("{} {} {}", place(), std::process::id(), socket().unwrap_or_default());
     memfd_create(name.as_str(), MFdFlags::empty()).ok()
 }
 
