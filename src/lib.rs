@@ -95,6 +95,8 @@ pub use crate::bootstrap::launched;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use crate::collective::simulator::forecast::{Forecast, StageShown};
+#[doc(hidden)]
+pub use crate::comm::Repeated;
 pub use crate::comm::{
     Call, Comm, Job, NeighbourRanks, Neighbours, Request, Scope, Started, Status, Storage, Waitable, scope, wait_all,
     wait_any,

@@ -26,7 +26,8 @@ pub(crate) struct Key(pub [u8; 16]);
 pub(crate) enum Purpose {
     Startup,
     Control,
-    Data,
+    /// Packets, on the path with this place.
+    Data(u8),
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -63,7 +64,14 @@ impl Key {
 
     /// The first bytes to send on a connection from one rank to another.
     pub fn knock(&self, from: usize, to: usize, purpose: Purpose) -> [u8; KNOCK] {
-        let (from, purpose) = ((from as u32).to_le_bytes(), (purpose as u32).to_le_bytes());
+        let (from, purpose) = (
+            (from as u32).to_le_bytes(),
+            match purpose {
+                Purpose::Startup => [0; 4],
+                Purpose::Control => [1, 0, 0, 0],
+                Purpose::Data(path) => [2, path, 0, 0],
+            },
+        );
         let knock = Knock { from, purpose, nonce: fastrand::Rng::new().u64(..).to_le_bytes(), proof: [0; 16] };
         bytemuck::cast(Knock { proof: self.proof(&knock, to), ..knock })
     }
@@ -104,6 +112,10 @@ impl Gate {
             shortage: None,
             used: HashSet::new(),
         }
+    }
+
+    pub fn add(&mut self, listener: Socket) {
+        self.listeners.push(listener);
     }
 
     /// When any of these is readable, `admit` has work.
@@ -173,9 +185,8 @@ impl Gate {
         let outcome = (&socket).take((KNOCK - heard.len()) as u64).read_to_end(&mut heard);
         if let Ok(knock) = bytemuck::try_pod_read_unaligned::<Knock>(&heard) {
             let genuine = u128::from_ne_bytes(knock.proof) == u128::from_ne_bytes(self.key.proof(&knock, self.rank));
-            let purpose =
-                [Purpose::Startup, Purpose::Control, Purpose::Data].get(u32::from_le_bytes(knock.purpose) as usize);
-            match purpose {
+            let purposes = [Purpose::Startup, Purpose::Control, Purpose::Data(knock.purpose[1])];
+            match purposes.get(usize::from(knock.purpose[0])) {
                 Some(&purpose) if genuine && self.used.insert(knock.proof) => {
                     admitted.push(Admitted { socket, rank: u32::from_le_bytes(knock.from) as usize, purpose });
                 }
@@ -196,15 +207,15 @@ mod tests {
         let (key, name) = (Key([1; 16]), net::random().unwrap());
         let listener = net::listen_locally(name).unwrap();
         let mut gate = Gate::new(key, 5, vec![listener], &[]);
-        let good = key.knock(3, 5, Purpose::Data);
-        let (stranger, misdirected) = (Key([2; 16]).knock(3, 5, Purpose::Data), key.knock(3, 4, Purpose::Data));
+        let good = key.knock(3, 5, Purpose::Data(1));
+        let (stranger, misdirected) = (Key([2; 16]).knock(3, 5, Purpose::Data(1)), key.knock(3, 4, Purpose::Data(1)));
         let callers = [&b""[..], &[9; 100], &stranger, &misdirected, &good[..10], &good, &good].map(|opening| {
             let caller = net::dial(&net::local_address(name)).unwrap();
             caller.send(opening).unwrap();
             caller
         });
         let summary = |gate: &mut Gate| gate.admit().iter().map(|each| (each.rank, each.purpose)).collect::<Vec<_>>();
-        assert_eq!(summary(&mut gate), [(3, Purpose::Data)]);
+        assert_eq!(summary(&mut gate), [(3, Purpose::Data(1))]);
 
         // A caller that was slow to knock is still heard.
         callers[0].send(&key.knock(2, 5, Purpose::Control)).unwrap();
@@ -217,7 +228,7 @@ mod tests {
         let listener = net::listen_locally(name).unwrap();
         let (mut gate, start) = (Gate::new(key, 5, vec![listener], &[]), Instant::now());
         let callers: Vec<_> = (0..MOST_WAITING + 2).map(|_| net::dial(&net::local_address(name)).unwrap()).collect();
-        callers.last().unwrap().send(&key.knock(3, 5, Purpose::Data)).unwrap();
+        callers.last().unwrap().send(&key.knock(3, 5, Purpose::Data(1))).unwrap();
         while gate.admit().is_empty() {
             assert!(gate.waiting.len() <= MOST_WAITING && start.elapsed() < 100 * GRACE);
         }

@@ -1,7 +1,7 @@
 //! Addresses, and listening on no more of them than is needed.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 
@@ -85,32 +85,64 @@ pub(crate) fn listen_on(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Resul
     )
 }
 
-/// The address at which other hosts reach this one: that of the interface named in the settings,
-/// or else of the default route, or else of the first interface that is up.
-pub(crate) fn own_address(settings: &Settings) -> Result<IpAddr> {
+/// A network interface that is up, with one of its addresses.
+pub(crate) struct Interface {
+    pub name: String,
+    pub ip: IpAddr,
+    pub network: IpAddr,
+}
+
+pub(crate) fn as_v6(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+        IpAddr::V6(v6) => v6,
+    }
+}
+
+fn all_interfaces() -> Result<Vec<Interface>> {
+    let read = |interface: nix::ifaddrs::InterfaceAddress| {
+        let (address, mask) = interface.address.zip(interface.netmask)?;
+        let v4 = address.as_sockaddr_in().zip(mask.as_sockaddr_in());
+        let v6 = address.as_sockaddr_in6().zip(mask.as_sockaddr_in6()).filter(|v6| !v6.0.ip().is_unicast_link_local());
+        let v4 = v4.map(|(ip, mask)| [ip.ip(), ip.ip() & mask.ip()].map(IpAddr::from));
+        let [ip, network] = v4.or(v6.map(|(ip, mask)| [ip.ip(), ip.ip() & mask.ip()].map(IpAddr::from)))?;
+        interface.flags.contains(InterfaceFlags::IFF_UP).then_some(Interface {
+            name: interface.interface_name,
+            ip,
+            network,
+        })
+    };
+    Ok(nix::ifaddrs::getifaddrs().cannot("list the network interfaces")?.filter_map(read).collect())
+}
+
+/// The interfaces by which other hosts may reach this one: those named in the settings, or else all but the loopback,
+/// with that of the default route first. There is at least one, and each has one address, IPv4 if it can.
+pub(crate) fn interfaces(settings: &Settings) -> Result<Vec<Interface>> {
     let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
     let default_route =
         routes.lines().find_map(|line| line.split_once("\t00000000\t").filter(|row| !row.0.contains('\t')));
-    let mut found = Vec::new();
-    for interface in nix::ifaddrs::getifaddrs().cannot("list the network interfaces")? {
-        let Some(address) = interface.address.filter(|_| interface.flags.contains(InterfaceFlags::IFF_UP)) else {
-            continue;
-        };
-        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
-        let v6 = address.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
-        found.extend(v4.or(v6.map(IpAddr::from)).map(|ip| (interface.interface_name, ip)));
-    }
-    found.sort_by_key(|(name, ip)| (default_route.is_none_or(|route| route.0 != name), ip.is_ipv6()));
-    let wanted = settings.tcp_interface.as_deref();
-    match found.iter().find(|(name, ip)| wanted.map_or(!ip.is_loopback(), |wanted| wanted == name)) {
-        Some(&(_, ip)) => Ok(ip),
-        None => {
-            let have: Vec<_> = found.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
-            let lack = wanted
-                .map_or("no interface reaches other hosts".into(), |name| format!("{name} is not up with an address"));
-            refuse!(Setting, "{lack}; set ZCOLL_TCP_INTERFACE to one of: {}", have.join(", "))
+    let mut found = all_interfaces()?;
+    found.sort_by_key(|each| (default_route.is_none_or(|route| route.0 != each.name), each.ip.is_ipv6()));
+    let have = found.iter().map(|each| format!("{} ({})", each.name, each.ip)).collect::<Vec<_>>().join(", ");
+    let outward = || found.iter().filter(|each| !each.ip.is_loopback()).map(|each| each.name.clone()).collect();
+    let (names, mut chosen): (Vec<String>, Vec<Interface>) =
+        (settings.tcp_interface.clone().unwrap_or_else(outward), Vec::new());
+    for name in names {
+        match found.iter().position(|each| each.name == name) {
+            _ if chosen.iter().any(|each| each.name == name) => {}
+            Some(place) => chosen.push(found.remove(place)),
+            None => refuse!(Setting, "{name} is not up with an address; set ZCOLL_TCP_INTERFACE to some of: {have}"),
         }
     }
+    if chosen.is_empty() {
+        refuse!(Setting, "no interface reaches other hosts; set ZCOLL_TCP_INTERFACE to some of: {have}");
+    }
+    Ok(chosen)
+}
+
+/// The address at which other hosts reach this one, for start-up and the control channel.
+pub(crate) fn own_address(settings: &Settings) -> Result<IpAddr> {
+    interfaces(settings).map(|all| all[0].ip)
 }
 
 /// Starts to connect. A TCP connection may still be under way; writing to it then would block.

@@ -45,7 +45,7 @@ impl State {
         let (shares, own) = if is_shared_out { (count.ranks, group.rank) } else { (1, 0) };
         let step = (group.engine.settings.segment / shares).next_multiple_of(GRAIN).max(GRAIN);
         let longest = (0..shares).map(|share| input.range(share, shares).len()).max().unwrap_or(0);
-        let mut scratch = group.engine.scratches.take(0, 2 * (shares + 1) * step.min(longest))?;
+        let mut scratch = group.engine.scratches.take_plain(2 * (shares + 1) * step.min(longest));
         // A call on nothing has a round too, in which a mismatch shows.
         for done in (0..longest.max(1)).step_by(step) {
             let piece = |share| -> Range<usize> {

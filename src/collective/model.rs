@@ -13,14 +13,14 @@ pub(super) struct Model {
 }
 
 /// A long operand is reduced piece by piece as it comes, so only this much is left when the last has.
-const LAST_PIECE: usize = crate::transport::verbs::LONGEST_SLOT;
+const LAST_PIECE: usize = crate::transport::LONGEST_SLOT;
 
 impl Model {
     /// A 100 Gb/s RDMA fabric.
-    pub const VERBS: Self =
-        Self { latency: 1500.0, per_byte: 0.08, per_reduced_byte: 0.05, eager: crate::sge::VERBS_EAGER };
+    pub const REMOTE_MEMORY: Self =
+        Self { latency: 1500.0, per_byte: 0.08, per_reduced_byte: 0.05, eager: crate::sge::LONGEST_COPIED };
     /// 10 Gb/s Ethernet through the kernel.
-    pub const TCP: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05, eager: 256 << 10 };
+    pub const STREAMS: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05, eager: 256 << 10 };
 
     pub fn send(self, bytes: usize) -> f64 {
         self.latency * if bytes <= self.eager { 1.0 } else { 3.0 } + bytes as f64 * self.per_byte

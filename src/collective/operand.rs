@@ -6,20 +6,19 @@ use parking_lot::Mutex;
 
 use crate::datatype::signature::ANY;
 use crate::datatype::{Message, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
-use crate::engine::{Engine, Group};
+use crate::engine::Group;
 use crate::memory::Access;
-use crate::p2p::DeviceKeys;
-use crate::sge::Policy;
+use crate::p2p::Keys;
 
-/// A link's keys for a part, or with no part for the whole. No keys means that it is staged.
-type Registered = ((usize, Option<usize>), DeviceKeys);
+/// Some links' keys for a part, or with no part for the whole.
+type Registered = ((Range<usize>, Option<usize>), Keys);
 
 #[derive(Default)]
 pub(crate) struct Operand {
     pub message: Message,
     /// Without these, the parts are equal stretches of the stream.
     pub parts: Option<Parts>,
-    /// What no cache keeps is tried once, so a persistent call registers once.
+    /// The keys that no cache holds, and the refusals. With them here, a persistent call tries to register only once.
     registered: Mutex<Vec<Registered>>,
 }
 
@@ -70,30 +69,30 @@ impl Operand {
         part: Option<usize>,
         region: &Region,
         access: Access,
-    ) -> DeviceKeys {
-        let engine = &group.engine;
-        if Policy::new(&engine.settings).is_eager_on_verbs(region.len()) {
-            return None;
+    ) -> Keys {
+        if region.len() <= group.engine.registry.longest_copied {
+            Keys::None
+        } else {
+            self.register(group, rank, part, region, access)
         }
-        self.register(engine, engine.link_to(rank.map(|rank| group.job_rank(rank)))?, part, region, access)
     }
 
     fn register(
         &self,
-        engine: &Engine,
-        link: usize,
+        group: &Group,
+        rank: Option<usize>,
         part: Option<usize>,
         region: &Region,
         access: Access,
-    ) -> DeviceKeys {
-        let (mut registered, what) = (self.registered.lock(), (link, part.filter(|_| self.parts.is_some())));
+    ) -> Keys {
+        let (registry, mut registered) = (&group.engine.registry, self.registered.lock());
+        let what = (registry.links_to(rank.map(|rank| group.job_rank(rank))), part.filter(|_| self.parts.is_some()));
         if let Some(known) = registered.iter().find(|known| known.0 == what) {
             return known.1.clone();
         }
-        let found = engine.register(link, region, access);
-        // The cache is asked each time, since only it knows when its keys go stale.
-        let (is_kept, keys) = (found.as_ref().is_some_and(|found| found.is_kept), found.map(|found| found.keys));
-        registered.extend((!is_kept).then(|| (what, keys.clone())));
+        // A cache is asked each time, since only it knows when its keys go stale.
+        let (keys, are_kept) = registry.register(what.0.clone(), region, access);
+        registered.extend((!are_kept).then(|| (what, keys.clone())));
         keys
     }
 }

@@ -53,7 +53,7 @@ impl Data {
 pub(super) enum Cut {
     /// It is not.
     Whole,
-    /// Evenly, among so many of the team's keepers.
+    /// Evenly, among so many of the team's local leaders.
     Slices(usize),
     /// Evenly, among all members.
     Shares,

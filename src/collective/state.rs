@@ -40,7 +40,11 @@ pub(crate) struct State {
 fn outline<'a>(group: &'a Group, plan: &'a Plan) -> Outline<'a> {
     let side = |buf: Buf, operand: &'a Operand| Side { data: buf.first(operand.len()), parts: operand.parts.as_ref() };
     let (engine, output) = (&*group.engine, side(Buf::Output, &plan.output));
-    let model = if matches!(engine.fabric, Fabric::Tcp { .. }) { &Model::TCP } else { &Model::VERBS };
+    let model = if engine.registry.routes.network == 0 || engine.registry.moves_memory() {
+        &Model::REMOTE_MEMORY
+    } else {
+        &Model::STREAMS
+    };
     Outline {
         kind: plan.kind,
         rank: group.rank,
@@ -247,7 +251,7 @@ fn log(group: &Group, plan: &Plan, mut methods: impl Iterator<Item = Method> + C
         Some(offloaded) => format!("over {}, {}", engine.fabric.name(), offloaded.path(plan)),
         None if matches!(engine.fabric, Fabric::Tcp { .. }) => "over tcp, staged, but for long runs".into(),
         None if engine.port.is_none() => "over shm, staged".into(),
-        None => format!("over verbs, {}", engine.path(plan.output.region())),
+        None => format!("over verbs, {}", engine.registry.path(plan.output.region())),
     };
     let (names, provider) = (names.collect::<Vec<_>>().join(" then "), offloaded.map_or("none", Offloaded::name));
     tracing::debug!("rank {}: {}: algorithm {names}, provider {provider}, {way}", group.rank, plan.summary);

@@ -9,32 +9,32 @@ use super::medium::{Network, Runner, Shared};
 use super::outline::Outline;
 use super::route::Builder;
 use super::schedule::{Cut, Data};
-use super::work::{Case, NEVER, Task, Work};
+use super::work::{Case, Duty, NEVER, Work};
 use crate::engine::Kind::*;
 use crate::error::Result;
 use crate::settings::Family;
 
 /// The one stage of a call whose ranks are all on one board: its task, its input and its cut.
 #[inline(always)]
-pub(super) fn on_one_board(call: &Outline) -> (Task, Data, Cut) {
+pub(super) fn on_one_board(call: &Outline) -> (Duty, Data, Cut) {
     let (input, output) = (call.input.data, call.output.data);
     let (task, cut) = match call.kind {
-        Barrier | Fence | Local | Close | Shrink | Allreduce => (Task::Allreduce, Cut::Whole),
-        Bcast => (Task::Bcast, Cut::Whole),
-        Reduce => (Task::Reduce, Cut::Whole),
-        ReduceScatter | ReduceScatterv => (Task::ReduceScatter, call.input.cut(output.len)),
-        Scan => (Task::Scan, Cut::Whole),
-        Exscan => (Task::Exscan, Cut::Whole),
+        Barrier | Fence | Local | Close | Shrink | Allreduce => (Duty::Allreduce, Cut::Whole),
+        Bcast => (Duty::Bcast, Cut::Whole),
+        Reduce => (Duty::Reduce, Cut::Whole),
+        ReduceScatter | ReduceScatterv => (Duty::ReduceScatter, call.input.cut(output.len)),
+        Scan => (Duty::Scan, Cut::Whole),
+        Exscan => (Duty::Exscan, Cut::Whole),
         Allgather | Allgatherv | Split => {
             let own = call.own_block();
-            return (Task::Allgather, own, call.output.cut(own.len));
+            return (Duty::Allgather, own, call.output.cut(own.len));
         }
-        Gather => (Task::Gather, Cut::Each(input.len)),
-        Gatherv => (Task::Gatherv, Cut::Whole),
-        Scatter => (Task::Scatter, Cut::Each(output.len)),
-        Scatterv => (Task::Scatterv, Cut::Whole),
-        Alltoall => (Task::Alltoall, Cut::Whole),
-        Alltoallv => (Task::Alltoallv, Cut::Whole),
+        Gather => (Duty::Gather, Cut::Each(input.len)),
+        Gatherv => (Duty::Gatherv, Cut::Whole),
+        Scatter => (Duty::Scatter, Cut::Each(output.len)),
+        Scatterv => (Duty::Scatterv, Cut::Whole),
+        Alltoall => (Duty::Alltoall, Cut::Whole),
+        Alltoallv => (Duty::Alltoallv, Cut::Whole),
     };
     (task, input, cut)
 }
@@ -51,27 +51,27 @@ pub(super) fn route(to: &mut Builder) {
         _ if call.size == 1                                              => to.alone(),
         _ if one_team && one_node                                        => to.one_board(),
 
-        Barrier | Allreduce if one_team && !to.ends_by_multicast()       => to.flat(Task::Allreduce, Cut::Whole),
+        Barrier | Allreduce if one_team && !to.ends_by_multicast()       => to.flat(Duty::Allreduce, Cut::Whole),
         Barrier | Allreduce | Fence | Local | Close | Shrink             => to.allreduce(),
-        Bcast if one_team                                                => to.flat(Task::Bcast, Cut::Whole),
+        Bcast if one_team                                                => to.flat(Duty::Bcast, Cut::Whole),
         Bcast                                                            => to.bcast(),
-        Reduce if one_team                                               => to.flat(Task::Reduce, Cut::Whole),
+        Reduce if one_team                                               => to.flat(Duty::Reduce, Cut::Whole),
         Reduce                                                           => to.reduce(),
-        ReduceScatter | ReduceScatterv if one_team && to.suits_pairs()   => to.flat(Task::ReduceScatter, call.input.cut(output)),
+        ReduceScatter | ReduceScatterv if one_team && to.suits_pairs()   => to.flat(Duty::ReduceScatter, call.input.cut(output)),
         ReduceScatter | ReduceScatterv                                   => to.allreduce_and_keep(),
-        Scan if one_team                                                 => to.flat(Task::Scan, Cut::Whole),
-        Exscan if one_team                                               => to.flat(Task::Exscan, Cut::Whole),
+        Scan if one_team                                                 => to.flat(Duty::Scan, Cut::Whole),
+        Exscan if one_team                                               => to.flat(Duty::Exscan, Cut::Whole),
         Scan | Exscan                                                    => to.scan(),
 
         Allgather | Allgatherv | Split if !(one_node && is_long)         => to.allgather(),
         _ if one_node                                                    => to.one_board(),
         Gather if to.suits_leaders(input)                                => to.gather(),
-        Gather | Gatherv                                                 => to.flat(Task::Gatherv, Cut::Whole),
+        Gather | Gatherv                                                 => to.flat(Duty::Gatherv, Cut::Whole),
         Scatter if to.suits_leaders(output)                              => to.scatter(),
-        Scatter | Scatterv                                               => to.flat(Task::Scatterv, Cut::Whole),
+        Scatter | Scatterv                                               => to.flat(Duty::Scatterv, Cut::Whole),
         Alltoall if to.suits_leaders(input / call.size)                  => to.alltoall(),
         Alltoallv if to.suits_leaders(0)                                 => to.alltoallv(),
-        _                                                                => to.flat(Task::Alltoallv, Cut::Whole),
+        _                                                                => to.flat(Duty::Alltoallv, Cut::Whole),
     }
 }
 
@@ -89,7 +89,7 @@ macro_rules! algorithms {
             #[inline(always)]
             pub fn pick(case: &Case, wanted: Family) -> (Self, f64) {
                 let mut best = None;
-                $(if matches!(case.work.task, $(Task::$task)|*) {
+                $(if matches!(case.work.task, $(Duty::$task)|*) {
                     let cost = $file::cost(case);
                     if cost == 0.0 && wanted == Family::Auto {
                         return (Self::$name, cost);

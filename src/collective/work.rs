@@ -9,7 +9,7 @@ use super::topology::Team;
 
 /// What a team can be asked to do. In the scatters and gathers, one side is the whole and the other this member's block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Task {
+pub(super) enum Duty {
     Bcast,
     Reduce,
     Allreduce,
@@ -32,7 +32,7 @@ pub(super) enum Task {
 
 #[derive(Clone, Copy)]
 pub(super) struct Work<'a> {
-    pub task: Task,
+    pub task: Duty,
     pub team: &'a Team,
     /// The places of this rank and of the root.
     pub place: usize,
@@ -67,7 +67,7 @@ impl Work<'_> {
     /// The side that is cut into blocks.
     #[inline(always)]
     pub fn whole(&self) -> Data {
-        if matches!(self.task, Task::Gather | Task::Allgather) { self.output } else { self.input }
+        if matches!(self.task, Duty::Gather | Duty::Allgather) { self.output } else { self.input }
     }
 
     /// The number of blocks.
@@ -79,14 +79,16 @@ impl Work<'_> {
     /// The place of the member whose block it is.
     #[inline(always)]
     pub fn holder(&self, block: usize) -> usize {
-        if let Cut::Slices(_) = self.cut { self.team.keepers[block].place } else { block }
+        if let Cut::Slices(_) = self.cut { self.team.local_leaders[block].place } else { block }
     }
 
     /// The block of the member at a place, if it has one.
     #[inline(always)]
     pub fn block_of(&self, place: usize) -> Option<usize> {
         match self.cut {
-            Cut::Slices(count) => self.team.keepers[..count].iter().position(|keeper| keeper.place == place),
+            Cut::Slices(count) => {
+                self.team.local_leaders[..count].iter().position(|local_leader| local_leader.place == place)
+            }
             _ => Some(place),
         }
     }
@@ -99,7 +101,7 @@ impl Work<'_> {
             Cut::Each(len) => (first(block) - first(0)) * len,
             Cut::Slices(count) => even_block(self.whole().len, call.unit, call.terms.least_share(), count, block).start,
             Cut::Parts => {
-                let side = if self.task == Task::ReduceScatter { call.input } else { call.output };
+                let side = if self.task == Duty::ReduceScatter { call.input } else { call.output };
                 side.start(first(block), call.size) - side.start(first(0), call.size)
             }
             _ => share_start(self.whole().len, call.unit, self.size(), block),
@@ -137,8 +139,8 @@ impl Work<'_> {
     #[inline(always)]
     pub fn outgoing(&self, place: usize) -> Option<Data> {
         match (self.task, self.cut) {
-            (Task::Gatherv, _) => (place == self.root).then_some(self.input),
-            (Task::Scatterv, _) if self.place != self.root => None,
+            (Duty::Gatherv, _) => (place == self.root).then_some(self.input),
+            (Duty::Scatterv, _) if self.place != self.root => None,
             (_, Cut::Pairs(pair)) => Some(self.swapped(self.input, place, pair)),
             (_, Cut::Longer(limit)) => Some(self.call.input_part(place)).filter(|part| part.len > limit),
             _ => Some(self.call.input_part(place)),
@@ -149,8 +151,8 @@ impl Work<'_> {
     #[inline(always)]
     pub fn incoming(&self, place: usize) -> Option<Data> {
         match (self.task, self.cut) {
-            (Task::Scatterv, _) => (place == self.root).then_some(self.output),
-            (Task::Gatherv, _) if self.place != self.root => None,
+            (Duty::Scatterv, _) => (place == self.root).then_some(self.output),
+            (Duty::Gatherv, _) if self.place != self.root => None,
             (_, Cut::Pairs(pair)) => Some(self.swapped(self.output, place, pair)),
             (_, Cut::Longer(limit)) => Some(self.call.output_part(place)).filter(|part| part.len > limit),
             _ => Some(self.call.output_part(place)),

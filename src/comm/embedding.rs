@@ -43,8 +43,8 @@ impl Comm {
         let Some(Job { engine, chosen }) = job.filter(|_| all.iter().all(|theirs| theirs[0] == name)).cloned() else {
             return Self::from_allgather(rank, size, settings, allgather);
         };
-        let standing = Group::open(&engine, all[0][2]);
-        let group = Group::new(engine, standing, all.iter().map(|theirs| theirs[1] as u32).collect());
+        let comm_state = Group::open(&engine, all[0][2]);
+        let group = Group::new(engine, comm_state, all.iter().map(|theirs| theirs[1] as u32).collect());
         // No rank may use the context before all have opened it.
         exchange([0; 3])?;
         Self::new(group, chosen).with_provider()

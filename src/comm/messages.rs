@@ -6,12 +6,14 @@ use parking_lot::MutexGuard;
 
 use super::NeighbourRanks;
 use crate::collective::Operand;
-use crate::datatype::Element;
+use crate::datatype::{Element, Region};
 use crate::engine::{Group, Pending, Signal, Transfers, Wait, Waiting};
 use crate::error::{Error, Result};
 use crate::memory::Access;
-use crate::p2p::{Endpoint, Payload, Receipt, Tag};
-use crate::sge::Policy;
+use crate::p2p::{Endpoint, Keys, Payload, Receipt, Tag};
+
+/// The mean bytes of the parts that an exchange receives with no transfers.
+const SHORT: usize = 1024;
 
 /// What a receive got. For any other call it is all zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,12 +97,12 @@ impl<O: Borrow<Operand>> Messages<O> {
 
     /// Starts the transfers. A short send is over when this returns.
     #[inline(always)]
-    pub fn start<'a>(&self, group: &'a Group, pending: &'a mut Pending) -> Result<Transfers<'a>> {
+    pub fn start<'a>(&self, group: &'a Group, pending: &'a mut Pending, is_blocking: bool) -> Result<Transfers<'a>> {
         group.check()?;
         let (send, receive) = match self {
             Self::Tagged { send, receive } => (send, receive),
             Self::Neighbours { edges, sends, receives } => {
-                return Ok(exchange(group, pending, edges, sends.borrow(), receives.borrow()));
+                return Ok(exchange(group, pending, edges, [sends.borrow(), receives.borrow()], is_blocking));
             }
         };
         let mut transfers = Transfers::new(group, pending, group.tagged_context());
@@ -150,44 +152,44 @@ fn exchange<'a>(
     group: &'a Group,
     pending: &'a mut Pending,
     edges: &NeighbourRanks,
-    sends: &Operand,
-    receives: &Operand,
+    [sends, receives]: [&Operand; 2],
+    is_blocking: bool,
 ) -> Transfers<'a> {
     let mut transfers = Transfers::new(group, pending, group.neighbour_context());
     let mut endpoint = transfers.endpoint();
-    // The neighbours wait for the sends, and nothing is read from them until the receives are there.
+    // The neighbours wait for the sends, so those come first.
     for (index, &(to, tag)) in edges.sends().iter().enumerate() {
-        let Payload { region, keys } = part(group, &mut endpoint, sends, (index, to), Access::Read);
+        let region = sends.part(index).expect("a pattern has parts");
+        let keys = keys(group, &mut endpoint, (sends, index, &region), to, Access::Read);
         transfers.send_on(&mut endpoint, (to, Tag::Exact(tag.into()), sends.fingerprint(index)), &region, keys);
     }
+    // A longer message is better copied once, into a receive that waits for it.
+    let is_short = receives.len() <= SHORT * edges.receives().len();
+    let mut polls = if is_blocking && is_short { transfers.polls_to_spare() } else { 0 };
     for (index, &(from, tag)) in edges.receives().iter().enumerate() {
-        let payload = part(group, &mut endpoint, receives, (index, from), Access::Write);
-        transfers.receive_on(
-            &mut endpoint,
-            (Some(from), Tag::Exact(tag.into()), receives.fingerprint(index)),
-            payload,
-            None,
-        );
+        let (region, signature) = (receives.part(index).expect("a pattern has parts"), receives.fingerprint(index));
+        if !transfers.receive_soon(&mut endpoint, (from, tag, signature), &region, &mut polls) {
+            let keys = keys(group, &mut endpoint, (receives, index, &region), from, Access::Write);
+            let wanted = (Some(from), Tag::Exact(tag.into()), signature);
+            transfers.receive_on(&mut endpoint, wanted, Payload { region, keys }, None);
+        }
     }
     drop(endpoint);
     transfers
 }
 
-/// A part that goes to or from a rank. The endpoint is released while it is registered.
+/// For a part that goes to or from a rank. The endpoint is released while it is registered.
 #[inline(always)]
-fn part(
+fn keys(
     group: &Group,
     endpoint: &mut MutexGuard<Endpoint>,
-    of: &Operand,
-    (index, rank): (usize, usize),
+    (of, index, region): (&Operand, usize, &Region),
+    rank: usize,
     access: Access,
-) -> Payload {
-    let region = of.part(index).expect("a pattern has parts");
-    let is_eager = Policy::new(&group.engine.settings).is_eager_on_verbs(region.len());
-    let keys = if is_eager {
-        None
+) -> Keys {
+    if region.len() <= group.engine.registry.longest_copied {
+        Keys::None
     } else {
-        MutexGuard::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), &region, access))
-    };
-    Payload { region, keys }
+        MutexGuard::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), region, access))
+    }
 }

@@ -5,10 +5,12 @@ mod embedding;
 mod messages;
 mod neighbours;
 mod operation;
+mod parked;
 mod probe;
 mod provider;
 mod queue;
 mod recovery;
+mod repeated;
 mod request;
 mod scope;
 #[cfg(test)]
@@ -26,6 +28,7 @@ pub use self::embedding::Job;
 pub use self::messages::Status;
 pub use self::neighbours::{NeighbourRanks, Neighbours};
 use self::queue::Queue;
+pub use self::repeated::Repeated;
 pub use self::request::{Request, Storage};
 pub use self::scope::{Scope, Started, scope};
 pub use self::waiting::{Waitable, wait_all, wait_any};
@@ -153,7 +156,7 @@ impl Comm {
 
     fn run_messages(&mut self, messages: &messages::Messages) -> Result<Status> {
         messages.check(&self.group)?;
-        let transfers = messages.start(&self.group, &mut self.pending)?;
+        let transfers = messages.start(&self.group, &mut self.pending, true)?;
         if transfers.is_empty() {
             return Ok(Status::default());
         }
@@ -200,15 +203,15 @@ impl Comm {
     pub fn split_some(&mut self, colour: Option<u64>, key: i64) -> Result<Option<Self>> {
         let own = [colour.is_some().into(), colour.unwrap_or(0) as i64, key];
         let mut all = vec![[0; 3]; self.size()];
-        let standing = self.reserve(own[1] as u64, View::from(&own).into(), ViewMut::from(&mut all).into())?;
+        let comm_state = self.reserve(own[1] as u64, View::from(&own).into(), ViewMut::from(&mut all).into())?;
         if colour.is_none() {
-            self.group.engine.health.close(&standing);
+            self.group.engine.health.close(&comm_state);
             return Ok(None);
         }
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
         ranks.sort_by_key(|&rank| all[rank][2]);
         let members = ranks.into_iter().map(|rank| self.group.members[rank]).collect();
-        Self::new(self.group.child(standing, members), self.chosen.clone()).with_provider().map(Some)
+        Self::new(self.group.child(comm_state, members), self.chosen.clone()).with_provider().map(Some)
     }
 
     /// Collectively makes a communicator of the same ranks, whose calls and messages are its own.
@@ -217,8 +220,8 @@ impl Comm {
     }
 
     pub(crate) fn dup_plainly(&mut self) -> Result<Self> {
-        let standing = self.reserve(0, Operand::default(), Operand::default())?;
-        let group = self.group.child(standing, self.group.members.clone());
+        let comm_state = self.reserve(0, Operand::default(), Operand::default())?;
+        let group = self.group.child(comm_state, self.group.members.clone());
         Ok(Self::on(self.topology.clone(), group, self.chosen.clone()))
     }
 
@@ -255,12 +258,12 @@ impl Comm {
     }
 
     /// Opens a new context, and then gathers. No rank uses the context before all have opened it.
-    fn reserve(&mut self, colour: u64, own: Operand, all: Operand) -> Result<Arc<crate::engine::Standing>> {
+    fn reserve(&mut self, colour: u64, own: Operand, all: Operand) -> Result<Arc<crate::engine::CommState>> {
         self.check_process()?;
         self.children += 1;
-        let standing = self.group.reserve(self.children, colour);
+        let comm_state = self.group.reserve(self.children, colour);
         let gathered = self.run_collective(&mut Plan::new(Kind::Split, Some(own), all, None, 0));
-        gathered.inspect_err(|_| self.group.engine.health.close(&standing)).map(|()| standing)
+        gathered.inspect_err(|_| self.group.engine.health.close(&comm_state)).map(|()| comm_state)
     }
 }
 
@@ -273,6 +276,8 @@ impl Drop for Comm {
                 self.chosen.take(),
                 std::mem::take(&mut self.recovery),
             ));
+        } else {
+            parked::sweep();
         }
     }
 }

@@ -159,7 +159,7 @@ fn serve_messages(
         let mut pending = Pending::default();
         loop {
             signal.started().await;
-            let finishing = match messages.start(&group, &mut pending) {
+            let finishing = match messages.start(&group, &mut pending, false) {
                 Ok(transfers) => messages.finish(&group, transfers, Some(&signal)),
                 Err(error) => {
                     signal.finish(Err(error));

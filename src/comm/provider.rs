@@ -23,15 +23,15 @@ impl Comm {
         if leaders.len() <= 1 {
             return Ok(self);
         }
-        let standing = self.reserve(0, Operand::default(), Operand::default())?;
+        let comm_state = self.reserve(0, Operand::default(), Operand::default())?;
         let (mut offload, mut problem) = (Offload::idle(&chosen, &group), None);
         // It stays until all have heard how the start went, so that no leader seems to have left.
         let mut team = None;
         if leaders.contains(&(group.engine.rank as u32)) {
-            let leaders = team.insert(Self::new(Group::new(group.engine.clone(), standing, leaders), None));
+            let leaders = team.insert(Self::new(Group::new(group.engine.clone(), comm_state, leaders), None));
             problem = leaders.lead(&mut offload, &chosen, &group).err();
         } else {
-            group.engine.health.close(&standing);
+            group.engine.health.close(&comm_state);
         }
 
         let mut failed = problem.as_ref().map_or(u64::MAX, |_| group.rank as u64);

@@ -13,9 +13,10 @@ use super::waiting::sealed::{Sealed, Sight};
 use super::{Call, Comm, Status, Waitable};
 use crate::datatype::Element;
 use crate::engine::Task;
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse};
 use crate::memory::Buffer;
 use crate::offload::Lease;
+use crate::op::is_within_closure;
 
 mod sealed {
     pub trait Sealed {
@@ -84,7 +85,8 @@ impl<T: Pod> Storage for Buffer<T> {
 ///
 /// It can be started any number of times. It is checked and its memory registered once, and
 /// starting a prepared one allocates nothing. Dropping it waits for it, except that a receive which has
-/// not been matched is taken back. If it is forgotten, its buffers leak and nothing else goes wrong.
+/// not been matched is taken back, and that within an op's closure it goes on in the background, with its buffers.
+/// If it is forgotten, its buffers leak and nothing else goes wrong.
 ///
 /// `(&mut request).await` is [`wait`](Self::wait) in any async runtime.
 ///
@@ -114,6 +116,30 @@ pub struct OfPod<B: Storage, const N: usize> {
     buffers: Owned<B, N>,
     /// Whether a refusal has been given to the caller.
     is_reported: bool,
+}
+
+impl<B: Storage, const N: usize> OfPod<B, N> {
+    fn take_operation(&mut self) -> Result<Operation> {
+        std::mem::replace(&mut self.operation, Err(Error::Failed(String::new())))
+    }
+
+    #[cold]
+    fn park(&mut self) {
+        if let Ok(operation) = self.take_operation() {
+            let buffers = Owned { buffers: self.buffers.buffers.take(), lease: self.buffers.lease.take() };
+            super::parked::park(operation, buffers);
+        }
+    }
+}
+
+impl<B: Storage, const N: usize> Drop for OfPod<B, N> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.operation.as_ref().is_ok_and(Operation::is_running) && is_within_closure() && !std::thread::panicking()
+        {
+            self.park();
+        }
+    }
 }
 
 impl<B: Storage, const N: usize> Deref for Request<B, N> {
@@ -244,10 +270,10 @@ impl<B: Storage, const N: usize> Request<B, N> {
         self.operation.as_ref().ok().and_then(Operation::running_task).is_none_or(Task::is_over)
     }
 
-    /// Ends the request as dropping it does, and gives back the buffers. Call [`wait`](Self::wait)
+    /// Waits as dropping the request does, even within an op's closure, and gives back the buffers. Call [`wait`](Self::wait)
     /// first, to learn whether they hold a result.
     pub fn into_buffers(mut self) -> [B; N] {
-        drop(self.0.operation);
+        drop(self.0.take_operation());
         self.0.buffers.reclaim().take().expect("only this takes them")
     }
 }

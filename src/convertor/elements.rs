@@ -11,6 +11,13 @@ pub(crate) struct Elements {
     partial: Vec<u8>,
 }
 
+impl From<usize> for Elements {
+    /// From a position in the stream on.
+    fn from(done: usize) -> Self {
+        Self { done, partial: Vec::new() }
+    }
+}
+
 impl Elements {
     /// The byte of the stream that comes next.
     pub fn position(&self) -> usize {

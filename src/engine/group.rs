@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Engine, Standing, Summary};
+use super::{CommState, Engine, Summary};
 use crate::error::{Error, Result, warn};
 
 /// The low bits of a context tell a communicator's kinds of traffic apart.
@@ -18,7 +18,7 @@ pub(crate) struct Group {
     pub rank: usize,
     /// The job's rank of each of the communicator's.
     pub members: Arc<[u32]>,
-    pub(super) standing: Arc<Standing>,
+    pub(super) comm_state: Arc<CommState>,
     /// The program's own limit, in place of the setting's.
     pub(super) timeout: Mutex<Option<Option<Duration>>>,
 }
@@ -27,17 +27,17 @@ impl Group {
     /// The context of the communicator that a job starts with.
     pub(super) const WORLD: u64 = 0;
 
-    /// `standing` is from [`Group::reserve`], and `members` holds this rank.
-    pub fn new(engine: Arc<Engine>, standing: Arc<Standing>, members: Arc<[u32]>) -> Self {
+    /// `comm_state` is from [`Group::reserve`], and `members` holds this rank.
+    pub fn new(engine: Arc<Engine>, comm_state: Arc<CommState>, members: Arc<[u32]>) -> Self {
         let rank =
             members.iter().position(|&member| member as usize == engine.rank).expect("a rank is in its own group");
-        engine.health.set_members(&standing, members.clone());
-        Self { engine, rank, members, standing, timeout: Mutex::new(None) }
+        engine.health.set_members(&comm_state, members.clone());
+        Self { engine, rank, members, comm_state, timeout: Mutex::new(None) }
     }
 
     /// A group made from this one, whose timeout it takes.
-    pub fn child(&self, standing: Arc<Standing>, members: Arc<[u32]>) -> Self {
-        let child = Self::new(self.engine.clone(), standing, members);
+    pub fn child(&self, comm_state: Arc<CommState>, members: Arc<[u32]>) -> Self {
+        let child = Self::new(self.engine.clone(), comm_state, members);
         *child.timeout.lock() = *self.timeout.lock();
         child
     }
@@ -46,15 +46,21 @@ impl Group {
         *self.timeout.lock() = Some(limit);
     }
 
+    /// The limit on a wait, and what an error calls it.
+    pub(super) fn timeout(&self) -> (Option<Duration>, &'static str) {
+        let own = self.timeout.lock().map(|own| (own, "the communicator's timeout"));
+        own.unwrap_or((self.engine.settings.timeout, "ZCOLL_TIMEOUT"))
+    }
+
     /// Opens the context of a communicator made from this one. Its ranks work it out alike, with no exchange.
-    pub fn reserve(&self, ordinal: u64, colour: u64) -> Arc<Standing> {
+    pub fn reserve(&self, ordinal: u64, colour: u64) -> Arc<CommState> {
         let hash =
-            siphasher::sip::SipHasher13::new_with_keys(self.standing.context, ordinal).hash(&colour.to_le_bytes());
+            siphasher::sip::SipHasher13::new_with_keys(self.comm_state.context, ordinal).hash(&colour.to_le_bytes());
         Self::open(&self.engine, hash)
     }
 
     /// Opens the context that a random number stands for.
-    pub fn open(engine: &Engine, random: u64) -> Arc<Standing> {
+    pub fn open(engine: &Engine, random: u64) -> Arc<CommState> {
         engine.health.open(random - random % KINDS_OF_TRAFFIC)
     }
 
@@ -81,43 +87,43 @@ impl Group {
     }
 
     pub fn tagged_context(&self) -> u64 {
-        self.standing.context
+        self.comm_state.context
     }
 
     pub fn collective_context(&self) -> u64 {
-        self.standing.context + 1
+        self.comm_state.context + 1
     }
 
     pub fn neighbour_context(&self) -> u64 {
-        self.standing.context + 2
+        self.comm_state.context + 2
     }
 
     pub fn window_context(&self) -> u64 {
-        self.standing.context + 3
+        self.comm_state.context + 3
     }
 
     pub fn as_owner(&self) -> Arc<dyn crate::transport::shm::Owner> {
-        self.standing.clone()
+        self.comm_state.clone()
     }
 
     /// Fails if the communicator has.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        if self.standing.error.get().is_some() || self.engine.is_inherited() { Err(self.failure()) } else { Ok(()) }
+        if self.comm_state.error.get().is_some() || self.engine.is_inherited() { Err(self.failure()) } else { Ok(()) }
     }
 
     #[cold]
     fn failure(&self) -> Error {
-        self.standing.is_reported.store(true, Relaxed);
+        self.comm_state.is_reported.store(true, Relaxed);
         let inherited = || Error::Failed("it belongs to the parent of this forked process; call it there".into());
-        self.standing.error.get().cloned().unwrap_or_else(inherited)
+        self.comm_state.error.get().cloned().unwrap_or_else(inherited)
     }
 
     /// Fails the communicator on every rank, and returns the first error that it had.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
         if !self.engine.is_inherited() {
-            self.engine.health.fail(&self.standing, error);
+            self.engine.health.fail(&self.comm_state, error);
         }
         self.failure()
     }
@@ -131,7 +137,7 @@ impl Group {
     /// Records the start of a collective, and returns the digest that its messages carry.
     #[inline]
     pub fn begin(&self, call: &Summary) -> u64 {
-        self.standing.history.record(call)
+        self.comm_state.history.record(call)
     }
 }
 
@@ -165,13 +171,13 @@ impl Drop for Group {
         if self.engine.is_inherited() {
             return std::mem::forget(self.engine.clone());
         }
-        let (health, is_reported) = (&self.engine.health, self.standing.is_reported.load(Relaxed));
-        if let Some(error @ Error::Mismatch(_)) = self.standing.error.get().filter(|_| !is_reported) {
+        let (health, is_reported) = (&self.engine.health, self.comm_state.is_reported.load(Relaxed));
+        if let Some(error @ Error::Mismatch(_)) = self.comm_state.error.get().filter(|_| !is_reported) {
             warn(format_args!("rank {} drops a communicator on which {error}", self.engine.rank));
         }
         self.fail_if_panicking();
-        health.close(&self.standing);
-        self.engine.handouts.forget(self.standing.context);
+        health.close(&self.comm_state);
+        self.engine.descriptor_exchange.forget(self.comm_state.context);
         self.engine.endpoint.lock().purge(|context| health.is_open(context - context % KINDS_OF_TRAFFIC));
     }
 }

@@ -14,7 +14,7 @@ use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
 use super::call::{History, Summary};
-use super::summons::Summons;
+use super::progress_waker::ProgressWaker;
 use super::survivors::Meetings;
 use crate::error::Error;
 use crate::transport::control::{Control, Event, Notice, Subject};
@@ -23,7 +23,7 @@ use crate::transport::shm::{Owner, Waker};
 /// The part of a communicator that the control thread sees. It exists from before the call that
 /// makes the communicator, so a context that is not known is one that has closed.
 #[derive(Default)]
-pub(crate) struct Standing {
+pub(crate) struct CommState {
     pub(super) context: u64,
     /// The job's rank of each of the communicator's.
     pub(super) members: OnceLock<Arc<[u32]>>,
@@ -39,15 +39,15 @@ pub(crate) struct Standing {
     pub(super) is_shrunk: AtomicBool,
 }
 
-impl Owner for Standing {
+impl Owner for CommState {
     fn has_failed(&self) -> bool {
         self.error.get().is_some()
     }
 }
 
 #[derive(Default)]
-struct State {
-    open: HashMap<u64, Arc<Standing>>,
+struct Knowledge {
+    open: HashMap<u64, Arc<CommState>>,
     gone: HashSet<usize>,
     dead: HashSet<usize>,
     /// The contexts whose failure has been passed on.
@@ -65,9 +65,9 @@ pub(crate) struct Health {
     waker: Arc<Waker>,
     inbox: Arc<SegQueue<Event>>,
     packets_out: Arc<[AtomicU64]>,
-    state: Mutex<State>,
+    state: Mutex<Knowledge>,
     pub(super) meetings: Mutex<Meetings>,
-    pub(super) summons: Arc<Summons>,
+    pub(super) progress_waker: Arc<ProgressWaker>,
 }
 
 /// The number of a call, or `NO_CALL`, and what it is.
@@ -135,26 +135,26 @@ impl Health {
         packets_out: Arc<[AtomicU64]>,
     ) -> Self {
         let (state, meetings) = Default::default();
-        let summons = Arc::new(Summons::new(control.rank, waker.clone()));
-        Self { control, waker, inbox, packets_out, state, meetings, summons }
+        let progress_waker = Arc::new(ProgressWaker::new(control.rank, waker.clone()));
+        Self { control, waker, inbox, packets_out, state, meetings, progress_waker }
     }
 
-    pub fn open(&self, context: u64) -> Arc<Standing> {
-        let standing = Arc::new(Standing { context, ..Standing::default() });
-        self.state.lock().open.insert(context, standing.clone());
-        standing
+    pub fn open(&self, context: u64) -> Arc<CommState> {
+        let comm_state = Arc::new(CommState { context, ..CommState::default() });
+        self.state.lock().open.insert(context, comm_state.clone());
+        comm_state
     }
 
-    pub(super) fn set_members(&self, standing: &Standing, members: Arc<[u32]>) {
+    pub(super) fn set_members(&self, comm_state: &CommState, members: Arc<[u32]>) {
         let state = self.state.lock();
         if let Some(&rank) = state.dead.iter().find(|&&rank| members.contains(&(rank as u32))) {
-            let _ = standing.error.set(died(rank));
+            let _ = comm_state.error.set(died(rank));
         }
-        let _ = standing.members.set(members);
+        let _ = comm_state.members.set(members);
     }
 
-    pub fn close(&self, standing: &Standing) {
-        self.state.lock().open.remove(&standing.context);
+    pub fn close(&self, comm_state: &CommState) {
+        self.state.lock().open.remove(&comm_state.context);
     }
 
     pub(super) fn is_open(&self, context: u64) -> bool {
@@ -174,8 +174,8 @@ impl Health {
     }
 
     /// Whether a rank has not answered its last question, or had yet to reach the call.
-    pub(super) fn is_absent(&self, standing: &Standing, rank: usize) -> bool {
-        self.state.lock().asked.contains(&rank) || standing.behind.lock().contains(&rank)
+    pub(super) fn is_absent(&self, comm_state: &CommState, rank: usize) -> bool {
+        self.state.lock().asked.contains(&rank) || comm_state.behind.lock().contains(&rank)
     }
 
     pub(super) fn has_failed(&self, context: u64, members: &[u32]) -> bool {
@@ -201,7 +201,7 @@ impl Health {
     }
 
     pub(super) fn wake_here(&self) {
-        self.summons.call();
+        self.progress_waker.call();
     }
 
     pub fn has_seen_failure(&self) -> bool {
@@ -210,10 +210,10 @@ impl Health {
     }
 
     /// Fails a communicator on every rank, unless it has failed already. Returns the first error.
-    pub(super) fn fail(&self, standing: &Standing, error: Error) -> Error {
+    pub(super) fn fail(&self, comm_state: &CommState, error: Error) -> Error {
         let error = self.with_first_cause(error);
-        let first = standing.error.get_or_init(|| error);
-        self.pass_on(Notice::new(Subject::Failed, standing.context, Verdict::new(first, self.control.rank)));
+        let first = comm_state.error.get_or_init(|| error);
+        self.pass_on(Notice::new(Subject::Failed, comm_state.context, Verdict::new(first, self.control.rank)));
         first.clone()
     }
 
@@ -222,10 +222,10 @@ impl Health {
     fn with_first_cause(&self, error: Error) -> Error {
         let (Error::RankLost { rank: leaver, how: left }, state) = (&error, self.state.lock()) else { return error };
         let has_leaver =
-            |standing: &Standing| standing.members.get().is_some_and(|all| all.contains(&(*leaver as u32)));
+            |comm_state: &CommState| comm_state.members.get().is_some_and(|all| all.contains(&(*leaver as u32)));
         let mut shared =
-            state.open.values().filter(|standing| !standing.is_shrunk.load(Relaxed) && has_leaver(standing));
-        let first = shared.find_map(|standing| match standing.error.get()? {
+            state.open.values().filter(|comm_state| !comm_state.is_shrunk.load(Relaxed) && has_leaver(comm_state));
+        let first = shared.find_map(|comm_state| match comm_state.error.get()? {
             Error::RankLost { rank, how } if rank != leaver && state.gone.contains(rank) => {
                 Some(Error::RankLost { rank: *rank, how: format!("{how}, and now rank {leaver} {left}") })
             }
@@ -237,12 +237,12 @@ impl Health {
     /// For an error of the device or the process.
     pub(super) fn fail_all(&self, error: &Error) {
         let all: Vec<_> = self.state.lock().open.values().cloned().collect();
-        all.iter().for_each(|standing| drop(self.fail(standing, error.clone())));
+        all.iter().for_each(|comm_state| drop(self.fail(comm_state, error.clone())));
     }
 
     /// Fails every communicator, and tells nobody.
     pub(super) fn fail_here(&self, error: &Error) {
-        self.state.lock().open.values().for_each(|standing| drop(standing.error.set(error.clone())));
+        self.state.lock().open.values().for_each(|comm_state| drop(comm_state.error.set(error.clone())));
     }
 
     fn pass_on(&self, failure: Notice) {
@@ -252,12 +252,12 @@ impl Health {
     }
 
     /// Tells a rank that this one is waiting for it, in its latest collective if `in_collective`.
-    pub(super) fn ask(&self, standing: &Standing, rank: usize, in_collective: bool) {
+    pub(super) fn ask(&self, comm_state: &CommState, rank: usize, in_collective: bool) {
         if rank != self.control.rank && self.state.lock().asked.insert(rank) {
-            let number = standing.history.len().wrapping_sub(1);
-            let call = standing.history.get(number).filter(|_| in_collective);
+            let number = comm_state.history.len().wrapping_sub(1);
+            let call = comm_state.history.get(number).filter(|_| in_collective);
             let question = call.map_or(Question(NO_CALL, Summary::default()), |call| Question(number, call));
-            self.control.send(rank, Notice::new(Subject::Waiting, standing.context, question));
+            self.control.send(rank, Notice::new(Subject::Waiting, comm_state.context, question));
         }
     }
 
@@ -280,27 +280,27 @@ impl Health {
     }
 
     fn read(&self, from: usize, notice: Notice, descriptor: Option<OwnedFd>) {
-        let standing = self.state.lock().open.get(&notice.context).cloned();
-        match (notice.subject(), standing) {
+        let comm_state = self.state.lock().open.get(&notice.context).cloned();
+        match (notice.subject(), comm_state) {
             (Some(Subject::Ring | Subject::QueuePair | Subject::Ready | Subject::Trial), _) => {
                 self.inbox.push(Event::Notice { from, notice, descriptor });
                 self.wake_here();
             }
-            (Some(Subject::Waiting), standing) => self.answer(from, &notice, standing.as_deref()),
-            (Some(Subject::Alive), standing) => {
-                if let Some(mut behind) = standing.as_ref().map(|standing| standing.behind.lock()) {
+            (Some(Subject::Waiting), comm_state) => self.answer(from, &notice, comm_state.as_deref()),
+            (Some(Subject::Alive), comm_state) => {
+                if let Some(mut behind) = comm_state.as_ref().map(|comm_state| comm_state.behind.lock()) {
                     _ = if notice.value::<u8>() == 1 { behind.insert(from) } else { behind.remove(&from) };
                 }
                 self.state.lock().asked.remove(&from);
             }
             (Some(Subject::Wake), _) => self.wake_here(),
-            (Some(Subject::RollCall), standing) => {
-                self.meetings.lock().answer(&self.control, from, notice.value(), standing.is_some())
+            (Some(Subject::RollCall), comm_state) => {
+                self.meetings.lock().answer(&self.control, from, notice.value(), comm_state.is_some())
             }
             (Some(Subject::Present), _) => self.meetings.lock().hear(from, &notice),
-            (Some(Subject::Closed), Some(standing)) => drop(standing.closed.lock().insert(from, notice.value())),
-            (Some(Subject::Failed), standing) => {
-                standing.inspect(|standing| drop(standing.error.set(notice.value::<Verdict>().error())));
+            (Some(Subject::Closed), Some(comm_state)) => drop(comm_state.closed.lock().insert(from, notice.value())),
+            (Some(Subject::Failed), comm_state) => {
+                comm_state.inspect(|comm_state| drop(comm_state.error.set(notice.value::<Verdict>().error())));
                 self.pass_on(notice);
             }
             (Some(Subject::Died), _) => self.bury(notice.value::<u64>() as usize),
@@ -308,23 +308,23 @@ impl Health {
         }
     }
 
-    fn answer(&self, from: usize, notice: &Notice, standing: Option<&Standing>) {
+    fn answer(&self, from: usize, notice: &Notice, comm_state: Option<&CommState>) {
         let (here, context, Question(number, theirs)) = (self.control.rank, notice.context, notice.value());
         // What the other waits for may be stuck in a link that nobody here is polling.
         self.wake_here();
-        if let Some(standing) = standing {
+        if let Some(comm_state) = comm_state {
             let ours =
-                standing.history.get(number).filter(|ours| !ours.is_like(&theirs) || ours.digest != theirs.digest);
+                comm_state.history.get(number).filter(|ours| !ours.is_like(&theirs) || ours.digest != theirs.digest);
             if let Some(ours) = ours {
                 let place = |rank: usize| {
-                    standing.members.get().and_then(|all| all.iter().position(|&each| each as usize == rank))
+                    comm_state.members.get().and_then(|all| all.iter().position(|&each| each as usize == rank))
                 };
                 let ranks = [from, here].map(|rank| place(rank).unwrap_or(rank));
-                self.fail(standing, theirs.against(&ours, number + 1, ranks));
+                self.fail(comm_state, theirs.against(&ours, number + 1, ranks));
             } else if let Some(error) = self.broken_link(from) {
-                self.fail(standing, error);
+                self.fail(comm_state, error);
             }
-            if let Some(error) = standing.error.get() {
+            if let Some(error) = comm_state.error.get() {
                 self.control.send(from, Notice::new(Subject::Failed, context, Verdict::new(error, here)));
             }
         } else {
@@ -332,7 +332,7 @@ impl Health {
             let sent = if self.broken_link(from).is_some() { 0 } else { self.packets_out[from].load(Relaxed) };
             self.control.send(from, Notice::new(Subject::Closed, context, sent));
         }
-        let is_behind = standing.is_none_or(|standing| standing.history.len() <= number);
+        let is_behind = comm_state.is_none_or(|comm_state| comm_state.history.len() <= number);
         self.control.send(from, Notice::new(Subject::Alive, context, u8::from(is_behind)));
     }
 
@@ -341,8 +341,8 @@ impl Health {
         if state.dead.insert(rank) {
             state.gone.insert(rank);
             let has_it =
-                |standing: &&Arc<Standing>| standing.members.get().is_some_and(|all| all.contains(&(rank as u32)));
-            state.open.values().filter(has_it).for_each(|standing| drop(standing.error.set(died(rank))));
+                |comm_state: &&Arc<CommState>| comm_state.members.get().is_some_and(|all| all.contains(&(rank as u32)));
+            state.open.values().filter(has_it).for_each(|comm_state| drop(comm_state.error.set(died(rank))));
             self.control.flood(Notice::new(Subject::Died, 0, rank as u64));
         }
     }

@@ -2,30 +2,34 @@
 
 mod agreement;
 mod call;
+mod descriptor_exchange;
 mod group;
-mod handouts;
 mod health;
-mod lookout;
+mod health_handle;
+mod poller;
 mod progress;
+mod progress_waker;
+mod registry;
+mod services;
 mod stall;
 mod startup;
-mod summons;
 mod survivors;
 mod task;
 mod transfers;
 mod wait;
-mod witness;
 
-use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 pub(crate) use self::call::{Kind, Summary};
 pub(crate) use self::group::{Group, Unfinished};
 use self::health::Health;
-pub(crate) use self::health::{Standing, fixed, unfixed};
+pub(crate) use self::health::{CommState, fixed, unfixed};
+pub(crate) use self::health_handle::HealthHandle;
 pub(crate) use self::progress::AWAKE;
+pub(crate) use self::services::{Outlet, Service};
 pub(crate) use self::stall::{Wait, Waiting};
 pub use self::startup::Fabric;
 pub(crate) use self::startup::{Devices, Place};
@@ -34,18 +38,13 @@ pub(crate) use self::task::{Signal, Start, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
 pub use self::wait::Idle;
 pub(crate) use self::wait::{give_way, look_at};
-pub(crate) use self::witness::Witness;
-use crate::counters::{Ledger, Tally};
-use crate::datatype::Region;
-use crate::error::Result;
+use crate::counters::Ledger;
 use crate::fork::Process;
-use crate::memory::{Access, Cache, Keys, Registrar, Registration, Scratches, heap};
+use crate::memory::Scratches;
 use crate::p2p::Endpoint;
 use crate::settings::Settings;
-use crate::sge::Policy;
 use crate::transport::control::{self, Control};
-use crate::transport::shm::{Stock, Waker};
-use crate::transport::verbs::{Choice, Rails};
+use crate::transport::shm::{SlotPool, Waker};
 
 pub(crate) struct Engine {
     pub rank: usize,
@@ -64,20 +63,18 @@ pub(crate) struct Engine {
     /// The slots of a post in a long message: 1, 2 or 4. The ranks of a host agree on it.
     pub post_width: usize,
     /// What this rank has for boards, unless it is alone on its node.
-    pub stock: Option<Arc<Stock>>,
+    pub slot_pool: Option<Arc<SlotPool>>,
     pub scratches: Scratches,
-    handouts: Arc<handouts::Handouts>,
+    descriptor_exchange: Arc<descriptor_exchange::DescriptorExchange>,
     /// An output this long is stored past the cache. Between nodes none is, since algorithms read it again.
     pub streamed_from: usize,
-    /// On verbs, the port on which this rank reaches every other.
-    pub port: Option<Choice>,
-    pub rails: Rails,
-    /// The registrations of each link.
-    caches: Vec<Arc<Cache>>,
-    /// Registrations are made on any thread.
-    tally: Mutex<Arc<Tally>>,
+    /// For offload providers: the device's port on which this rank reaches every other, if it has one.
+    pub port: Option<startup::Port>,
+    pub registry: registry::Registry,
     tasks: Arc<task::Tasks>,
     pub endpoint: Arc<Mutex<Endpoint>>,
+    /// After the endpoint, so that the queue pairs are gone before a window lets go of its memory.
+    pub services: Arc<services::Services>,
     process: Process,
     /// It keeps the programs that this rank starts from taking its place.
     _claim: Option<std::os::fd::OwnedFd>,
@@ -86,55 +83,9 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// The verbs link by which a rank of the job is reached. With no rank, the one that reaches any, if one does.
-    #[inline]
-    pub fn link_to(&self, rank: Option<usize>) -> Option<usize> {
-        match rank {
-            Some(rank) => {
-                (self.port.is_some() && self.nodes[rank] != self.nodes[self.rank]).then(|| self.rails.link_to(rank))
-            }
-            None => (self.caches.len() == 1).then_some(0),
-        }
-    }
-
-    /// The way that a region's bytes would take on verbs.
-    pub fn path(&self, region: &Region) -> crate::sge::Path {
-        Policy::new(&self.settings).path(region.layout(), heap::offset_of(&region.span()).is_some())
-    }
-
-    /// A link's keys for a region's whole layout, if it is to go zero-copy. It is staged if registering fails.
-    pub fn register(&self, link: usize, region: &Region, access: Access) -> Option<Keys> {
-        let cache = self.caches.get(link)?;
-        let goes_zero_copy = |registered| Policy::new(&self.settings).path(region.layout(), registered).is_zero_copy();
-        if !goes_zero_copy(true) {
-            return None;
-        }
-        let outcome = self
-            .keys_of_buffer(link, &region.span(), Access::Write)
-            .or_else(|| goes_zero_copy(false).then(|| cache.keys_for(region, access)))?;
-        self.counted(outcome, "staging a buffer")
-    }
-
-    /// Keys by which other ranks' devices reach these addresses of a `Buffer`, if it can be registered.
-    pub fn expose(&self, link: usize, addresses: &Range<usize>) -> Option<Arc<dyn Registration>> {
-        self.counted(self.keys_of_buffer(link, addresses, Access::Window)?, "serving a window by messages")
-            .map(|found| found.keys)
-    }
-
-    fn keys_of_buffer(&self, link: usize, addresses: &Range<usize>, access: Access) -> Option<Result<Keys>> {
-        let outcome = heap::registration(addresses, &(self.caches.get(link)?.clone() as Arc<dyn Registrar>), access)?;
-        Some(outcome.map(|(keys, is_new)| Keys { keys, is_new, is_kept: true }))
-    }
-
-    fn counted(&self, outcome: Result<Keys>, otherwise: &str) -> Option<Keys> {
-        let found = outcome.inspect_err(|error| tracing::info!("{otherwise}: {error}")).ok()?;
-        self.tally.lock().registrations.add(usize::from(found.is_new));
-        Some(found)
-    }
-
     /// Has the progress thread look often at running collectives, since a provider wakes nobody.
     pub fn note_provider(&self) {
-        self.health.summons.has_provider.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.health.progress_waker.has_provider.store(true, std::sync::atomic::Ordering::Relaxed);
     }
 
     /// Whether this is a forked child's copy, which may only be leaked.
@@ -147,12 +98,18 @@ impl Engine {
     pub fn close(&self) {
         let Some(threads) = (!self.is_inherited()).then(|| self.threads.lock().take()).flatten() else { return };
         let gone = |rank| self.health.is_gone(rank);
-        // After a failure, a peer may never read what is left.
+        // After a failure, a peer may never read what is left. One that does is given all the time that it takes.
         let patience = self.health.has_seen_failure().then_some(wait::PATIENCE).or(self.settings.timeout);
-        // The lock may be held by the very call that the process is exiting from.
-        let endpoint = || self.endpoint.try_lock_for(wait::PATIENCE);
-        endpoint().iter_mut().for_each(|links| links.leave());
-        self.drive(false, patience, || endpoint().is_none_or(|mut links| links.is_delivered(&gone)).then_some(()));
+        let (mut least, mut since) = (usize::MAX, Instant::now());
+        self.services.leave();
+        self.drive(false, None, || {
+            // The lock may be held by the very call that the process is exiting from.
+            let left = self.endpoint.try_lock_for(wait::PATIENCE).map_or(0, |mut links| links.undelivered(&gone));
+            if left < least {
+                (least, since) = (left, Instant::now());
+            }
+            (left == 0 || patience.is_some_and(|patience| since.elapsed() > patience)).then_some(())
+        });
         drop(threads);
         self.health.fail_here(&crate::Error::Failed("this process has left the job".into()));
     }

@@ -2,7 +2,6 @@
 //!
 //! It stands aside while a thread of the program waits in zcoll, and never runs a user's closure.
 
-use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -14,8 +13,9 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use super::Health;
-use super::lookout::Lookout;
-use super::summons::{State, Summons};
+use super::poller::Poller;
+use super::progress_waker::{Activity, ProgressWaker};
+use super::services::Services;
 use super::task::Tasks;
 use super::wait::{ADVANCED, AUDIENCE, Audience};
 use crate::error::{Context, Result, warn};
@@ -37,21 +37,26 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// And otherwise this.
 const LONGEST_DEAF_SLEEP: Duration = Duration::from_millis(1);
 
-/// Gives the transfers and services a turn if the endpoint could be had, and returns whether anything happened.
+/// Gives the transfers and the services a turn, unless another thread is. Returns whether anything happened.
 #[inline]
-pub(super) fn turn(endpoint: Option<impl DerefMut<Target = Endpoint>>, health: &Health) -> bool {
-    let outcome =
-        endpoint.map_or(Ok(false), |mut endpoint| endpoint.progress(|peer, error| health.note_broken(peer, error)));
-    outcome.inspect_err(|error| health.fail_all(error)).unwrap_or(false)
+pub(super) fn turn(endpoint: &Mutex<Endpoint>, services: &Services, health: &Health, is_callers: bool) -> bool {
+    let Some(mut locked) = endpoint.try_lock() else { return false };
+    let outcome = locked.progress(|peer, error| health.note_broken(peer, error));
+    locked.has_had_turn = is_callers;
+    let has_mail = !locked.mail().is_empty();
+    drop(locked);
+    let moved = outcome.inspect_err(|error| health.fail_all(error)).unwrap_or(false);
+    moved | ((has_mail || services.are_any()) && services.turn(endpoint, has_mail))
 }
 
 /// What the thread works on.
 pub(super) struct Duties {
     pub endpoint: Arc<Mutex<Endpoint>>,
+    pub services: Arc<Services>,
     pub tasks: Arc<Tasks>,
     pub health: Arc<Health>,
     /// Between nodes there is one.
-    pub lookout: Option<Lookout>,
+    pub poller: Option<Poller>,
     pub is_crowded: bool,
     pub cpu: Option<usize>,
 }
@@ -59,23 +64,23 @@ pub(super) struct Duties {
 /// Dropping it ends the thread.
 pub(super) struct ProgressThread {
     stop: Arc<AtomicBool>,
-    summons: Arc<Summons>,
+    progress_waker: Arc<ProgressWaker>,
     handle: Option<JoinHandle<()>>,
 }
 
 impl ProgressThread {
     pub fn start(duties: Duties) -> Result<Self> {
-        let (stop, summons) = (Arc::<AtomicBool>::default(), duties.health.summons.clone());
+        let (stop, progress_waker) = (Arc::<AtomicBool>::default(), duties.health.progress_waker.clone());
         let stopped = stop.clone();
         let handle = std::thread::Builder::new().name("zcoll-progress".into()).spawn(move || duties.run(&stopped));
-        Ok(Self { stop, summons, handle: Some(handle.cannot("start the progress thread")?) })
+        Ok(Self { stop, progress_waker, handle: Some(handle.cannot("start the progress thread")?) })
     }
 }
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
         self.stop.store(true, SeqCst);
-        self.summons.call();
+        self.progress_waker.call();
         // A waker that the thread calls may drop the last request.
         if let Some(handle) = self.handle.take().filter(|it| it.thread().id() != std::thread::current().id()) {
             let _ = handle.join();
@@ -87,15 +92,14 @@ impl Duties {
     fn run(mut self, stop: &AtomicBool) {
         // Signals are the program's business, on its own threads.
         let _ = nix::sys::signal::SigSet::all().thread_block();
-        crate::op::forbid_closures_here();
         self.cpu.into_iter().for_each(pin_to);
-        let summons = self.health.summons.clone();
-        let _on_duty = summons.report();
+        let progress_waker = self.health.progress_waker.clone();
+        let _on_duty = progress_waker.report();
         let (mut busy, mut serves_until, mut naps) = (Instant::now(), Instant::now(), NAPS);
         let mut glance = GLANCE;
         while !stop.load(SeqCst) {
-            let (now, is_called) = (Instant::now(), summons.take_call());
-            if summons.resume() {
+            let (now, is_called) = (Instant::now(), progress_waker.take_call());
+            if progress_waker.resume() {
                 (busy, naps) = (now, 0);
             }
             let (serves, has_calls) = (is_called || now < serves_until, self.has_calls());
@@ -113,47 +117,44 @@ impl Duties {
             } else if has_calls && now < busy + SPIN {
                 if self.is_crowded { std::thread::yield_now() } else { std::hint::spin_loop() }
             } else if serves {
-                summons.rest(State::Napping, false, || std::thread::park_timeout(glance));
+                progress_waker.rest(Activity::Napping, false, || std::thread::park_timeout(glance));
                 glance = (glance * 2).min(LONGEST_GLANCE);
             } else if has_calls {
                 self.sleep(now - busy);
             } else if naps < NAPS {
                 naps += 1;
-                summons.rest(State::Napping, true, || (!self.has_calls()).then(|| std::thread::park_timeout(NAP)));
+                progress_waker
+                    .rest(Activity::Napping, true, || (!self.has_calls()).then(|| std::thread::park_timeout(NAP)));
                 busy = Instant::now();
             } else {
-                summons.rest(State::Parked, true, || (!self.has_calls()).then(std::thread::park));
+                progress_waker.rest(Activity::Parked, true, || (!self.has_calls()).then(std::thread::park));
             }
         }
     }
 
     fn has_calls(&self) -> bool {
-        self.tasks.have_background() && !self.health.summons.has_callers()
+        self.tasks.have_background() && !self.health.progress_waker.has_callers()
     }
 
     /// Returns whether anything happened.
     fn turn(&self, with_tasks: bool) -> bool {
         AUDIENCE.set(if self.tasks.have_awaited() { Audience::Awaiter } else { Audience::Nobody });
-        let moved = self.endpoint.try_lock().is_some_and(|mut endpoint| {
-            let moved = turn(Some(&mut *endpoint), &self.health);
-            endpoint.has_had_turn = false;
-            moved
-        });
+        let moved = turn(&self.endpoint, &self.services, &self.health, false);
         let any_finished = with_tasks && self.tasks.drive();
         if any_finished {
-            self.health.summons.tell_callers();
+            self.health.progress_waker.tell_callers();
         }
         moved | any_finished | ADVANCED.take()
     }
 
     /// Sleeps until a post, a packet or a completion may have come.
     fn sleep(&mut self, idle: Duration) {
-        let summons = self.health.summons.clone();
+        let progress_waker = self.health.progress_waker.clone();
         let needs_posts = self.tasks.have_awake();
-        summons.sleep(needs_posts, || {
-            let endpoint = self.endpoint.try_lock().filter(|endpoint| !endpoint.is_left_to_callers());
-            let hears = endpoint.is_some_and(|mut it| self.lookout.as_mut().is_none_or(|lookout| lookout.arm(&mut it)));
-            let hears_all = hears && !(needs_posts && summons.has_provider.load(Relaxed));
+        progress_waker.sleep(needs_posts, || {
+            let endpoint = self.endpoint.try_lock();
+            let hears = endpoint.is_some_and(|mut it| self.poller.as_mut().is_none_or(|poller| poller.arm(&mut it)));
+            let hears_all = hears && !(needs_posts && progress_waker.has_provider.load(Relaxed));
             let limit = (idle / 8).clamp(NAP, if hears_all { LONGEST_SLEEP } else { LONGEST_DEAF_SLEEP });
             (self.has_calls() && !self.turn(true) && self.tasks.have_awake() == needs_posts).then_some(limit)
         });

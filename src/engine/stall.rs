@@ -11,7 +11,7 @@ use crate::transport::shm::Stamp;
 
 /// An operation reads the clock once in this many polls.
 const POLLS_PER_CLOCK: u32 = 32;
-/// A few looks' time.
+/// The most that one pause between looks counts as waiting, and how long before a warning the other ranks are asked.
 const NEARLY: Duration = Duration::from_millis(800);
 /// Up to this many ranks are all asked where they are, shortly before a warning or a timeout.
 const ROLL_CALL: usize = 256;
@@ -109,7 +109,7 @@ impl Group {
         self.mind_the_time(stall, awaited, waiting)?;
         let arrived = |rank| engine.endpoint.lock().packets_from(rank);
         let has_left = |rank| {
-            let closed = self.standing.closed.lock().get(&rank).copied();
+            let closed = self.comm_state.closed.lock().get(&rank).copied();
             engine.health.is_gone(rank) || closed.is_some_and(|sent| arrived(rank) >= sent)
         };
         // A wait for anyone asks each in turn.
@@ -120,7 +120,7 @@ impl Group {
             let how = format!("has exited or dropped the communicator, while rank {} still waits for it", engine.rank);
             Some(Error::RankLost { rank, how })
         } else {
-            engine.health.ask(&self.standing, rank, waiting == Waiting::Collective);
+            engine.health.ask(&self.comm_state, rank, waiting == Waiting::Collective);
             engine.health.broken_link(rank)
         };
         let Some(error) = lost else { return Ok(()) };
@@ -138,7 +138,7 @@ impl Group {
     pub async fn fail_transfer(&self, error: Error) -> Error {
         if let Error::RankLost { rank, .. } = error {
             let deadline = Instant::now() + self.engine.settings.stall;
-            self.engine.health.ask(&self.standing, rank, false);
+            self.engine.health.ask(&self.comm_state, rank, false);
             let look = || if Instant::now() < deadline { Wait::For(rank) } else { Wait::Ready(()) };
             let _ = self.until(Waiting::In("a transfer that has broken off"), look).await;
         }
@@ -147,26 +147,25 @@ impl Group {
 
     /// Warns or fails when the time for either has come.
     fn mind_the_time(&self, stall: &mut Stall, awaited: Option<usize>, waiting: Waiting) -> Result<()> {
-        let (engine, history) = (&self.engine, &self.standing.history);
+        let (engine, history) = (&self.engine, &self.comm_state.history);
         let warning = engine.settings.warn_after.filter(|_| !stall.has_warned);
-        let own = *self.timeout.lock();
-        let timeout = own.unwrap_or(engine.settings.timeout);
+        let (timeout, limit) = self.timeout();
         let Some(due) = warning.into_iter().chain(timeout).min() else { return Ok(()) };
         let calls_roll = waiting == Waiting::Collective && self.size() <= ROLL_CALL;
         if stall.waited < due {
             if calls_roll && stall.waited + NEARLY >= due {
-                self.others().for_each(|rank| engine.health.ask(&self.standing, rank, true));
+                self.others().for_each(|rank| engine.health.ask(&self.comm_state, rank, true));
             }
             return Ok(());
         }
-        let absent = |&rank: &usize| calls_roll && engine.health.is_absent(&self.standing, rank);
+        let absent = |&rank: &usize| calls_roll && engine.health.is_absent(&self.comm_state, rank);
         let mut ranks: Vec<_> = self.others().filter(absent).collect();
         ranks.extend(awaited.filter(|_| ranks.is_empty()));
         let call = match (waiting, history.get(history.len().wrapping_sub(1))) {
             (Waiting::In(call), _) => call.to_owned(),
             (_, call) => format!("collective {}, {},", history.len(), call.unwrap_or_default()),
         };
-        let (is_timeout, limit) = (timeout == Some(due), own.map_or("ZCOLL_TIMEOUT", |_| "the communicator's timeout"));
+        let is_timeout = timeout == Some(due);
         stall.has_warned = true;
         engine.report_wait(&call, &ranks, due, is_timeout, limit).map_err(|error| self.fail(error))
     }
@@ -178,12 +177,12 @@ impl Group {
         let deadline = Instant::now() + PATIENCE;
         let health = &self.engine.health;
         let asking = self.until(Waiting::Collective, || {
-            health.ask(&self.standing, job_rank, true);
-            let hopeless = health.is_gone(job_rank) || self.standing.closed.lock().contains_key(&job_rank);
+            health.ask(&self.comm_state, job_rank, true);
+            let hopeless = health.is_gone(job_rank) || self.comm_state.closed.lock().contains_key(&job_rank);
             if hopeless || Instant::now() > deadline { Wait::Ready(()) } else { Wait::For(job_rank) }
         });
         let _ = asking.await;
-        let history = &self.standing.history;
+        let history = &self.comm_state.history;
         let both = stamp.and_then(|stamp| history.explain(stamp.digest, stamp.signature));
         self.fail(
             both.map_or(plain, |(theirs, ours)| {

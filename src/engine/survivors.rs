@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::agreement::{Agreement, Stance};
 use super::wait::INTERRUPTED;
-use super::{Group, Health, Standing};
+use super::{CommState, Group, Health};
 use crate::error::{Error, Result, refuse};
 use crate::transport::control::{Control, Notice, Subject};
 
@@ -79,7 +79,7 @@ impl Meetings {
 pub(crate) struct Shrinking {
     health: Arc<Health>,
     /// That of the communicator to be made, until it is.
-    standing: Option<Arc<Standing>>,
+    comm_state: Option<Arc<CommState>>,
     context: u64,
 }
 
@@ -95,19 +95,19 @@ impl Shrinking {
 
 impl Drop for Shrinking {
     fn drop(&mut self) {
-        self.standing.iter().for_each(|standing| self.health.close(standing));
+        self.comm_state.iter().for_each(|comm_state| self.health.close(comm_state));
     }
 }
 
 impl Group {
     /// Joins an agreement on who is left. `ordinal` counts them.
     pub fn start_shrinking(&self, ordinal: u64) -> Shrinking {
-        let (health, standing) = (self.engine.health.clone(), self.reserve(!ordinal, 0));
-        self.standing.is_shrunk.store(true, Relaxed);
+        let (health, comm_state) = (self.engine.health.clone(), self.reserve(!ordinal, 0));
+        self.comm_state.is_shrunk.store(true, Relaxed);
         let meeting =
             Meeting { agreement: Agreement::new(self.rank, self.size()), size: self.size(), asked: HashMap::new() };
-        health.meetings.lock().0.insert(standing.context, meeting);
-        Shrinking { health, context: standing.context, standing: Some(standing) }
+        health.meetings.lock().0.insert(comm_state.context, meeting);
+        Shrinking { health, context: comm_state.context, comm_state: Some(comm_state) }
     }
 
     /// The group of the ranks that call this too, and have not died.
@@ -132,21 +132,22 @@ impl Group {
                 next = Instant::now() + PAUSE;
                 for (place, rank) in agreement.awaited().map(|place| (place, self.job_rank(place))) {
                     asked.entry(rank).or_insert_with(|| {
-                        engine.control.send(rank, Notice::new(Subject::RollCall, self.standing.context, context));
+                        engine.control.send(rank, Notice::new(Subject::RollCall, self.comm_state.context, context));
                         (place, Vec::new())
                     });
                 }
             }
-            let timeout = engine.settings.timeout.filter(|&limit| start.elapsed() > limit);
+            let (timeout, name) = self.timeout();
+            let timeout = timeout.filter(|&limit| start.elapsed() > limit);
             let waited = timeout.or(warning.take_if(|limit| start.elapsed() > *limit))?;
             let awaited: Vec<_> = agreement.awaited().map(|place| self.job_rank(place)).collect();
-            engine.report_wait("shrink", &awaited, waited, timeout.is_some(), "ZCOLL_TIMEOUT").err().map(Err)
+            engine.report_wait("shrink", &awaited, waited, timeout.is_some(), name).err().map(Err)
         };
         let stays = engine.drive(true, None, look).expect("there is no time limit")?;
-        let Some(standing) = shrinking.standing.take_if(|_| stays[self.rank]) else {
+        let Some(comm_state) = shrinking.comm_state.take_if(|_| stays[self.rank]) else {
             refuse!(Failed, "the other ranks have taken this one for dead, and go on without it");
         };
         let members = self.members.iter().zip(&*stays).filter(|each| *each.1).map(|each| *each.0).collect();
-        Ok(Self::new(engine.clone(), standing, members))
+        Ok(self.child(comm_state, members))
     }
 }

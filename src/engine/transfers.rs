@@ -6,8 +6,11 @@ use super::wait::PATIENCE;
 use super::{Group, Wait, Waiting};
 use crate::datatype::Region;
 use crate::error::{Error, Result};
-use crate::p2p::{DeviceKeys, Endpoint, Envelope, Fold, Handle, Payload, Receipt, Remote, Tag};
+use crate::p2p::{Endpoint, Envelope, Fold, Handle, Keys, Payload, Receipt, Remote, Tag};
 use crate::transport::shm::Stamp;
+
+/// They take about a microsecond, in which a neighbour that keeps step has sent its part.
+const SPARE_POLLS: u32 = 32;
 
 /// Room for the handles, which an operation keeps so that it does not allocate when warm.
 #[derive(Default)]
@@ -28,7 +31,7 @@ impl<'a> Transfers<'a> {
 
     /// Starts a send to a rank of the communicator.
     #[inline(always)]
-    pub fn send(&mut self, to: usize, tag: Tag, signature: u64, region: &Region, keys: DeviceKeys) {
+    pub fn send(&mut self, to: usize, tag: Tag, signature: u64, region: &Region, keys: Keys) {
         self.send_on(&mut self.endpoint(), (to, tag, signature), region, keys);
     }
 
@@ -44,7 +47,7 @@ impl<'a> Transfers<'a> {
         endpoint: &mut Endpoint,
         (to, tag, signature): (usize, Tag, u64),
         region: &Region,
-        keys: DeviceKeys,
+        keys: Keys,
     ) {
         let peer = self.group.job_rank(to);
         let envelope = Envelope { peer: Some(peer), context: self.context, tag, signature };
@@ -84,6 +87,42 @@ impl<'a> Transfers<'a> {
         let peer = from.map(|rank| self.group.job_rank(rank));
         let envelope = Envelope { peer, context: self.context, tag, signature };
         self.keep(endpoint.receive(envelope, payload, fold), peer, true);
+    }
+
+    /// How often a blocking call may poll within [`receive_soon`](Self::receive_soon). It holds the endpoint meanwhile,
+    /// so it does that only where a poll is a few loads, and nothing else of this rank's needs a turn.
+    #[inline]
+    pub fn polls_to_spare(&self) -> u32 {
+        let engine = &self.group.engine;
+        let is_busy = engine.services.are_any() || engine.tasks.have_background();
+        if is_busy || engine.crowded || engine.registry.routes.network > 0 { 0 } else { SPARE_POLLS }
+    }
+
+    /// Receives a short message with no transfer, if it comes within so many polls. Returns whether it has.
+    #[inline(always)]
+    pub fn receive_soon(
+        &self,
+        endpoint: &mut MutexGuard<Endpoint>,
+        (from, tag, signature): (usize, u32, u64),
+        region: &Region,
+        polls: &mut u32,
+    ) -> bool {
+        let (peer, health) = (Some(self.group.job_rank(from)), &self.group.engine.health);
+        let envelope = Envelope { peer, context: self.context, tag: Tag::Exact(tag.into()), signature };
+        while !endpoint.receive_at_once(&envelope, region) {
+            loop {
+                if *polls == 0 || !endpoint.is_idle() {
+                    return false;
+                }
+                *polls -= 1;
+                match endpoint.progress(|peer, error| health.note_broken(peer, error)) {
+                    Ok(true) => break,
+                    Ok(false) => std::hint::spin_loop(),
+                    Err(error) => return MutexGuard::unlocked(endpoint, || (health.fail_all(&error), false).1),
+                }
+            }
+        }
+        true
     }
 
     /// Starts to write or read the memory of a rank of the communicator.

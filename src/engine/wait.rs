@@ -9,7 +9,7 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Engine, Fabric, progress};
+use super::{Engine, progress};
 use crate::transport::shm::Interest;
 
 /// How a wait goes on. It goes by the clock, since a turn takes from ten nanoseconds to a system call.
@@ -58,14 +58,14 @@ struct Caller<'a>(&'a Engine);
 
 impl<'a> Caller<'a> {
     fn new(engine: &'a Engine) -> Self {
-        engine.health.summons.count_caller(true);
+        engine.health.progress_waker.count_caller(true);
         Self(engine)
     }
 }
 
 impl Drop for Caller<'_> {
     fn drop(&mut self) {
-        self.0.health.summons.count_caller(false);
+        self.0.health.progress_waker.count_caller(false);
         self.0.hand_over(false);
     }
 }
@@ -111,21 +111,21 @@ impl Engine {
     /// Gives the transfers a turn, and with `tasks` the requests. Returns whether anything happened.
     /// What another thread is driving is left to it.
     pub fn progress(&self, tasks: bool) -> bool {
-        let moved = progress::turn(self.endpoint.try_lock(), &self.health);
+        let moved = progress::turn(&self.endpoint, &self.services, &self.health, true);
         moved | (tasks && self.tasks.drive()) | ADVANCED.take()
     }
 
     /// Leaves the started calls to the progress thread.
     pub(super) fn hand_over(&self, is_urgent: bool) {
         if self.tasks.have_background() {
-            self.health.summons.rouse(is_urgent);
+            self.health.progress_waker.rouse(is_urgent);
         }
     }
 
     /// Makes progress until `look` has a value or the limit has passed: spinning, then yielding, then sleeping.
     pub fn drive<T>(&self, tasks: bool, limit: Option<Duration>, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        let pace = if self.crowded || matches!(self.fabric, Fabric::SharedMemory) { ONE_NODE } else { NETWORK };
+        let pace = if self.crowded || self.registry.routes.network == 0 { ONE_NODE } else { NETWORK };
         let (mut idle, mut idle_since, mut waited, mut armed) = (0u32, None, Duration::ZERO, None);
         let caller = (tasks && self.tasks.have_background()).then(|| Caller::new(self));
         loop {
@@ -141,8 +141,9 @@ impl Engine {
                 continue;
             }
             idle = idle.wrapping_add(1);
-            let spins =
-                !self.crowded && waited < pace.spinning && !(caller.is_some() && self.health.summons.is_working());
+            let spins = !self.crowded
+                && waited < pace.spinning
+                && !(caller.is_some() && self.health.progress_waker.is_working());
             if !spins || idle & (pace.turns_per_clock - 1) == 0 {
                 waited = idle_since.get_or_insert_with(Instant::now).elapsed();
             }

@@ -28,7 +28,7 @@ pub(crate) struct Cache {
 }
 
 /// Keys, and where they came from.
-pub(crate) struct Keys {
+pub(crate) struct Found {
     pub keys: Arc<dyn Registration>,
     pub is_new: bool,
     /// Whether asking again finds them.
@@ -45,7 +45,7 @@ impl Cache {
     }
 
     /// Keys for a region's whole layout, with at least this access.
-    pub fn keys_for(self: &Arc<Self>, region: &Region, access: Access) -> Result<Keys> {
+    pub fn keys_for(self: &Arc<Self>, region: &Region, access: Access) -> Result<Found> {
         let (span, page) = (region.span(), page_size());
         let pages = span.start / page * page..span.end.next_multiple_of(page);
         let start = || {
@@ -54,15 +54,15 @@ impl Cache {
         };
         let kept = (pages.len() <= self.limit).then(|| self.kept.get_or_init(start).as_deref()).flatten();
         if let Some(keys) = kept.and_then(|kept| kept.find(self.id(), region, &pages)) {
-            return Ok(Keys { keys, is_new: false, is_kept: true });
+            return Ok(Found { keys, is_new: false, is_kept: true });
         }
         let Some(kept) = kept.filter(|kept| self.watch(kept, &pages)) else {
-            return Ok(Keys { keys: self.clone().register(span, access)?, is_new: true, is_kept: false });
+            return Ok(Found { keys: self.clone().register(span, access)?, is_new: true, is_kept: false });
         };
         // Pages that are pinned only for reading can be shared ones, which the next store would replace.
         let keys = self.clone().register(pages.clone(), Access::Write)?;
         kept.keep(Entry::new(self.id(), pages, region, keys.clone()), self.limit);
-        Ok(Keys { keys, is_new: true, is_kept: true })
+        Ok(Found { keys, is_new: true, is_kept: true })
     }
 
     fn watch(&self, kept: &Kept, pages: &Range<usize>) -> bool {

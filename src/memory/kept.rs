@@ -57,14 +57,14 @@ impl Entry {
     }
 }
 
-struct Shared {
+struct Entries {
     /// The entries, which never outgrow their capacity, and a count of their uses.
     table: Mutex<(Vec<Entry>, u64)>,
     stop: EventFd,
     is_stopping: AtomicBool,
 }
 
-impl Shared {
+impl Entries {
     fn lock(&self) -> MutexGuard<'_, (Vec<Entry>, u64)> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -101,7 +101,7 @@ impl Shared {
 
 /// A mapping can have one watch only, so a process's jobs share this. Dropping it ends its threads.
 pub(super) struct Kept {
-    shared: Arc<Shared>,
+    shared: Arc<Entries>,
     watcher: Watcher,
     threads: Vec<JoinHandle<()>>,
     process: Process,
@@ -119,15 +119,15 @@ impl Kept {
     fn start() -> io::Result<Arc<Self>> {
         let ((events, watcher), stop) = (unmapping::open()?, EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let shared =
-            Arc::new(Shared { table: Mutex::new((Vec::with_capacity(MOST), 0)), stop, is_stopping: false.into() });
+            Arc::new(Entries { table: Mutex::new((Vec::with_capacity(MOST), 0)), stop, is_stopping: false.into() });
         let mut kept = Self { shared, watcher, threads: Vec::new(), process: Process::current() };
-        let sweeper = kept.spawn("zcoll-unpin", Shared::sweep)?;
+        let sweeper = kept.spawn("zcoll-unpin", Entries::sweep)?;
         kept.spawn("zcoll-watch", move |shared| shared.watch(events, &sweeper))?;
         Ok(Arc::new(kept))
     }
 
     /// Returns once the thread has done all the allocating that starting takes.
-    fn spawn(&mut self, name: &str, work: impl FnOnce(&Shared) + Send + 'static) -> io::Result<Thread> {
+    fn spawn(&mut self, name: &str, work: impl FnOnce(&Entries) + Send + 'static) -> io::Result<Thread> {
         let started = Arc::new(Barrier::new(2));
         let (shared, here) = (self.shared.clone(), started.clone());
         let handle = Builder::new().name(name.into()).spawn(move || {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 pub(crate) use std::sync::atomic::{AtomicU64 as Word, fence};
 
 pub use self::buffer::Buffer;
-pub(crate) use self::cache::{Cache, Keys};
+pub(crate) use self::cache::{Cache, Found};
 pub(crate) use self::scratch::{Scratch, Scratches};
 pub(crate) use self::segment::{Mapping, Segment, anonymous_file, check_file_size};
 use crate::error::Result;

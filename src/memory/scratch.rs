@@ -28,15 +28,21 @@ impl Default for Scratches {
 impl Scratches {
     /// A set with at least so many bytes of each kind.
     pub fn take(&self, registered: usize, plain: usize) -> Result<Scratch> {
-        let mut scratch = self.0.pop().unwrap_or_default();
+        let mut scratch = self.take_plain(plain);
         if registered > scratch.registered.as_ref().map_or(0, |buffer| buffer.len()) {
             scratch.registered = None;
             scratch.registered = Some(Buffer::zeroed(registered.next_power_of_two().max(4 << 10))?);
         }
-        if plain > scratch.plain.len() {
-            scratch.plain = vec![0; plain.next_power_of_two()];
-        }
         Ok(scratch)
+    }
+
+    /// A set with at least so many plain bytes.
+    pub fn take_plain(&self, len: usize) -> Scratch {
+        let mut scratch = self.0.pop().unwrap_or_default();
+        if len > scratch.plain.len() {
+            scratch.plain = vec![0; len.next_power_of_two()];
+        }
+        scratch
     }
 
     pub fn give(&self, scratch: Scratch) {

@@ -79,6 +79,12 @@ impl Segment {
         Ok(Self { map: ManuallyDrop::new(map), process: Process::current() })
     }
 
+    /// Has the kernel provide some pages now, if it can.
+    #[cold]
+    pub fn populate(&self, offset: usize, len: usize) {
+        let _ = self.map.advise_range(Advice::PopulateWrite, offset, len);
+    }
+
     /// Whether this is a forked child's copy, which does not have the shared mapping.
     pub fn is_inherited(&self) -> bool {
         self.process.has_forked()

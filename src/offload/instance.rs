@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::multicast::Multicast;
 use super::staging::{LARGEST_UNIT, Order, Slots};
-use super::{Allgather, Answer, Arithmetic, Chosen, Lease, Task, ucc};
+use super::{Allgather, Answer, Arithmetic, Chosen, Collective, Lease, ucc};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::engine::Group;
@@ -72,8 +72,12 @@ impl Offload {
     }
 
     /// Whether the provider is worth asking.
-    pub fn may_take(&self, task: Task, arithmetic: Arithmetic) -> bool {
-        if self.is_multicast { matches!(task, Task::Bcast | Task::Allgather) } else { ucc::may_take(arithmetic) }
+    pub fn may_take(&self, task: Collective, arithmetic: Arithmetic) -> bool {
+        if self.is_multicast {
+            matches!(task, Collective::Bcast | Collective::Allgather)
+        } else {
+            ucc::may_take(arithmetic)
+        }
     }
 
     /// Starts a call, unless it is known to be refused. If the shape is new, there is a [`rehearsal`](Self::rehearsal).
@@ -103,8 +107,14 @@ impl Offload {
 
     /// The lease, if the provider would work on these regions directly. Multicast has no use for
     /// one, since it copies out of its packets anyway.
-    pub fn lease_for<'a>(&self, task: Task, lease: Option<&'a Lease>, regions: [&Region; 2]) -> Option<&'a Lease> {
-        let is_direct = matches!((&self.leader, task), (Some((Backend::Ucc(_), _)), Task::Allreduce | Task::Bcast));
+    pub fn lease_for<'a>(
+        &self,
+        task: Collective,
+        lease: Option<&'a Lease>,
+        regions: [&Region; 2],
+    ) -> Option<&'a Lease> {
+        let is_direct =
+            matches!((&self.leader, task), (Some((Backend::Ucc(_), _)), Collective::Allreduce | Collective::Bcast));
         lease.filter(|lease| is_direct && regions.iter().all(|region| lease.covers(region)))
     }
 

@@ -27,7 +27,7 @@ pub(crate) type Allgather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
 /// What a provider can be asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Task {
+pub(crate) enum Collective {
     Barrier,
     Bcast,
     Allgather,
@@ -50,7 +50,7 @@ pub(crate) enum Answer {
 
 /// One segment of a collective. The regions are contiguous.
 struct Piece<'a> {
-    task: Task,
+    task: Collective,
     arithmetic: Arithmetic,
     root: usize,
     /// It is worked on in place, unless there is an `input`. A reduce-scatter has one, and this is its share.

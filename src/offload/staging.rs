@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use futures_lite::future::try_zip;
 
-use super::{Answer, Arithmetic, Lease, Piece, Provider, Task};
+use super::{Answer, Arithmetic, Collective, Lease, Piece, Provider};
 use crate::convertor::copy;
 use crate::counters::Tally;
 use crate::datatype::Region;
@@ -32,7 +32,7 @@ pub(super) struct Slots {
 
 /// The leaders' part of a collective, on regions of any layout.
 pub(crate) struct Order<'a> {
-    pub task: Task,
+    pub task: Collective,
     pub arithmetic: Arithmetic,
     /// The place of the root's node.
     pub root: usize,
@@ -79,12 +79,12 @@ impl Cut {
 impl Order<'_> {
     /// The input, if it is not the data, and the data of a segment's piece. `lens` become those of its blocks.
     fn operands(&self, Segment { range, stride, slot }: &Segment, lens: &mut [usize]) -> (Option<Region>, Region) {
-        if matches!(self.task, Task::Allgather | Task::ReduceScatter) {
+        if matches!(self.task, Collective::Allgather | Collective::ReduceScatter) {
             lens.iter_mut().enumerate().for_each(|(place, len)| *len = self.block(place, range).len());
         }
         let end = lens.len() * stride;
         match self.task {
-            Task::ReduceScatter => (Some(slot.slice(0..end)), slot.slice(end..slot.len())),
+            Collective::ReduceScatter => (Some(slot.slice(0..end)), slot.slice(end..slot.len())),
             _ => (None, slot.clone()),
         }
     }
@@ -117,12 +117,12 @@ impl Order<'_> {
         };
         let block = |place| each(place * stride, self.block(place, range));
         match (self.task, packing) {
-            (Task::Bcast, _) if packing != (own == self.root) => 0,
-            (Task::Reduce, false) if own != self.root => 0,
-            (Task::Allgather, true) => block(own),
-            (Task::Allgather, false) => (0..leaders).filter(|&place| place != own).map(block).sum(),
-            (Task::ReduceScatter, true) => (0..leaders).map(block).sum(),
-            (Task::ReduceScatter, false) => {
+            (Collective::Bcast, _) if packing != (own == self.root) => 0,
+            (Collective::Reduce, false) if own != self.root => 0,
+            (Collective::Allgather, true) => block(own),
+            (Collective::Allgather, false) => (0..leaders).filter(|&place| place != own).map(block).sum(),
+            (Collective::ReduceScatter, true) => (0..leaders).map(block).sum(),
+            (Collective::ReduceScatter, false) => {
                 each(leaders * stride, self.output.len().min(range.start)..self.output.len().min(range.end))
             }
             _ => each(0, range.clone()),
@@ -140,8 +140,8 @@ impl Slots {
     fn cut(&self, order: &Order, grain: usize) -> Cut {
         let (slot_len, leaders) = (self.region.len() / 2, self.lens.len());
         let blocks = match order.task {
-            Task::Allgather => leaders,
-            Task::ReduceScatter => leaders + 1,
+            Collective::Allgather => leaders,
+            Collective::ReduceScatter => leaders + 1,
             _ => return Cut { len: order.input.len(), piece: slot_len, grain, blocks: 0 },
         };
         let longest = (0..leaders).map(|place| order.block(place, &(0..isize::MAX as usize)).len()).max();
@@ -185,7 +185,7 @@ impl Slots {
                 let Some(segment) = segment(turn, 1) else { return Ok(()) };
                 let operands = if lease.is_some() {
                     let [input, output] = [order.input, order.output].map(|all| all.slice(segment.range.clone()));
-                    let is_read = order.task == Task::Allreduce || order.root == own;
+                    let is_read = order.task == Collective::Allreduce || order.root == own;
                     tally.zero_copy_bytes.add(if is_read { output.len() } else { 0 });
                     (Some(input).filter(|input| !input.is(&output)), output)
                 } else {

@@ -3,7 +3,7 @@
 use crate::datatype::Region;
 use crate::engine::{Group, Pending, Transfers};
 use crate::error::{Error, Result};
-use crate::p2p::{Payload, Tag};
+use crate::p2p::{Keys, Payload, Tag};
 use crate::transport::shm::Stamp;
 
 const YES: u64 = 1;
@@ -35,9 +35,9 @@ impl Voters {
         for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
             let [to, from] = [distance, size - distance].map(|step| self.ranks[(self.place + step) % size]);
             let mut transfers = Transfers::new(group, &mut self.pending, group.collective_context());
-            let room = Payload { region: Region::default(), keys: None };
+            let room = Payload { region: Region::default(), keys: Keys::None };
             transfers.receive(Some(from), Tag::Any, stamp.signature, room, None);
-            transfers.send(to, Tag::Next(stamp.digest ^ known), stamp.signature, &Region::default(), None);
+            transfers.send(to, Tag::Next(stamp.digest ^ known), stamp.signature, &Region::default(), Keys::None);
             let heard = transfers.finish_while(|| Ok(())).await?.map_or(0, |receipt| receipt.tag ^ stamp.digest);
             if !(YES..=YES | NO).contains(&heard) {
                 let plain = Error::Mismatch("the leaders are in different calls".into());

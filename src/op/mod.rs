@@ -10,7 +10,7 @@ mod user;
 
 pub(crate) use self::fused::{Fused, Sweep};
 pub use self::user::UserOp;
-pub(crate) use self::user::{forbid_closures_here, forbids_closures, refuse_within_closure};
+pub(crate) use self::user::{is_within_closure, refuse_within_closure};
 use crate::datatype::signature::{Signature, compatible};
 use crate::datatype::{Makeup, Message, Primitive};
 use crate::error::{Result, refuse};

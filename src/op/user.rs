@@ -16,19 +16,15 @@ type Erased = dyn Fn(*mut u8, *const u8, *const u8, usize) + Send + Sync;
 
 thread_local! {
     static IS_INSIDE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-    static IS_FORBIDDEN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
-/// Marks this thread as one of zcoll's own.
-pub(crate) fn forbid_closures_here() {
-    IS_FORBIDDEN.set(true);
+/// Whether this thread is in a closure.
+#[inline]
+pub(crate) fn is_within_closure() -> bool {
+    IS_INSIDE.get()
 }
 
-pub(crate) fn forbids_closures() -> bool {
-    IS_FORBIDDEN.get()
-}
-
-/// Fails within an op's closure, where the locks that a call needs may be held.
+/// Fails within a closure.
 #[inline(always)]
 pub(crate) fn refuse_within_closure() -> Result<()> {
     #[cold]

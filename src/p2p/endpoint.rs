@@ -4,16 +4,22 @@ use std::sync::Arc;
 
 use crossbeam::queue::SegQueue;
 
+use super::arrivals::Start;
 use super::matching::Unexpected;
 use super::packet::*;
-use super::table::{Handle, Start, Table};
+use super::peer::Taker;
+use super::table::{Handle, Table};
 use super::transfer::Phase;
-use super::wire::{Route, Sent, Wire};
-use super::{DeviceKeys, Envelope, Fold, Payload, Receipt, Remote, Service, Tag, index};
+use super::wire::Wire;
+use super::{Envelope, Fold, Keys, Mail, Payload, Receipt, Remote, Tag, index};
 use crate::datatype::Region;
+use crate::datatype::signature::compatible;
 use crate::error::{Error, Result};
-use crate::transport::control::{Event, Subject};
-use crate::transport::{Arrival, Fill, Header, Watch, unreachable};
+use crate::transport::control::Event;
+use crate::transport::{Fill, Header, Sent, Watch, unreachable};
+
+/// When a path has broken, the others are polled up to this often for what had come on them before.
+const LAST_POLLS: usize = 1000;
 
 pub(crate) struct Endpoint {
     /// First, so that the queue pairs are gone before any transfer lets go of its memory.
@@ -21,7 +27,7 @@ pub(crate) struct Endpoint {
     table: Table,
     /// What the control thread has received for the links.
     inbox: Arc<SegQueue<Event>>,
-    /// Set by every turn. The progress thread clears it after its own, to learn of the program's.
+    /// Whether the last turn was one of the program's threads', and not the progress thread's.
     pub has_had_turn: bool,
 }
 
@@ -32,10 +38,10 @@ impl Endpoint {
 
     /// Starts a send. There is no handle if it finished on the spot.
     #[inline(always)]
-    pub fn send(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: DeviceKeys) -> Option<Handle> {
+    pub fn send(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: Keys) -> Option<Handle> {
         let header = envelope.header(EAGER, region.len());
-        let sent = if self.table.turns.is_clear(peer) { self.wire.send_eagerly(peer, header, region) } else { None };
-        // An error comes again, to the transfer.
+        let sent = if self.table.turns.is_clear(peer) { self.wire.send_short(peer, header, region) } else { None };
+        // After an error a transfer is made, which tries again and so gets the error itself.
         match sent.and_then(Result::ok) {
             Some(Sent::Gone) => None,
             sent => {
@@ -60,7 +66,7 @@ impl Endpoint {
         let handle = table.insert(envelope, false, payload, fold);
         if let Some(Unexpected { peer, header, payload, rest }) = table.matcher.post(&envelope, index(handle.0)) {
             let start = Start { peer, header: &header, payload: &payload, rest };
-            table.begin(index(handle.0), start, &mut wire.accounts, &wire.tally);
+            table.begin(index(handle.0), start, &mut wire.peers, &wire.tally);
             table.matcher.recycle(payload);
             if header.kind != EAGER {
                 table.advance_all(wire);
@@ -69,63 +75,71 @@ impl Endpoint {
         handle
     }
 
+    /// Receives a message with no transfer, if it has come whole and fits the region exactly. Returns whether it has.
+    #[inline(always)]
+    pub fn receive_at_once(&mut self, envelope: &Envelope, region: &Region) -> bool {
+        let Self { wire, table, .. } = self;
+        table.matcher.offer(envelope, |Unexpected { peer, header, payload, .. }| {
+            let is_whole = header.kind == EAGER && payload.len() == header.len as usize;
+            let fits = is_whole && payload.len() == region.len() && compatible(header.signature, envelope.signature);
+            if fits {
+                region.unpack(0, payload);
+                wire.tally.staged_bytes.add(payload.len());
+                wire.peers.release(*peer, header);
+            }
+            fits
+        })
+    }
+
+    /// Whether there is no transfer.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.table.transfers.is_empty()
+    }
+
     /// The first message that is waiting for such a receive, and its fingerprint.
     pub fn probe(&self, wanted: &Envelope) -> Option<(Receipt, u64)> {
         let Unexpected { peer, header, .. } = self.table.matcher.peek(wanted)?;
         Some((Receipt { peer: *peer, tag: header.tag, len: header.len as usize }, header.signature))
     }
 
-    /// Starts to write or read a peer's memory, on verbs, with no part for the peer to play.
+    /// Starts to write or read a peer's memory by its first path, with no part for the peer to play.
     pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Handle {
         let Self { wire, table, .. } = self;
         let envelope = Envelope { peer: Some(peer), context: 0, tag: Tag::Any, signature: 0 };
-        let (handle, mut mover) = (table.insert(envelope, writes, payload, None), table.spares.mover());
+        let (handle, mut mover) = (table.insert(envelope, writes, payload, None), table.spares.mover(1));
         mover.exposed = Some(remote);
         table.transfers[index(handle.0)].phase = Phase::Moving(mover);
         table.activate(handle.0, wire);
         handle
     }
 
-    /// On verbs, whether the device that reaches a peer can scatter a read.
+    /// Whether a peer's memory can be read as well as written.
     pub fn can_read(&mut self, peer: usize) -> bool {
-        self.wire.verbs(peer).can_read()
+        self.wire.link((peer, 0)).remote().is_some_and(|link| link.can_read())
     }
 
-    /// The longest payload of a packet to a peer.
+    /// The longest mail to a peer.
     pub fn capacity(&mut self, peer: usize) -> usize {
-        self.wire.link(peer).capacity()
+        self.wire.abilities(peer).whole
     }
 
-    pub fn attach(&mut self, context: u64, service: Box<dyn Service>) {
-        self.table.services.push((context, service));
-    }
-
-    pub fn detach(&mut self, context: u64) {
-        self.table.services.retain(|service| service.0 != context);
-    }
-
-    /// Tells the services that the process is leaving the job.
-    pub fn leave(&mut self) {
-        self.table.services.iter_mut().for_each(|service| service.1.leave());
-    }
-
-    /// Sends a packet to a peer's service, or returns `false` if there is no room yet.
+    /// Sends mail to a peer, or returns `false` if there is no room yet. The sender has to bound what is on its way.
     pub fn post(&mut self, peer: usize, context: u64, len: usize, fill: Fill) -> Result<bool> {
-        self.wire.send(peer, Header { kind: SERVICE, target: context, ..Header::default() }, len, fill)
+        self.wire.send((peer, 0), Header { kind: MAIL, target: context, ..Header::default() }, len, fill)
     }
 
-    /// Whether this thread may give no turn, since one could apply a user's op.
-    pub fn is_left_to_callers(&self) -> bool {
-        self.table.is_left_to_callers()
+    /// The mail that has come.
+    #[inline]
+    pub fn mail(&mut self) -> &mut Mail {
+        &mut self.table.mail
     }
 
     /// Shows `watch` each descriptor on which the network's next event may come. Returns whether that covers all.
     pub fn arm(&mut self, watch: Watch) -> bool {
-        match &mut self.wire.route {
-            Route::Nowhere => true,
-            Route::Verbs(verbs) => verbs.all().fold(true, |all, link| all & link.arm(watch)),
-            Route::Tcp(tcp) => tcp.arm(watch),
-        }
+        // Nothing tells when a path has run low enough for its next piece.
+        let may_steer = self.wire.peers.routes.network > 1 && !self.table.turns.is_idle();
+        self.wire.links.iter().fold(!may_steer, |all, link| all & link.arm(watch))
     }
 
     /// A flag that is set whenever a transfer fails.
@@ -162,64 +176,64 @@ impl Endpoint {
         self.table.stop(handle.0);
     }
 
-    /// Ends the connection to a peer that does not answer, which finishes every transfer with it.
+    /// Ends the paths to a peer that does not answer, which finishes every transfer with it.
     pub fn sever(&mut self, peer: usize) {
-        let error = unreachable(peer, "its connection was closed to stop a transfer of a failed call");
-        if self.wire.is_over_verbs(peer) {
-            self.wire.verbs(peer).sever(peer, error.clone());
-        }
-        self.table.break_off(peer, &error);
+        self.break_off(peer, &unreachable(peer, "its connection was closed to stop a transfer of a failed call"));
         self.table.advance_all(&mut self.wire);
     }
 
-    /// Gives everything a turn, and returns whether anything happened. An error is one of the
-    /// device or of this process, and not of one transfer. `broken` is told of each link that breaks.
-    #[inline]
-    pub fn progress(&mut self, broken: impl Fn(usize, &Error)) -> Result<bool> {
-        if self.is_left_to_callers() {
-            return Ok(false);
+    fn break_off(&mut self, peer: usize, error: &Error) {
+        for path in 0..self.wire.paths(peer) {
+            self.wire.link((peer, path)).remote().into_iter().for_each(|link| link.sever(peer, error.clone()));
         }
-        self.has_had_turn = true;
-        let connected = !self.inbox.is_empty() && self.open_inbox()?;
-        let Self { wire, table, .. } = self;
-        let policy = wire.policy;
-        let arrived = wire.poll(|arrival, accounts, tally| {
-            if let Arrival::Broken { peer, error } = &arrival {
-                broken(*peer, error);
-            }
-            table.arrive(arrival, &policy, accounts, tally);
-        });
-        let moved = !(table.turns.is_idle() && table.replies.is_empty()) && table.advance_all(wire);
-        let served = !self.table.services.is_empty() && self.serve();
-        Ok(arrived? | connected | moved | served)
+        self.table.break_off(peer, error);
     }
 
-    fn serve(&mut self) -> bool {
-        let (mut services, mut moved) = (std::mem::take(&mut self.table.services), false);
-        services.retain_mut(|(context, service)| {
-            service.advance(&mut |peer, bytes| {
-                self.post(peer, *context, bytes.len(), &mut |room| room.copy_from_slice(bytes))
-                    .inspect(|sent| moved |= sent)
-            })
-        });
-        self.table.services = services;
-        moved
+    /// Gives everything a turn, and returns whether anything happened. An error is one of the
+    /// device or of this process, and not of one transfer. `broken` is told of each peer that is cut off.
+    #[inline]
+    pub fn progress(&mut self, broken: impl Fn(usize, &Error)) -> Result<bool> {
+        let connected = !self.inbox.is_empty() && self.open_inbox()?;
+        let arrived = self.poll();
+        if !self.table.broken.is_empty() {
+            self.give_up(&broken);
+        }
+        let Self { wire, table, .. } = self;
+        let moved = !(table.turns.is_idle() && table.replies.is_empty()) && table.advance_all(wire);
+        Ok(arrived? | connected | moved)
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Result<bool> {
+        let (Wire { links, peers, policy, tally, .. }, table) = (&mut self.wire, &mut self.table);
+        let (mut on_last, mut on_others) = (false, false);
+        for (index, link) in links.iter_mut().enumerate() {
+            on_others |= on_last;
+            on_last = link.poll(&mut |arrival| table.arrive(index, arrival, policy, peers, tally))?;
+        }
+        // On the network a packet takes time, so credits wait for one that goes anyway, or for an idle turn.
+        if !on_others && !peers.due.is_empty() {
+            self.wire.return_credits();
+        }
+        Ok(on_last | on_others)
+    }
+
+    /// A peer with a broken path is cut off, once the transfers that need nothing more of it have finished.
+    #[cold]
+    fn give_up(&mut self, tell: &dyn Fn(usize, &Error)) {
+        let _ = (0..LAST_POLLS).take_while(|_| self.poll() == Ok(true)).count();
+        self.table.advance_all(&mut self.wire);
+        for (peer, error) in std::mem::take(&mut self.table.broken) {
+            tell(peer, &error);
+            self.break_off(peer, &error);
+        }
     }
 
     #[cold]
     fn open_inbox(&mut self) -> Result<bool> {
         while let Some(event) = self.inbox.pop() {
-            match (event, &mut self.wire.route) {
-                (Event::Notice { from, notice, descriptor }, _) if notice.subject() == Some(Subject::Ring) => {
-                    self.wire.shm.accept(from, &descriptor.ok_or_else(crate::transport::control::descriptor_lost)?)?;
-                }
-                (Event::Notice { from, notice, .. }, Route::Verbs(verbs))
-                    if notice.subject() != Some(Subject::Trial) =>
-                {
-                    verbs.to(from).hear(from, &notice)?
-                }
-                (Event::Stream { from, socket }, Route::Tcp(tcp)) => tcp.accept(from, socket)?,
-                _ => {}
+            if let Some(link) = event.path().and_then(|(peer, path)| self.wire.peers.routes.links_to(peer).nth(path)) {
+                self.wire.links[link].hear(event)?;
             }
         }
         Ok(true)
@@ -227,23 +241,24 @@ impl Endpoint {
 
     /// The packets that have come from a peer.
     pub fn packets_from(&self, peer: usize) -> u64 {
-        self.wire.packets_in(peer)
+        self.wire.peers.get(peer).map_or(0, |peer| peer.packets_in)
     }
 
     /// Drops the messages that were never received in contexts which have closed.
     pub fn purge(&mut self, is_open: impl Fn(u64) -> bool) {
-        self.table.matcher.retain(|early| {
-            let keep = is_open(early.header.target);
-            if !keep {
-                self.wire.accounts.release(early.peer, early.header.kind, early.payload.len() + early.rest);
+        let Self { wire, table, .. } = self;
+        for Unexpected { peer, header, payload, rest } in table.matcher.take_closed(is_open) {
+            wire.peers.release(peer, &header);
+            if header.kind == EAGER {
+                let first = Start { peer, header: &header, payload: &payload, rest };
+                table.redirect(first, Taker::Nobody, &mut wire.peers, &wire.tally);
             }
-            keep
-        });
+        }
     }
 
-    /// Whether all that was sent would survive this process's exit, but for peers that are `gone`.
-    pub fn is_delivered(&mut self, gone: &dyn Fn(usize) -> bool) -> bool {
-        self.wire.is_delivered(gone)
+    /// A measure of what would be lost if this process exited now, but for peers that are `gone`.
+    pub fn undelivered(&mut self, gone: &dyn Fn(usize) -> bool) -> usize {
+        self.wire.links.iter_mut().map(|link| link.undelivered(gone)).sum()
     }
 
     #[cfg(test)]

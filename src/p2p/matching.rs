@@ -105,6 +105,15 @@ impl Matcher {
         None
     }
 
+    /// Gives `take` the earliest message for a receive, if that is among the first few, and drops it if it is taken.
+    #[inline(always)]
+    pub fn offer(&mut self, wanted: &Envelope, take: impl FnOnce(&Unexpected) -> bool) -> bool {
+        let pattern = Pattern::of(wanted);
+        let found = self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.header));
+        let taken = found.filter(|&index| take(&self.unexpected[index]));
+        taken.and_then(|index| take_out(&mut self.unexpected, index)).map(|it| self.recycle(it.payload)).is_some()
+    }
+
     /// The message that [`post`](Self::post) would give, which stays where it is.
     pub fn peek(&self, wanted: &Envelope) -> Option<&Unexpected> {
         let pattern = Pattern::of(wanted);
@@ -125,13 +134,9 @@ impl Matcher {
         if let Some(found) = self.posted.iter().position(|(pattern, _)| pattern.takes(peer, header)) {
             return take_out(&mut self.posted, found).map(|(_, transfer)| transfer);
         }
-        let patterns = Pattern::taking(peer, header);
-        let oldest = patterns
-            .iter()
-            .take_while(|_| !self.more_posted.is_empty())
-            .filter_map(|pattern| self.more_posted.range(pattern.entries()).next());
-        if let Some((&(pattern, _), &transfer)) = oldest.min_by_key(|((_, serial), _)| serial) {
-            self.withdraw_later(pattern, transfer);
+        if !self.more_posted.is_empty()
+            && let Some(transfer) = self.take_later_receive(peer, header)
+        {
             return Some(transfer);
         }
         let mut kept = (payload.len() + rest > 0).then(|| self.spare.pop()).flatten().unwrap_or_default();
@@ -143,12 +148,19 @@ impl Matcher {
         } else {
             self.serial += 1;
             self.more_unexpected.insert(self.serial, early);
-            self.takers.extend(patterns.map(|pattern| (pattern, self.serial)));
+            self.takers.extend(Pattern::taking(peer, header).map(|pattern| (pattern, self.serial)));
         }
         None
     }
 
-    /// Keeps more of the first packet of a peer's latest message, unless that has been dropped.
+    #[cold]
+    fn take_later_receive(&mut self, peer: usize, header: &Header) -> Option<usize> {
+        let oldest = Pattern::taking(peer, header).map(|pattern| self.more_posted.range(pattern.entries()).next());
+        let (&(pattern, _), &transfer) = oldest.into_iter().flatten().min_by_key(|((_, serial), _)| serial)?;
+        self.withdraw_later(pattern, transfer).then_some(transfer)
+    }
+
+    /// Keeps more of the first packet of a peer's latest message.
     pub fn extend(&mut self, peer: usize, payload: &[u8]) {
         let mut all = self.unexpected.iter_mut().chain(self.more_unexpected.values_mut());
         if let Some(early) = all.rfind(|early| early.peer == peer && early.rest > 0) {
@@ -157,6 +169,7 @@ impl Matcher {
         }
     }
 
+    #[inline]
     pub fn recycle(&mut self, mut payload: Vec<u8>) {
         let most = if payload.capacity() <= SPARE_LEN { FEW } else { FEW / 4 };
         if payload.capacity() > 0 && self.spare.len() < most {
@@ -176,12 +189,16 @@ impl Matcher {
         self.serial_of.remove(&transfer).and_then(|serial| self.more_posted.remove(&(pattern, serial))).is_some()
     }
 
-    /// Drops the messages that `keep` does not want.
-    pub fn retain(&mut self, mut keep: impl FnMut(&Unexpected) -> bool) {
-        self.unexpected.retain(&mut keep);
-        let dropped: Vec<_> =
-            self.more_unexpected.iter().filter(|(_, early)| !keep(early)).map(|(&serial, _)| serial).collect();
-        dropped.into_iter().for_each(|serial| drop(self.remove_later(serial)));
+    /// Takes out the messages of the contexts that have closed.
+    pub fn take_closed(&mut self, is_open: impl Fn(u64) -> bool) -> Vec<Unexpected> {
+        let mut taken = Vec::new();
+        while let Some(place) = self.unexpected.iter().position(|early| !is_open(early.header.target)) {
+            taken.extend(self.unexpected.remove(place));
+        }
+        let later = self.more_unexpected.iter().filter(|(_, early)| !is_open(early.header.target));
+        let serials: Vec<_> = later.map(|(&serial, _)| serial).collect();
+        taken.extend(serials.into_iter().filter_map(|serial| self.remove_later(serial)));
+        taken
     }
 
     #[cfg(test)]

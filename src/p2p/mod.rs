@@ -1,31 +1,36 @@
-//! Messages between two ranks: matching, the eager and rendezvous protocols, and credits.
+//! Messages between two ranks, over all the paths between them.
 //!
-//! A short message goes at once in one packet, if the receiver has room for it. Any other is
-//! announced, and moves when it has been matched: as a stream of packets, or on verbs by RDMA.
-//! Nothing here waits or reads a clock. Ranks are those of the job.
+//! A short message goes at once, if the receiver has room for it. Any other is announced, and moves when it has been
+//! matched: as a stream of packets, or by reads and writes where the links have them. Whatever starts a message goes
+//! on the first path, which keeps messages in order. The pieces of a long one go on any.
+//!
+//! Nothing here waits, runs a user's code, or knows a link by more than its traits. Ranks are those of the job.
 
-mod credits;
+mod arrivals;
 mod endpoint;
+mod keys;
+mod mail;
 mod matching;
+mod mover;
+mod offerer;
 mod packet;
-mod rdma;
-mod service;
+mod peer;
 mod side;
+mod steering;
 mod stream;
 mod table;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod turns;
 mod wire;
 
-use std::sync::Arc;
-
 pub(crate) use self::endpoint::Endpoint;
+pub(crate) use self::keys::Keys;
+pub(crate) use self::mail::Mail;
 pub(crate) use self::table::Handle;
-
-pub(crate) use self::service::{Outlet, Service};
-pub(crate) use self::wire::{Route, Wire};
+pub(crate) use self::wire::Wire;
 use crate::datatype::Region;
-use crate::memory::Registration;
 use crate::op::Reducer;
 
 /// The place in the table of the transfer that a handle names.
@@ -56,14 +61,11 @@ pub(crate) enum Tag {
     Next(u64),
 }
 
-/// With these, the device may work on a message's memory itself.
-pub(crate) type DeviceKeys = Option<Arc<dyn Registration>>;
-
 /// Memory to send or to receive into.
 #[derive(Clone)]
 pub(crate) struct Payload {
     pub region: Region,
-    pub keys: DeviceKeys,
+    pub keys: Keys,
 }
 
 /// Memory of a peer that this rank's device may read or write at any time. The region is never touched here.
@@ -72,7 +74,7 @@ pub(crate) struct Remote {
     pub key: u32,
 }
 
-/// Makes a receive store `own op incoming`, and not the incoming bytes.
+/// Makes a receive store `own op incoming`, and not the incoming bytes. The op is a built-in one.
 #[derive(Clone, Default)]
 pub(crate) struct Fold {
     pub reducer: Reducer,

@@ -27,11 +27,6 @@ impl Side {
         Header { kind, target: self.remote, source: self.own, ..Header::default() }
     }
 
-    #[inline]
-    pub fn has_closure(&self) -> bool {
-        self.fold.as_ref().is_some_and(|fold| fold.reducer.is_closure())
-    }
-
     pub fn unit(&self) -> usize {
         self.fold.as_ref().map_or(1, |fold| fold.reducer.unit)
     }

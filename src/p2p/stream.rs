@@ -1,122 +1,146 @@
-//! A message as a stream of packets: in shared memory, on TCP, and on verbs when it is eager.
+//! A message as a stream of packets, each of which says where its bytes belong.
 
-use super::packet::{DATA, EAGER, REQUEST};
+use std::ops::Range;
+
+use super::packet::{DATA, EAGER, PIECE, REQUEST};
 use super::side::Side;
 use super::wire::Wire;
 use crate::convertor::Elements;
 use crate::counters::Tally;
 use crate::error::Result;
 use crate::sge::{Policy, Reach};
-use crate::transport::tcp::{LONGEST_PACKET, Stretch};
-use crate::transport::{Header, Read};
+use crate::transport::{Header, Read, Stretch};
 
-/// The most packets streamed in one turn, so that two ranks that send to each other also receive.
+/// The most packets that a link takes whole in one turn, so that two ranks that send to each other also receive.
 const BURST: usize = 4;
 
-/// Whether the kernel is to work on the runs themselves.
+/// Whether a link that can is to work on the runs themselves.
 fn is_direct(side: &Side, policy: &Policy) -> bool {
     side.fold.is_none() && policy.reach(side.payload.region.layout()) > Reach::Staged
 }
 
+#[derive(Default)]
 pub(super) struct Sender {
-    position: usize,
-    /// Where the packet under way ends.
-    until: usize,
+    /// How much of the stream has been put in packets, and how much of it the links have taken.
+    dealt: usize,
+    taken: usize,
+    /// What is left of the packet under way on each path.
+    open: Box<[Range<usize>]>,
+    is_eager: bool,
+    is_direct: bool,
     /// Whether the stream may go: it is eager, or the receiver has asked for it.
     pub is_cleared: bool,
 }
 
 impl Sender {
-    /// Starts the first packet, which on TCP may be the whole of a long message. `header` describes the message.
-    pub fn start(side: &Side, wire: &mut Wire, header: Header) -> Result<Option<Self>> {
-        let (peer, len) = (side.receipt.peer, side.receipt.len);
-        let is_eager =
-            wire.tcp(peer).is_some() && len <= wire.policy.eager_limit && wire.accounts.of(peer).affords(len);
-        let (kind, until) = if is_eager { (EAGER, len) } else { (REQUEST, 0) };
-        let mut sender = Self { position: 0, until, is_cleared: is_eager };
-        let taken = wire.start(peer, Header { kind, source: side.own, ..header }, sender.rest(side, wire))?;
-        Ok(taken.map(|taken| sender.count(side, wire, taken)).map(|()| sender))
-    }
-
-    /// What is left of the packet under way.
-    fn rest<'a>(&self, side: &'a Side, wire: &Wire) -> Stretch<'a> {
-        Stretch {
-            region: &side.payload.region,
-            range: self.position..self.until,
-            is_direct: is_direct(side, &wire.policy),
+    /// Starts the first packet, and returns whether there was room. `header` describes the message.
+    pub fn start(&mut self, side: &Side, wire: &mut Wire, header: Header) -> Result<bool> {
+        let (peer, len, link) = (side.receipt.peer, side.receipt.len, wire.abilities(side.receipt.peer));
+        let is_eager = len <= wire.policy.eager_limit.min(link.longest) && wire.peers.of(peer).affords(len);
+        let is_direct = link.takes_runs && is_direct(side, &wire.policy);
+        let mut open = std::mem::take(&mut self.open);
+        match wire.paths(peer) {
+            paths if open.len() < paths => open = vec![0..0; paths].into(),
+            _ => open.fill(0..0),
         }
+        *self = Self { open, is_eager, is_direct, is_cleared: is_eager, ..Self::default() };
+        let (kind, first) =
+            if is_eager { (EAGER, wire.pieces(peer, len, link.longest, true)[0]) } else { (REQUEST, 0) };
+        self.start_on(side, wire, 0, Header { kind, source: side.own, ..header }, first)
     }
 
-    fn count(&mut self, side: &Side, wire: &mut Wire, taken: usize) {
-        let is_direct = wire.tcp(side.receipt.peer).is_some() && is_direct(side, &wire.policy);
-        if is_direct { &wire.tally.zero_copy_bytes } else { &wire.tally.staged_bytes }.add(taken);
-        self.position += taken;
+    fn start_on(&mut self, side: &Side, wire: &mut Wire, path: usize, header: Header, len: usize) -> Result<bool> {
+        let range = self.dealt..side.receipt.len.min(self.dealt + len);
+        let Some(taken) = wire.start((side.receipt.peer, path), header, self.stretch(side, range.clone()))? else {
+            return Ok(false);
+        };
+        (self.dealt, self.open[path]) = (range.end, range);
+        self.count(wire, path, taken);
+        Ok(true)
+    }
+
+    fn stretch<'a>(&self, side: &'a Side, range: Range<usize>) -> Stretch<'a> {
+        Stretch { region: &side.payload.region, range, is_direct: self.is_direct }
+    }
+
+    fn count(&mut self, wire: &Wire, path: usize, taken: usize) {
+        if self.is_direct { &wire.tally.zero_copy_bytes } else { &wire.tally.staged_bytes }.add(taken);
+        self.open[path].start += taken;
+        self.taken += taken;
     }
 
     pub fn is_finished(&self, side: &Side) -> bool {
-        self.is_cleared && self.position == side.receipt.len
+        self.is_cleared && self.taken == side.receipt.len
     }
 
     /// Sends some more, and returns whether it could.
     pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
-        let (peer, start) = (side.receipt.peer, self.position);
-        let (burst, longest) =
-            if wire.tcp(peer).is_some() { (1, LONGEST_PACKET) } else { (BURST, wire.link(peer).capacity()) };
-        for _ in 0..burst {
-            let mut rest = self.rest(side, wire);
-            let taken = if let Some(tcp) = wire.tcp(peer).filter(|_| !rest.range.is_empty()) {
-                tcp.go_on(peer, rest)?
-            } else {
-                let until = side.receipt.len.min(self.position + longest);
-                rest.range.end = until;
-                let may_start = self.is_cleared && self.position < until;
-                let taken = if may_start { wire.start(peer, side.header(DATA), rest)? } else { None };
-                let Some(taken) = taken else { break };
-                self.until = until;
-                taken
-            };
-            self.count(side, wire, taken);
+        let (peer, link, start) = (side.receipt.peer, wire.abilities(side.receipt.peer), (self.dealt, self.taken));
+        let kind = if self.is_eager { PIECE } else { DATA };
+        for _ in 0..if link.longest > link.at_once { 1 } else { BURST } {
+            let (left, before) = ((side.receipt.len - self.dealt) * usize::from(self.is_cleared), self.taken);
+            let pieces = wire.pieces(peer, left, link.longest, self.is_eager);
+            for (path, &piece) in pieces.iter().enumerate().take(wire.paths(peer)) {
+                if !self.open[path].is_empty() {
+                    let taken = wire.link((peer, path)).go_on(peer, self.stretch(side, self.open[path].clone()))?;
+                    self.count(wire, path, taken);
+                } else if piece > 0 && self.dealt < side.receipt.len {
+                    self.start_on(side, wire, path, Header { tag: self.dealt as u64, ..side.header(kind) }, piece)?;
+                }
+            }
+            if self.taken == before {
+                break;
+            }
         }
-        Ok(self.position > start)
+        Ok((self.dealt, self.taken) != start)
     }
 
-    /// Leaves the link all that it needs to end the packet under way, so that others can follow it.
+    /// Leaves the links all that they need to end the packets under way, so that others can follow those.
     pub fn wind_down(&mut self, side: &Side, wire: &mut Wire) {
-        let rest = self.rest(side, wire);
-        if let Some(tcp) = wire.tcp(side.receipt.peer).filter(|_| !rest.range.is_empty()) {
-            tcp.take_over(side.receipt.peer, rest);
+        let (peer, open) = (side.receipt.peer, std::mem::take(&mut self.open));
+        for (path, rest) in open.into_iter().enumerate().filter(|(_, rest)| !rest.is_empty()) {
+            wire.link((peer, path)).take_over(peer, self.stretch(side, rest));
         }
-        self.position = self.until;
     }
 }
 
 pub(super) struct Receiver {
-    stored: Elements,
+    stored: usize,
+    /// The elements of which only the start has come.
+    #[allow(clippy::box_collection, reason = "it is rare, and there may be very many transfers")]
+    unfinished: Option<Box<Vec<Elements>>>,
     /// Whether the sender has yet to be asked for the stream.
     pub owes_answer: bool,
 }
 
 impl Receiver {
     pub fn new(owes_answer: bool) -> Self {
-        Self { stored: Elements::default(), owes_answer }
+        Self { stored: 0, unfinished: None, owes_answer }
     }
 
     pub fn is_finished(&self, side: &Side) -> bool {
-        self.stored.done == side.receipt.len
+        self.stored == side.receipt.len
     }
 
-    /// Stores the next bytes, which may be cut anywhere.
-    pub fn take(&mut self, side: &Side, payload: &[u8], tally: &Tally) -> Result<()> {
-        self.stored.feed(payload, side.unit(), |at, from| side.store(at, (from, 0), from.len(), tally))
+    /// Stores bytes from position `at` on. They are cut within an element only where the next follow on the same path.
+    pub fn take(&mut self, side: &Side, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
+        let begun = self.unfinished.as_mut().and_then(|all| all.extract_if(.., |it| it.position() == at).next());
+        let mut elements = begun.unwrap_or(Elements::from(at));
+        let before = elements.done;
+        elements.feed(payload, side.unit(), |at, from| side.store(at, (from, 0), from.len(), tally))?;
+        self.stored += elements.done - before;
+        if elements.position() > elements.done {
+            self.unfinished.get_or_insert_default().push(elements);
+        }
+        Ok(())
     }
 
-    /// Lets the link store the next bytes if the runs are long, and returns how many it did.
-    pub fn read(&mut self, side: &Side, policy: &Policy, read: Read, tally: &Tally) -> usize {
-        let (copied, direct) =
-            if is_direct(side, policy) { read(&side.payload.region, self.stored.done) } else { (0, 0) };
+    /// Lets the link store bytes from `at` on if the runs are long, and returns how many it did.
+    pub fn read(&mut self, side: &Side, at: usize, policy: &Policy, read: Read, tally: &Tally) -> usize {
+        let (copied, direct) = if is_direct(side, policy) { read(&side.payload.region, at) } else { (0, 0) };
         tally.staged_bytes.add(copied);
         tally.zero_copy_received_bytes.add(direct);
-        self.stored.done += copied + direct;
+        self.stored += copied + direct;
         copied + direct
     }
 }

@@ -1,20 +1,17 @@
-//! A rank's transfers, and which of them each arrival is for.
+//! A rank's transfers, from their making to their removal.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use slab::Slab;
 
-use super::credits::Accounts;
 use super::matching::Matcher;
-use super::packet::*;
 use super::transfer::{Phase, Spares, Transfer};
 use super::turns::Turns;
-use super::{Envelope, Fold, Payload, Service, index};
-use crate::counters::Tally;
+use super::wire::Path;
+use super::{Envelope, Fold, Mail, Payload, index};
 use crate::error::Error;
-use crate::sge::Policy;
-use crate::transport::{Arrival, Header};
+use crate::transport::Header;
 
 /// Names a transfer. The upper half is a serial number, so a late packet finds no newer transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,15 +20,6 @@ pub(crate) struct Handle(pub(super) u64);
 #[inline]
 pub(super) fn find(transfers: &mut Slab<Transfer>, handle: u64) -> Option<&mut Transfer> {
     transfers.get_mut(index(handle)).filter(|transfer| transfer.side.own == handle)
-}
-
-/// As much of a packet as has come, and how much has not.
-#[derive(Clone, Copy)]
-pub(super) struct Start<'a> {
-    pub peer: usize,
-    pub header: &'a Header,
-    pub payload: &'a [u8],
-    pub rest: usize,
 }
 
 #[derive(Default)]
@@ -43,14 +31,13 @@ pub(super) struct Table {
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
     spare_folds: Vec<Box<Fold>>,
     pub turns: Turns,
-    /// How many of the transfers apply a user's closure.
-    pub closures: usize,
     /// Set when a transfer has failed.
     pub faults: Arc<AtomicBool>,
     /// Packets that are owed by transfers which no longer exist.
-    pub replies: Vec<(usize, Header)>,
-    /// By context.
-    pub services: Vec<(u64, Box<dyn Service>)>,
+    pub replies: Vec<(Path, Header)>,
+    pub mail: Mail,
+    /// The peers to which a path has just broken.
+    pub broken: Vec<(usize, Error)>,
     /// The tag and the signature of the last message that did not fit its receive.
     pub misfit: (u64, u64),
 }
@@ -68,93 +55,8 @@ impl Table {
         });
         let entry = self.transfers.vacant_entry();
         let handle = u64::from(self.serial) << 32 | entry.key() as u64;
-        let transfer = entry.insert(Transfer::new(envelope, sending, payload, fold, handle));
-        self.closures += usize::from(transfer.side.has_closure());
+        entry.insert(Transfer::new(envelope, sending, payload, fold, handle));
         Handle(handle)
-    }
-
-    /// Gives a receive what has come of the first packet of its message.
-    #[inline]
-    pub fn begin(&mut self, index: usize, first: Start, accounts: &mut Accounts, tally: &Tally) {
-        let (Start { peer, header, payload, rest }, transfer) = (first, &mut self.transfers[index]);
-        transfer.begin(peer, header, payload, tally);
-        if transfer.side.error.is_some() {
-            self.misfit = (header.tag, header.signature);
-            self.faults.store(true, Relaxed);
-        }
-        accounts.release(peer, header.kind, payload.len() + rest);
-        if rest > 0 {
-            accounts.of(peer).taker = Some(transfer.side.own);
-        }
-        if !matches!(transfer.phase, Phase::Done) {
-            self.turns.wake(transfer.side.own);
-        }
-    }
-
-    pub fn arrive(&mut self, arrival: Arrival, policy: &Policy, accounts: &mut Accounts, tally: &Tally) {
-        match arrival {
-            Arrival::Packet { peer, header, payload, rest } => {
-                let account = accounts.of(peer);
-                account.spent -= header.credits as usize;
-                account.taker = (header.kind == DATA).then_some(header.target);
-                account.expect(rest);
-                self.open(Start { peer, header: &header, payload, rest }, accounts, tally);
-            }
-            Arrival::More { peer, payload } => {
-                let account = accounts.of(peer);
-                account.expect(account.rest - payload.len());
-                match account.taker {
-                    None => self.matcher.extend(peer, payload),
-                    Some(handle) => drop(self.tell(handle, |transfer, _| transfer.take(payload, tally))),
-                }
-            }
-            Arrival::Readable { peer, read } => {
-                let account = accounts.of(peer);
-                let taken = account
-                    .taker
-                    .and_then(|handle| self.tell(handle, |transfer, _| transfer.read(policy, read, tally)));
-                account.expect(account.rest - taken.unwrap_or(0));
-            }
-            Arrival::Written { peer, mark } => {
-                accounts.of(peer).packets_in += 1;
-                // An offering transfer stays until its marks have come or its link has broken, so its index names it.
-                let transfer = self.transfers.get_mut(mark as usize).filter(|it| it.side.receipt.peer == peer);
-                if let Some(Transfer { phase: Phase::Offering(offerer), side, .. }) = transfer {
-                    offerer.dealt_with(1);
-                    self.turns.wake(side.own);
-                }
-            }
-            Arrival::Moved { token } => {
-                if let Some(Transfer { phase: Phase::Moving(mover), .. }) = find(&mut self.transfers, token) {
-                    mover.complete();
-                    self.turns.wake(token);
-                }
-            }
-            Arrival::Broken { peer, error } => self.break_off(peer, &error),
-        }
-    }
-
-    #[inline]
-    fn open(&mut self, packet: Start, accounts: &mut Accounts, tally: &Tally) {
-        let Start { peer, header, payload, rest } = packet;
-        match header.kind {
-            CREDIT => {}
-            SERVICE => {
-                let service = self.services.iter_mut().find(|service| service.0 == header.target);
-                service.into_iter().for_each(|service| service.1.receive(peer, payload, tally));
-            }
-            EAGER | REQUEST | ANNOUNCE => {
-                if let Some(index) = self.matcher.arrive(peer, header, payload, rest) {
-                    self.begin(index, packet, accounts, tally);
-                }
-            }
-            _ => {
-                let heeded = self.tell(header.target, |transfer, spares| transfer.hear(header, payload, spares, tally));
-                if heeded != Some(true) && header.kind == OFFER {
-                    self.replies.push((peer, Header { kind: REFUSE, target: header.source, ..Header::default() }));
-                }
-            }
-        }
     }
 
     /// Takes back a receive from the matcher, and returns whether it was still there.
@@ -185,7 +87,6 @@ impl Table {
     #[inline]
     pub fn remove(&mut self, handle: Handle) {
         let side = &mut self.transfers[index(handle.0)].side;
-        self.closures -= usize::from(side.has_closure());
         if let Some(mut fold) = side.fold.take() {
             *fold = Fold::default();
             self.spare_folds.push(fold);
@@ -195,7 +96,7 @@ impl Table {
 
     /// Gives the transfer to `act`, if it is still there, and then a turn.
     #[inline]
-    fn tell<R>(&mut self, handle: u64, act: impl FnOnce(&mut Transfer, &mut Spares) -> R) -> Option<R> {
+    pub fn tell<R>(&mut self, handle: u64, act: impl FnOnce(&mut Transfer, &mut Spares) -> R) -> Option<R> {
         let outcome = act(find(&mut self.transfers, handle)?, &mut self.spares);
         self.turns.wake(handle);
         Some(outcome)

@@ -1,30 +1,31 @@
 //! One side of one message, from its announcement to its last byte.
 
+use super::mover::Mover;
+use super::offerer::{self, Offerer};
 use super::packet::*;
-use super::rdma::{self, Mover, Offerer};
 use super::side::Side;
 use super::stream::{Receiver, Sender};
-use super::wire::{Sent, Wire};
+use super::wire::{Path, Wire};
 use super::{Envelope, Fold, Payload, Receipt, Tag};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::datatype::signature::{Signature, begins, compatible};
 use crate::error::{Error, Result, refuse};
 use crate::sge::Policy;
-use crate::transport::{Header, Read};
+use crate::transport::{Header, Read, Sent};
 
 pub(super) enum Phase {
     /// A send whose first packet has yet to go.
     Announcing,
-    /// A send that waits to hear how RDMA is to move it.
+    /// A send that waits to hear who is to offer.
     Announced,
     /// A receive that waits for a message.
     Posted,
-    /// A receive that has yet to say how RDMA is to move it. The sender could offer pieces of this length.
+    /// A receive that has yet to say who is to offer. The sender could offer pieces of this length.
     Matched {
         piece: usize,
     },
-    Sending(Sender),
+    Sending(Box<Sender>),
     Receiving(Receiver),
     Offering(Box<Offerer>),
     Moving(Box<Mover>),
@@ -37,6 +38,7 @@ pub(super) enum Phase {
 #[derive(Default)]
 #[allow(clippy::vec_box, reason = "the boxes are among the allocations")]
 pub(super) struct Spares {
+    senders: Vec<Box<Sender>>,
     offerers: Vec<Box<Offerer>>,
     movers: Vec<Box<Mover>>,
 }
@@ -45,23 +47,25 @@ pub(super) struct Spares {
 const SPARES: usize = 64;
 
 impl Spares {
-    fn offerer(&mut self) -> Box<Offerer> {
-        self.offerers.pop().unwrap_or_default()
+    fn offerer(&mut self, paths: usize) -> Box<Offerer> {
+        let mut offerer = self.offerers.pop().unwrap_or_default();
+        offerer.reset(paths);
+        offerer
     }
 
-    pub fn mover(&mut self) -> Box<Mover> {
-        self.movers.pop().unwrap_or_default()
+    pub fn mover(&mut self, paths: usize) -> Box<Mover> {
+        let mut mover = self.movers.pop().unwrap_or_default();
+        mover.reset(paths);
+        mover
     }
 
     /// Takes a state that has finished or wound down.
     fn keep(&mut self, phase: Phase) {
         match phase {
-            Phase::Offering(mut offerer) if self.offerers.len() < SPARES => {
-                offerer.reset();
-                self.offerers.push(offerer);
-            }
+            Phase::Sending(sender) if self.senders.len() < SPARES => self.senders.push(sender),
+            Phase::Offering(offerer) if self.offerers.len() < SPARES => self.offerers.push(offerer),
             Phase::Moving(mut mover) if self.movers.len() < SPARES => {
-                mover.reset();
+                mover.exposed = None;
                 self.movers.push(mover);
             }
             _ => {}
@@ -125,21 +129,21 @@ impl Transfer {
             self.phase = Phase::Matched { piece: bytemuck::pod_read_unaligned(payload) };
         } else {
             self.phase = Phase::Receiving(Receiver::new(header.kind == REQUEST));
-            self.take(payload, tally);
+            self.take(0, payload, tally);
         }
     }
 
-    /// Gives a receive the next bytes of its stream.
-    pub fn take(&mut self, payload: &[u8], tally: &Tally) {
+    /// Gives a receive the bytes of its stream from `at` on.
+    pub fn take(&mut self, at: usize, payload: &[u8], tally: &Tally) {
         if let (Phase::Receiving(receiver), None) = (&mut self.phase, &self.side.error) {
-            self.side.error = receiver.take(&self.side, payload, tally).err().map(Box::new);
+            self.side.error = receiver.take(&self.side, at, payload, tally).err().map(Box::new);
         }
     }
 
-    /// Lets the link store the next bytes of a receive, and returns how many it did.
-    pub fn read(&mut self, policy: &Policy, read: Read, tally: &Tally) -> usize {
+    /// Lets the link store the bytes of a receive from `at` on, and returns how many it did.
+    pub fn read(&mut self, at: usize, policy: &Policy, read: Read, tally: &Tally) -> usize {
         match (&mut self.phase, &self.side.error) {
-            (Phase::Receiving(receiver), None) => receiver.read(&self.side, policy, read, tally),
+            (Phase::Receiving(receiver), None) => receiver.read(&self.side, at, policy, read, tally),
             _ => 0,
         }
     }
@@ -154,33 +158,39 @@ impl Transfer {
         }
     }
 
-    /// Takes a later packet from the peer's transfer. Returns `false` for an offer that it will not act on.
-    pub fn hear(&mut self, header: &Header, payload: &[u8], spares: &mut Spares, tally: &Tally) -> bool {
+    /// Takes a packet by which the peer's transfer steers this one. It came on `path` of so many `paths`.
+    /// Returns `false` for an offer that it will not act on.
+    pub fn hear(
+        &mut self,
+        (path, paths): (usize, usize),
+        header: &Header,
+        payload: &[u8],
+        spares: &mut Spares,
+    ) -> bool {
         let side = &mut self.side;
         if matches!(self.phase, Phase::Announced) && side.error.is_none() {
             side.remote = header.source;
             self.phase = match header.kind {
-                PULL => Phase::Offering(spares.offerer()),
-                _ => Phase::Moving(spares.mover()),
+                PULL => Phase::Offering(spares.offerer(paths)),
+                _ => Phase::Moving(spares.mover(paths)),
             };
         }
         match (&mut self.phase, header.kind) {
             (Phase::Sending(sender), CLEAR) => (sender.is_cleared, side.remote) = (true, header.source),
-            (_, DATA) => self.take(payload, tally),
-            (Phase::Moving(mover), OFFER) => mover.take_offer(header, payload),
-            (Phase::Offering(offerer), DONE) => offerer.dealt_with(header.len as usize),
-            (Phase::Offering(offerer), REFUSE) => offerer.release(),
+            (Phase::Moving(mover), OFFER) => mover.take_offer(path, header, payload),
+            (Phase::Offering(offerer), DONE) => offerer.dealt_with(path, header.len as usize),
+            (Phase::Offering(offerer), REFUSE) => offerer.release(Some(path)),
             (_, OFFER) => return false,
             _ => {}
         }
         true
     }
 
-    /// The link to the peer is gone, and the device has let go of this transfer's memory.
+    /// The paths to the peer are gone, and the devices have let go of this transfer's memory.
     pub fn break_off(&mut self, error: &Error) {
         match &mut self.phase {
             Phase::Done => return,
-            Phase::Offering(offerer) => offerer.release(),
+            Phase::Offering(offerer) => offerer.release(None),
             Phase::Moving(mover) => mover.release(),
             _ => {}
         }
@@ -188,7 +198,7 @@ impl Transfer {
     }
 
     /// Goes as far as it can without waiting, and returns whether it got anywhere.
-    pub fn advance(&mut self, wire: &mut Wire, spares: &mut Spares, replies: &mut Vec<(usize, Header)>) -> bool {
+    pub fn advance(&mut self, wire: &mut Wire, spares: &mut Spares, replies: &mut Vec<(Path, Header)>) -> bool {
         if matches!(self.phase, Phase::Done) {
             return false;
         }
@@ -209,8 +219,8 @@ impl Transfer {
             Phase::Offering(offerer) => offerer.wind_down(&self.side, wire),
             Phase::Moving(mover) => {
                 let quiet = mover.wind_down(&self.side, wire);
-                let owes_refusal = quiet && mover.exposed.is_none();
-                replies.extend(owes_refusal.then(|| (self.side.receipt.peer, self.side.header(REFUSE))));
+                let refusal = |path| ((self.side.receipt.peer, path), self.side.header(REFUSE));
+                replies.extend(mover.paths_with_offers().filter(|_| quiet).map(refusal));
                 quiet
             }
             _ => true,
@@ -225,19 +235,29 @@ impl Transfer {
         let side = &self.side;
         let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
         let next = match &mut self.phase {
-            Phase::Announcing => match wire.send_eagerly(peer, self.envelope.header(EAGER, len), region) {
+            Phase::Announcing => match wire.send_short(peer, self.envelope.header(EAGER, len), region) {
                 Some(sent) => (sent? != Sent::Not).then_some(Phase::Draining),
-                None if wire.is_over_verbs(peer) && len > 0 => {
-                    let piece = rdma::piece(side, wire);
+                None if wire.abilities(peer).moves_memory && len > 0 => {
+                    let piece = offerer::piece(side, wire);
                     let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
-                    wire.send(peer, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
+                    wire.send((peer, 0), header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
                         .then_some(Phase::Announced)
                 }
-                None => Sender::start(side, wire, self.envelope.header(REQUEST, len))?.map(Phase::Sending),
+                None => {
+                    let mut sender = spares.senders.pop().unwrap_or_default();
+                    if sender.start(side, wire, self.envelope.header(REQUEST, len))? {
+                        Some(Phase::Sending(sender))
+                    } else {
+                        spares.senders.push(sender);
+                        None
+                    }
+                }
             },
-            &mut Phase::Matched { piece } => match rdma::should_pull(side, piece, wire) {
-                true => wire.send_empty(peer, side.header(PULL))?.then(|| Phase::Moving(spares.mover())),
-                false => Some(Phase::Offering(spares.offerer())),
+            &mut Phase::Matched { piece } => match (offerer::should_pull(side, piece, wire), wire.paths(peer)) {
+                (true, paths) => {
+                    wire.send_empty((peer, 0), side.header(PULL))?.then(|| Phase::Moving(spares.mover(paths)))
+                }
+                (false, paths) => Some(Phase::Offering(spares.offerer(paths))),
             },
             Phase::Sending(sender) if sender.is_finished(side) => Some(Phase::Draining),
             Phase::Sending(sender) => {
@@ -245,7 +265,7 @@ impl Transfer {
                 return Ok(if sender.is_finished(side) { Step::Again } else { Step::yield_if(moved) });
             }
             Phase::Receiving(receiver) if receiver.owes_answer => {
-                receiver.owes_answer = !wire.send_empty(peer, side.header(CLEAR))?;
+                receiver.owes_answer = !wire.send_empty((peer, 0), side.header(CLEAR))?;
                 return Ok(Step::again_if(!receiver.owes_answer));
             }
             // The last byte of a stream shows that the answer has gone.
@@ -256,7 +276,7 @@ impl Transfer {
             Phase::Offering(offerer) => return offerer.advance(side, wire).map(Step::again_if),
             Phase::Moving(mover) if mover.is_finished(side) => Some(Phase::Done),
             Phase::Moving(mover) => return mover.advance(side, wire).map(Step::again_if),
-            Phase::Draining => wire.link(peer).is_handed_over(peer).then_some(Phase::Done),
+            Phase::Draining => wire.is_handed_over(peer).then_some(Phase::Done),
             Phase::Announced | Phase::Posted | Phase::Done => None,
         };
         Ok(Step::again_if(next.map(|phase| spares.keep(std::mem::replace(&mut self.phase, phase))).is_some()))

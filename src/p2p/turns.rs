@@ -91,9 +91,6 @@ impl Table {
     }
 
     pub fn advance_all(&mut self, wire: &mut Wire) -> bool {
-        if self.is_left_to_callers() {
-            return false;
-        }
         let mut moved = false;
         for _ in 0..self.turns.waiting.len().min(TRIED) {
             let Some(handle) = self.turns.waiting.pop_front() else { break };
@@ -105,12 +102,7 @@ impl Table {
         while let Some(handle) = self.turns.woken.pop_front() {
             moved |= self.advance(handle, wire);
         }
-        self.replies.retain(|&(peer, header)| wire.send_empty(peer, header) == Ok(false));
+        self.replies.retain(|&(path, header)| wire.send_empty(path, header) == Ok(false));
         moved
-    }
-
-    #[inline]
-    pub fn is_left_to_callers(&self) -> bool {
-        self.closures > 0 && crate::op::forbids_closures()
     }
 }

@@ -1,174 +1,144 @@
-//! The links as one, with the accounts of what passes over them.
+//! The links as one. It sends on a peer's paths, and keeps the peer's accounts as it does.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use super::credits::{Accounts, WINDOW};
 use super::packet::CREDIT;
+use super::peer::Directory;
+use super::steering;
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::error::Result;
-use crate::sge::{Policy, VERBS_EAGER};
-use crate::transport::shm::ShmLink;
-use crate::transport::tcp::{Stretch, TcpLink};
-use crate::transport::verbs::{Links, VerbsLink};
-use crate::transport::{Arrival, Fill, Header, Link, Peers};
+use crate::sge::Policy;
+use crate::transport::{Abilities, Fill, Header, Link, MOST_PATHS, RemoteMemory, Routes, Sent, Stretch};
 
-/// How this rank reaches those of other nodes.
-pub(crate) enum Route {
-    /// There are none.
-    Nowhere,
-    Verbs(Box<Links>),
-    Tcp(TcpLink),
-}
+/// The time since any fixed moment. It is read only for a long message to a peer with several paths.
+pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
 
-/// How far a short message has got.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Sent {
-    /// There is no room for it yet.
-    Not,
-    /// The link has it, and needs polling to send it.
-    WithLink,
-    Gone,
-}
-
-#[inline(always)]
-fn send_short(
-    link: &mut impl Link,
-    longest: usize,
-    peer: usize,
-    header: &Header,
-    region: &Region,
-) -> Option<Result<Sent>> {
-    if region.len() > longest {
-        return None;
-    }
-    Some(match link.try_send(peer, header, region.len(), &mut |room| region.pack(0, room)) {
-        Ok(true) if link.is_handed_over(peer) => Ok(Sent::Gone),
-        Ok(true) => Ok(Sent::WithLink),
-        Ok(false) => Ok(Sent::Not),
-        Err(error) => Err(error),
-    })
-}
+/// A peer, and the place of a path among those to it.
+pub(super) type Path = (usize, usize);
 
 pub(crate) struct Wire {
-    pub(super) shm: ShmLink,
-    pub(super) route: Route,
-    /// The node of each rank, and this rank's.
-    nodes: Arc<[u32]>,
-    node: u32,
-    pub(super) accounts: Accounts,
+    pub(super) links: Vec<Box<dyn Link>>,
+    pub(super) peers: Directory,
     /// The packets sent to each rank. The control thread reads it.
     packets_out: Arc<[AtomicU64]>,
     pub(super) policy: Policy,
     pub(super) tally: Arc<Tally>,
+    clock: Clock,
 }
 
 impl Wire {
     pub fn new(
-        shm: ShmLink,
-        route: Route,
-        nodes: Arc<[u32]>,
-        rank: usize,
+        links: Vec<Box<dyn Link>>,
+        routes: Arc<Routes>,
         policy: Policy,
         tally: Arc<Tally>,
         packets_out: Arc<[AtomicU64]>,
+        clock: Clock,
     ) -> Self {
-        let accounts = Accounts { peers: Peers::new(nodes.len()), due: Vec::new() };
-        Self { shm, route, node: nodes[rank], nodes, accounts, packets_out, policy, tally }
+        let peers = Directory::new(routes, links.iter().map(|link| link.abilities()).collect(), policy.eager_limit);
+        Self { links, peers, packets_out, policy, tally, clock }
     }
 
-    pub(super) fn packets_in(&self, peer: usize) -> u64 {
-        self.accounts.peers.get(peer).map_or(0, |account| account.packets_in)
+    /// How many paths a peer has.
+    #[inline]
+    pub(super) fn paths(&mut self, peer: usize) -> usize {
+        self.peers.of(peer).links.len()
+    }
+
+    /// The place of a path's link among the links.
+    #[inline]
+    pub(super) fn link_of(&mut self, (peer, path): Path) -> usize {
+        self.peers.of(peer).links.start + path
     }
 
     #[inline]
-    pub(super) fn link(&mut self, peer: usize) -> &mut dyn Link {
-        match &mut self.route {
-            Route::Verbs(verbs) if self.nodes[peer] != self.node => verbs.to(peer),
-            Route::Tcp(tcp) if self.nodes[peer] != self.node => tcp,
-            _ => &mut self.shm,
+    pub(super) fn link(&mut self, path: Path) -> &mut dyn Link {
+        let link = self.link_of(path);
+        &mut *self.links[link]
+    }
+
+    /// Those of a peer's first path, which the others have too.
+    #[inline]
+    pub(super) fn abilities(&mut self, peer: usize) -> Abilities {
+        let link = self.link_of((peer, 0));
+        self.peers.abilities[link]
+    }
+
+    /// Of a peer whose links move memory.
+    pub(super) fn remote(&mut self, path: Path) -> &mut dyn RemoteMemory {
+        self.link(path).remote().expect("only such links are asked to move memory")
+    }
+
+    /// The bytes that each of a peer's paths is to be given now, of the `left` of a message.
+    pub(super) fn pieces(&mut self, rank: usize, left: usize, longest: usize, is_eager: bool) -> [usize; MOST_PATHS] {
+        let peer = self.peers.of(rank);
+        if peer.gauges.is_empty() || left == 0 {
+            return std::array::from_fn(|path| if path == 0 { left.min(longest) } else { 0 });
         }
+        let (links, now) = (&mut self.links[peer.links.clone()], (self.clock)());
+        peer.gauges.iter_mut().zip(links).for_each(|(gauge, link)| gauge.look(link.backlog(rank), now));
+        steering::pieces(&peer.gauges, left, longest, is_eager)
     }
 
-    #[inline]
-    pub(super) fn is_over_verbs(&self, peer: usize) -> bool {
-        matches!(self.route, Route::Verbs(_)) && self.nodes[peer] != self.node
-    }
-
-    /// For transfers that [`is_over_verbs`](Self::is_over_verbs) has let in.
-    pub(super) fn verbs(&mut self, peer: usize) -> &mut VerbsLink {
-        match &mut self.route {
-            Route::Verbs(verbs) => verbs.to(peer),
-            _ => unreachable!("only verbs moves memory"),
-        }
-    }
-
-    /// The link to a peer, if it is TCP.
-    #[inline]
-    pub(super) fn tcp(&mut self, peer: usize) -> Option<&mut TcpLink> {
-        match &mut self.route {
-            Route::Tcp(tcp) if self.nodes[peer] != self.node => Some(tcp),
-            _ => None,
+    /// Counts bytes that are offered on a path, and bytes whose offers have closed.
+    pub(super) fn count_offers(&mut self, (peer, path): Path, opened: usize, closed: usize) {
+        if let Some(gauge) = self.peers.of(peer).gauges.get_mut(path) {
+            gauge.offered = gauge.offered + opened - closed;
+            gauge.give(opened);
         }
     }
 
     /// Sends a short message whole and unasked. It is `None` if the message is not one that may go so.
     #[inline(always)]
-    pub(super) fn send_eagerly(&mut self, peer: usize, mut header: Header, region: &Region) -> Option<Result<Sent>> {
-        let (len, account) = (region.len(), self.accounts.of(peer));
-        if len > self.policy.eager_limit || !account.affords(len) {
+    pub(super) fn send_short(&mut self, rank: usize, mut header: Header, region: &Region) -> Option<Result<Sent>> {
+        let (len, peer) = (region.len(), self.peers.of(rank));
+        if len > peer.short || !peer.affords(len) {
             return None;
         }
-        header.credits = account.owed as u32;
-        // Each link is named, so that its code is inlined.
-        let sent = match (&mut self.route, self.nodes[peer] != self.node) {
-            (Route::Verbs(verbs), true) => send_short(verbs.to(peer), VERBS_EAGER, peer, &header, region),
-            (Route::Tcp(tcp), true) => send_short(tcp, tcp.capacity(), peer, &header, region),
-            _ => {
-                let capacity = self.shm.capacity();
-                send_short(&mut self.shm, capacity, peer, &header, region)
-            }
-        };
-        if let Some(Ok(Sent::Gone | Sent::WithLink)) = sent {
-            account.note_sent(header.kind, len);
-            self.count_packet(peer);
+        header.credits = peer.credits();
+        let sent = self.links[peer.links.start].send_short(rank, &header, region);
+        if let Ok(Sent::Gone | Sent::WithLink) = sent {
+            peer.note_sent(&header);
+            self.count_packet(rank);
             self.tally.staged_bytes.add(len);
         }
-        sent
+        Some(sent)
     }
 
-    /// Sends a packet of up to the link's capacity.
-    pub(super) fn send(&mut self, peer: usize, mut header: Header, len: usize, fill: Fill) -> Result<bool> {
-        header.credits = self.accounts.of(peer).owed as u32;
-        let sent = self.link(peer).try_send(peer, &header, len, fill)?;
+    /// Sends a packet that is sure to arrive whole.
+    pub(super) fn send(&mut self, path @ (peer, _): Path, mut header: Header, len: usize, fill: Fill) -> Result<bool> {
+        header.credits = self.peers.of(peer).credits();
+        let sent = self.link(path).try_send(peer, &header, len, fill)?;
         if sent {
-            self.note_sent(peer, &header, len);
+            self.note_sent(path, &header, 0);
         }
         Ok(sent)
     }
 
-    pub(super) fn send_empty(&mut self, peer: usize, header: Header) -> Result<bool> {
-        self.send(peer, header, 0, &mut |_| ())
+    pub(super) fn send_empty(&mut self, path: Path, header: Header) -> Result<bool> {
+        self.send(path, header, 0, &mut |_| ())
     }
 
-    /// Starts a packet on a stream, and returns how much of its payload was taken. Only TCP leaves any.
-    pub(super) fn start(&mut self, peer: usize, mut header: Header, payload: Stretch) -> Result<Option<usize>> {
-        let (region, range) = (payload.region, payload.range.clone());
-        header.credits = self.accounts.of(peer).owed as u32;
-        let taken = match self.tcp(peer) {
-            Some(tcp) => tcp.try_start(peer, &header, payload)?,
-            None => {
-                let fill = &mut |room: &mut [u8]| region.pack(range.start, room);
-                self.link(peer).try_send(peer, &header, range.len(), fill)?.then_some(range.len())
-            }
-        };
-        Ok(taken.inspect(|_| self.note_sent(peer, &header, range.len())))
+    /// See [`Link::start`].
+    pub(super) fn start(
+        &mut self,
+        path @ (peer, _): Path,
+        mut header: Header,
+        payload: Stretch,
+    ) -> Result<Option<usize>> {
+        header.credits = self.peers.of(peer).credits();
+        let len = payload.range.len();
+        Ok(self.link(path).start(peer, &header, payload)?.inspect(|_| self.note_sent(path, &header, len)))
     }
 
-    fn note_sent(&mut self, peer: usize, header: &Header, len: usize) {
-        self.accounts.of(peer).note_sent(header.kind, len);
-        self.count_packet(peer);
+    fn note_sent(&mut self, (rank, path): Path, header: &Header, streamed: usize) {
+        let peer = self.peers.of(rank);
+        peer.note_sent(header);
+        peer.gauges.get_mut(path).into_iter().for_each(|gauge| gauge.give(streamed));
+        self.count_packet(rank);
     }
 
     /// Counts something that the peer will count when it has come.
@@ -177,35 +147,23 @@ impl Wire {
         self.packets_out[peer].store(self.packets_out[peer].load(Relaxed) + 1, Relaxed);
     }
 
-    #[inline]
-    pub(super) fn poll(&mut self, mut report: impl FnMut(Arrival, &mut Accounts, &Tally)) -> Result<bool> {
-        let (accounts, tally) = (&mut self.accounts, &*self.tally);
-        let mut report = |arrival: Arrival<'_>| report(arrival, accounts, tally);
-        let local = self.shm.poll(&mut report)?;
-        let remote = match &mut self.route {
-            Route::Nowhere => false,
-            Route::Verbs(verbs) => verbs.poll(&mut report)?,
-            Route::Tcp(tcp) => tcp.poll(&mut report)?,
-        };
-        // On the network a packet takes time, so credits wait for one that goes anyway, or for an idle turn.
-        while let Some(peer) = self
-            .accounts
-            .due
-            .pop_if(|&mut peer| !remote && self.accounts.peers.get(peer).is_some_and(|account| account.rest == 0))
-        {
-            // If there is no room the credits go with a later packet. The peer can still announce.
-            if self.accounts.of(peer).owed >= WINDOW / 2 {
-                let _ = self.send_empty(peer, Header { kind: CREDIT, ..Header::default() });
-            }
-        }
-        Ok(local | remote)
+    /// Whether all that was sent to a peer will get there with no more polling.
+    pub(super) fn is_handed_over(&mut self, peer: usize) -> bool {
+        self.links[self.peers.of(peer).links.clone()].iter().all(|link| link.is_handed_over(peer))
     }
 
-    pub(super) fn is_delivered(&mut self, gone: &dyn Fn(usize) -> bool) -> bool {
-        match &mut self.route {
-            Route::Nowhere => true,
-            Route::Verbs(verbs) => verbs.all().fold(true, |all, link| all & link.is_delivered(gone)),
-            Route::Tcp(tcp) => tcp.is_delivered(gone),
+    /// Returns the credits that are due, to peers from which no packet is under way.
+    pub(super) fn return_credits(&mut self) {
+        while let Some(&rank) = self.peers.due.last() {
+            let peer = self.peers.of(rank);
+            if peer.inflows.iter().any(|inflow| inflow.rest > 0) {
+                return;
+            }
+            // If there is no room the credits go with a later packet. The peer can still announce.
+            if peer.is_owed_much() {
+                let _ = self.send_empty((rank, 0), Header { kind: CREDIT, ..Header::default() });
+            }
+            self.peers.due.pop();
         }
     }
 }

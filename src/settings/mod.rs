@@ -91,8 +91,8 @@ settings! {
         "Resends before a queue pair gives up. Soft-RoCE takes 7 to mean for ever";
     receive_queue: Option<usize> = "ZCOLL_RECEIVE_QUEUE", "auto", or_auto(number(1..=1 << 16)),
         "Packets in the shared receive queue. `auto` is 8 for each peer, from 128 to 4,095, in an eighth of the locked-memory limit";
-    tcp_interface: Option<String> = "ZCOLL_TCP_INTERFACE", "auto", or_auto(text),
-        "The network interface for TCP and for the control channel between hosts";
+    tcp_interface: Option<Vec<String>> = "ZCOLL_TCP_INTERFACE", "auto", or_auto(names),
+        "The network interfaces for TCP, such as `eth0` or `eth0,eth1`. The first also has the control channel. `auto` is all that join the hosts";
     tcp_ports: Option<RangeInclusive<u16>> = "ZCOLL_TCP_PORTS", "auto", or_auto(ports),
         "The ports to listen on, such as `40000-40999`";
     job_key: Option<String> = "ZCOLL_JOB_KEY", "auto", or_auto(text),

@@ -9,6 +9,11 @@ pub fn text(value: &str) -> Parsed<String> {
     Ok(value.to_owned())
 }
 
+pub fn names(value: &str) -> Parsed<Vec<String>> {
+    let all: Vec<_> = value.split([',', ';', ' ']).filter(|name| !name.is_empty()).map(str::to_owned).collect();
+    Some(all).filter(|all| !all.is_empty()).ok_or("names such as eth0,eth1".into())
+}
+
 pub fn or_auto<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Option<T>> {
     move |value| {
         let given = (!value.eq_ignore_ascii_case("auto")).then(|| parse(value));

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ops::{ControlFlow, Range};
 
 pub use self::path::Path;
-pub(crate) use self::path::{Policy, Reach, VERBS_EAGER};
+pub(crate) use self::path::{LONGEST_COPIED, Policy, Reach};
 use crate::datatype::{Region, View};
 use crate::error::{Result, refuse};
 

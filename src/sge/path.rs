@@ -3,8 +3,8 @@
 use crate::layout::Layout;
 use crate::settings::Settings;
 
-/// The longest message that goes unasked on verbs. Past it, two copies cost more than a round trip.
-pub(crate) const VERBS_EAGER: usize = 64 << 10;
+/// The longest message that goes unasked on a link that moves memory. Past it, two copies cost more than a round trip.
+pub(crate) const LONGEST_COPIED: usize = 64 << 10;
 /// Registering pins every page of the span, which costs about a quarter of copying it.
 const SPARSEST_SPAN: usize = 4;
 
@@ -35,9 +35,9 @@ impl Policy {
         Self { eager_limit, local_run, remote_run, register_min }
     }
 
-    #[inline]
-    pub fn is_eager_on_verbs(&self, len: usize) -> bool {
-        len <= self.eager_limit.min(VERBS_EAGER)
+    /// The longest message that is copied and sent at once, on a link that could also read or write it.
+    pub fn longest_copied(&self) -> usize {
+        self.eager_limit.min(LONGEST_COPIED)
     }
 
     /// For registered memory with this layout.
@@ -53,8 +53,8 @@ impl Policy {
     /// `registered` is whether the memory is a `Buffer`.
     pub fn path(&self, layout: &Layout, registered: bool) -> Path {
         let (size, run, span) = (layout.size(), layout.mean_run(), layout.span().len());
-        if self.is_eager_on_verbs(size) {
-            Path::Eager { limit: self.eager_limit.min(VERBS_EAGER) }
+        if size <= self.longest_copied() {
+            Path::Eager { limit: self.longest_copied() }
         } else if self.reach(layout) == Reach::Staged {
             Path::ShortRuns { run, threshold: self.local_run }
         } else if !registered && size < self.register_min {

@@ -1,15 +1,27 @@
 //! The ways in which bytes get from one rank to another.
 //!
-//! A [`Link`] carries packets, reliably and in order for each peer. Verbs also moves bytes
-//! between ranks' memories, and shared memory also has the board on which a node's collectives run.
+//! A [`Link`] is one transport on one rail, and its connection to a peer is a **path**. A path carries packets,
+//! reliably and in order. Some links also have [`RemoteMemory`]. Shared memory has, besides its link, the boards on
+//! which a node's collectives run.
 
 pub(crate) mod control;
+mod pool;
+mod rails;
+mod remote;
 pub(crate) mod shm;
+mod staging;
 pub(crate) mod tcp;
 pub(crate) mod verbs;
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
+use self::control::Event;
+use self::pool::{Pool, Slot};
+pub(crate) use self::rails::{MOST_PATHS, Rails, Routes};
+pub(crate) use self::remote::{Chain, Hold, LONGEST_SLOT, RemoteMemory, Room, WorkRequest};
+pub(crate) use self::staging::{Staged, Staging};
 use crate::datatype::Region;
 use crate::error::{Error, Result};
 
@@ -31,7 +43,7 @@ const HEADER: usize = size_of::<Header>();
 
 /// Something that a link has to report.
 pub(crate) enum Arrival<'a> {
-    /// A packet, or the start of a long one. Its `rest` comes before any other packet from that peer.
+    /// A packet, or the start of a long one. Its `rest` comes before any other packet on that path.
     Packet { peer: usize, header: Header, payload: &'a [u8], rest: usize },
     /// The next bytes of a long packet.
     More { peer: usize, payload: &'a [u8] },
@@ -42,7 +54,7 @@ pub(crate) enum Arrival<'a> {
     Written { peer: usize, mark: u32 },
     /// The reads or writes that were posted with this token have completed.
     Moved { token: u64 },
-    /// Nothing more will pass to or from the peer, and the device has let go of all that was posted for it.
+    /// Nothing more will pass on the path, and the device has let go of all that was posted on it.
     Broken { peer: usize, error: Error },
 }
 
@@ -56,25 +68,104 @@ pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 /// Asks to be woken once when a descriptor can be read, or if the flag is set, written. It returns whether it will be.
 pub(crate) type Watch<'a> = &'a mut dyn FnMut(std::os::fd::BorrowedFd, bool) -> bool;
 
-pub(crate) trait Link {
-    /// The longest payload that is sure to arrive in one piece.
-    fn capacity(&self) -> usize;
+/// Some of a region's stream, as it is to be sent.
+#[derive(Clone)]
+pub(crate) struct Stretch<'a> {
+    pub region: &'a Region,
+    pub range: Range<usize>,
+    /// Whether a link that [takes runs](Abilities::takes_runs) is to do so, and not pack a copy.
+    pub is_direct: bool,
+}
+
+/// What the protocols know of a link. The lengths are those of a packet's payload.
+#[derive(Clone, Copy)]
+pub(crate) struct Abilities {
+    /// The longest that is sure to arrive in one piece.
+    pub whole: usize,
+    /// The longest that is taken all at once.
+    pub at_once: usize,
+    /// The longest that can be [started](Link::start).
+    pub longest: usize,
+    /// Whether it can send from the runs of a region where they lie.
+    pub takes_runs: bool,
+    /// Whether it has [`RemoteMemory`].
+    pub moves_memory: bool,
+    /// Its bytes a second, as far as start-up could tell. Only a link beside others needs to say.
+    pub rate: f64,
+}
+
+/// How far a short message has got.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sent {
+    /// There is no room for it yet.
+    Not,
+    /// The link has it, and needs polling to send it.
+    WithLink,
+    Gone,
+}
+
+/// Packets, in order on each path. A path is connected on first use.
+pub(crate) trait Link: Send {
+    fn abilities(&self) -> Abilities;
 
     /// Sends a packet with `len` bytes of payload, or returns `false` if there is no room yet or
     /// the connection is still being made.
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool>;
 
+    /// [`try_send`](Self::try_send) of a whole region. Each link has its own copy, with the packing inlined.
+    fn send_short(&mut self, peer: usize, header: &Header, region: &Region) -> Result<Sent> {
+        Ok(match self.try_send(peer, header, region.len(), &mut |room| region.pack(0, room))? {
+            true if self.is_handed_over(peer) => Sent::Gone,
+            true => Sent::WithLink,
+            false => Sent::Not,
+        })
+    }
+
+    /// Starts a packet, and returns how much of its payload was taken, or `None` if there is no room yet. Until the
+    /// rest has been given to [`go_on`](Self::go_on) or [`take_over`](Self::take_over), nothing else goes on the path.
+    fn start(&mut self, peer: usize, header: &Header, Stretch { region, range, .. }: Stretch) -> Result<Option<usize>> {
+        let is_sent = self.try_send(peer, header, range.len(), &mut |room| region.pack(range.start, room))?;
+        Ok(is_sent.then_some(range.len()))
+    }
+
+    /// Takes some of the rest of a payload, and returns how much.
+    fn go_on(&mut self, _peer: usize, _rest: Stretch) -> Result<usize> {
+        unreachable!("this link takes every packet whole")
+    }
+
+    /// Copies the rest of a payload, whose memory is about to go.
+    fn take_over(&mut self, _peer: usize, _rest: Stretch) {
+        unreachable!("this link takes every packet whole")
+    }
+
+    /// The bytes of started packets that have yet to reach the peer's host, or `None` until the path is connected.
+    fn backlog(&mut self, _peer: usize) -> Option<usize> {
+        Some(0)
+    }
+
     /// Reports what has arrived, and returns whether anything happened.
     fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool>;
+
+    /// Takes a step of connecting, which has come over the control channel.
+    fn hear(&mut self, event: Event) -> Result<()>;
+
+    /// Shows `watch` each descriptor on which its next event may come. Returns whether none can be missed.
+    fn arm(&self, _watch: Watch) -> bool {
+        true
+    }
 
     /// Whether all that was sent to the peer will get there with no more polling.
     fn is_handed_over(&self, _peer: usize) -> bool {
         true
     }
 
-    /// Whether all that was sent would survive this process's exit, but for peers that are `gone`.
-    fn is_delivered(&mut self, _gone: &dyn Fn(usize) -> bool) -> bool {
-        true
+    /// A measure of what would be lost if this process exited now, but for peers that are `gone`. It is 0 if nothing is.
+    fn undelivered(&mut self, _gone: &dyn Fn(usize) -> bool) -> usize {
+        0
+    }
+
+    fn remote(&mut self) -> Option<&mut dyn RemoteMemory> {
+        None
     }
 }
 

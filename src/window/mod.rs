@@ -173,7 +173,7 @@ impl<T: Pod + Element> Window<T> {
     pub fn into_buffer(mut self) -> Result<Buffer<T>> {
         self.meet(Kind::Close)?;
         let group = &self.origin.group;
-        group.engine.endpoint.lock().detach(group.window_context());
+        group.engine.services.detach(group.window_context());
         let buffer = self.origin.shared.own.withdraw().and_then(|buffer| buffer.downcast().ok());
         buffer.map(|buffer| *buffer).ok_or_else(|| Error::Failed("the window's memory is still in use".into()))
     }
@@ -342,5 +342,14 @@ impl<T: Pod + Element> Window<T> {
     pub(crate) fn peek(&mut self) -> Vec<T> {
         // SAFETY: the test's promise.
         unsafe { self.origin.shared.own.lend(|own| own.to_vec()) }
+    }
+}
+
+#[cfg(test)]
+impl<T: Pod + Element> Window<T> {
+    /// Does some work as if `rank` had been stopped within an access to this rank's window.
+    pub(crate) fn while_held_by(&self, rank: usize, work: impl FnOnce()) {
+        let _held = self.origin.shared.own.mapped.latch().take(rank).ok().expect("nobody else holds it");
+        work();
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::memory::{Exposed, Mapped, SHARE};
-use super::origin::{Origin, Route};
+use super::origin::{Approach, Origin};
 use super::server::{Server, Shared};
 use crate::comm::Comm;
 use crate::engine::Group;
@@ -19,14 +19,15 @@ pub(super) fn open<T: Pod + Send>(comm: &mut Comm, buffer: Buffer<T>) -> Result<
     let group = comm.group().clone();
     let span = buffer.as_ptr().addr()..buffer.as_ptr().addr() + size_of_val(&*buffer);
     // A rank with a second link is reached on it by the ranks of that rail, and by them alone.
-    let keys = [0, 1].map(|link| group.engine.expose(link, &span).map_or(NO_KEY, |keys| keys.remote_key() as usize));
+    let keys = group.engine.registry.expose(&span).map(|keys| keys.map_or(NO_KEY, |keys| keys.remote_key() as usize));
     let card = [span.start, span.len(), heap::offset_of(&span).expect("a buffer is in the heap"), keys[0], keys[1]];
     let mut cards = vec![[0; 5]; group.size()];
     comm.allgather(&card, &mut cards)?;
 
     let origin = group.engine.block_on(connect(&group, buffer, &cards)).map_err(|error| group.fail(error))?;
-    let server = Server::new(origin.shared.clone(), group.witness(), keys != [NO_KEY; 2]);
-    group.engine.endpoint.lock().attach(group.window_context(), Box::new(server));
+    let server =
+        Server::new(origin.shared.clone(), group.health_handle(), group.engine.ledger.open(), keys != [NO_KEY; 2]);
+    group.engine.services.attach(group.window_context(), Box::new(server));
     Ok(origin)
 }
 
@@ -40,14 +41,14 @@ async fn connect<T: Pod + Send>(group: &Arc<Group>, buffer: Buffer<T>, cards: &[
     let shares = Arc::new(group.share(&neighbours, neighbours.len() * SHARE).await?);
     let mut targets = Vec::new();
     for (rank, &[address, len, offset, ref keys @ ..]) in cards.iter().enumerate() {
-        let key = keys[engine.rails.link_to(group.job_rank(rank))];
+        let key = keys[engine.registry.routes.rails.link_to(group.job_rank(rank))];
         let route = match neighbours.binary_search(&rank) {
-            _ if rank == group.rank => Route::Own,
+            _ if rank == group.rank => Approach::Own,
             Ok(place) => {
                 let mapping = Segment::map(&*group.heap_of(group.job_rank(rank)).await?, offset, len.max(1))?;
-                Route::Neighbour(Mapped::of_neighbour(mapping, len, shares.clone(), place))
+                Approach::Neighbour(Mapped::of_neighbour(mapping, len, shares.clone(), place))
             }
-            Err(_) => Route::Far { address, key: (key != NO_KEY).then_some(key as u32), line: Default::default() },
+            Err(_) => Approach::Far { address, key: (key != NO_KEY).then_some(key as u32), line: Default::default() },
         };
         targets.push((len, route));
     }

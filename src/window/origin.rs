@@ -23,13 +23,15 @@ use crate::transport::shm::Refusal;
 const LATCHED: usize = 256 << 10;
 /// The most packets whose old contents are on their way back, which bounds the target's queue.
 const FETCHES: usize = 16;
+/// The most bytes sent before a flush, which bounds what a target keeps while a neighbour holds its window.
+const UNFLUSHED: usize = 2 << 20;
 /// A packet holds a compare-and-swap whatever the eager limit.
 const SHORTEST_PACKET: usize = 256;
 
 const WAITING: Waiting = Waiting::In("an access to a window");
 
 /// How a rank's window is reached.
-pub(super) enum Route {
+pub(super) enum Approach {
     Own,
     Neighbour(Mapped),
     /// The key is there if the device can reach the memory.
@@ -46,8 +48,8 @@ pub(super) struct Line {
     issued: u64,
     served: u64,
     types: Sent,
-    /// Whether packets have gone that are not known to have been carried out.
-    is_dirty: bool,
+    /// The bytes of the packets that have gone, and are not known to have been carried out.
+    unflushed: usize,
     last_woken: Option<Instant>,
 }
 
@@ -55,7 +57,7 @@ pub(super) struct Origin {
     pub group: Arc<Group>,
     pub shared: Arc<Shared>,
     /// The length and route of each rank's window.
-    pub targets: Vec<(usize, Route)>,
+    pub targets: Vec<(usize, Approach)>,
     pub tally: Arc<Tally>,
 }
 
@@ -73,9 +75,9 @@ impl Origin {
     #[inline]
     pub fn mapped(&self, rank: usize) -> Option<&Mapped> {
         match &self.targets[rank].1 {
-            Route::Own => Some(&self.shared.own.mapped),
-            Route::Neighbour(mapped) => Some(mapped),
-            Route::Far { .. } => None,
+            Approach::Own => Some(&self.shared.own.mapped),
+            Approach::Neighbour(mapped) => Some(mapped),
+            Approach::Far { .. } => None,
         }
     }
 
@@ -84,7 +86,7 @@ impl Origin {
         match (self.mapped(rank), &self.targets[rank]) {
             (Some(mapped), _) => mapped.check(terms, datatype),
             // SAFETY: a far region only gives its runs to work requests.
-            (_, &(len, Route::Far { address, .. })) => unsafe {
+            (_, &(len, Approach::Far { address, .. })) => unsafe {
                 terms.check(datatype, address, if terms.to_counters == 0 { len } else { COUNTERS })
             },
             _ => unreachable!("a window that is not mapped is far"),
@@ -133,7 +135,9 @@ impl Origin {
     }
 
     async fn turn(&self, rank: usize) -> Result<Turn<'_>> {
-        let Route::Far { key, line, .. } = &self.targets[rank].1 else { unreachable!("only a far target has a line") };
+        let Approach::Far { key, line, .. } = &self.targets[rank].1 else {
+            unreachable!("only a far target has a line")
+        };
         let (peer, ticket) = (self.group.job_rank(rank), line.lock().issued);
         line.lock().issued += 1;
         self.group
@@ -173,8 +177,8 @@ impl Turn<'_> {
         self.flush().await?;
         let (group, writes, mut pending) = (&*self.origin.group, operation.terms.action == PUT, Pending::default());
         let (region, rights) = if writes { (&operation.input, Rights::Read) } else { (&operation.old, Rights::Local) };
-        let found = group.engine.register(group.engine.rails.link_to(self.peer), region, rights);
-        let payload = Payload { region: region.clone(), keys: found.map(|found| found.keys) };
+        let (registry, link) = (&group.engine.registry, group.engine.registry.links_to(Some(self.peer)).start);
+        let payload = Payload { region: region.clone(), keys: registry.register(link..link + 1, region, rights).0 };
         let mut transfers = Transfers::new(group, &mut pending, group.window_context());
         transfers.access(operation.rank, writes, payload, Remote { region: operation.access.region.clone(), key });
         self.until(|| match transfers.look(&mut None) {
@@ -198,12 +202,21 @@ impl Turn<'_> {
             let lead = Lead { kind: ACCESS, slot, at, len: step.min(len - at), terms: operation.terms };
             let input = operation.access.input_len(lead.len);
             self.send(lead, input, &mut |room| operation.input.pack(if input == 0 { 0 } else { at }, room)).await?;
+            if !fetches && self.count_unflushed(LEAD + input) > UNFLUSHED {
+                self.flush().await?;
+            }
         }
         if fetches {
             self.received(len).await?;
+            self.line.lock().unflushed = 0;
         }
-        self.line.lock().is_dirty = !fetches;
         Ok(())
+    }
+
+    fn count_unflushed(&self, bytes: usize) -> usize {
+        let mut line = self.line.lock();
+        line.unflushed += bytes;
+        line.unflushed
     }
 
     /// The slot in which the target has a datatype, once it has been sent.
@@ -225,7 +238,7 @@ impl Turn<'_> {
     }
 
     async fn flush(&self) -> Result<()> {
-        if std::mem::take(&mut self.line.lock().is_dirty) {
+        if std::mem::take(&mut self.line.lock().unflushed) > 0 {
             self.origin.shared.awaited.lock().insert(self.peer, Awaited::default());
             self.send(Lead::of(FLUSH), 0, &mut |_| ()).await?;
             self.received(1).await?;

@@ -16,9 +16,8 @@ use super::packet::*;
 use super::types::Held;
 use crate::counters::Tally;
 use crate::datatype::Region;
-use crate::engine::Witness;
+use crate::engine::{HealthHandle, Outlet, Service};
 use crate::error::{Error, Result, refuse};
-use crate::p2p::{Outlet, Service};
 use crate::transport::shm::Refusal;
 
 /// After a failure, reads and writes that other devices have posted get this long to end.
@@ -44,10 +43,13 @@ pub(super) struct Awaited {
 
 pub(super) struct Server {
     shared: Arc<Shared>,
-    witness: Witness,
+    health_handle: HealthHandle,
+    tally: Arc<Tally>,
     /// Whether other ranks' devices have the key to the memory.
     is_registered: bool,
     types: HashMap<usize, Held>,
+    /// Requests that wait, in order, until a rank of this node lets go of the window.
+    put_off: VecDeque<(usize, Vec<u8>)>,
     replies: VecDeque<(usize, Vec<u8>)>,
     /// On the first rank, how many ranks have dropped the window.
     drops: usize,
@@ -56,12 +58,24 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub fn new(shared: Arc<Shared>, witness: Witness, is_registered: bool) -> Self {
-        let (types, replies) = Default::default();
-        Self { shared, witness, is_registered, types, replies, drops: 0, has_reported: false, end: None }
+    pub fn new(shared: Arc<Shared>, health_handle: HealthHandle, tally: Arc<Tally>, is_registered: bool) -> Self {
+        let (types, put_off, replies) = Default::default();
+        Self {
+            shared,
+            health_handle,
+            tally,
+            is_registered,
+            types,
+            put_off,
+            replies,
+            drops: 0,
+            has_reported: false,
+            end: None,
+        }
     }
 
-    fn access(&mut self, peer: usize, lead: &Lead, input: &[u8]) -> Result<()> {
+    /// Returns `false` if another rank holds the window.
+    fn access(&mut self, peer: usize, lead: &Lead, input: &[u8]) -> Result<bool> {
         let (own, Lead { at, len, .. }) = (&self.shared.own.mapped, *lead);
         let access = own.check(&lead.terms, self.types.entry(peer).or_default().get(lead.slot)?)?;
         let is_within = at.checked_add(len).is_some_and(|end| end <= access.region.len());
@@ -69,30 +83,39 @@ impl Server {
         if !is_within || !is_whole || input.len() != access.input_len(len) {
             refuse!(Argument, "a packet does not fit its access");
         }
+        let _held = match own.latch().take(self.health_handle.rank()) {
+            Ok(held) => held,
+            // The origin hears of a failure as this rank did, with its first cause.
+            Err(_) if self.health_handle.has_failed() => return Ok(true),
+            Err(Refusal::HeldBy(_)) => return Ok(false),
+            Err(Refusal::Closed) => refuse!(Failed, "the window is closed"),
+        };
         let mut reply = (lead.terms.fetches != 0).then(|| {
             let mut reply = Lead { at, ..Lead::of(FETCHED) }.followed_by(&[]);
             reply.resize(LEAD + len, 0);
             reply
         });
-        let _held = loop {
-            match own.latch().take(self.witness.rank()) {
-                Ok(held) => break held,
-                Err(Refusal::HeldBy(_)) if !self.witness.has_failed() => std::thread::yield_now(),
-                Err(_) => refuse!(Failed, "the window is closed"),
-            }
-        };
         Region::lend(input, |input| match &mut reply {
             Some(reply) => Region::lend_mut(reply, |old| access.apply(at, len, (input, 0), Some((old, LEAD)))),
             None => access.apply(at, len, (input, 0), None),
         })?;
         self.replies.extend(reply.map(|reply| (peer, reply)));
-        Ok(())
+        Ok(true)
     }
 
-    fn act_on(&mut self, peer: usize, lead: &Lead, rest: &[u8]) -> Result<()> {
+    /// Returns `false` if the packet has to wait.
+    fn deal_with(&mut self, peer: usize, packet: &[u8]) -> bool {
+        let (lead, rest) = packet.split_at(LEAD);
+        self.act_on(peer, &bytemuck::pod_read_unaligned(lead), rest).unwrap_or_else(|error| {
+            self.replies.push_back((peer, Lead::of(REFUSED).followed_by(error.to_string().as_bytes())));
+            true
+        })
+    }
+
+    fn act_on(&mut self, peer: usize, lead: &Lead, rest: &[u8]) -> Result<bool> {
         match lead.kind {
             DEFINE => self.types.entry(peer).or_default().define(lead.slot, lead.terms.len, rest)?,
-            ACCESS => self.access(peer, lead, rest)?,
+            ACCESS => return self.access(peer, lead, rest),
             FLUSH => self.replies.push_back((peer, Lead::of(FLUSHED).followed_by(&[]))),
             FETCHED | FLUSHED => {
                 if let Some(awaited) = self.shared.awaited.lock().get_mut(&peer) {
@@ -101,60 +124,68 @@ impl Server {
                 }
             }
             // The origin made the same checks, so the two ends no longer agree on what the window is.
-            REFUSED => self.witness.fail(Error::Failed(format!(
+            REFUSED => self.health_handle.fail(Error::Failed(format!(
                 "rank {peer} of the job refused an access, and changed nothing: {}",
                 String::from_utf8_lossy(rest)
             ))),
             DROPPED => self.count_drop(),
             _ => self.end = Some(Instant::now()),
         }
-        Ok(())
+        Ok(true)
     }
 
     fn count_drop(&mut self) {
         self.drops += 1;
-        if self.drops == self.witness.members().len() {
-            for &rank in &self.witness.members()[1..] {
+        if self.drops == self.health_handle.members().len() {
+            for &rank in &self.health_handle.members()[1..] {
                 self.replies.push_back((rank as usize, Lead::of(RELEASE).followed_by(&[])));
-                self.witness.wake(rank as usize);
+                self.health_handle.wake(rank as usize);
             }
             self.end = Some(Instant::now());
         }
     }
 
     fn wind_down(&mut self) {
-        let first = self.witness.members()[0] as usize;
-        if self.witness.has_failed() || self.witness.is_gone(first) {
+        let first = self.health_handle.members()[0] as usize;
+        if self.health_handle.has_failed() || self.health_handle.is_gone(first) {
             self.replies.clear();
             self.end = Some(Instant::now() + if self.is_registered { DRAIN } else { Duration::ZERO });
         } else if std::mem::replace(&mut self.has_reported, true) {
             // It waits for the release.
-        } else if first == self.witness.rank() {
+        } else if first == self.health_handle.rank() {
             self.count_drop();
         } else {
             self.replies.push_back((first, Lead::of(DROPPED).followed_by(&[])));
-            self.witness.wake(first);
+            self.health_handle.wake(first);
         }
     }
 }
 
 impl Service for Server {
-    fn receive(&mut self, peer: usize, payload: &[u8], tally: &Tally) {
+    fn receive(&mut self, peer: usize, payload: &[u8]) {
         let Some((lead, rest)) = payload.split_at_checked(LEAD) else { return };
-        tally.staged_bytes.add(rest.len());
-        if let Err(error) = self.act_on(peer, &bytemuck::pod_read_unaligned(lead), rest) {
-            self.replies.push_back((peer, Lead::of(REFUSED).followed_by(error.to_string().as_bytes())));
+        self.tally.staged_bytes.add(rest.len());
+        let is_request = matches!(bytemuck::pod_read_unaligned::<Lead>(lead).kind, DEFINE | ACCESS | FLUSH);
+        if (is_request && !self.put_off.is_empty()) || !self.deal_with(peer, payload) {
+            self.put_off.push_back((peer, payload.into()));
         }
     }
 
     fn advance(&mut self, outlet: Outlet) -> bool {
+        while let Some((peer, packet)) = self.put_off.pop_front() {
+            if !self.deal_with(peer, &packet) {
+                self.put_off.push_front((peer, packet));
+                break;
+            }
+        }
         if self.end.is_none() && self.shared.dropped.load(Acquire) {
             self.wind_down();
         }
         // A peer with no room holds up only its own replies. One that cannot be reached finds out by waiting.
         let mut blocked = Vec::new();
         self.replies.retain(|(peer, reply)| {
-            let waits = blocked.contains(peer) || (outlet(*peer, reply) == Ok(false) && !self.witness.is_gone(*peer));
+            let waits =
+                blocked.contains(peer) || (outlet(*peer, reply) == Ok(false) && !self.health_handle.is_gone(*peer));
             blocked.extend(Some(*peer).filter(|peer| waits && !blocked.contains(peer)));
             waits
         });
@@ -163,7 +194,8 @@ impl Service for Server {
 
     fn leave(&mut self) {
         if self.shared.locks_held.load(Relaxed) > 0 {
-            self.witness.fail(Error::RankLost { rank: self.witness.rank(), how: "exited while it held a lock".into() });
+            self.health_handle
+                .fail(Error::RankLost { rank: self.health_handle.rank(), how: "exited while it held a lock".into() });
         }
     }
 }

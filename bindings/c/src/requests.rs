@@ -6,7 +6,7 @@ use zcoll::{Call, Error, Request, Result};
 
 use crate::comm::{inner, zcoll_comm};
 use crate::messages::{report, zcoll_received};
-use crate::status::{array, create, destroy, given, guard, zcoll_status};
+use crate::status::{array, create, given, guard, zcoll_status};
 
 /// A call that goes on in the background. Each call `zcoll_X` has a form `zcoll_iX` that makes a request and starts
 /// it, and a form `zcoll_X_init` that only makes it. The buffers are the request's from a start until it has
@@ -151,5 +151,7 @@ pub unsafe extern "C" fn zcoll_wait_any(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn zcoll_request_free(request: *mut zcoll_request) {
     // SAFETY: the crate's contract.
-    unsafe { destroy(request) }
+    let request = (!request.is_null()).then(|| unsafe { Box::from_raw(request) });
+    // The buffers are the program's, so this has to wait even within an op.
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| request.map(|request| request.0.into_buffers())));
 }

@@ -21,12 +21,14 @@ use crate::host::{Handle, Host, Pointer, ask, clean, make, with_handle};
 use crate::mode::SETUP;
 use crate::neighbourhood::Neighbourhood;
 use crate::parts::RecentParts;
+use crate::repeats::Repeats;
 use crate::stats::Reason;
 use crate::{gpu, progress, say};
 
 pub struct Attached {
     pub place: Place,
     pub state: State,
+    pub repeats: Repeats,
     /// Requests look here for whether the host's communicator still exists.
     pub handle: Arc<Handle>,
     pub transport: &'static str,
@@ -58,7 +60,8 @@ impl Place {
 impl Attached {
     fn new(place: Place, comm: Comm, handle: Handle, is_early: bool) -> Self {
         let transport = comm.fabric().name();
-        Self { place, transport, state: State { comm, parts: Default::default() }, handle: handle.into(), is_early }
+        let (state, repeats) = (State { comm, parts: Default::default() }, Repeats::default());
+        Self { place, transport, state, repeats, handle: handle.into(), is_early }
     }
 }
 

@@ -11,8 +11,9 @@ use crate::host::{Handle, Host, Pointer, handle_at};
 use crate::mode::{Mode, SETUP};
 use crate::operand::rooms;
 use crate::plan::Plan;
+use crate::repeats::Entry;
 use crate::stats::{self, Outcome, Reason, Row};
-use crate::{Inside, repack, say, verify};
+use crate::{Inside, gpu, repack, say, verify};
 
 /// By which transport a call was taken and how it went, or why it was not.
 type Taken = Result<(&'static str, Result<c_int>), Reason>;
@@ -96,15 +97,34 @@ unsafe fn run_plainly(host: &'static Host, call: &Call) -> Option<Result<c_int>>
     }
     // SAFETY: the program's promises.
     unsafe {
-        let (Attached { place, state: State { comm, parts }, .. }, rooms) =
-            (comms::find(host, call.comm).ok()?, &mut rooms());
-        Plan::new(host, call, place, rooms).ok()?.make_in_place(
+        let Attached { place, state, repeats, .. } = comms::find(host, call.comm).ok()?;
+        if let Some((entry, true)) = repeats.find(call, place) {
+            if entry.is_new() {
+                keep(host, &Call { ..*call }, place, state, entry);
+            }
+            if let Some(kept) = entry.call().filter(|_| !gpu::may_have_memory()) {
+                return Some(state.comm.repeat(kept).map(|()| 0));
+            }
+        }
+        let State { comm, parts } = state;
+        Plan::new(host, call, place, &mut rooms()).ok()?.make_in_place(
             host,
             parts,
             #[inline(always)]
             |call| comm.run(call).map(|_| 0),
         )
     }
+}
+
+/// Keeps a call, if it is one that can be.
+#[cold]
+unsafe fn keep(host: &'static Host, call: &Call, place: &Place, State { comm, parts }: &mut State, entry: &mut Entry) {
+    // SAFETY: the program's promises. The call is made again only when the program gives the same buffers.
+    entry.settle(unsafe {
+        let rooms = &mut rooms();
+        let plan = Plan::new(host, call, place, rooms).ok().filter(Entry::is_worth_keeping);
+        plan.and_then(|plan| plan.make_in_place(host, parts, |call| comm.keep(call).ok())).flatten()
+    });
 }
 
 #[inline(always)]

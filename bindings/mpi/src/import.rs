@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use zcoll::{Datatype, Distribution, Order, Primitive};
 
 use crate::host::{Handle, Host, ask, handle_at};
-use crate::types::{Flavour, Type, while_freeing};
+use crate::types::{Flavour, Type, is_being_freed, while_freeing};
 
 /// Far past what zcoll takes. It keeps the recursion within a thread's stack.
 const DEEPEST: usize = 2 * Datatype::MAX_DEPTH;
@@ -86,6 +86,9 @@ unsafe fn envelope(host: &Host, handle: Handle) -> Option<(isize, [i64; 4])> {
 }
 
 pub unsafe fn is_predefined(host: &Host, handle: Handle) -> Option<bool> {
+    if is_being_freed(handle) {
+        return Some(false);
+    }
     // SAFETY: the handle is valid.
     let combiner = unsafe { envelope(host, handle) }?.0;
     let kinds = ["COMBINER_NAMED", "COMBINER_F90_REAL", "COMBINER_F90_COMPLEX", "COMBINER_F90_INTEGER"];
@@ -93,6 +96,9 @@ pub unsafe fn is_predefined(host: &Host, handle: Handle) -> Option<bool> {
 }
 
 pub unsafe fn import(host: &Host, of: &Type, flavour: Flavour, depth: usize) -> Option<Datatype> {
+    if is_being_freed(of.handle) {
+        return None;
+    }
     // SAFETY: the handle is valid.
     let (combiner, counts) = unsafe { envelope(host, of.handle) }?;
     let is = |name: &str| host.constant(&format!("COMBINER_{name}")) == combiner;
@@ -159,7 +165,7 @@ unsafe fn contents(
                 .filter(|_| depth < DEEPEST)
                 .and_then(|child| child.imported(host, flavour, depth + 1).cloned());
             if is_predefined(host, child) == Some(false) {
-                while_freeing(|| (host.mpi.Type_free)((&raw mut child).cast()));
+                while_freeing(child, || (host.mpi.Type_free)((&raw mut child).cast()));
             }
             imported
         };

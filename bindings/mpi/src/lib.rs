@@ -29,6 +29,7 @@ mod parts;
 mod plan;
 mod progress;
 mod repack;
+mod repeats;
 mod requests;
 mod sections;
 mod stats;

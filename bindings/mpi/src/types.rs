@@ -46,20 +46,26 @@ type Recent = Cell<(Handle, u64, *const Type)>;
 
 thread_local! {
     static LAST: [Recent; RECENT] = const { [const { Cell::new((0, u64::MAX, std::ptr::null())) }; RECENT] };
-    static IS_FREEING: Cell<bool> = const { Cell::new(false) };
+    /// The type that is being freed, or 0.
+    static FREEING: Cell<Handle> = const { Cell::new(0) };
     /// The types that callbacks have used meanwhile.
     #[allow(clippy::vec_box, reason = "they are lent out, and must not move")]
     static PASSING: RefCell<Vec<Box<Type>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Frees a type. The program's callbacks may use it meanwhile, when its attributes can be neither read nor set.
-pub fn while_freeing(on_host: impl FnOnce() -> c_int) -> c_int {
-    let (was_freeing, code) = (IS_FREEING.replace(true), on_host());
-    IS_FREEING.set(was_freeing);
-    if PASSING.try_with(|passing| !was_freeing && !passing.take().is_empty()) == Ok(true) {
+pub fn while_freeing(handle: Handle, on_host: impl FnOnce() -> c_int) -> c_int {
+    let (outer, code) = (FREEING.replace(clean(handle)), on_host());
+    FREEING.set(outer);
+    if PASSING.try_with(|passing| outer == 0 && !passing.take().is_empty()) == Ok(true) {
         FREED.fetch_add(1, Relaxed);
     }
     code
+}
+
+/// Open MPI forgets how such a type was made before it runs the callbacks.
+pub fn is_being_freed(handle: Handle) -> bool {
+    FREEING.get() == clean(handle)
 }
 
 /// A handle of this library's own, which is freed with it, and any type that is lent out under it.
@@ -128,7 +134,7 @@ impl Type {
                 predefined.insert(handle, found);
                 return Some(found);
             }
-            if IS_FREEING.get() {
+            if FREEING.get() != 0 {
                 let passing = Self::measure(host, handle)?;
                 let found = &*std::ptr::from_ref(&*passing);
                 return PASSING.try_with(|all| all.borrow_mut().push(passing)).ok().map(|()| found);

@@ -161,6 +161,25 @@ static void communicators_and_threads(void) {
     }
 }
 
+// The same addresses come again and again, now and then with other counts, places or ops behind them.
+static void repeated_calls(void) {
+    int counts[MOST], places[MOST], own[2], all[3 * MOST], result;
+    for (int step = 0; step < 24; step++) {
+        int count = 1 + step / 4 % 2, shift = step / 8 % 2;
+        for (int p = 0; p < size; p++) counts[p] = count, places[p] = 3 * p + shift;
+        for (int kind = 0; kind < 2; kind++) {
+            own[0] = own[1] = 100 * step + rank;
+            for (int i = 0; i < 3 * size; i++) all[i] = -1;
+            if (kind) MPI_Allgatherv(own, count, MPI_INT, all, counts, places, MPI_INT, WORLD);
+            else MPI_Gatherv(own, count, MPI_INT, all, counts, places, MPI_INT, 0, WORLD);
+            for (int i = 0; i < 3 * size && (kind || rank == 0); i++)
+                EXPECT(all[i] == (i % 3 >= shift && i % 3 < shift + count ? 100 * step + i / 3 : -1));
+        }
+        MPI_Allreduce(own, &result, 1, MPI_INT, count == 1 ? MPI_MIN : MPI_MAX, WORLD);
+        EXPECT(result == 100 * step + (count == 1 ? 0 : size - 1));
+    }
+}
+
 static void errors(int mismatch) {
     int values[4] = {0};
     MPI_Comm comm;
@@ -173,7 +192,7 @@ static void errors(int mismatch) {
     int classes[3];
     MPI_Error_class(MPI_Allreduce(NULL, values, 1, MPI_INT, MPI_SUM, comm), &classes[0]);
     MPI_Error_class(MPI_Bcast(NULL, 1, MPI_INT, 0, comm), &classes[1]);
-    MPI_Error_class(MPI_Allgatherv(values, 1, MPI_INT, NULL, (int[]){1, 1}, (int[]){1, 1 << 20}, MPI_INT, comm), &classes[2]);
+    MPI_Error_class(MPI_Allgather(values, 1, MPI_INT, NULL, 1, MPI_INT, comm), &classes[2]);
     for (int i = 0; i < 3; i++) EXPECT(classes[i] == MPI_ERR_BUFFER);
     EXPECT(MPI_Pack(NULL, 1, MPI_INT, values, 4, &(int){0}, comm) != MPI_SUCCESS);
 #endif
@@ -195,6 +214,7 @@ int main(int argc, char **argv) {
     in_place();
     own_ops_and_odd_types();
     progress();
+    repeated_calls();
     errors(argc == 2);
     if (rank == 0) puts("semantics: passed");
     return MPI_Finalize();

@@ -56,8 +56,8 @@ impl Seat {
         let key = words.fold(group.collective_context(), |key, word| {
             (key ^ word as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(31)
         });
-        let stock = group.engine.stock.as_ref().expect("a rank with neighbours has a stock");
-        let board = Board::open(stock, key, place, (0..team.members.len()).map(job_rank), group.as_owner())?;
+        let slot_pool = group.engine.slot_pool.as_ref().expect("a rank with neighbours has a slot pool");
+        let board = Board::open(slot_pool, key, place, (0..team.members.len()).map(job_rank), group.as_owner())?;
         let member = |_| Member { mapping: board.own_mapping().clone(), at: 0, is_lent: false, heap: None, note: 0 };
         Ok(Self {
             team: team.id,

@@ -5,10 +5,12 @@ use crate::collective::medium::Network;
 use crate::collective::outline::Outline;
 use crate::collective::schedule::{Buf, Data, Step};
 use crate::collective::work::Work;
+use crate::convertor::combine;
+use crate::datatype::{Region, ViewMut};
 use crate::engine::{Kind, Pending, Transfers};
 use crate::error::Result;
-use crate::memory::Access;
-use crate::p2p::{Fold, Payload, Tag};
+use crate::memory::{Access, Scratch};
+use crate::p2p::{Fold, Keys, Payload, Tag};
 
 /// A long local copy is made in pieces of this size, between which the transfers get a turn.
 const COPY_PIECE: usize = 64 << 10;
@@ -17,7 +19,19 @@ pub(in crate::collective) struct Messages<'a, 'offload> {
     buffers: &'a Buffers<'a>,
     call: &'a Outline<'a>,
     transfers: Transfers<'a>,
+    /// The operands of this round that wait for a closure. After the transfers, which write them.
+    operands: Vec<Awaiting>,
     offload: Option<&'a mut Offloaded<'offload>>,
+}
+
+/// A closure is the user's code, which must hold up nothing but its own call. So it is not applied as its operand
+/// arrives, but by the call itself at the end of the round.
+struct Awaiting {
+    incoming: Region,
+    own: Data,
+    into: Data,
+    incoming_first: bool,
+    room: Scratch,
 }
 
 impl<'a, 'offload> Messages<'a, 'offload> {
@@ -32,6 +46,7 @@ impl<'a, 'offload> Messages<'a, 'offload> {
             buffers,
             call,
             transfers: Transfers::new(buffers.group, pending, buffers.group.collective_context()),
+            operands: Vec::new(),
             offload,
         }
     }
@@ -49,7 +64,7 @@ impl<'a, 'offload> Messages<'a, 'offload> {
         let keys = self
             .buffers
             .holder(data)
-            .and_then(|(operand, part)| operand.keys(group, Some(rank), part, &region, access));
+            .map_or(Keys::None, |(operand, part)| operand.keys(group, Some(rank), part, &region, access));
         Payload { keys, region }
     }
 }
@@ -76,9 +91,16 @@ impl Network for Messages<'_, '_> {
             Step::Receive { from, data } => {
                 self.transfers.receive(Some(from), tag, signature(data), self.payload(data, from), None);
             }
+            Step::Fold { from, own, into, incoming_first } if buffers.reducer().is_closure() => {
+                let mut room = buffers.group.engine.scratches.take_plain(into.len);
+                let incoming = ViewMut::from(&mut room.plain[..into.len]).message.region;
+                self.operands.push(Awaiting { incoming: incoming.clone(), own, into, incoming_first, room });
+                let payload = Payload { region: incoming, keys: Keys::None };
+                self.transfers.receive(Some(from), tag, buffers.stamp.signature, payload, None);
+            }
             Step::Fold { from, own, into, incoming_first } => {
                 let fold = Fold { reducer: buffers.reducer().clone(), own: buffers.region(own), incoming_first };
-                let payload = Payload { region: buffers.region(into), keys: None };
+                let payload = Payload { region: buffers.region(into), keys: Keys::None };
                 self.transfers.receive(Some(from), tag, buffers.stamp.signature, payload, Some(fold));
             }
             Step::Copy { to, from } if to != from => {
@@ -94,7 +116,16 @@ impl Network for Messages<'_, '_> {
         }
     }
 
-    fn finish(&mut self) -> impl Future<Output = Result<()>> {
-        self.transfers.finish()
+    async fn finish(&mut self) -> Result<()> {
+        self.transfers.finish().await?;
+        let buffers = self.buffers;
+        for Awaiting { incoming, own, into, incoming_first, room } in self.operands.drain(..) {
+            let (own, to) = (buffers.region(own), buffers.region(into));
+            let [left, right] = if incoming_first { [&incoming, &own] } else { [&own, &incoming] };
+            combine(buffers.reducer(), (&to, 0), (left, 0), (right, 0), into.len)
+                .map_err(|it| buffers.group.fail(it))?;
+            buffers.group.engine.scratches.give(room);
+        }
+        Ok(())
     }
 }

@@ -9,12 +9,12 @@ use crate::collective::work::{self, Work};
 use crate::datatype::{Makeup, Primitive};
 use crate::engine::{Group, Kind};
 use crate::error::Result;
-use crate::offload::{Answer, Arithmetic, Offload, Order, Shape, Task};
+use crate::offload::{Answer, Arithmetic, Collective, Offload, Order, Shape};
 
 pub(in crate::collective) struct Offloaded<'a> {
     offload: &'a mut Offload,
     /// What the provider does of the call. For an allreduce that it only ends, this is `Bcast`.
-    pub task: Task,
+    pub task: Collective,
     shape: Shape,
 }
 
@@ -32,12 +32,12 @@ impl<'a> Offloaded<'a> {
         let by_node = !topology.near().is_one_team();
         let keeps_order = topology.arranged(Arrangement::Ordered).nodes == topology.near().nodes;
         let (task, len) = match plan.kind {
-            Kind::Barrier => (Task::Barrier, 1),
-            Kind::Bcast => (Task::Bcast, plan.output.len()),
-            Kind::Allgather | Kind::Allgatherv if keeps_order => (Task::Allgather, plan.output.len()),
-            Kind::Reduce => (Task::Reduce, plan.input().len()),
-            Kind::ReduceScatter | Kind::ReduceScatterv if !by_node => (Task::ReduceScatter, plan.input().len()),
-            Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv => (Task::Allreduce, plan.input().len()),
+            Kind::Barrier => (Collective::Barrier, 1),
+            Kind::Bcast => (Collective::Bcast, plan.output.len()),
+            Kind::Allgather | Kind::Allgatherv if keeps_order => (Collective::Allgather, plan.output.len()),
+            Kind::Reduce => (Collective::Reduce, plan.input().len()),
+            Kind::ReduceScatter | Kind::ReduceScatterv if !by_node => (Collective::ReduceScatter, plan.input().len()),
+            Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv => (Collective::Allreduce, plan.input().len()),
             _ => return None,
         };
         let is_ordered = plan.reducer.as_ref().is_some_and(|reducer| !reducer.is_commutative());
@@ -45,7 +45,7 @@ impl<'a> Offloaded<'a> {
             // An empty message may have no primitive on one rank and some on another.
             _ if len == 0 => return None,
             _ if offload.may_take(task, arithmetic) => (task, arithmetic),
-            Kind::Allreduce if offload.is_multicast && (keeps_order || !is_ordered) => (Task::Bcast, None),
+            Kind::Allreduce if offload.is_multicast && (keeps_order || !is_ordered) => (Collective::Bcast, None),
             _ => return None,
         };
         let shape = (plan.summary.shape(len), arithmetic);
@@ -75,8 +75,11 @@ impl<'a> Offloaded<'a> {
 
     /// Hands over the leaders' stage. Returns `false` on all of them if it is refused.
     pub(super) async fn run(&mut self, buffers: &Buffers<'_>, work: &Work<'_>) -> Result<bool> {
-        let (task, input) =
-            if work.task == work::Task::Allgather { (Task::Allgather, work.output) } else { (self.task, work.input) };
+        let (task, input) = if work.task == work::Duty::Allgather {
+            (Collective::Allgather, work.output)
+        } else {
+            (self.task, work.input)
+        };
         let (input, output, start) = (&buffers.region(input), &buffers.region(work.output), &|block| work.start(block));
         let (arithmetic, root, stamp, lease) = (self.shape.1, work.root, buffers.stamp, buffers.plan.lease.as_deref());
         self.offload.run(buffers.group, Order { task, arithmetic, root, input, output, start, stamp, lease }).await

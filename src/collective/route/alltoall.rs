@@ -30,7 +30,7 @@ impl Builder<'_> {
         if let Some(top) = path.top {
             let [received, sent] = [there, back].map(|data| all(data.slice(0..blocks)));
             self.local_in(top, Local::ByNode(pair), gathered, sent);
-            self.push(Stage { cut: Cut::Pairs(pair), ..stage(top, Task::Swap, sent, received) });
+            self.push(Stage { cut: Cut::Pairs(pair), ..stage(top, Duty::Swap, sent, received) });
             self.local_in(top, Local::ByRank(pair), received, all(rows(back)(top.span())));
         }
         self.scatter_outwards(&path, Cut::Each(row), rows(back));
@@ -45,6 +45,6 @@ impl Builder<'_> {
     pub fn alltoallv(&mut self) {
         let longest = self.word as usize;
         self.swap_rows(ENTRY + longest, [Local::PackRecords, Local::UnpackRecords]);
-        self.flat(Task::Alltoallv, Cut::Longer(longest));
+        self.flat(Duty::Alltoallv, Cut::Longer(longest));
     }
 }

@@ -1,4 +1,4 @@
-//! Bcast. The data goes out through the teams that stand for the root, and from the keepers through the rest.
+//! Bcast. The data goes out through the teams that stand for the root, and from the local leaders through the rest.
 
 use super::*;
 
@@ -10,7 +10,7 @@ impl Builder<'_> {
         let from_root = |this: &mut Self, level: Level| {
             if let Some(root) = this.root_in(level) {
                 let data = Span(data, this.extent_in(level));
-                this.push(Stage { root, ..stage(level, Task::Bcast, data, data) });
+                this.push(Stage { root, ..stage(level, Duty::Bcast, data, data) });
             }
         };
         path.below().iter().for_each(|&level| from_root(self, level));

@@ -1,4 +1,4 @@
-//! Gather, scatter and allgather through the keepers. On their way, blocks lie in the order of the ranks' positions.
+//! Gather, scatter and allgather through the local leaders. On their way, blocks lie in the order of the ranks' positions.
 
 use super::*;
 
@@ -6,7 +6,7 @@ use super::*;
 const LONGEST_REORDERED: usize = 64;
 
 impl Builder<'_> {
-    /// Each team gathers its blocks on its keeper. `within` gives the blocks of some positions, and the
+    /// Each team gathers its blocks on its local leader. `within` gives the blocks of some positions, and the
     /// result is the blocks that this rank stands for at the top.
     pub(super) fn gather_inwards(
         &mut self,
@@ -17,7 +17,7 @@ impl Builder<'_> {
     ) -> Span {
         path.below().iter().fold(all(own), |own, &level| {
             let blocks = all(within(level.team.span()));
-            self.push(Stage { cut, ..self.with_keepers(level, [Task::Gather; 2], own, blocks) });
+            self.push(Stage { cut, ..self.with_local_leaders(level, [Duty::Gather; 2], own, blocks) });
             blocks
         })
     }
@@ -26,7 +26,7 @@ impl Builder<'_> {
     pub(super) fn scatter_outwards(&mut self, path: &Path, cut: Cut, within: impl Fn(Range<usize>) -> Data) {
         for &level in path.below().iter().rev() {
             let [blocks, own] = [level.team.span(), level.span()].map(|span| all(within(span)));
-            self.push(Stage { cut, ..self.with_keepers(level, [Task::Scatter; 2], blocks, own) });
+            self.push(Stage { cut, ..self.with_local_leaders(level, [Duty::Scatter; 2], blocks, own) });
         }
     }
 
@@ -44,10 +44,10 @@ impl Builder<'_> {
             if own.0 != block.0 {
                 self.local(Local::Copy, own, block);
             }
-            self.push(Stage { cut, ..stage(top, Task::Allgather, block, all(whole)) });
+            self.push(Stage { cut, ..stage(top, Duty::Allgather, block, all(whole)) });
         }
         for &level in path.below().iter().rev() {
-            self.push(self.with_keepers(level, [Task::Bcast; 2], all(whole), all(whole)));
+            self.push(self.with_local_leaders(level, [Duty::Bcast; 2], all(whole), all(whole)));
         }
         if whole != call.output.data {
             self.local(Local::ToRankOrder, all(whole), all(call.output.data));
@@ -62,7 +62,7 @@ impl Builder<'_> {
         });
         if let Some(top) = path.top {
             let root = self.root_in(top).unwrap_or(0);
-            self.push(Stage { root, cut: Cut::Each(each), ..stage(top, Task::Gather, own, all(whole)) });
+            self.push(Stage { root, cut: Cut::Each(each), ..stage(top, Duty::Gather, own, all(whole)) });
         }
         for &level in path.below().iter().rev() {
             self.root_in(level).into_iter().for_each(|root| self.hand_to(level, root, all(whole), all(whole)));
@@ -80,14 +80,14 @@ impl Builder<'_> {
             self.local(Local::ToTeamOrder, all(call.input.data), all(whole));
         }
         for &level in path.below() {
-            let to_keeper = self.with_keepers(level, [Task::Scatter; 2], all(whole), all(whole));
-            if let Some(root) = self.root_in(level).filter(|&root| root != to_keeper.root) {
-                self.push(Stage { root, ..to_keeper });
+            let to_local_leader = self.with_local_leaders(level, [Duty::Scatter; 2], all(whole), all(whole));
+            if let Some(root) = self.root_in(level).filter(|&root| root != to_local_leader.root) {
+                self.push(Stage { root, ..to_local_leader });
             }
         }
         if let Some(top) = path.top {
             let (root, own) = (self.root_in(top).unwrap_or(0), all(within(top.span())));
-            self.push(Stage { root, cut: Cut::Each(each), ..stage(top, Task::Scatter, all(whole), own) });
+            self.push(Stage { root, cut: Cut::Each(each), ..stage(top, Duty::Scatter, all(whole), own) });
         }
         self.scatter_outwards(&path, Cut::Each(each), within);
         let position = self.hierarchy.position(call.rank);

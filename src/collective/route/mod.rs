@@ -1,6 +1,6 @@
 //! A route is one rank's list of stages for a call. The files here put them together, one for each kind of call.
 //!
-//! A route goes inwards through the rank's teams for as long as the rank is a keeper, across in the top team if
+//! A route goes inwards through the rank's teams for as long as the rank is a local leader, across in the top team if
 //! it gets there, and outwards again.
 
 mod alltoall;
@@ -17,7 +17,7 @@ use super::outline::Outline;
 use super::schedule::{Buf, Cut, Data, Pieces};
 use super::table::{self, OnBoard, OnNetwork};
 use super::topology::{Arrangement, Hierarchy, Level, Topology};
-use super::work::{Case, Task, Work, even_block};
+use super::work::{Case, Duty, Work, even_block};
 use crate::engine::Kind;
 use crate::offload;
 use crate::settings::Family;
@@ -63,7 +63,7 @@ impl Method {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stage {
     pub method: Method,
-    pub task: Task,
+    pub task: Duty,
     pub team: (Arrangement, u32),
     pub place: usize,
     pub root: usize,
@@ -120,7 +120,7 @@ impl Route {
         word: u64,
         call: &Outline,
         topology: &Topology,
-        offload: Option<offload::Task>,
+        offload: Option<offload::Collective>,
     ) {
         self.stages.clear();
         (self.segments, self.across, self.slices, self.slice, self.temp, self.spare) =
@@ -192,7 +192,7 @@ pub(super) struct Builder<'a> {
     topology: &'a Topology,
     hierarchy: &'a Hierarchy,
     word: u64,
-    offload: Option<offload::Task>,
+    offload: Option<offload::Collective>,
 }
 
 fn all(data: Data) -> Span {
@@ -201,7 +201,7 @@ fn all(data: Data) -> Span {
 
 /// A stage whose algorithm has yet to be chosen.
 #[inline]
-fn stage(level: Level, task: Task, input: Span, output: Span) -> Stage {
+fn stage(level: Level, task: Duty, input: Span, output: Span) -> Stage {
     let (method, team, place) = (Method::Local(Local::Copy), level.team.id, level.place);
     Stage { method, task, team, place, root: 0, input, output, cut: Cut::Whole }
 }
@@ -230,7 +230,7 @@ impl<'a> Builder<'a> {
     fn path(&self) -> Path<'a> {
         let mut path = Path { levels: [self.hierarchy.innermost(self.call.rank); _], count: 0, top: None };
         for level in self.hierarchy.climb(self.call.rank, self.route.slices) {
-            if level.team.keepers.is_empty() {
+            if level.team.local_leaders.is_empty() {
                 path.top = Some(level);
             } else {
                 path.levels[path.count] = level;
@@ -265,7 +265,8 @@ impl<'a> Builder<'a> {
         self.route.slices = if slices > rails { slices - slices % rails } else { slices };
         self.route.segments = Pieces::new(len, segment, self.call.unit);
         let first = self.hierarchy.innermost(self.call.rank);
-        self.route.slice = if first.team.keepers.is_empty() { 0 } else { first.slice().unwrap_or(self.route.slices) };
+        self.route.slice =
+            if first.team.local_leaders.is_empty() { 0 } else { first.slice().unwrap_or(self.route.slices) };
     }
 
     /// Adds the stages of the top team, if this rank is in one. Between nodes they overlap the others.
@@ -289,9 +290,9 @@ impl<'a> Builder<'a> {
             {
                 None
             }
-            Task::Allreduce => settings.allreduce_switches,
-            Task::Bcast => settings.bcast_switches,
-            Task::Allgather => settings.allgather_switches,
+            Duty::Allreduce => settings.allreduce_switches,
+            Duty::Bcast => settings.bcast_switches,
+            Duty::Allgather => settings.allgather_switches,
             _ => None,
         };
         let measured = |sizes: [usize; 2]| {
@@ -312,7 +313,7 @@ impl<'a> Builder<'a> {
         let method = if work.team.is_shared {
             Method::OnBoard(OnBoard::choose(work))
         } else {
-            if matches!(work.task, Task::Allreduce | Task::Reduce | Task::Scan | Task::Exscan) {
+            if matches!(work.task, Duty::Allreduce | Duty::Reduce | Duty::Scan | Duty::Exscan) {
                 // The first slice of the first segment is the longest.
                 let longest =
                     work.input.len.max(self.route.block(self.route.segments.get(0).len(), 0, self.call).len());
@@ -331,7 +332,7 @@ impl<'a> Builder<'a> {
     }
 
     fn local_in(&mut self, level: Level, local: Local, input: Span, output: Span) {
-        self.route.stages.push(Stage { method: Method::Local(local), ..stage(level, Task::Gather, input, output) });
+        self.route.stages.push(Stage { method: Method::Local(local), ..stage(level, Duty::Gather, input, output) });
     }
 
     /// On a communicator of one rank, the output is the input.
@@ -347,11 +348,11 @@ impl<'a> Builder<'a> {
     }
 
     /// One stage, in a team of every rank.
-    pub fn flat(&mut self, task: Task, cut: Cut) {
+    pub fn flat(&mut self, task: Duty, cut: Cut) {
         self.push(self.flat_stage(task, cut));
     }
 
-    fn flat_stage(&self, task: Task, cut: Cut) -> Stage {
+    fn flat_stage(&self, task: Duty, cut: Cut) -> Stage {
         let (call, team) = (self.call, &self.topology.arranged(Arrangement::Flat).teams[0]);
         Stage {
             root: call.root,
@@ -360,10 +361,10 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// A stage between a team and its keepers, which have the slices of `whole`. With one keeper it is `single`.
-    fn with_keepers(&self, level: Level, [single, sliced]: [Task; 2], input: Span, output: Span) -> Stage {
-        let slices = level.team.keepers.len().min(self.route.slices);
-        let (task, root) = (if slices == 1 { single } else { sliced }, level.team.keepers[0].place);
+    /// A stage between a team and its local leaders, which have the slices of `whole`. With one local leader it is `single`.
+    fn with_local_leaders(&self, level: Level, [single, sliced]: [Duty; 2], input: Span, output: Span) -> Stage {
+        let slices = level.team.local_leaders.len().min(self.route.slices);
+        let (task, root) = (if slices == 1 { single } else { sliced }, level.team.local_leaders[0].place);
         Stage { root, cut: Cut::Slices(slices), ..stage(level, task, input, output) }
     }
 
@@ -372,16 +373,16 @@ impl<'a> Builder<'a> {
         if level.team.id == self.hierarchy.innermost(self.call.rank).team.id { Extent::Segment } else { Extent::Slice }
     }
 
-    /// The keepers hand their slices of the data to the rest of the team.
+    /// The local leaders hand their slices of the data to the rest of the team.
     fn outwards(&mut self, level: Level, data: Data) {
         let (slice, whole) = (Span(data, Extent::Slice), Span(data, self.extent_in(level)));
-        let stage = self.with_keepers(level, [Task::Bcast, Task::Allgather], slice, whole);
-        self.push(Stage { input: if stage.task == Task::Bcast { whole } else { slice }, ..stage });
+        let stage = self.with_local_leaders(level, [Duty::Bcast, Duty::Allgather], slice, whole);
+        self.push(Stage { input: if stage.task == Duty::Bcast { whole } else { slice }, ..stage });
     }
 
-    /// The keepers hand their slices to the member at a place, unless that is the only one.
+    /// The local leaders hand their slices to the member at a place, unless that is the only one.
     fn hand_to(&mut self, level: Level, root: usize, slice: Span, whole: Span) {
-        let stage = self.with_keepers(level, [Task::Gather; 2], slice, whole);
+        let stage = self.with_local_leaders(level, [Duty::Gather; 2], slice, whole);
         if (stage.cut, stage.root) != (Cut::Slices(1), root) {
             self.push(Stage { root, ..stage });
         }

@@ -1,4 +1,4 @@
-//! Allreduce, reduce and reduce-scatter. Each team reduces to its keepers, slice by slice.
+//! Allreduce, reduce and reduce-scatter. Each team reduces to its local leaders, slice by slice.
 
 use super::*;
 
@@ -6,7 +6,7 @@ impl<'a> Builder<'a> {
     /// Whether multicast, which reduces nothing, is to hand out the result of an allreduce.
     #[inline]
     pub fn ends_by_multicast(&self) -> bool {
-        self.offload == Some(offload::Task::Bcast)
+        self.offload == Some(offload::Collective::Bcast)
     }
 
     fn begin_reduction(&mut self, len: usize) {
@@ -14,11 +14,11 @@ impl<'a> Builder<'a> {
         self.cut_up(len);
     }
 
-    /// Leaves each keeper with its slice of the team's result in `work`. Returns this rank's operand for the top.
+    /// Leaves each local leader with its slice of the team's result in `work`. Returns this rank's operand for the top.
     fn inwards(&mut self, path: &Path, input: Data, work: Data) -> Span {
         let slice = Span(work, Extent::Slice);
         path.below().iter().fold(Span(input, Extent::Segment), |own, &level| {
-            self.push(self.with_keepers(level, [Task::Reduce, Task::ReduceScatter], own, slice));
+            self.push(self.with_local_leaders(level, [Duty::Reduce, Duty::ReduceScatter], own, slice));
             slice
         })
     }
@@ -27,14 +27,14 @@ impl<'a> Builder<'a> {
         let (path, slice) = (self.path(), Span(work, Extent::Slice));
         let own = self.inwards(&path, input, work);
         self.across(&path, |this, top| {
-            let whole = stage(top, Task::Allreduce, own, slice);
+            let whole = stage(top, Duty::Allreduce, own, slice);
             if !this.ends_by_multicast() {
                 return this.push(whole);
             }
             let is_ring =
                 this.pick_on_network(&this.route.work(&whole, 0, this.call, this.topology), false).0 == OnNetwork::Ring;
             let [first, second] =
-                if is_ring { [Task::ReduceShares, Task::Allgather] } else { [Task::Reduce, Task::Bcast] };
+                if is_ring { [Duty::ReduceShares, Duty::Allgather] } else { [Duty::Reduce, Duty::Bcast] };
             this.push_as(Stage { task: first, cut: Cut::Shares, ..whole }, false);
             this.push(Stage { task: second, cut: Cut::Shares, input: slice, ..whole });
         });
@@ -53,7 +53,7 @@ impl<'a> Builder<'a> {
         self.allreduce_into(word, word);
     }
 
-    /// The leaders bring the result to the root's node, and the keepers on from there to the root.
+    /// The leaders bring the result to the root's node, and the local leaders on from there to the root.
     pub fn reduce(&mut self) {
         let call = self.call;
         self.begin_reduction(call.input.data.len);
@@ -61,7 +61,7 @@ impl<'a> Builder<'a> {
         let (path, slice) = (self.path(), Span(work, Extent::Slice));
         let own = self.inwards(&path, call.input.data, work);
         self.across(&path, |this, top| {
-            this.push(Stage { root: this.root_in(top).unwrap_or(0), ..stage(top, Task::Reduce, own, slice) })
+            this.push(Stage { root: this.root_in(top).unwrap_or(0), ..stage(top, Duty::Reduce, own, slice) })
         });
         for &level in path.below().iter().rev() {
             if let Some(root) = self.root_in(level) {
@@ -77,10 +77,10 @@ impl<'a> Builder<'a> {
     }
 
     fn is_pairwise_cheaper(&self) -> bool {
-        let (whole, family) = (self.flat_stage(Task::ReduceScatter, Cut::Shares), self.call.terms.settings.algorithm);
+        let (whole, family) = (self.flat_stage(Duty::ReduceScatter, Cut::Shares), self.call.terms.settings.algorithm);
         let pairwise = self.route.work(&whole, 0, self.call, self.topology);
         let segments = pairwise.segments(pairwise.input.len);
-        let allreduce = Work { task: Task::Allreduce, input: pairwise.input.slice(segments.get(0)), ..pairwise };
+        let allreduce = Work { task: Duty::Allreduce, input: pairwise.input.slice(segments.get(0)), ..pairwise };
         let cost = |work| self.pick_on_network(work, false).1;
         match family {
             Family::Auto => cost(&pairwise) < segments.count() as f64 * cost(&allreduce),

@@ -17,9 +17,9 @@ impl Builder<'_> {
         let (mut totals, before, both) = ([input; Path::LONGEST + 1], temp(self), temp(self));
         for (index, &level) in path.below().iter().enumerate() {
             totals[index + 1] = temp(self);
-            self.push(self.with_keepers(level, [Task::Reduce; 2], totals[index], totals[index + 1]));
+            self.push(self.with_local_leaders(level, [Duty::Reduce; 2], totals[index], totals[index + 1]));
         }
-        path.top.into_iter().for_each(|top| self.push(stage(top, Task::Exscan, totals[path.count], before)));
+        path.top.into_iter().for_each(|top| self.push(stage(top, Duty::Exscan, totals[path.count], before)));
         for (index, &level) in path.below().iter().enumerate().rev() {
             let mut own = totals[index];
             // The first member brings in what comes before the team, and an exscan leaves that member's output alone.
@@ -30,7 +30,7 @@ impl Builder<'_> {
                     own = both;
                 }
             }
-            self.push(stage(level, Task::Exscan, own, before));
+            self.push(stage(level, Duty::Exscan, own, before));
         }
         match (call.kind, call.rank) {
             (Kind::Exscan, 0) => {}

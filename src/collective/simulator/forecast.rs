@@ -122,7 +122,7 @@ impl Forecast {
         if let Some((what, count, most)) = counts.into_iter().find(|&(_, count, most)| !(1..=most).contains(&count)) {
             refuse!(Argument, "{collective} is simulated on 1 to {most} {what}, and not on {count}");
         }
-        let model = if settings.transport == Transport::Tcp { Model::TCP } else { Model::VERBS };
+        let model = if settings.transport == Transport::Tcp { Model::STREAMS } else { Model::REMOTE_MEMORY };
         let cluster = Cluster::new(
             &Vec::from_iter((0..size).map(|rank| (rank / per_node) as u32)),
             rails as u32,

@@ -26,8 +26,8 @@ use crate::datatype::signature::ANY;
 use crate::engine::{Kind, Place};
 use crate::error::Result;
 use crate::settings::Settings;
+use crate::transport::Rails;
 use crate::transport::shm::SLOT;
-use crate::transport::verbs::Rails;
 
 /// Nanoseconds for a core to copy a byte, for a post to become visible, and for a rank to look at one.
 const PER_COPIED_BYTE: f64 = 0.04;

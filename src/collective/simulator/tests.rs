@@ -44,7 +44,7 @@ fn small(nodes: &[u32], rails: u32, vars: &[(&str, &str)], seed: usize) -> Clust
     let (eager, op) =
         ([None, Some(usize::MAX), Some(16)][seed % 3], Some(if seed % 4 == 3 { compose as Op } else { sum }));
     let (lends, is_scattered, cluster) =
-        (seed % 5 == 1, seed % 5 == 2, Cluster::new(nodes, rails, settings(vars), Model::VERBS));
+        (seed % 5 == 1, seed % 5 == 2, Cluster::new(nodes, rails, settings(vars), Model::REMOTE_MEMORY));
     Cluster { slot: 64, eager, jitter: 5.0, seed: seed as u64, lends, is_scattered, op, ..cluster }
 }
 
@@ -229,7 +229,7 @@ fn a_reproducible_sum_does_not_depend_on_the_count_whatever_the_levels_and_rails
     let add: Op = |a, b, to| to.copy_from_slice(&(f32::from_bits(word(a)) + f32::from_bits(word(b))).to_ne_bytes());
     let results = |reproducible, kind| {
         let vars = [("ZCOLL_REPRODUCIBLE", reproducible), ("ZCOLL_RANKS_PER_DOMAIN", "4,12"), ("ZCOLL_SEGMENT", "4k")];
-        let model = Model { latency: 1.0, ..Model::VERBS };
+        let model = Model { latency: 1.0, ..Model::REMOTE_MEMORY };
         let cluster = Cluster { op: Some(add), model, ..small(&in_blocks([24, 20, 24, 12, 24]), 4, &vars, 0) };
         let run = |len: usize| {
             let call = |rank| cluster.outline(kind, rank, len, UNIT);
@@ -338,7 +338,7 @@ fn the_selection_is_within_a_fifth_of_the_best_modelled_algorithm() {
 #[test]
 fn a_short_allreduce_takes_few_rounds_and_a_long_one_sends_little() {
     for size in 2..=67 {
-        let cluster = Cluster::new(&in_blocks(vec![1; size]), 1, Settings::default(), Model::VERBS);
+        let cluster = Cluster::new(&in_blocks(vec![1; size]), 1, Settings::default(), Model::REMOTE_MEMORY);
         let run = |len| simulate(&cluster, |_| Default::default(), |rank| cluster.outline(Allreduce, rank, len, 8));
         assert!(end_of(&run(8)).rounds <= size.ilog2() as usize + 2);
         assert!(

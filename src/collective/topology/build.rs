@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::{Arrangement, Hierarchy, Keeper, Site, Team, WIDEST_TEAM};
+use super::{Arrangement, Hierarchy, LocalLeader, Site, Team, WIDEST_TEAM};
 use crate::collective::schedule::share_start;
 use crate::engine::Place;
 
 /// Up to this many ranks gain less from keeping to a cache than another level costs them.
 const ALWAYS_ONE_TEAM: usize = 4;
 
-/// Ranks that have been brought under one keeper for each slice.
+/// Ranks that have been brought under one local leader for each slice.
 struct Branch {
     end: u32,
     domain: u8,
@@ -19,7 +19,7 @@ struct Branch {
 #[derive(Clone, Copy)]
 struct Holder {
     rank: u32,
-    /// The team that it keeps, and which of its keepers it is.
+    /// The team that it keeps, and which of its local leaders it is.
     below: Option<(usize, usize)>,
     /// Whether it goes on to lead its node.
     leads: bool,
@@ -82,21 +82,22 @@ impl Builder {
         start: u32,
         members: impl Iterator<Item = (Holder, u32)>,
         is_shared: bool,
-        keepers: &[usize],
+        local_leaders: &[usize],
     ) -> usize {
         let (Hierarchy { teams, innermost, .. }, mut firsts, mut ranks) = (&mut self.made, vec![start], Vec::new());
         let index = teams.len();
         for (place, (holder, end)) in members.enumerate() {
             let link = match holder.below {
-                Some((team, keeper)) => &mut teams[team].keepers[keeper].above,
+                Some((team, local_leader)) => &mut teams[team].local_leaders[local_leader].above,
                 None => &mut innermost[holder.rank as usize],
             };
             *link = (index as u32, place as u32);
             ranks.push(holder.rank);
             firsts.push(end);
         }
-        let keepers = keepers.iter().map(|&place| Keeper { place, ..Keeper::default() }).collect();
-        teams.push(Team { id: (self.arrangement, index as u32), is_shared, members: ranks, firsts, keepers });
+        let local_leaders =
+            local_leaders.iter().map(|&place| LocalLeader { place, ..LocalLeader::default() }).collect();
+        teams.push(Team { id: (self.arrangement, index as u32), is_shared, members: ranks, firsts, local_leaders });
         index
     }
 
@@ -105,27 +106,31 @@ impl Builder {
         let start = self.made.order.len() as u32;
         self.made.order.extend(ranks);
         let mut others = (0..ranks.len()).filter(|&place| !leaders.contains(&ranks[place]));
-        let keeper = |leader| ranks.iter().position(|rank| rank == leader).or_else(|| others.next());
-        let keepers: Vec<_> = leaders.iter().filter_map(keeper).collect();
+        let local_leader = |leader| ranks.iter().position(|rank| rank == leader).or_else(|| others.next());
+        let local_leaders: Vec<_> = leaders.iter().filter_map(local_leader).collect();
         let members =
             ranks.iter().zip(start + 1..).map(|(&rank, end)| (Holder { rank, below: None, leads: false }, end));
-        let team = (ranks.len() > 1).then(|| self.team(start, members, true, &keepers));
+        let team = (ranks.len() > 1).then(|| self.team(start, members, true, &local_leaders));
         let holder = |(slice, &place): (usize, &usize)| Holder {
             rank: ranks[place],
             below: team.map(|team| (team, slice)),
             leads: ranks[place] == leaders[slice],
         };
-        Branch { end: start + ranks.len() as u32, domain, holders: keepers.iter().enumerate().map(holder).collect() }
+        Branch {
+            end: start + ranks.len() as u32,
+            domain,
+            holders: local_leaders.iter().enumerate().map(holder).collect(),
+        }
     }
 
     /// A team for each slice, of the branches' holders of it. The branches' positions begin at `start`.
     fn join(&mut self, start: u32, branches: &[Branch], is_shared: bool) -> Branch {
         let mut holder = |slice: usize| {
             let leading = branches.iter().position(|branch| branch.holders[slice].leads);
-            let keeper = leading.unwrap_or(slice % branches.len());
+            let local_leader = leading.unwrap_or(slice % branches.len());
             let members = branches.iter().map(|branch| (branch.holders[slice], branch.end));
-            let below = (branches.len() > 1).then(|| (self.team(start, members, is_shared, &[keeper]), 0));
-            let holder = branches[keeper].holders[slice];
+            let below = (branches.len() > 1).then(|| (self.team(start, members, is_shared, &[local_leader]), 0));
+            let holder = branches[local_leader].holders[slice];
             Holder { below: below.or(holder.below), ..holder }
         };
         let holders = (0..branches[0].holders.len()).map(&mut holder).collect();
@@ -179,7 +184,7 @@ pub(super) fn in_levels(sites: &[Site], arrangement: Arrangement) -> Hierarchy {
         tops.push(builder.join_all(start, &domains));
     }
     let (root, mut made) = (builder.join(0, &tops, false), builder.made);
-    root.holders.iter().filter_map(|holder| holder.below).for_each(|(team, _)| made.teams[team].keepers.clear());
+    root.holders.iter().filter_map(|holder| holder.below).for_each(|(team, _)| made.teams[team].local_leaders.clear());
     if made.teams.is_empty() {
         return flat(arrangement, 1, false);
     }
@@ -189,7 +194,13 @@ pub(super) fn in_levels(sites: &[Site], arrangement: Arrangement) -> Hierarchy {
 pub(super) fn flat(arrangement: Arrangement, size: usize, is_shared: bool) -> Hierarchy {
     let (order, firsts) = (Vec::from_iter(0..size as u32), (0..=size as u32).collect());
     Hierarchy {
-        teams: vec![Team { id: (arrangement, 0), is_shared, members: order.clone(), firsts, keepers: Vec::new() }],
+        teams: vec![Team {
+            id: (arrangement, 0),
+            is_shared,
+            members: order.clone(),
+            firsts,
+            local_leaders: Vec::new(),
+        }],
         innermost: order.iter().map(|&rank| (0, rank)).collect(),
         order,
         is_in_rank_order: true,

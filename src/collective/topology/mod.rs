@@ -45,11 +45,11 @@ pub(super) struct Team {
     pub firsts: Vec<u32>,
     /// Those that take the team's data to the next level: one for each slice in the innermost teams, and one
     /// in the others. The top teams have none.
-    pub keepers: Vec<Keeper>,
+    pub local_leaders: Vec<LocalLeader>,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Keeper {
+pub(super) struct LocalLeader {
     pub place: usize,
     /// The index of its team at the next level, and its place there.
     above: (u32, u32),
@@ -82,7 +82,7 @@ impl Level<'_> {
 
     /// The slice that the rank keeps, if any.
     pub fn slice(self) -> Option<usize> {
-        self.team.keepers.iter().position(|keeper| keeper.place == self.place)
+        self.team.local_leaders.iter().position(|local_leader| local_leader.place == self.place)
     }
 }
 
@@ -118,7 +118,7 @@ impl Hierarchy {
     /// A rank's teams from the inside out, if only the first `slices` are in use.
     pub fn climb(&self, rank: usize, slices: usize) -> impl Iterator<Item = Level<'_>> {
         std::iter::successors(Some(self.innermost(rank)), move |level| {
-            Some(self.level(level.team.keepers[level.slice().filter(|&slice| slice < slices)?].above))
+            Some(self.level(level.team.local_leaders[level.slice().filter(|&slice| slice < slices)?].above))
         })
     }
 
@@ -147,8 +147,11 @@ pub(crate) struct Topology {
 impl Topology {
     pub fn of(group: &Group) -> Self {
         let engine = &group.engine;
-        let site =
-            |rank: usize| Site { node: engine.nodes[rank], place: engine.places[rank], rail: engine.rails.of[rank] };
+        let site = |rank: usize| Site {
+            node: engine.nodes[rank],
+            place: engine.places[rank],
+            rail: engine.registry.routes.rails.of[rank],
+        };
         Self::new(group.members.iter().map(|&rank| site(rank as usize)).collect())
     }
 

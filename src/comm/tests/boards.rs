@@ -5,7 +5,7 @@ use super::*;
 const LONG: usize = 100_000;
 
 fn rings(comm: &Comm) -> usize {
-    comm.group.engine.stock.as_ref().unwrap().rings()
+    comm.group.engine.slot_pool.as_ref().unwrap().rings()
 }
 
 #[test]

@@ -46,6 +46,51 @@ fn a_closure_runs_only_on_the_programs_threads() {
 }
 
 #[test]
+fn a_reduction_that_waits_for_its_closure_holds_up_no_other_message() {
+    for setup in Setup::all() {
+        let computing = Barrier::new(2);
+        setup.run(2, |mut comm| {
+            let (mut twin, add) = (comm.dup().unwrap(), Op::commutative(|a: u64, b: u64| a + b));
+            let mut sum = twin.start([vec![1u64; 1 << 20]], |[data]| Ok(Call::allreduce(data, add)));
+            let is_sender = comm.rank() == 1;
+            let mut message = comm.start([vec![7u64; 1 << 21]], |[data]| {
+                Ok(if is_sender { Call::send(data, 0, 0) } else { Call::recv(data, 1, 0) })
+            });
+            is_sender.then(|| message.wait().unwrap());
+            computing.wait();
+            assert!(sum.wait().is_ok() && message.wait().is_ok() && sum.into_buffers() == [vec![2; 1 << 20]]);
+        });
+    }
+}
+
+#[test]
+fn a_closure_may_drop_a_communicator_and_requests_that_wait_for_its_own_call() {
+    for setup in Setup::all() {
+        let started = Barrier::new(3);
+        let have_dropped = setup.run(3, |mut comm| {
+            let doomed = Arc::new(Mutex::new((Some(comm.dup().unwrap()), Vec::new())));
+            let inside = doomed.clone();
+            let add = Op::commutative(move |a: u64, b: u64| {
+                drop(std::mem::take(&mut *inside.lock().unwrap()));
+                a + b
+            });
+            let is_last = comm.rank() == 2;
+            is_last.then(|| started.wait());
+            let mut sum = comm.start([vec![1u64; 100_000]], |[data]| Ok(Call::allreduce(data, add)));
+            let behind = comm.start([vec![1u64; 100_000]], |[data]| Ok(Call::allreduce(data, Op::Sum)));
+            let unmatched = comm.start([vec![0u64; 9]], |[data]| Ok(Call::recv(data, None, 3)));
+            doomed.lock().unwrap().1 = vec![behind, unmatched];
+            (!is_last).then(|| started.wait());
+            sum.wait().unwrap();
+            comm.barrier().unwrap();
+            assert!(sum.into_buffers() == [vec![3; 100_000]]);
+            doomed.lock().unwrap().0.is_none()
+        });
+        assert!(have_dropped.contains(&true));
+    }
+}
+
+#[test]
 fn with_progress_off_a_call_stands_still() {
     let turn = Barrier::new(2);
     Setup::shm().with("ZCOLL_PROGRESS", "off").run(2, |mut comm| {

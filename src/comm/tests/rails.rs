@@ -11,6 +11,10 @@ fn with_rails(rails: usize, per_node: usize, fabric: fn(usize) -> usize) -> Setu
 /// The percentage of a long call's bytes that each of the first three rails carries.
 fn shares(setup: &Setup, size: usize, call: fn(&mut Comm, &mut [u64]) -> Result<()>) -> [usize; 3] {
     setup.run(size, |mut comm| call(&mut comm, &mut vec![1; 3 << 16]).unwrap());
+    shares_so_far(setup)
+}
+
+fn shares_so_far(setup: &Setup) -> [usize; 3] {
     let mut bytes = [0; 3];
     for posted in setup.fabric().posted() {
         bytes[posted.device % 10] += posted.entries.iter().map(|entry| entry.len()).sum::<usize>();
@@ -35,9 +39,23 @@ fn long_calls_use_every_rail_whether_or_not_the_rails_are_joined() {
 }
 
 #[test]
+fn one_rank_fills_every_rail_with_no_copy() {
+    for fabric in [|_| 0, |id| id % 10] {
+        let (setup, blocks) = (with_rails(2, 1, fabric), layout("vector(128,4096,4200,f64)"));
+        setup.run(2, |mut comm| {
+            let mut data = filled(&blocks, |i| if comm.rank() == 0 { i as f64 } else { 0.0 });
+            (0..4).for_each(|_| comm.bcast(blocks.view_mut(&mut data).unwrap(), 0).unwrap());
+            assert!(data == filled(&blocks, |i| i as f64) && comm.counters().staged_bytes < 1000);
+        });
+        assert!(shares_so_far(&setup)[..2].iter().all(|&share| share >= 30), "{:?}", shares_so_far(&setup));
+    }
+}
+
+#[test]
 fn a_rail_that_does_not_reach_every_node_is_left_out() {
     let cut = with_rails(3, 2, |id| if id == 30 { 9 } else { id % 10 });
-    assert_eq!(shares(&cut, 4, |comm, data| comm.allreduce(data, Op::Sum)), [0, 50, 50]);
+    let shares = shares(&cut, 4, |comm, data| comm.allreduce(data, Op::Sum));
+    assert!(shares[0] == 0 && shares[1].abs_diff(50) < 20, "{shares:?}");
 }
 
 #[test]
@@ -64,7 +82,7 @@ fn ranks_agree_on_the_rails_that_they_all_have_and_a_list_chooses_them() {
 #[test]
 fn ranks_on_rails_that_are_not_joined_still_reach_each_other() {
     let config = Config { fabric: |id| id % 10, locked_memory: 8 << 20, ..Config::INFINIBAND };
-    Setup { spare_devices: 1, ..Setup::verbs(config) }.with("ZCOLL_RANKS_PER_NODE", 3).run(7, |mut comm| {
+    let job = |mut comm: Comm| {
         let (rank, size) = (comm.rank(), comm.size());
         for count in [1, 20_000] {
             each_collective(&mut comm, count);
@@ -80,5 +98,9 @@ fn ranks_on_rails_that_are_not_joined_still_reach_each_other() {
             assert!(room == [from; 20_000]);
         }
         window.fence().unwrap();
-    });
+    };
+    // With 4 ranks, one is alone on its node, so every rank opens both rails.
+    for size in [8, 4] {
+        Setup { spare_devices: 1, ..Setup::verbs(config) }.with("ZCOLL_RANKS_PER_NODE", 3).run(size, job);
+    }
 }

@@ -129,3 +129,14 @@ fn a_rank_whose_argument_is_refused_is_told_to_abort_and_the_others_hear_why() {
         });
     }
 }
+
+#[test]
+fn a_shrink_obeys_the_communicators_timeout() {
+    let over = Barrier::new(2);
+    Setup { is_hasty: true, ..Setup::tcp() }.run(2, |mut comm| {
+        comm.set_timeout(Some(Duration::from_millis(100)));
+        let outcome = (comm.rank() == 0).then(|| comm.shrink().map(drop));
+        over.wait();
+        assert!(matches!(outcome, None | Some(Err(Error::Timeout(_)))), "{outcome:?}");
+    });
+}

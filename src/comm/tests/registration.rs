@@ -73,7 +73,7 @@ fn a_slice_is_registered_again_when_any_of_its_pages_has_left() {
 #[test]
 fn a_slice_is_registered_again_when_shared_memory_has_been_put_over_it() {
     Setup::verbs(Config::ROCE).run(2, |mut comm| {
-        for is_replaced_again in [false, true] {
+        for is_replaced_again in [true, false] {
             let mut data = MmapMut::map_anon(2 * MIB).unwrap();
             let (middle, len) = (data.as_mut_ptr().wrapping_add(MIB / 2).cast(), 1 << 16);
             assert_eq!([(); 2].map(|()| registrations(&mut comm, &mut data[..MIB])), [1, 0]);

@@ -254,3 +254,29 @@ fn a_rank_that_leaves_with_a_lock_is_named() {
         });
     }
 }
+
+#[test]
+fn a_neighbour_that_is_stopped_within_an_access_holds_up_only_that_window() {
+    let held = Barrier::new(3);
+    Setup::tcp().with("ZCOLL_RANKS_PER_NODE", 2).run(3, |mut comm| {
+        let mut window = zeros(&mut comm, 4);
+        let mut pair = comm.split(comm.rank() as u64 % 2, 0).unwrap();
+        let mut talk = || (0..20).for_each(|_| pair.barrier().unwrap());
+        match comm.rank() {
+            0 => window.while_held_by(1, || {
+                held.wait();
+                talk();
+            }),
+            1 => _ = held.wait(),
+            _ => {
+                held.wait();
+                std::thread::scope(|threads| {
+                    threads.spawn(|| window.put(&[5.0; 4], Target::new(0, 0)).and_then(|()| window.flush(0)).unwrap());
+                    std::thread::sleep(Duration::from_millis(50));
+                    talk();
+                });
+            }
+        }
+        assert_eq!(window.into_buffer().unwrap()[3], if comm.rank() == 0 { 5.0 } else { 0.0 });
+    });
+}

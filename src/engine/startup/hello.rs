@@ -13,7 +13,7 @@ use crate::error::{Result, refuse};
 use crate::settings::{Settings, Transport};
 
 /// Raised whenever ranks of two builds could misread each other.
-const PROTOCOL: u64 = 4;
+const PROTOCOL: u64 = 5;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -37,6 +37,8 @@ pub(super) struct Shape {
     pub several_nodes: bool,
     /// Whether each rank is on this host.
     pub is_here: Vec<bool>,
+    /// The first rank of each rank's host.
+    pub hosts: Vec<u32>,
     /// The ranks of this node.
     pub neighbours: Vec<usize>,
     /// The smallest level-2 cache of this host.
@@ -95,7 +97,9 @@ impl Shape {
         let here = || hellos.iter().filter(|hello| hello.host == own.host);
         // Launchers bind ranks to sets of CPUs that are the same or apart, so the lowest names its set.
         let sets: HashMap<_, _> = here().map(|hello| (hello.first_cpu, usize::from(hello.cpus))).collect();
+        let mut firsts = HashMap::new();
         Ok(Self {
+            hosts: hellos.iter().zip(0..).map(|(hello, rank)| *firsts.entry(hello.host).or_insert(rank)).collect(),
             places: Place::pretended(&nodes, settings)
                 .unwrap_or_else(|| hellos.iter().map(|hello| hello.place).collect()),
             several_nodes: nodes.iter().any(|&node| node > 0),

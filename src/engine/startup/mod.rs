@@ -15,25 +15,29 @@ use socket2::Socket;
 
 use self::hello::Shape;
 pub(crate) use self::place::Place;
-use self::ports::{Lack, Search};
-use super::handouts::{Handouts, giver, hand_down};
+use self::ports::{Lack, Links, Search};
+use super::descriptor_exchange::{DescriptorExchange, giver, hand_down};
 use super::health::Health;
-use super::lookout::Lookout;
+use super::poller::Poller;
 use super::progress::{Duties, ProgressThread};
+use super::registry::Registry;
+use super::services::Services;
 use super::task::Tasks;
-use super::{Engine, Group, Standing};
+use super::{CommState, Engine, Group};
 use crate::bootstrap::gate::Key;
 use crate::bootstrap::{Launch, net};
 use crate::counters::Ledger;
 use crate::error::{Error, Result, refuse, warn};
 use crate::fork::Process;
-use crate::p2p::{Endpoint, Route, Wire};
+use crate::memory::Cache;
+use crate::p2p::{Endpoint, Wire};
 use crate::settings::{Settings, Transport};
 use crate::sge::Policy;
 use crate::transport::control::{self, Address, Control, Event};
-use crate::transport::shm::{self, Arena, ShmLink, Stock, Waker};
-use crate::transport::tcp::TcpLink;
-use crate::transport::verbs::{Choice, Hca, Rails};
+use crate::transport::shm::{self, Arena, ShmLink, SlotPool, Waker};
+pub(crate) use crate::transport::verbs::Choice as Port;
+use crate::transport::verbs::Hca;
+use crate::transport::{Link, Rails, Routes, tcp};
 
 /// How a rank reaches other nodes.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +58,7 @@ pub enum Fabric {
     /// Through TCP.
     #[non_exhaustive]
     Tcp {
-        /// The address that this rank listens on.
+        /// The address that this rank listens on, on the rail that short messages take.
         address: IpAddr,
     },
 }
@@ -90,11 +94,7 @@ fn listen(name: u64, shape: &Shape, settings: &Settings) -> Result<(Vec<Socket>,
         let ip = if is_outward { net::own_address(settings)? } else { Ipv4Addr::LOCALHOST.into() };
         let (listener, address) = net::listen_on(ip, settings.tcp_ports.clone())?;
         listeners.push(listener);
-        let ip = match ip {
-            IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-            IpAddr::V6(v6) => v6,
-        };
-        card[..16].copy_from_slice(&ip.octets());
+        card[..16].copy_from_slice(&net::as_v6(ip).octets());
         card[16..].copy_from_slice(&address.port().to_ne_bytes());
     }
     Ok((listeners, card))
@@ -107,10 +107,9 @@ struct Channel {
     inbox: Arc<SegQueue<Event>>,
     packets_out: Arc<[AtomicU64]>,
     health: Arc<Health>,
-    handouts: Arc<Handouts>,
+    descriptor_exchange: Arc<DescriptorExchange>,
     /// It is open before any other rank can use it.
-    world: Arc<Standing>,
-    address: Address,
+    world: Arc<CommState>,
     thread: Option<control::Thread>,
 }
 
@@ -130,19 +129,19 @@ impl Channel {
     }
 
     fn start(rank: usize, key: Key, addresses: Vec<Address>, listeners: Vec<Socket>) -> Result<Self> {
-        let (address, packets_out) = (addresses[rank], addresses.iter().map(|_| AtomicU64::new(0)).collect());
+        let packets_out = addresses.iter().map(|_| AtomicU64::new(0)).collect();
         let (control, waker, inbox) = (Control::new(rank, key, addresses)?, Arc::<Waker>::default(), Arc::default());
         let health =
             Arc::new(Health::new(control.clone(), waker.clone(), Arc::clone(&inbox), Arc::clone(&packets_out)));
-        let (world, handouts) = (health.open(Group::WORLD), Arc::<Handouts>::default());
-        let listeners_of = (health.clone(), handouts.clone(), waker.clone());
+        let (world, descriptor_exchange) = (health.open(Group::WORLD), Arc::<DescriptorExchange>::default());
+        let listeners_of = (health.clone(), descriptor_exchange.clone(), waker.clone());
         let hear = move |event| {
-            let (health, handouts, waker) = &listeners_of;
-            handouts.hear(event, health).map_or_else(|| waker.wake(), |event| health.hear(event))
+            let (health, descriptor_exchange, waker) = &listeners_of;
+            descriptor_exchange.hear(event, health).map_or_else(|| waker.wake(), |event| health.hear(event))
         };
         let thread =
             (control.size() > 1).then(|| control::Thread::start(control.clone(), listeners, hear)).transpose()?;
-        Ok(Self { control, waker, inbox, packets_out, health, handouts, world, address, thread })
+        Ok(Self { control, waker, inbox, packets_out, health, descriptor_exchange, world, thread })
     }
 
     /// Collective. All have the arena before any goes on, so that no later death can keep it from a rank.
@@ -173,7 +172,7 @@ impl Channel {
     /// Makes the arena on the node's first rank, or takes it on another if it has come, and hands it on.
     fn take_arena(&self, ranks: &[usize], rank: usize) -> Option<Result<Arena>> {
         let descriptor = match giver(ranks, rank) {
-            Some(giver) => self.handouts.take(Group::WORLD, giver)?,
+            Some(giver) => self.descriptor_exchange.take(Group::WORLD, giver)?,
             None => {
                 tracing::info!(
                     "the node shares memory by passing descriptors, which needs no /dev/shm, process_vm_readv or process ids"
@@ -189,22 +188,44 @@ impl Channel {
     }
 }
 
+/// A rank's links to other nodes.
+struct Network {
+    links: Vec<Box<dyn Link>>,
+    rails: Rails,
+    fabric: Fabric,
+    port: Option<Port>,
+    caches: Vec<Arc<Cache>>,
+}
+
+impl Network {
+    fn plain(links: Vec<Box<dyn Link>>, size: usize, fabric: Fabric) -> Self {
+        Self { links, rails: Rails::one(size), fabric, port: None, caches: Vec::new() }
+    }
+
+    fn on_verbs(Links { mut all, rails }: Links, control: &Arc<Control>) -> Self {
+        // A second link is the rank's own rail, and the only path to the peers that it reaches.
+        let has_second = rails.second.is_some();
+        all.iter_mut()
+            .enumerate()
+            .for_each(|(path, link)| link.attach(control.clone(), if has_second { 0 } else { path }));
+        let Port { hca, port, .. } = &all[usize::from(has_second)].choice;
+        let fabric = Fabric::Verbs { device: hca.device().name.clone(), port: port.number, rate: port.rate };
+        let (port, caches) = (Some(all[0].choice.clone()), all.iter().map(|link| link.cache.clone()).collect());
+        Self { links: all.into_iter().map(|link| Box::new(link) as _).collect(), rails, fabric, port, caches }
+    }
+}
+
 /// Collective. It is verbs if they work between all ranks.
-fn route(mut search: Search, devices: Devices) -> Result<(Route, Fabric)> {
+fn connect(mut search: Search, devices: Devices) -> Result<Network> {
     let Search { settings, shape, channel, .. } = search;
     let lack = match settings.transport {
         Transport::Verbs => search.run(devices)?,
-        _ if !shape.several_nodes => return Ok((Route::Nowhere, Fabric::SharedMemory)),
+        _ if !shape.several_nodes => return Ok(Network::plain(Vec::new(), shape.nodes.len(), Fabric::SharedMemory)),
         Transport::Auto => search.run(devices)?,
         _ => Err(Lack { rank: 0, why: "ZCOLL_TRANSPORT is tcp".into() }),
     };
     let (job, Lack { rank, why }) = match lack {
-        Ok(mut links) => {
-            links.all().for_each(|link| link.attach(channel.control.clone()));
-            let Choice { hca, port, .. } = &links.second.as_ref().unwrap_or(&links.first).choice;
-            let fabric = Fabric::Verbs { device: hca.device().name.clone(), port: port.number, rate: port.rate };
-            return Ok((Route::Verbs(Box::new(links)), fabric));
-        }
+        Ok(links) => return Ok(Network::on_verbs(links, &channel.control)),
         Err(lack) => (search.job, lack),
     };
     if settings.transport == Transport::Verbs {
@@ -214,8 +235,9 @@ fn route(mut search: Search, devices: Devices) -> Result<(Route, Fabric)> {
     } else if rank == job.rank && settings.transport == Transport::Auto {
         warn(format_args!("using TCP between nodes: on rank {rank}, {why}"));
     }
-    let address = channel.address.remote().expect("a job of several nodes listens").ip();
-    Ok((Route::Tcp(TcpLink::new(channel.control.clone())?), Fabric::Tcp { address }))
+    let links = tcp::open_rails(job, &channel.control, &shape.hosts, settings)?;
+    let address = links[0].address().expect("a job of several nodes listens").ip();
+    Ok(Network::plain(links.into_iter().map(|link| Box::new(link) as _).collect(), job.size, Fabric::Tcp { address }))
 }
 
 impl Engine {
@@ -226,56 +248,51 @@ impl Engine {
         let (channel, ledger) = (Channel::open(job, key, &shape, &settings)?, Ledger::default());
         let (arena, tally) = (channel.share_arena(job, &shape, &settings)?, ledger.open());
         let search = Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone() };
-        let (mut route, fabric) = route(search, devices)?;
-        let (port, rails, caches) = match &mut route {
-            Route::Verbs(links) => (
-                Some(links.first.choice.clone()),
-                links.rails.clone(),
-                links.all().map(|link| link.cache.clone()).collect(),
-            ),
-            _ => (None, Rails::one(size), Vec::new()),
-        };
+        let Network { mut links, rails, fabric, port, caches } = connect(search, devices)?;
         tracing::debug!("rank {rank} of {size} is on node {} with {fabric:?}", shape.nodes[rank]);
 
-        let Channel { control, waker, inbox, packets_out, health, handouts, world, thread, .. } = channel;
+        let Channel { control, waker, inbox, packets_out, health, descriptor_exchange, world, thread, .. } = channel;
         let node_slots = shm::slots_for(shape.cache, shape.neighbours.len());
-        let shm = ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots);
-        let wire = Wire::new(shm, route, shape.nodes.clone(), rank, Policy::new(&settings), tally, packets_out);
+        let routes =
+            Arc::new(Routes { nodes: shape.nodes.clone(), node: shape.nodes[rank], rails, network: links.len() });
+        links.push(Box::new(ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots)));
+        let (policy, start, services) = (Policy::new(&settings), Instant::now(), Arc::<Services>::default());
+        let wire = Wire::new(links, routes.clone(), policy, tally, packets_out, Box::new(move || start.elapsed()));
         let endpoint = Endpoint::new(wire, inbox);
         let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(Mutex::new(endpoint)));
         let place_on_host = shape.is_here[..rank].iter().filter(|&&is_here| is_here).count();
         let duties = Duties {
             endpoint: endpoint.clone(),
+            services: services.clone(),
             tasks: tasks.clone(),
             health: health.clone(),
-            lookout: shape.several_nodes.then(|| Lookout::new(health.summons.clone())),
+            poller: shape.several_nodes.then(|| Poller::new(health.progress_waker.clone())),
             is_crowded: shape.is_crowded,
             cpu: settings.progress_cpus.as_ref().map(|cpus| cpus[place_on_host % cpus.len()]),
         };
         let threads = (ProgressThread::start(duties)?, thread);
-        let witness = health.clone();
-        let is_gone = move |rank| witness.is_gone(rank);
-        let stock = arena.map(|arena| Stock::new(arena, waker.clone(), rank, node_slots, is_gone));
+        let health_handle = health.clone();
+        let is_gone = move |rank| health_handle.is_gone(rank);
+        let slot_pool = arena.map(|arena| SlotPool::new(arena, waker.clone(), rank, node_slots, is_gone));
         let engine = Self {
             streamed_from: if shape.several_nodes { usize::MAX } else { crate::isa::cache_size(3) / 4 },
             post_width: shm::width_for(settings.node_segment.unwrap_or(shape.cache / 8)),
-            stock: stock.map(Arc::new),
+            slot_pool: slot_pool.map(Arc::new),
             scratches: Default::default(),
-            handouts,
+            descriptor_exchange,
             places: shape.places,
             rank,
             settings,
             nodes: shape.nodes,
             fabric,
-            tally: Mutex::new(ledger.open()),
+            registry: Registry::new(routes, caches, policy, ledger.open()),
             ledger,
             control,
             waker,
             health,
             crowded: shape.is_crowded,
             port,
-            rails,
-            caches,
+            services,
             tasks,
             endpoint,
             process: Process::current(),

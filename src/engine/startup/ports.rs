@@ -2,7 +2,7 @@
 //!
 //! Ports that reach each other are on one fabric, so it is enough that each rank reaches its parent in
 //! the control channel's tree. They try the ports that they would like, then each rail by itself, then each
-//! rank's first port, and then every pair.
+//! rank's first port, and then every pair. Where some node has fewer ranks than rails, they first try to open them all.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,8 +12,9 @@ use crate::bootstrap::Launch;
 use crate::counters::Tally;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
+use crate::transport::Rails;
 use crate::transport::control::Event;
-use crate::transport::verbs::{Choice, Links, Rails, Trial, VerbsLink};
+use crate::transport::verbs::{Choice, Trial, VerbsLink, most_links};
 
 /// A trial's wait yields for this long, and then sleeps for as long at a time.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -22,6 +23,12 @@ const PAUSE: Duration = Duration::from_millis(2);
 pub(super) struct Lack {
     pub rank: usize,
     pub why: String,
+}
+
+/// A rank's links: one on each rail, or its only one, or the common one and its own.
+pub(super) struct Links {
+    pub all: Vec<VerbsLink>,
+    pub rails: Rails,
 }
 
 pub(super) struct Search<'a, 'job> {
@@ -41,12 +48,15 @@ struct Ports {
     /// How many are equally good ports, and a bit for each of those that is near.
     rails: u8,
     near: u8,
+    /// How many of them its locked memory lets it open at once.
+    openable: u8,
 }
 
 impl Ports {
     fn of(all: &[Choice]) -> Self {
         let [rails, near] = Choice::rails(all);
-        Self { count: all.len() as u8, nearest: Choice::nearest(all) as u8, rails, near }
+        let openable = most_links(all[0].hca.locked_limit()).min(rails.into()) as u8;
+        Self { count: all.len() as u8, nearest: Choice::nearest(all) as u8, rails, near, openable }
     }
 }
 
@@ -105,6 +115,9 @@ impl Search<'_, '_> {
             (found, rank) => return Ok(Err(Lack { rank: rank.unwrap_or(0), why: found.err().unwrap_or_default() })),
         };
         let (nodes, rank, one_each) = (&self.shape.nodes, self.job.rank, vec![1; ports.len()]);
+        if let Some(links) = self.open_every_rail(&all, &ports)? {
+            return Ok(Ok(links));
+        }
         let has_shared_node = nodes.iter().all(|&node| (node as usize) < nodes.len() - 1);
         let rails = ports.iter().map(|theirs| theirs.rails).min().filter(|&rails| rails > 1 && has_shared_node);
         let deal = |usable| Rails::deal(nodes, |rank| ports[rank].near, usable);
@@ -112,14 +125,15 @@ impl Search<'_, '_> {
         let liked = usize::from(dealt.as_ref().map_or(own.nearest, |of| of[rank]));
         let mut chosen = self.try_out(0, &all[liked..=liked], &one_each)?;
         if let (Ok(choice), Some(of)) = (&chosen, dealt) {
-            return self.open(choice, None, of);
+            return self.open(&[choice], Rails { of, second: None });
         }
         if let Some(rails) = rails {
             let usable = self.try_rails(1, &all[..rails.into()])?;
             if usable.count_ones() > 1 {
                 let (of, common) = (deal(usable), usable.trailing_zeros() as usize);
-                let own = Some(usize::from(of[rank])).filter(|&own| own != common).map(|own| &all[own]);
-                if let Ok(links) = self.open(&all[common], own, of)? {
+                let second = Some(of[rank]).filter(|&own| usize::from(own) != common);
+                let both = [common].into_iter().chain(second.map(usize::from)).map(|rail| &all[rail]);
+                if let Ok(links) = self.open(&both.collect::<Vec<_>>(), Rails { of, second })? {
                     return Ok(Ok(links));
                 }
             }
@@ -131,7 +145,30 @@ impl Search<'_, '_> {
             all[..=own.nearest.into()].rotate_right(1);
             chosen = self.try_out(3, &all, &ports.iter().map(|theirs| theirs.count.into()).collect::<Vec<_>>())?;
         }
-        chosen.map_or_else(|lack| Ok(Err(lack)), |choice| self.open(&choice, None, Rails::one(ports.len()).of))
+        chosen.map_or_else(|lack| Ok(Err(lack)), |choice| self.open(&[&choice], Rails::one(ports.len())))
+    }
+
+    /// A link on each rail, if some node has too few ranks to fill them otherwise. Short messages take the first. So
+    /// the ranks try each one's nearest port as that, which takes a fabric whose rails are joined, and then one order.
+    fn open_every_rail(&mut self, all: &[Choice], ports: &[Ports]) -> Result<Option<Links>> {
+        let mut sizes = vec![0; ports.len()];
+        self.shape.nodes.iter().for_each(|&node| sizes[node as usize] += 1);
+        let count = ports.iter().map(|theirs| usize::from(theirs.openable)).min().unwrap_or(1);
+        if !sizes.into_iter().any(|size| (1..count).contains(&size)) {
+            return Ok(None);
+        }
+        let nearest = |rank: usize| Some(usize::from(ports[rank].nearest)).filter(|&place| place < count).unwrap_or(0);
+        let differ = (0..ports.len()).any(|rank| nearest(rank) != nearest(0));
+        for (round, first) in [(4, nearest(self.job.rank)), (5, 0)].into_iter().take(1 + usize::from(differ)) {
+            let mut rails = all[..count].to_vec();
+            rails.rotate_left(first);
+            let usable = self.try_rails(round, &rails)?;
+            let rails: Vec<_> = (0..count).filter(|rail| usable >> rail & 1 == 1).map(|rail| &rails[rail]).collect();
+            if rails.len() > 1 {
+                return Ok(self.open(&rails, Rails::one(ports.len()))?.ok());
+            }
+        }
+        Ok(None)
     }
 
     /// This rank's part in a round, in which each rank tries `pairs(rank)` with its parent.
@@ -167,13 +204,13 @@ impl Search<'_, '_> {
             Err(child) => child,
         };
         let (pair, problem) = ([parent(child), child], trial.problem.take());
-        let witness = self.job.first(pair.contains(&rank) && problem.is_some())?.unwrap_or(child);
+        let health_handle = self.job.first(pair.contains(&rank) && problem.is_some())?.unwrap_or(child);
         let why = format!(
             "a trial transfer between ranks {} and {child} failed ({}); compare `zcoll info` on their hosts",
             pair[0],
             problem.as_deref().unwrap_or("no ports join them to all the others")
         );
-        Ok(Err(Lack { rank: witness, why }))
+        Ok(Err(Lack { rank: health_handle, why }))
     }
 
     /// Waits until this rank has its verdicts and has answered its children's `calls`, or a neighbour has gone.
@@ -194,18 +231,19 @@ impl Search<'_, '_> {
         }
     }
 
-    /// Opens `choice`, and the rank's own rail if that is `second`. `of` has the rail of each rank.
-    fn open(&mut self, choice: &Choice, second: Option<&Choice>, of: Arc<[u8]>) -> Result<Result<Links, Lack>> {
+    /// Opens a link on each of `choices`.
+    fn open(&mut self, choices: &[&Choice], rails: Rails) -> Result<Result<Links, Lack>> {
         const LIMITED: u8 = 1;
         const FAILED: u8 = 2;
-        let (nodes, name, is_limited) = (&self.shape.nodes, choice.to_string(), choice.is_limited());
-        let rails = Rails { second: second.map(|_| of[self.job.rank]), of };
-        let open = |choice: &Choice, index| {
-            let is_reached = |&peer: &usize| nodes[peer] != nodes[self.job.rank] && rails.link_to(peer) == index;
-            let (peers, links) = ((0..nodes.len()).filter(is_reached).count(), 1 + usize::from(second.is_some()));
-            VerbsLink::open(choice.clone(), nodes.len(), peers, links, self.settings, self.tally.clone())
+        let (nodes, name, is_limited) = (&self.shape.nodes, choices[0].to_string(), choices[0].is_limited());
+        let open = |(index, &choice): (usize, &&Choice)| {
+            let is_reached = |&peer: &usize| {
+                nodes[peer] != nodes[self.job.rank] && (rails.second.is_none() || rails.link_to(peer) == index)
+            };
+            let peers = (0..nodes.len()).filter(is_reached).count();
+            VerbsLink::open(choice.clone(), nodes.len(), peers, choices.len(), self.settings, self.tally.clone())
         };
-        let link = open(choice, 0).and_then(|first| Ok((first, second.map(|own| open(own, 1)).transpose()?)));
+        let link: Result<Vec<_>> = choices.iter().enumerate().map(open).collect();
         let states = self.job.gather(&[if link.is_ok() { u8::from(is_limited) * LIMITED } else { FAILED }])?;
         if let Some(rank) = states.iter().position(|&state| state == FAILED) {
             return Ok(Err(Lack { rank, why: link.err().map(|error| error.to_string()).unwrap_or_default() }));
@@ -217,7 +255,7 @@ impl Search<'_, '_> {
                 let why = format!("{name} and the port of rank {other} are both limited members; set ZCOLL_PKEY");
                 Ok(Err(Lack { rank, why }))
             }
-            None => link.map(|(first, second)| Ok(Links { first, second, rails })),
+            None => link.map(|all| Ok(Links { all, rails })),
         }
     }
 }

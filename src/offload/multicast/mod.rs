@@ -11,12 +11,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::packets::Packets;
-use super::{Allgather, Piece, Provider, Task};
+use super::{Allgather, Collective, Piece, Provider};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::engine::{Group, Pending, Transfers, Wait, Waiting};
 use crate::error::Result;
-use crate::p2p::{Payload, Tag};
+use crate::p2p::{Keys, Payload, Tag};
 use crate::transport::verbs::Channel;
 
 /// Receive queues hold three segments, and all of it is locked memory.
@@ -170,12 +170,12 @@ impl Post<'_> {
             Tag::Next(self.piece.stamp.digest),
             self.piece.stamp.signature,
             &region,
-            None,
+            Keys::None,
         );
     }
 
     fn receive(&mut self, from: usize, region: Region) {
-        let (stamp, payload) = (self.piece.stamp, Payload { region, keys: None });
+        let (stamp, payload) = (self.piece.stamp, Payload { region, keys: Keys::None });
         self.transfers.receive(Some(self.leaders[from]), Tag::Next(stamp.digest), stamp.signature, payload, None);
     }
 
@@ -195,12 +195,15 @@ impl Provider for Multicast {
     }
 
     async fn run(&mut self, group: &Group, piece: Piece<'_>) -> Result<()> {
-        let own =
-            if piece.task == Task::Allgather { Some(self.place) } else { (piece.root == self.place).then_some(0) };
+        let own = if piece.task == Collective::Allgather {
+            Some(self.place)
+        } else {
+            (piece.root == self.place).then_some(0)
+        };
         let mut unsent = self.packets.begin(&piece, own)?;
-        self.tally
-            .multicast_bytes
-            .add(own.map_or(0, |block| if piece.task == Task::Bcast { piece.data.len() } else { piece.lens[block] }));
+        self.tally.multicast_bytes.add(
+            own.map_or(0, |block| if piece.task == Collective::Bcast { piece.data.len() } else { piece.lens[block] }),
+        );
         // Only this rank's own device is waited for.
         let here = group.engine.rank;
         group
@@ -208,7 +211,7 @@ impl Provider for Multicast {
                 self.packets.send(&piece, &mut unsent).transpose().map_or(Wait::For(here), Wait::Ready)
             })
             .await??;
-        if piece.task == Task::Bcast {
+        if piece.task == Collective::Bcast {
             self.finish_bcast(group, &piece).await
         } else {
             self.finish_allgather(group, &piece).await

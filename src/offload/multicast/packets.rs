@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
-use crate::offload::{Piece, Task};
+use crate::offload::{Collective, Piece};
 use crate::transport::verbs::{Channel, Datagram};
 
 /// How long a rank waits for missing packets after the last one came. It grows whenever a packet
@@ -12,7 +12,7 @@ use crate::transport::verbs::{Channel, Datagram};
 const GRACE: Range<Duration> = Duration::from_micros(500)..Duration::from_millis(200);
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum Usage {
     Missing,
     Here,
     /// It has been asked for over RC.
@@ -25,7 +25,7 @@ pub(super) struct Packets {
     pub payload: usize,
     /// The number of the current segment. Every leader counts alike.
     sequence: u64,
-    states: Vec<State>,
+    states: Vec<Usage>,
     /// How the current segment's packets divide into blocks.
     blocks: usize,
     per_block: usize,
@@ -39,7 +39,7 @@ pub(super) struct Packets {
 
 impl Packets {
     pub fn new(channel: Channel, token: u64, payload: usize, count: usize) -> Self {
-        let (states, early) = (vec![State::Here; count], Vec::with_capacity(2 * count));
+        let (states, early) = (vec![Usage::Here; count], Vec::with_capacity(2 * count));
         Self {
             channel,
             token,
@@ -59,7 +59,7 @@ impl Packets {
     fn bytes(&self, piece: &Piece, index: usize) -> Range<usize> {
         let len = match index.checked_div(self.per_block).filter(|&block| block < self.blocks) {
             None => 0,
-            Some(block) => if piece.task == Task::Bcast { piece.data.len() } else { piece.lens[block] }
+            Some(block) => if piece.task == Collective::Bcast { piece.data.len() } else { piece.lens[block] }
                 .saturating_sub(index % self.per_block * self.payload),
         };
         index * self.payload..index * self.payload + len.min(self.payload)
@@ -73,12 +73,12 @@ impl Packets {
     /// Starts a segment of which this rank has the block `own`, and returns the packets to send.
     pub fn begin(&mut self, piece: &Piece, own: Option<usize>) -> Result<Range<usize>> {
         self.sequence += 1;
-        self.blocks = if piece.task == Task::Bcast { 1 } else { piece.lens.len() };
+        self.blocks = if piece.task == Collective::Bcast { 1 } else { piece.lens.len() };
         self.per_block = (piece.data.len() / self.blocks).div_ceil(self.payload);
         let own = own.map_or(0..0, |block| block * self.per_block..(block + 1) * self.per_block);
         for index in 0..self.states.len() {
             self.states[index] =
-                if own.contains(&index) || self.bytes(piece, index).is_empty() { State::Here } else { State::Missing };
+                if own.contains(&index) || self.bytes(piece, index).is_empty() { Usage::Here } else { Usage::Missing };
         }
         for index in (0..self.early.len()).rev() {
             let datagram = self.early.swap_remove(index);
@@ -120,11 +120,11 @@ impl Packets {
             self.early.push(datagram);
             return Ok(());
         }
-        if is_ours && state == Some(State::Missing) && payload.len() == self.bytes(piece, index).len() {
+        if is_ours && state == Some(Usage::Missing) && payload.len() == self.bytes(piece, index).len() {
             piece.data.unpack(index * self.payload, payload);
-            (self.states[index], self.arrivals) = (State::Here, self.arrivals + 1);
+            (self.states[index], self.arrivals) = (Usage::Here, self.arrivals + 1);
         } else if let Some((_, when)) =
-            self.gave_up.take_if(|last| is_ours && last.0 == sequence && state != Some(State::Here))
+            self.gave_up.take_if(|last| is_ours && last.0 == sequence && state != Some(Usage::Here))
         {
             self.grace = (2 * (self.grace + when.elapsed())).min(GRACE.end);
         }
@@ -140,7 +140,7 @@ impl Packets {
     ) -> Result<Option<()>> {
         let now = Instant::now();
         self.take_in(piece)?;
-        if self.indices(blocks).all(|index| self.states[index] != State::Missing) {
+        if self.indices(blocks).all(|index| self.states[index] != Usage::Missing) {
             return Ok(Some(()));
         }
         quiet.take_if(|quiet| quiet.0 != self.arrivals);
@@ -150,9 +150,9 @@ impl Packets {
     /// Gives up the missing packets of `blocks`, and marks each in `list` with a 1.
     pub fn close(&mut self, blocks: &Range<usize>, list: &mut [u8]) {
         for index in self.indices(blocks) {
-            list[index] = u8::from(self.states[index] == State::Missing);
+            list[index] = u8::from(self.states[index] == Usage::Missing);
             if list[index] == 1 {
-                (self.states[index], self.gave_up) = (State::GivenUp, Some((self.sequence, Instant::now())));
+                (self.states[index], self.gave_up) = (Usage::GivenUp, Some((self.sequence, Instant::now())));
             }
         }
     }

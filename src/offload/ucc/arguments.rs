@@ -3,7 +3,7 @@
 use super::sys::*;
 use crate::datatype::Primitive::{self, *};
 use crate::datatype::Region;
-use crate::offload::{Arithmetic, Piece, Task};
+use crate::offload::{Arithmetic, Collective, Piece};
 
 /// UCC's op for each of our codes.
 const OPS: [ucc_reduction_op_t; 10] = [
@@ -51,7 +51,7 @@ pub fn may_take(arithmetic: Arithmetic) -> bool {
 
 /// The arguments of a task that works in place. `root` is its place, and whether that is this leader's.
 pub(super) fn in_place(
-    task: Task,
+    task: Collective,
     arithmetic: Arithmetic,
     root: (usize, bool),
     data: *mut u8,
@@ -62,13 +62,13 @@ pub(super) fn in_place(
     let count = (len / primitive.size()) as u64;
     let buffer = ucc_coll_buffer_info_t { buffer: data.cast(), count, datatype, mem_type: UCC_MEMORY_TYPE_HOST };
     let (coll_type, is_flagged) = match task {
-        Task::Barrier => (UCC_COLL_TYPE_BARRIER, false),
-        Task::Bcast => (UCC_COLL_TYPE_BCAST, false),
-        Task::Allgather => (UCC_COLL_TYPE_ALLGATHER, true),
-        Task::Allreduce => (UCC_COLL_TYPE_ALLREDUCE, true),
-        Task::Reduce => (UCC_COLL_TYPE_REDUCE, is_root),
+        Collective::Barrier => (UCC_COLL_TYPE_BARRIER, false),
+        Collective::Bcast => (UCC_COLL_TYPE_BCAST, false),
+        Collective::Allgather => (UCC_COLL_TYPE_ALLGATHER, true),
+        Collective::Allreduce => (UCC_COLL_TYPE_ALLREDUCE, true),
+        Collective::Reduce => (UCC_COLL_TYPE_REDUCE, is_root),
         // In place, the host layer takes the count for the whole and the SHARP layer for one share.
-        Task::ReduceScatter => (UCC_COLL_TYPE_REDUCE_SCATTER, false),
+        Collective::ReduceScatter => (UCC_COLL_TYPE_REDUCE_SCATTER, false),
     };
     let mut arguments = ucc_coll_args_t {
         mask: UCC_COLL_ARGS_FIELD_FLAGS.into(),
@@ -100,7 +100,7 @@ pub(super) fn of_piece(piece: &Piece, place: usize, blocks: Option<&mut Blocks>)
         call.src.info.count = (input.len() / primitive.size()) as u64;
     }
     let stride = piece.data.len() / piece.lens.len();
-    let is_uneven = piece.task == Task::Allgather && piece.lens.iter().any(|&len| len != stride);
+    let is_uneven = piece.task == Collective::Allgather && piece.lens.iter().any(|&len| len != stride);
     if let Some([counts, displacements]) = blocks.filter(|_| is_uneven) {
         for (place, &len) in piece.lens.iter().enumerate() {
             (counts[place], displacements[place]) = (len as u64, (place * stride) as u64);

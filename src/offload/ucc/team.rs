@@ -14,7 +14,7 @@ use crate::datatype::signature::ANY;
 use crate::engine::{Group, Wait, Waiting};
 use crate::error::{Error, Result, refuse};
 use crate::offload::vote::Voters;
-use crate::offload::{Allgather, Answer, Lease, Piece, Provider, Task};
+use crate::offload::{Allgather, Answer, Collective, Lease, Piece, Provider};
 use crate::transport::shm::Stamp;
 
 /// The places of a team's two requests.
@@ -24,7 +24,7 @@ const CALL: usize = 1;
 const TURNS: usize = 16;
 
 /// What UCC keeps pointers to.
-struct Shared {
+struct Common {
     exchange: Box<Exchange>,
     /// The digest, the signature, and the complement of each. Their maxima show whether all agree.
     stamp: [u64; 4],
@@ -34,7 +34,7 @@ struct Shared {
 pub struct Team {
     context: Arc<Context>,
     handle: ucc_team_h,
-    shared: ManuallyDrop<Box<Shared>>,
+    shared: ManuallyDrop<Box<Common>>,
     voters: Voters,
     /// The job's rank of the next leader, which a stalled call looks into.
     next: usize,
@@ -63,7 +63,7 @@ impl Team {
     /// Collective over the leaders.
     pub fn new(ucc: &Ucc, group: &Group, leaders: &Group, allgather: Allgather) -> Result<Self> {
         let (size, place, context) = (leaders.size(), leaders.rank, ucc.context_of(leaders, allgather)?);
-        let shared = Shared { exchange: Exchange::new(size), stamp: [0; 4], blocks: [vec![0; size], vec![0; size]] };
+        let shared = Common { exchange: Exchange::new(size), stamp: [0; 4], blocks: [vec![0; size], vec![0; size]] };
         let wanted = ucc_team_params_t {
             mask: (UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE).into(),
             oob: shared.exchange.describe(place),
@@ -105,7 +105,7 @@ impl Team {
     /// Whether any layer has joined the team for a collective of up to `len` bytes, which shows when one is set up.
     pub fn has_a_layer(&self, room: *mut u8, len: usize) -> bool {
         let lens = || std::iter::successors(Some(4), |len| Some(2 * len)).take_while(|&each| each <= len);
-        let tasks = [(Task::Allreduce, Some((SUM, F32))), (Task::Bcast, None), (Task::Barrier, None)];
+        let tasks = [(Collective::Allreduce, Some((SUM, F32))), (Collective::Bcast, None), (Collective::Barrier, None)];
         let mut tries = tasks.into_iter().flat_map(|(task, arithmetic)| {
             lens().map(move |len| arguments::in_place(task, arithmetic, (0, self.voters.place == 0), room, len))
         });
@@ -130,11 +130,11 @@ impl Team {
 
     /// Sets up the check of the stamp, or the piece.
     fn prepare(&mut self, index: usize, piece: &Piece) -> Result<()> {
-        let (Shared { stamp, blocks, .. }, Stamp { digest, signature }) = (&mut **self.shared, piece.stamp);
+        let (Common { stamp, blocks, .. }, Stamp { digest, signature }) = (&mut **self.shared, piece.stamp);
         let arguments = if index == CHECK {
             *stamp = if signature == ANY { [digest, !digest, 0, 0] } else { [digest, !digest, signature, !signature] };
             arguments::in_place(
-                Task::Allreduce,
+                Collective::Allreduce,
                 Some((MAX, U64)),
                 (0, false),
                 stamp.as_mut_ptr().cast(),

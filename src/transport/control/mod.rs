@@ -49,6 +49,7 @@ pub(crate) enum Event {
     /// A rank has opened a TCP connection to send packets on.
     Stream {
         from: usize,
+        path: usize,
         socket: Socket,
     },
     /// A rank is no longer there. `abruptly` is whether it is known not to have said goodbye.
@@ -60,6 +61,17 @@ pub(crate) enum Event {
     Shortage(Option<crate::Error>),
 }
 
+impl Event {
+    /// For a step of connecting, the peer and the place of the path among those to it.
+    pub fn path(&self) -> Option<(usize, usize)> {
+        match *self {
+            Self::Notice { from, ref notice, .. } => Some((from, notice.context as usize)),
+            Self::Stream { from, path, .. } => Some((from, path)),
+            _ => None,
+        }
+    }
+}
+
 enum Command {
     Send {
         to: usize,
@@ -67,6 +79,7 @@ enum Command {
         descriptor: Option<OwnedFd>,
     },
     Flood(Notice),
+    Listen(Socket),
     Stop,
     /// Ends with no goodbye.
     #[cfg(test)]
@@ -76,7 +89,7 @@ enum Command {
 /// The side of the channel that any thread may use.
 pub(crate) struct Control {
     pub rank: usize,
-    key: Key,
+    pub(super) key: Key,
     addresses: Vec<Address>,
     commands: SegQueue<Command>,
     wake: EventFd,
@@ -113,12 +126,24 @@ impl Control {
         self.command(Command::Flood(notice));
     }
 
-    /// Starts a connection. The bytes returned have to be the first sent on it.
-    pub fn dial(&self, to: usize, purpose: Purpose) -> std::io::Result<(Socket, Vec<u8>)> {
+    /// Admits callers at one more listener.
+    pub fn listen(&self, listener: Socket) {
+        self.command(Command::Listen(listener));
+    }
+
+    /// Where a rank's first TCP listener is.
+    pub fn address_of(&self, rank: usize) -> Option<SocketAddr> {
+        self.addresses[rank].remote()
+    }
+
+    /// Starts a connection, at the rank's first listener unless `at` is another. The bytes returned have to be the
+    /// first sent on it.
+    pub fn dial(&self, to: usize, at: Option<SocketAddr>, purpose: Purpose) -> std::io::Result<(Socket, Vec<u8>)> {
         let address = self.addresses[to];
         let local = (address.is_local && purpose == Purpose::Control).then(|| net::local_address(self.key.name_of(to)));
-        let address = local.or(address.remote().map(SockAddr::from)).ok_or(std::io::ErrorKind::AddrNotAvailable)?;
-        Ok((net::dial(&address)?, self.key.knock(self.rank, to, purpose).into()))
+        let address = local.or(at.or(address.remote()).map(SockAddr::from));
+        let socket = net::dial(&address.ok_or(std::io::ErrorKind::AddrNotAvailable)?)?;
+        Ok((socket, self.key.knock(self.rank, to, purpose).into()))
     }
 
     #[cfg(test)]

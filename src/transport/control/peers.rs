@@ -195,7 +195,7 @@ impl Peers {
         if self.has_left(peer) {
             return Ok(None);
         }
-        match self.control.dial(peer, Purpose::Control) {
+        match self.control.dial(peer, None, Purpose::Control) {
             Ok((socket, knock)) => {
                 let mut connection = Connection::new(socket, peer, false);
                 connection.queue(&knock, None);

@@ -33,10 +33,10 @@ impl Thread {
         listeners: Vec<Socket>,
         report: impl FnMut(Event) + Send + 'static,
     ) -> Result<Self> {
-        let _marks = listeners.iter().map(CloseInChild::new).collect();
+        let marks = listeners.iter().map(CloseInChild::new).collect();
         let gate = Gate::new(control.key, control.rank, listeners, &[]);
         let peers = Peers::new(control.clone());
-        let server = Server { control: control.clone(), _marks, gate, peers, short_since: None, report };
+        let server = Server { control: control.clone(), marks, gate, peers, short_since: None, report };
         let handle = std::thread::Builder::new().name("zcoll-control".into()).spawn(move || server.run());
         Ok(Self { control, handle: Some(handle.cannot("start the control thread")?) })
     }
@@ -51,7 +51,7 @@ impl Drop for Thread {
 
 struct Server<F> {
     control: Arc<Control>,
-    _marks: Vec<CloseInChild>,
+    marks: Vec<CloseInChild>,
     gate: Gate,
     peers: Peers,
     /// Since when this host has lacked something, or when that was last reported.
@@ -111,7 +111,9 @@ impl<F: FnMut(Event)> Server<F> {
                     self.peers.admit(caller.socket, caller.rank);
                     self.peers.read((0..=others).map(|index| index == others), &mut self.report);
                 }
-                Purpose::Data => (self.report)(Event::Stream { from: caller.rank, socket: caller.socket }),
+                Purpose::Data(path) => {
+                    (self.report)(Event::Stream { from: caller.rank, path: path.into(), socket: caller.socket })
+                }
                 Purpose::Startup => {}
             }
         }
@@ -153,6 +155,10 @@ impl<F: FnMut(Event)> Server<F> {
             match command {
                 Command::Send { to, notice, descriptor } => self.peers.send(to, Some(notice), descriptor),
                 Command::Flood(notice) => self.peers.flood(notice),
+                Command::Listen(listener) => {
+                    self.marks.push(CloseInChild::new(&listener));
+                    self.gate.add(listener);
+                }
                 Command::Stop => stop = true,
                 #[cfg(test)]
                 Command::Crash => {

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use super::LINE;
 use super::cells::{CELLS, Cells, INLINE, Post, Stamp};
 use super::roster::{Owner, Roster};
-use super::slots::{SLOT, Shelf, Slots};
-use super::stock::Stock;
+use super::slot_pool::SlotPool;
+use super::slots::{FreeList, SLOT, Slots};
 use crate::convertor::Place;
 use crate::datatype::Region;
 use crate::error::Result;
@@ -24,12 +24,12 @@ use crate::memory::Mapping;
 const PREFETCHED: usize = 1 << 10;
 
 pub(crate) struct Board {
-    stock: Arc<Stock>,
+    slot_pool: Arc<SlotPool>,
     own: Cells,
     roster: Arc<Roster>,
-    /// The ring that it has during a call, and the shelf of the last that it had.
+    /// The ring that it has during a call, and the free list of the last that it had.
     slots: Option<Box<Slots>>,
-    shelf: Option<Arc<Shelf>>,
+    free_list: Option<Arc<FreeList>>,
     /// The first slot of the post for which room has been made, if it needs one.
     claimed: Option<usize>,
     next: u64,
@@ -42,21 +42,22 @@ pub(crate) struct Board {
 impl Board {
     /// Opens the part of the member at `place`, among these `ranks` of the job. No other board has the same key.
     pub fn open(
-        stock: &Arc<Stock>,
+        slot_pool: &Arc<SlotPool>,
         key: u64,
         place: usize,
         ranks: impl Iterator<Item = usize>,
         owner: Arc<dyn Owner>,
     ) -> Result<Self> {
-        let own = stock.open(key | 1)?;
+        let own = slot_pool.open(key | 1)?;
         let roster = Arc::new(Roster::new(own.clone(), place, ranks, owner));
-        let (stock, (slots, shelf, claimed, next, all_done, lent_until)) = (stock.clone(), Default::default());
-        Ok(Self { stock, own, roster, slots, shelf, claimed, next, all_done, lent_until })
+        let (slot_pool, (slots, free_list, claimed, next, all_done, lent_until)) =
+            (slot_pool.clone(), Default::default());
+        Ok(Self { slot_pool, own, roster, slots, free_list, claimed, next, all_done, lent_until })
     }
 
     #[inline]
     fn cells(&self, place: usize) -> Option<&Cells> {
-        self.roster.cells(place, &self.stock.arena)
+        self.roster.cells(place, &self.slot_pool.arena)
     }
 
     /// Fails if there is a member whose posts will never be seen.
@@ -75,8 +76,8 @@ impl Board {
 
     #[inline]
     pub fn end_call(&mut self) {
-        if let Some((slots, shelf)) = self.slots.take().zip(self.shelf.as_ref()) {
-            shelf.put(slots);
+        if let Some((slots, free_list)) = self.slots.take().zip(self.free_list.as_ref()) {
+            free_list.put(slots);
         }
     }
 
@@ -115,17 +116,17 @@ impl Board {
 
     #[inline]
     fn ring(&mut self) -> Result<&mut Slots> {
-        if let Some(shelf) = self.shelf.as_ref().filter(|_| self.slots.is_none()) {
-            match shelf.take() {
-                Some(slots) if !Arc::ptr_eq(&slots.tenant, &self.roster) => shelf.put(slots),
+        if let Some(free_list) = self.free_list.as_ref().filter(|_| self.slots.is_none()) {
+            match free_list.take() {
+                Some(slots) if !Arc::ptr_eq(&slots.owner, &self.roster) => free_list.put(slots),
                 own => self.slots = own,
             }
         }
         match &mut self.slots {
             Some(slots) => Ok(slots),
             none => {
-                let (shelf, slots) = self.stock.ring_for(&self.roster)?;
-                self.shelf = Some(shelf);
+                let (free_list, slots) = self.slot_pool.ring_for(&self.roster)?;
+                self.free_list = Some(free_list);
                 Ok(none.insert(slots))
             }
         }
@@ -179,7 +180,7 @@ impl Board {
             self.own.fill(round, &packed);
             self.own.publish(round, stamp, Post::Inline);
         }
-        self.stock.waker.wake();
+        self.slot_pool.waker.wake();
         prefetch_to_write(self.own.mapping.segment.as_ptr().wrapping_add(self.own.cell_at(round + 1)));
     }
 
@@ -189,7 +190,7 @@ impl Board {
             self.lent_until = self.lent_until.max(round + 1);
         }
         self.own.publish(round, stamp, post);
-        self.stock.waker.wake();
+        self.slot_pool.waker.wake();
     }
 
     /// A member's post, once it is there.
@@ -208,7 +209,7 @@ impl Board {
     /// The same for a post in a slot.
     #[inline]
     pub fn slot(&self, offset: usize) -> Result<(&Arc<Mapping>, usize)> {
-        self.stock.arena.locate(offset)
+        self.slot_pool.arena.locate(offset)
     }
 
     /// Whether what has just been read from a member's post had not been taken back.
@@ -222,7 +223,7 @@ impl Board {
     pub fn done_until(&mut self, round: u64) {
         self.next = round;
         self.own.set_done(round);
-        self.stock.waker.wake();
+        self.slot_pool.waker.wake();
     }
 
     /// What [`laggard`](Self::laggard) has to pass before this rank's memory is its own again.
@@ -239,9 +240,9 @@ impl Drop for Board {
         if self.all_done < self.lent_until {
             self.own.revoke();
         } else {
-            self.roster.close(&self.stock.arena);
+            self.roster.close(&self.slot_pool.arena);
         }
         self.end_call();
-        self.stock.give_back(self.roster.clone());
+        self.slot_pool.give_back(self.roster.clone());
     }
 }

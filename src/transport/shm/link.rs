@@ -1,15 +1,14 @@
 //! Packets between the ranks of a node, and from a rank to itself. A sender makes its ring to a
 //! peer on first use.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::Waker;
 use super::ring::{self, Ring};
 use crate::error::Result;
 use crate::memory::Segment;
-use crate::transport::control::{Control, Notice, Subject};
-use crate::transport::{Arrival, Fill, Header, Link, Peers};
+use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost};
+use crate::transport::{Abilities, Arrival, Fill, Header, Link, Peers};
 
 const FEWEST_SLOTS: usize = 4;
 /// The most packets read from one peer before the others, and this rank's own sends, get a turn.
@@ -29,19 +28,25 @@ impl ShmLink {
         let slots = (slots / (node_size - 1).max(1)).max(FEWEST_SLOTS);
         Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming: Vec::new() }
     }
-
-    /// Starts reading the ring that a peer has made.
-    pub fn accept(&mut self, peer: usize, descriptor: &OwnedFd) -> Result<()> {
-        self.incoming.push((peer, Ring::new(Segment::open(descriptor)?)));
-        Ok(())
-    }
 }
 
 impl Link for ShmLink {
-    fn capacity(&self) -> usize {
-        ring::CAPACITY
+    fn abilities(&self) -> Abilities {
+        let whole = ring::CAPACITY;
+        Abilities { whole, at_once: whole, longest: whole, takes_runs: false, moves_memory: false, rate: 0.0 }
     }
 
+    /// Starts reading the ring that a peer has made.
+    fn hear(&mut self, event: Event) -> Result<()> {
+        if let Event::Notice { from, notice, descriptor } = event
+            && notice.subject() == Some(Subject::Ring)
+        {
+            self.incoming.push((from, Ring::new(Segment::open(&descriptor.ok_or_else(descriptor_lost)?)?)));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
         let ring = self.outgoing.get_or_make(peer, || {
             let (segment, descriptor) = Segment::create(ring::bytes_for(self.slots))?;

@@ -7,8 +7,8 @@ mod latch;
 mod link;
 mod ring;
 mod roster;
+mod slot_pool;
 mod slots;
-mod stock;
 mod store_policy;
 mod waker;
 
@@ -18,8 +18,8 @@ pub(crate) use self::cells::{Post, Stamp};
 pub(crate) use self::latch::{Latch, Refusal};
 pub(crate) use self::link::ShmLink;
 pub(crate) use self::roster::Owner;
+pub(crate) use self::slot_pool::SlotPool;
 pub(crate) use self::slots::{LONGEST_POST, SLOT, slots_for, width_for};
-pub(crate) use self::stock::Stock;
 pub(crate) use self::waker::{Interest, Waker};
 #[cfg(feature = "cli")]
 pub(crate) use self::{cells::CELLS, cells::INLINE, slots::FEWEST_POSTS};

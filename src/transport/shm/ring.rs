@@ -55,6 +55,7 @@ impl Ring {
         self.at = if self.at + 2 * SLOT > self.segment.len() { LINE } else { self.at + SLOT };
     }
 
+    #[inline(always)]
     pub fn try_write(&mut self, header: &Header, len: usize, fill: Fill) -> bool {
         assert!(len <= CAPACITY);
         if self.count - self.seen == self.slots {

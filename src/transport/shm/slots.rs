@@ -45,26 +45,28 @@ pub(super) struct Slots {
     count: u64,
     /// How many have been claimed in all.
     claimed: u64,
-    /// The latest posts of the tenant: each one's round, and what `claimed` was at its start.
+    /// The latest posts of the owner: each one's round, and what `claimed` was at its start.
     posts: VecDeque<(u64, u64)>,
     /// The board whose posts are in the ring, and the round before which those lie.
-    pub tenant: Arc<Roster>,
+    pub owner: Arc<Roster>,
     pub until: u64,
     pub policy: StorePolicy,
+    is_populated: bool,
 }
 
 impl Slots {
-    pub fn new(arena: &Arena, count: usize, tenant: Arc<Roster>) -> Result<Box<Self>> {
+    pub fn new(arena: &Arena, count: usize, owner: Arc<Roster>) -> Result<Box<Self>> {
         let count = count.next_power_of_two();
         let offset = arena.take(count * SLOT)?;
         let ((mapping, at), posts) = (arena.locate(offset)?, VecDeque::with_capacity(CELLS as usize));
-        let (mapping, policy) = (mapping.clone(), Default::default());
-        Ok(Box::new(Self { mapping, at, offset, count: count as u64, claimed: 0, posts, tenant, until: 0, policy }))
+        let (mapping, count, (claimed, until, policy, is_populated)) =
+            (mapping.clone(), count as u64, Default::default());
+        Ok(Box::new(Self { mapping, at, offset, count, claimed, posts, owner, until, policy, is_populated }))
     }
 
-    /// The last tenant's posts have all been read, or taken back.
-    pub fn let_to(&mut self, tenant: &Arc<Roster>) {
-        (self.tenant, self.until) = (tenant.clone(), 0);
+    /// The last owner's posts have all been read, or taken back.
+    pub fn let_to(&mut self, owner: &Arc<Roster>) {
+        (self.owner, self.until) = (owner.clone(), 0);
         self.posts.clear();
     }
 
@@ -78,6 +80,10 @@ impl Slots {
     #[inline]
     pub fn claim(&mut self, round: u64, len: usize) -> (usize, u64) {
         assert!(len <= LONGEST_POST);
+        // A fault for each page would make the whole first lap of long posts three times as slow.
+        if len >= SLOT && !std::mem::replace(&mut self.is_populated, true) {
+            self.mapping.segment.populate(self.at, self.count as usize * SLOT);
+        }
         let width = len.div_ceil(SLOT).next_power_of_two() as u64;
         let (start, mut needed) = ((self.claimed + width - 1) & !(width - 1), 0);
         (self.claimed, self.until) = (start + width, self.until.max(round + 1));
@@ -96,9 +102,9 @@ impl Slots {
 /// locked instruction would wait for the post that has just been written.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Shelf(AtomicPtr<Slots>);
+pub(super) struct FreeList(AtomicPtr<Slots>);
 
-impl Shelf {
+impl FreeList {
     #[inline]
     pub fn take(&self) -> Option<Box<Slots>> {
         let slots = self.0.swap(null_mut(), Acquire);
@@ -112,7 +118,7 @@ impl Shelf {
     }
 }
 
-impl Drop for Shelf {
+impl Drop for FreeList {
     fn drop(&mut self) {
         self.take();
     }

@@ -1,17 +1,19 @@
 //! Packets over TCP, for hosts with no RDMA.
 //!
-//! Two ranks share one connection, so that data going one way carries the acknowledgements for the
+//! Two ranks share one connection on each rail, so that data going one way carries the acknowledgements for the
 //! other. Either may dial. The lower rank sends at once, and turns down a call if it has made its
 //! own. The higher sends only when its call has been answered, or the lower's has come.
 
 mod incoming;
 mod outgoing;
 mod spool;
+mod survey;
 
 use std::io;
-use std::ops::Range;
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use socket2::Socket;
@@ -19,19 +21,22 @@ use socket2::Socket;
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
 use self::spool::Spares;
-use super::control::Control;
-use super::{Arrival, Fill, Header, Link, Peers, Watch, unreachable};
+pub(crate) use self::survey::open_rails;
+use super::control::{Control, Event};
+use super::{Abilities, Arrival, Fill, Header, Link, Peers, Stretch, Watch, unreachable};
 use crate::bootstrap::gate::Purpose;
-use crate::datatype::Region;
 use crate::descriptors::{is_shortage, refusal};
 use crate::error::{Context, Error, Result};
 
 /// A long packet is handed up in multiples of this, which hold whole tiles of a transpose.
 const GRAIN: usize = 32 << 10;
 /// The longest payload. Other packets to the same peer wait behind it.
-pub(crate) const LONGEST_PACKET: usize = 1 << 20;
+const LONGEST_PACKET: usize = 1 << 20;
 /// Up to this many connections are read in turn, which saves asking first which has something.
 const READ_IN_TURN: usize = 2;
+/// Connections are checked this often for bytes that do not get through. The clock is read once in so many polls.
+const CHECKS: Duration = Duration::from_millis(500);
+const POLLS_PER_CLOCK: u32 = 64;
 
 /// What goes before a payload. It fills a cache line, so that the payload starts on one.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -46,6 +51,9 @@ const PREFIX: usize = size_of::<Prefix>();
 
 pub(crate) struct TcpLink {
     control: Arc<Control>,
+    rail: Rail,
+    /// The polls so far, and the time of the last check.
+    checked: (u32, Instant),
     connections: Peers<Connection>,
     /// The peers for which some bytes are still here.
     unsent: Vec<usize>,
@@ -54,34 +62,45 @@ pub(crate) struct TcpLink {
     spares: Spares,
 }
 
+/// An interface of every host.
+struct Rail {
+    /// Its place among the paths to a peer.
+    path: u8,
+    /// Each rank's listener, unless it is the one that the control channel uses.
+    addresses: Option<Vec<SocketAddr>>,
+    rate: f64,
+}
+
 #[derive(Default)]
 struct Connection {
     /// `None` once it has ended.
     socket: Option<Socket>,
     /// This is the higher rank's own call, and has not been answered.
     is_unanswered: bool,
+    /// It is not the first path, and is not yet known to work. So nothing has been trusted to it.
+    is_untried: bool,
     outgoing: Outgoing,
     incoming: Incoming,
 }
 
-/// Some of a region's stream, as it is to be sent.
-#[derive(Clone)]
-pub(crate) struct Stretch<'a> {
-    pub region: &'a Region,
-    pub range: Range<usize>,
-    /// Whether the kernel is given its runs, and not a packed copy.
-    pub is_direct: bool,
-}
-
 impl TcpLink {
-    pub fn new(control: Arc<Control>) -> Result<Self> {
+    fn new(control: Arc<Control>, rail: Rail) -> Result<Self> {
         let readable = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).cannot("create an epoll descriptor")?;
-        let connections = Peers::new(control.size());
-        Ok(Self { connections, control, unsent: Vec::new(), readable, spares: Spares::default() })
+        let (connections, checked) = (Peers::new(control.size()), (0, Instant::now()));
+        Ok(Self { connections, control, rail, checked, unsent: Vec::new(), readable, spares: Spares::default() })
+    }
+
+    /// Where this rank listens.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.address_of(self.control.rank)
+    }
+
+    fn address_of(&self, rank: usize) -> Option<SocketAddr> {
+        self.rail.addresses.as_ref().map(|all| all[rank]).or(self.control.address_of(rank))
     }
 
     /// Takes a peer's call, unless this rank's own outranks it.
-    pub fn accept(&mut self, peer: usize, socket: Socket) -> Result<()> {
+    fn accept(&mut self, peer: usize, socket: Socket) -> Result<()> {
         if self.connections.get(peer).is_some_and(|own| !own.is_unanswered) {
             return Ok(());
         }
@@ -95,7 +114,8 @@ impl TcpLink {
         let connection = self.connections.get_or_default(peer);
         connection.close(&self.readable);
         let outgoing = Outgoing::starting_with(opening, &mut self.spares);
-        *connection = Connection { socket: Some(socket), is_unanswered, outgoing, incoming: Incoming::default() };
+        let (is_untried, incoming) = (self.rail.path > 0, Incoming::default());
+        *connection = Connection { socket: Some(socket), is_unanswered, is_untried, outgoing, incoming };
         self.unsent.push(peer);
         let known = self.connections.known();
         let unwatched = if before > READ_IN_TURN { &[peer] } else { known };
@@ -111,7 +131,8 @@ impl TcpLink {
 
     #[cold]
     fn dial(&mut self, peer: usize) -> Result<()> {
-        let (socket, knock) = self.control.dial(peer, Purpose::Data).map_err(|cause| failure(peer, &cause))?;
+        let dialled = self.control.dial(peer, self.address_of(peer), Purpose::Data(self.rail.path));
+        let (socket, knock) = dialled.map_err(|cause| failure(peer, &cause))?;
         self.install(peer, socket, &knock, self.control.rank > peer)
     }
 
@@ -142,50 +163,37 @@ impl TcpLink {
         Ok(Some(written))
     }
 
-    /// Starts a packet of any length up to [`LONGEST_PACKET`], and returns how much of its payload
-    /// was taken, or `None` if there is no room yet. Until the rest has been given to
-    /// [`go_on`](Self::go_on) or [`take_over`](Self::take_over), nothing else goes to the peer.
-    pub fn try_start(&mut self, peer: usize, header: &Header, payload: Stretch) -> Result<Option<usize>> {
-        self.write(peer, true, |outgoing, socket, spares| outgoing.stream(socket, spares, Some(header), payload))
-    }
-
-    /// Takes some of the rest of a payload, and returns how much.
-    pub fn go_on(&mut self, peer: usize, rest: Stretch) -> Result<usize> {
-        Ok(self
-            .write(peer, false, |outgoing, socket, spares| outgoing.stream(socket, spares, None, rest))?
-            .unwrap_or(0))
-    }
-
-    /// Copies the rest of a payload, whose memory is about to go.
-    pub fn take_over(&mut self, peer: usize, rest: Stretch) {
-        self.connections.get_or_default(peer).outgoing.take_over(&mut self.spares, rest);
-        self.unsent.push(peer);
-    }
-
-    pub fn arm(&self, watch: Watch) -> bool {
-        let is_read_in_turn = self.connections.known().len() <= READ_IN_TURN;
-        let mut all = is_read_in_turn || watch(self.readable.0.as_fd(), false);
-        for &peer in self.connections.known() {
-            if let Some(Connection { socket: Some(socket), outgoing, .. }) = self.connections.get(peer) {
-                let wants_room = outgoing.has_unsent() || outgoing.is_open();
-                all &= !(is_read_in_turn || wants_room) || watch(socket.as_fd(), wants_room);
+    /// Ends the connections on which bytes have long failed to get through.
+    #[cold]
+    fn check(&mut self, report: &mut dyn FnMut(Arrival)) {
+        self.checked.1 = Instant::now();
+        for peer in self.connections.known().to_vec() {
+            let connection = self.connections.get_or_default(peer);
+            if connection.socket.as_ref().is_some_and(|socket| connection.outgoing.is_stuck(socket)) {
+                connection.close(&self.readable);
+                if !connection.is_untried {
+                    let address = self.address_of(peer).map(|it| it.ip().to_string()).unwrap_or_default();
+                    let why = format!("{address} has long acknowledged nothing; check that link and its MTU");
+                    report(Arrival::Broken { peer, error: unreachable(peer, why) });
+                }
             }
         }
-        all
     }
 
-    /// Returns whether anything came. Whether a connection's end is a fault is for the control channel to say.
+    /// Returns whether anything came. Whether a connection's orderly end is a fault is for the control channel to say.
     fn read(&mut self, peer: usize, report: &mut dyn FnMut(Arrival)) -> bool {
         let connection = self.connections.get_or_default(peer);
         let Some(socket) = &connection.socket else { return false };
         match connection.incoming.read(peer, socket, &mut self.spares, report) {
             Ok(any) => {
                 connection.is_unanswered &= !any;
+                connection.is_untried &= !any;
                 any
             }
             Err(cause) => {
                 connection.close(&self.readable);
-                if !connection.is_unanswered && connection.outgoing.has_unsent() {
+                let has_lost = connection.outgoing.has_unsent() || cause.kind() != io::ErrorKind::UnexpectedEof;
+                if has_lost && !connection.is_unanswered && !connection.is_untried {
                     report(Arrival::Broken { peer, error: unreachable(peer, cause) });
                 }
                 true
@@ -207,8 +215,52 @@ impl Connection {
 }
 
 impl Link for TcpLink {
-    fn capacity(&self) -> usize {
-        GRAIN
+    fn abilities(&self) -> Abilities {
+        let (longest, rate) = (LONGEST_PACKET, self.rail.rate);
+        Abilities { whole: GRAIN, at_once: GRAIN, longest, takes_runs: true, moves_memory: false, rate }
+    }
+
+    fn start(&mut self, peer: usize, header: &Header, payload: Stretch) -> Result<Option<usize>> {
+        self.write(peer, true, |outgoing, socket, spares| outgoing.stream(socket, spares, Some(header), payload))
+    }
+
+    fn go_on(&mut self, peer: usize, rest: Stretch) -> Result<usize> {
+        let taken = self.write(peer, false, |outgoing, socket, spares| outgoing.stream(socket, spares, None, rest))?;
+        Ok(taken.unwrap_or(0))
+    }
+
+    fn take_over(&mut self, peer: usize, rest: Stretch) {
+        self.connections.get_or_default(peer).outgoing.take_over(&mut self.spares, rest);
+        self.unsent.push(peer);
+    }
+
+    fn backlog(&mut self, peer: usize) -> Option<usize> {
+        if self.connections.get(peer).is_none() && self.dial(peer).is_err() {
+            // It counts as a call that will never be answered, so the peer's own is still taken.
+            *self.connections.get_or_default(peer) =
+                Connection { is_unanswered: true, is_untried: true, ..Connection::default() };
+        }
+        let Connection { socket, is_unanswered, is_untried, outgoing, .. } = self.connections.get_mut(peer)?;
+        let backlog = outgoing.backlog(socket.as_ref().filter(|_| !*is_unanswered)?);
+        // The opening bytes have been acknowledged.
+        *is_untried &= backlog > 0;
+        (!*is_untried).then_some(backlog)
+    }
+
+    fn hear(&mut self, event: Event) -> Result<()> {
+        if let Event::Stream { from, socket, .. } = event { self.accept(from, socket) } else { Ok(()) }
+    }
+
+    fn arm(&self, watch: Watch) -> bool {
+        let is_read_in_turn = self.connections.known().len() <= READ_IN_TURN;
+        let mut all = is_read_in_turn || watch(self.readable.0.as_fd(), false);
+        for &peer in self.connections.known() {
+            if let Some(Connection { socket: Some(socket), outgoing, .. }) = self.connections.get(peer) {
+                let wants_room = outgoing.has_unsent() || outgoing.is_open();
+                all &= !(is_read_in_turn || wants_room) || watch(socket.as_fd(), wants_room);
+            }
+        }
+        all
     }
 
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
@@ -218,6 +270,10 @@ impl Link for TcpLink {
     }
 
     fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {
+        self.checked.0 = self.checked.0.wrapping_add(1);
+        if self.checked.0.is_multiple_of(POLLS_PER_CLOCK) && self.checked.1.elapsed() > CHECKS {
+            self.check(report);
+        }
         let unsent = self.unsent.len();
         self.unsent.retain(|&peer| {
             let Connection { socket, outgoing, .. } = self.connections.get_or_default(peer);
@@ -240,20 +296,21 @@ impl Link for TcpLink {
     }
 
     fn is_handed_over(&self, peer: usize) -> bool {
-        self.connections
-            .get(peer)
-            .is_none_or(|connection| !connection.outgoing.has_unsent() || connection.socket.is_none())
+        let is_left = |it: &Connection| it.outgoing.has_unsent() && it.socket.is_some() && !it.is_untried;
+        !self.connections.get(peer).is_some_and(is_left)
     }
 
-    fn is_delivered(&mut self, gone: &dyn Fn(usize) -> bool) -> bool {
-        let is_settled = |&&peer: &&usize| match self.connections.get(peer) {
-            Some(Connection { socket: Some(socket), outgoing, is_unanswered: false, .. }) if !gone(peer) => {
+    fn undelivered(&mut self, gone: &dyn Fn(usize) -> bool) -> usize {
+        let left = |&peer: &usize| match self.connections.get(peer) {
+            Some(Connection { socket: Some(socket), outgoing, is_unanswered: false, is_untried: false, .. })
+                if !gone(peer) =>
+            {
                 // The peer may be closing too, and waiting for an acknowledgement that no data will carry.
                 let _ = socket.set_tcp_quickack(true);
-                outgoing.is_acknowledged(socket)
+                if matches!(socket.take_error(), Ok(None)) { outgoing.backlog(socket) } else { 0 }
             }
-            _ => true,
+            _ => 0,
         };
-        self.connections.known().iter().filter(is_settled).count() == self.connections.known().len()
+        self.connections.known().iter().map(left).sum()
     }
 }

@@ -6,13 +6,15 @@ use std::os::fd::AsRawFd;
 use socket2::Socket;
 
 use super::spool::{Run, Spares, Spool, message};
-use super::{PREFIX, Prefix, Stretch};
+use super::{PREFIX, Prefix};
 use crate::bootstrap::net::is_transient;
 use crate::sge::gather;
-use crate::transport::{Fill, Header};
+use crate::transport::{Fill, Header, Stretch};
 
 /// The most bytes packed for one system call. They stay in the level-2 cache until the kernel has them.
 const PACKED: usize = 256 << 10;
+/// The kernel's tries come 0.2 s apart at first, and the pause doubles. So this many in a row take about 13 s.
+const MOST_TRIES: u8 = 6;
 
 #[derive(Default)]
 pub(super) struct Outgoing {
@@ -110,11 +112,22 @@ impl Outgoing {
         self.owed = 0;
     }
 
-    /// Whether the peer's kernel has everything, or never will.
-    pub fn is_acknowledged(&self, socket: &Socket) -> bool {
+    /// The bytes that the peer's kernel has yet to acknowledge, with those that have yet to be given.
+    pub fn backlog(&self, socket: &Socket) -> usize {
         let mut queued: libc::c_int = 0;
-        // SAFETY: this request writes one int.
-        let failed = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) } != 0;
-        failed || (queued == 0 && !self.has_unsent()) || !matches!(socket.take_error(), Ok(None))
+        // SAFETY: this request writes one int, or leaves it.
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
+        queued as usize + self.unsent.bytes().len() + self.owed
+    }
+
+    /// Whether the peer's kernel has stopped answering. One whose process merely reads nothing still does.
+    pub fn is_stuck(&self, socket: &Socket) -> bool {
+        // `struct tcp_info` starts with two states, and then the unanswered retransmissions and probes.
+        let (mut info, mut len) = ([0u8; 4], 4);
+        // SAFETY: the kernel writes at most `len` bytes.
+        unsafe {
+            libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len)
+        };
+        info[2].max(info[3]) >= MOST_TRIES
     }
 }

@@ -49,6 +49,11 @@ const PIECE: usize = 128 << 10;
 /// A queue pair also has a doorbell record, on a page that it shares.
 pub(super) const DOORBELL: usize = 64;
 
+/// How many links a rank may open side by side. Each needs 4 MiB to be worth it, though two can share less.
+pub(crate) fn most_links(limit: Option<usize>) -> usize {
+    limit.map_or(usize::MAX, |limit| (limit / (4 << 20)).max(2))
+}
+
 pub(super) struct Budget {
     limit: usize,
     /// How many links share what one would have for staging.
@@ -63,8 +68,9 @@ impl Budget {
     /// For one of a rank's `links`.
     pub fn new(limit: Option<usize>, links: usize) -> Self {
         let limit = limit.unwrap_or(AMPLE).min(AMPLE);
-        let sharers = if limit < AMPLE { links } else { 1 };
-        Self { limit: limit / sharers, sharers, pairs: 0, reserve: Vec::new(), is_drawn_on: false }
+        let parts = if limit < AMPLE { links } else { 1 };
+        // Half of a pool is the least that holds the slots of one transfer.
+        Self { limit: limit / parts, sharers: parts.min(2), pairs: 0, reserve: Vec::new(), is_drawn_on: false }
     }
 
     pub fn share_of(&self, blocks: usize) -> usize {

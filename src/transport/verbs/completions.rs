@@ -1,11 +1,10 @@
 //! What the completion queue reports, and keeping the receive queue full.
 
-use super::connection::Hold;
 use super::link::{MARKER, RECEIVE};
 use super::sys::*;
 use super::{Slot, VerbsLink, library};
 use crate::error::Result;
-use crate::transport::{Arrival, HEADER, Header, unreachable};
+use crate::transport::{Arrival, HEADER, Header, Hold, RemoteMemory, unreachable};
 
 impl VerbsLink {
     pub(super) fn post_receive(&mut self, slot: Slot) -> Result<()> {

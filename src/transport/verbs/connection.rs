@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Choice;
 use super::budget::{Shape, WIDE};
 use super::hca::{QueuePair, Queues};
 use super::sys::*;
-use super::{Choice, Staged};
 use crate::settings::Settings;
+use crate::transport::Hold;
 
 /// A peer whose receive queue is empty is tried again after 0.96 ms, for ever: it may be computing.
 /// A shorter pause has many senders flood the one that is behind.
@@ -31,15 +32,6 @@ pub(super) struct Address {
     lid: u16,
     reads: u8,
     needs_route: u8,
-}
-
-/// What is let go of when a signalled work request completes.
-pub(crate) enum Hold {
-    Nothing,
-    /// A slot of the outgoing pool, which goes back by itself.
-    Slot(Staged),
-    /// It is reported.
-    Token(u64),
 }
 
 impl Hold {

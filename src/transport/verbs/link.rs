@@ -6,21 +6,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::budget::*;
-use super::connection::{Connection, Hold};
+use super::connection::Connection;
 use super::hca::{Keys, Queues, failure};
 use super::posting::Scratch;
-use super::staging::Staging;
 use super::sys::*;
 use super::{Choice, Pool};
 use crate::counters::Tally;
 use crate::error::{Error, Result};
 use crate::memory::{Access, Cache, Registrar, heap};
 use crate::settings::Settings;
-use crate::transport::control::{Control, Notice, Subject};
-use crate::transport::{Arrival, Fill, Header, Link, Peers, Watch};
+use crate::sge::LONGEST_COPIED;
+use crate::transport::control::{Control, Event, Notice, Subject};
+use crate::transport::{Abilities, Arrival, Fill, Header, Hold, Link, Peers, RemoteMemory, Staging, Watch};
 
-/// The longest piece of a staged transfer.
-pub(crate) const LONGEST_SLOT: usize = 256 << 10;
 /// The completion queue's room for sends. Half is kept for the flush of a broken queue pair.
 /// With 128 receives the queue stays under 2,048 entries, past which it would pin twice as much.
 const SEND_COMPLETIONS: usize = 1900;
@@ -37,15 +35,14 @@ pub(crate) struct VerbsLink {
     flushed: Vec<Connection>,
     pub(super) queues: Arc<dyn Queues>,
     pub(super) receives: Pool,
-    /// Staging that a peer reads or writes. It comes back only when the peer has acted.
-    pub offered: Staging,
-    /// Staging for this rank's own work requests. It comes back when they complete, so the two pools cannot deadlock.
-    pub outgoing: Staging,
+    pub(super) offered: Staging,
+    pub(super) outgoing: Staging,
     budget: Budget,
     pub cache: Arc<Cache>,
     pub choice: Choice,
     settings: Settings,
-    control: Option<Arc<Control>>,
+    /// With the place of this link among the paths to a peer.
+    control: Option<(Arc<Control>, usize)>,
     pub(super) tally: Arc<Tally>,
     pub(super) peer_of: BTreeMap<u32, usize>,
     pub(super) signals_left: usize,
@@ -103,16 +100,16 @@ impl VerbsLink {
         Ok(link)
     }
 
-    pub fn attach(&mut self, control: Arc<Control>) {
-        self.control = Some(control);
+    pub fn attach(&mut self, control: Arc<Control>, path: usize) {
+        self.control = Some((control, path));
     }
 
     pub(super) fn failure(&self, action: impl std::fmt::Display, cause: &io::Error) -> Error {
         failure(&*self.choice.hca, action, cause)
     }
 
-    fn notify(control: &Option<Arc<Control>>, peer: usize, notice: Notice) {
-        control.iter().for_each(|control| control.send(peer, notice));
+    fn notify(control: &Option<(Arc<Control>, usize)>, peer: usize, subject: Subject, value: impl bytemuck::Pod) {
+        control.iter().for_each(|(control, path)| control.send(peer, Notice::new(subject, *path as u64, value)));
     }
 
     /// The connection to a peer. The first call makes this end, and tells the peer its address.
@@ -121,7 +118,7 @@ impl VerbsLink {
             let made = self.budget.make(&self.cache, |shape| Connection::new(&self.queues, &self.choice, shape));
             if let Ok(connection) = &made {
                 self.peer_of.insert(connection.number(), peer);
-                Self::notify(&self.control, peer, Notice::new(Subject::QueuePair, 0, connection.address));
+                Self::notify(&self.control, peer, Subject::QueuePair, connection.address);
             }
             let (hca, ordinal) = (&*self.choice.hca, self.peer_of.len() + 1);
             Ok::<_, std::convert::Infallible>(made.map_err(|cause| {
@@ -138,7 +135,7 @@ impl VerbsLink {
 
     /// Takes a step of connecting. An end sends only once the other has said that it can receive,
     /// since the other may be away computing for longer than the retries last.
-    pub fn hear(&mut self, peer: usize, notice: &Notice) -> Result<()> {
+    fn connect(&mut self, peer: usize, notice: &Notice) -> Result<()> {
         self.connection(peer)?;
         let Some(Ok(connection)) = self.connections.get_mut(peer) else { return Ok(()) };
         if notice.subject() == Some(Subject::Ready) {
@@ -150,22 +147,12 @@ impl VerbsLink {
             let cure = "check that ZCOLL_DEVICE and ZCOLL_GID_INDEX pick one fabric on both";
             Error::Device(format!("{}; {cure}", self.failure(format_args!("connect to rank {peer}"), &cause)))
         })?;
-        Self::notify(&self.control, peer, Notice::new(Subject::Ready, 0, ()));
+        Self::notify(&self.control, peer, Subject::Ready, ());
         Ok(())
     }
 
-    pub fn arm(&self, watch: Watch) -> bool {
-        self.queues.arm().is_some_and(|channel| watch(channel, false))
-    }
-
-    /// Whether this device can scatter a read at all.
-    pub fn can_read(&self) -> bool {
-        let device = self.choice.hca.device();
-        device.max_reads > 0 && device.max_sge_rd > 0
-    }
-
-    /// Ends the connection to a peer. When this returns, the device touches no memory on its behalf.
-    pub fn sever(&mut self, peer: usize, error: Error) {
+    /// Puts a queue pair in the error state, and waits until the device has let go of all that was posted on it.
+    pub(super) fn drain(&mut self, peer: usize, error: Error) {
         let Some(state @ Ok(_)) = self.connections.get_mut(peer) else { return };
         let Ok(mut connection) = std::mem::replace(state, Err(error.clone())) else { return };
         let (marker, deadline) = (MARKER | peer as u64, Instant::now() + FLUSH_WAIT);
@@ -189,8 +176,31 @@ impl VerbsLink {
 }
 
 impl Link for VerbsLink {
-    fn capacity(&self) -> usize {
-        FRAGMENT
+    fn abilities(&self) -> Abilities {
+        let (at_once, rate) = (LONGEST_COPIED, self.choice.port.rate.max(1.0) * 1e9 / 8.0);
+        Abilities { whole: FRAGMENT, at_once, longest: at_once, takes_runs: false, moves_memory: true, rate }
+    }
+
+    fn hear(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Notice { from, notice, .. } if notice.subject() != Some(Subject::Trial) => {
+                self.connect(from, &notice)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn arm(&self, watch: Watch) -> bool {
+        self.queues.arm().is_some_and(|channel| watch(channel, false))
+    }
+
+    fn remote(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
+    }
+
+    /// Packets here are short, so they do not count.
+    fn backlog(&mut self, peer: usize) -> Option<usize> {
+        self.connection(peer).is_ok_and(|connection| connection.ready == [true; 2]).then_some(0)
     }
 
     #[inline(always)]
@@ -210,17 +220,17 @@ impl Link for VerbsLink {
         Ok(any)
     }
 
-    fn is_delivered(&mut self, gone: &dyn Fn(usize) -> bool) -> bool {
-        let mut delivered = true;
+    fn undelivered(&mut self, gone: &dyn Fn(usize) -> bool) -> usize {
+        let mut requests = 0;
         for peer in self.connections.known().to_vec() {
             let Some(Ok(connection)) = self.connections.get(peer).filter(|_| !gone(peer)) else { continue };
-            delivered &= connection.unsignalled == 0 && connection.signalled.is_empty();
+            requests += connection.unsignalled + connection.signalled.len();
             if connection.unsignalled > 0 {
                 // Only a later signalled request shows that unsignalled ones have arrived.
                 let _ = self.send(peer, &Header::default(), 0, &mut |_| (), true);
             }
         }
-        delivered
+        requests
     }
 }
 

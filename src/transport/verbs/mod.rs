@@ -13,26 +13,20 @@ mod link;
 mod meter;
 #[cfg(test)]
 pub(crate) mod mock;
-mod pool;
 mod port;
 mod posting;
-mod rails;
-mod staging;
 #[allow(warnings, clippy::all, clippy::restriction)]
 mod sys;
 mod trial;
 
+pub(crate) use self::budget::most_links;
 pub(crate) use self::channel::{Channel, Datagram};
-pub(crate) use self::connection::Hold;
 pub use self::device::{Device, Gid, Port, devices};
 pub(crate) use self::hca::Hca;
 pub(crate) use self::library::open_all;
-pub(crate) use self::link::{LONGEST_SLOT, VerbsLink};
+pub(crate) use self::link::VerbsLink;
 #[cfg(feature = "cli")]
 pub(crate) use self::meter::locked_for;
-use self::pool::{Pool, Slot};
 pub(crate) use self::port::Choice;
-pub(crate) use self::posting::{Chain, Room, WorkRequest};
-pub(crate) use self::rails::{Links, Rails};
-pub(crate) use self::staging::Staged;
 pub(crate) use self::trial::Trial;
+use super::{Pool, Slot};

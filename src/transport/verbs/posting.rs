@@ -4,42 +4,19 @@
 //! and the number of bytes that follow as its immediate. The others have 0.
 
 use std::io;
-use std::ops::Range;
 
+use super::VerbsLink;
 use super::budget::{FRAGMENT, OUTGOING_BLOCKS, WIDE};
-use super::connection::Hold;
 use super::sys::*;
-use super::{Staged, VerbsLink};
 use crate::error::{Error, Result};
-use crate::sge::{Sge, VERBS_EAGER};
-use crate::transport::{Fill, HEADER, Header};
+use crate::sge::{LONGEST_COPIED, Sge};
+use crate::transport::{Chain, Fill, HEADER, Header, Hold, RemoteMemory, Room, Staged, Staging};
 
 /// A peer that is not receiving can hold up only about this much of the outgoing pool. It is
 /// enough for a second slot to be packed while the first is on the wire.
 const BLOCKS_PER_PEER: usize = OUTGOING_BLOCKS * 3 / 8;
 /// A packet starts this far into its slot, so that its payload starts on a cache line.
 const PACKET_AT: usize = 64 - HEADER;
-
-/// One read or write: a remote range, and which entries of a list it scatters to or gathers from.
-pub(crate) struct WorkRequest {
-    pub address: u64,
-    pub key: u32,
-    pub entries: Range<usize>,
-}
-
-/// Reads or writes that take one doorbell.
-#[derive(Default)]
-pub(crate) struct Chain {
-    pub requests: Vec<WorkRequest>,
-    pub list: Vec<Sge>,
-}
-
-/// What may be posted to a peer now.
-pub(crate) struct Room {
-    pub requests: usize,
-    pub max_sge: usize,
-    pub max_message: usize,
-}
 
 /// Room to build work requests in. Its pointers are used only while they are posted.
 pub(super) struct Scratch {
@@ -61,8 +38,25 @@ fn work_request(peer: usize, opcode: ibv_wr_opcode, list: *mut Sge, entries: usi
     ibv_send_wr { wr_id: peer as u64, sg_list: list.cast(), num_sge: entries as i32, opcode, ..Default::default() }
 }
 
-impl VerbsLink {
-    pub fn room(&mut self, peer: usize, reading: bool) -> Result<Room> {
+impl RemoteMemory for VerbsLink {
+    fn can_read(&self) -> bool {
+        let device = self.choice.hca.device();
+        device.max_reads > 0 && device.max_sge_rd > 0
+    }
+
+    fn offered(&mut self) -> &mut Staging {
+        &mut self.offered
+    }
+
+    fn outgoing(&mut self) -> &mut Staging {
+        &mut self.outgoing
+    }
+
+    fn sever(&mut self, peer: usize, error: Error) {
+        self.drain(peer, error);
+    }
+
+    fn room(&mut self, peer: usize, reading: bool) -> Result<Room> {
         let max_sge = if reading { self.choice.hca.device().max_sge_rd } else { usize::MAX };
         let may_signal = self.signals_left > 0;
         let connection = self.connection(peer)?;
@@ -71,18 +65,12 @@ impl VerbsLink {
         Ok(Room { requests, max_sge: max_sge.min(connection.entries), max_message: connection.max_message })
     }
 
-    /// A slot of the outgoing pool, unless the peer has its share already.
-    pub fn slot_for(&mut self, peer: usize, len: usize) -> Option<Staged> {
+    fn slot_for(&mut self, peer: usize, len: usize) -> Option<Staged> {
         self.connections.get(peer)?.as_ref().ok().filter(|connection| connection.blocks < BLOCKS_PER_PEER)?;
         self.outgoing.take(len)
     }
 
-    /// Posts reads or writes within the [`room`](Self::room). The peer is told a write's `mark` once the chain has landed.
-    ///
-    /// # Safety
-    /// The memory in the chain's list lies in the slot that is held. Or it stays valid and registered
-    /// until the token is reported, or the peer is reported broken, or it is severed.
-    pub unsafe fn post(
+    unsafe fn post(
         &mut self,
         peer: usize,
         reading: bool,
@@ -105,7 +93,9 @@ impl VerbsLink {
         // SAFETY: the caller vouches for the memory.
         unsafe { self.post_scratch(peer, chain.list.len(), hold) }
     }
+}
 
+impl VerbsLink {
     /// # Safety
     /// The requests in the scratch are valid to post, and `hold` keeps their memory so.
     unsafe fn post_scratch(&mut self, peer: usize, entries: usize, hold: Hold) -> Result<()> {
@@ -155,9 +145,9 @@ impl VerbsLink {
         packet[..HEADER].copy_from_slice(bytemuck::bytes_of(header));
         fill(&mut packet[HEADER..]);
         let (first, rest) = packet.split_at_mut(HEADER + len.min(FRAGMENT));
-        let (mut follows, mut list) = (rest.len() as u32, [Sge::default(); VERBS_EAGER / FRAGMENT]);
+        let (mut follows, mut list) = (rest.len() as u32, [Sge::default(); LONGEST_COPIED / FRAGMENT]);
         let opcode = if follows > 0 { IBV_WR_SEND_WITH_IMM } else { IBV_WR_SEND };
-        assert!(len <= VERBS_EAGER);
+        assert!(len <= LONGEST_COPIED);
         self.scratch.requests.clear();
         for (fragment, entry) in std::iter::once(first).chain(rest.chunks_mut(FRAGMENT)).zip(&mut list) {
             *entry = Sge::under(self.outgoing.local_key)(fragment.as_mut_ptr(), fragment.len());

@@ -10,13 +10,14 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use super::budget::NARROW;
-use super::connection::{Address, Connection, Hold};
+use super::connection::{Address, Connection};
 use super::hca::{Keys, Queues, failure};
 use super::sys::*;
 use super::{Choice, Pool, Slot, library};
 use crate::error::Result;
 use crate::memory::{Access, Registrar};
 use crate::settings::Settings;
+use crate::transport::Hold;
 use crate::transport::control::{Control, Notice, Subject};
 
 /// A port that reaches nothing shows as such after seven tries of 0.27 s.

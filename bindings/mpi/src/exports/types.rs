@@ -10,7 +10,7 @@ use crate::{loaded, sections, types};
 
 export!("", Type_free(handle: Pointer), on_host => {
     sections::forget(handle);
-    types::while_freeing(on_host)
+    types::while_freeing(if handle.is_null() { 0 } else { crate::host::handle_at(handle, 0) }, on_host)
 });
 
 /// `MPI_Type_commit`, from host.c, with the address that it returns to.

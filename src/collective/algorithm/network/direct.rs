@@ -15,7 +15,7 @@ pub fn cost(case: &Case) -> f64 {
 
 pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
     let (place, size) = (work.place, work.size());
-    if work.place != work.root && matches!(work.task, Task::Gatherv | Task::Scatterv) {
+    if work.place != work.root && matches!(work.task, Duty::Gatherv | Duty::Scatterv) {
         let (to, from) = (work.root, work.root);
         let step = work.outgoing(to).map_or(Step::Receive { from, data: work.output }, |data| Step::Send { to, data });
         return runner.round([step]).await;

@@ -13,13 +13,13 @@ pub fn cost(case: &Case) -> f64 {
     let halves = |len: usize| (1..=size.ilog2()).map(|round| net.there_and_back(len >> round)).sum::<f64>();
     let uneven = if size.is_power_of_two() { 0.0 } else { 1.0 };
     match case.work.task {
-        Task::Reduce => case.by_segment(|len| halves(len) + uneven * net.fold(len)),
+        Duty::Reduce => case.by_segment(|len| halves(len) + uneven * net.fold(len)),
         _ => halves(case.len()) + uneven * net.there_and_back(case.len()),
     }
 }
 
 pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
-    if work.task == Task::Allreduce {
+    if work.task == Duty::Allreduce {
         return allreduce(runner, work.input, work.output, work.call.unit).await;
     }
     for range in work.segments(work.input.len).iter() {

@@ -17,7 +17,7 @@ pub mod tree;
 
 use crate::collective::medium::{Network, Runner};
 use crate::collective::schedule::{Data, Step, share_start};
-use crate::collective::work::{Case, NEVER, Task, Work};
+use crate::collective::work::{Case, Duty, NEVER, Work};
 use crate::error::Result;
 
 /// A team's ranks, counted from a root.

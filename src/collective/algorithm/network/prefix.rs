@@ -11,7 +11,7 @@ pub fn cost(case: &Case) -> f64 {
 pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
     for range in work.segments(work.input.len).iter() {
         let (input, output) = (work.input.slice(range.clone()), work.output.slice(range));
-        scan(runner, input, output, work.task == Task::Exscan).await?;
+        scan(runner, input, output, work.task == Duty::Exscan).await?;
     }
     Ok(())
 }

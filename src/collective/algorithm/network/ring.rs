@@ -12,19 +12,19 @@ const FAVOUR: f64 = 0.95;
 pub fn cost(case: &Case) -> f64 {
     let (net, share) = (case.net, case.len() / case.size());
     let step = match case.work.task {
-        Task::Allgather => net.send(share),
+        Duty::Allgather => net.send(share),
         _ if !case.allows_any_order => return NEVER,
-        Task::ReduceShares => net.fold(share),
+        Duty::ReduceShares => net.fold(share),
         _ => net.there_and_back(share),
     };
     FAVOUR * (case.size() - 1) as f64 * step
 }
 
 pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
-    if work.task != Task::Allgather {
+    if work.task != Duty::Allgather {
         reduce_scatter(runner, work.input, work.output, |block| work.start(block)).await?;
     }
-    if work.task != Task::ReduceShares {
+    if work.task != Duty::ReduceShares {
         allgather(runner, work.output, |block| work.start(block)).await?;
     }
     Ok(())

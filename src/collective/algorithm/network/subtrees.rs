@@ -23,22 +23,22 @@ pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Resu
         let (peer, is_parent) = (head(other, width), head(place, 2 * width) == place);
         let first = if is_parent { other } else { other ^ width };
         let data = whole.slice(work.start(first)..work.start(size.min(first + width)));
-        Some(if is_parent == (work.task == Task::Gather) {
+        Some(if is_parent == (work.task == Duty::Gather) {
             Step::Receive { from: peer, data }
         } else {
             Step::Send { to: peer, data }
         })
     };
-    if work.task == Task::Gather {
+    if work.task == Duty::Gather {
         runner.post(Step::Copy { to: own, from: work.input });
     }
     let levels = size.next_power_of_two().ilog2();
     for level in 0..levels {
-        if let Some(step) = step(1 << if work.task == Task::Gather { level } else { levels - 1 - level }) {
+        if let Some(step) = step(1 << if work.task == Duty::Gather { level } else { levels - 1 - level }) {
             runner.round([step]).await?;
         }
     }
-    if work.task == Task::Scatter {
+    if work.task == Duty::Scatter {
         runner.post(Step::Copy { to: work.output, from: own });
     }
     Ok(())

@@ -13,7 +13,7 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, .. }, blocks, first) = (work, work.blocks(), board.first_round());
     let (own, chunks) = (work.block_of(place), work.chunks(work.longest_block()));
     let (reads, is_read) =
-        (work.task == Task::Allgather || place == work.root, work.task == Task::Allgather || place != work.root);
+        (work.task == Duty::Allgather || place == work.root, work.task == Duty::Allgather || place != work.root);
     let count = chunks.count();
     for step in 0..=count {
         if let Some(own) = own.filter(|_| step < count) {

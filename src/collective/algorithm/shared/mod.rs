@@ -17,7 +17,7 @@ use std::ops::Range;
 
 use crate::collective::medium::{Piece, Shared};
 use crate::collective::schedule::{Data, Pieces};
-use crate::collective::work::{Case, NEVER, Task, Work};
+use crate::collective::work::{Case, Duty, NEVER, Work};
 use crate::error::Result;
 
 /// How far a member has got with an algorithm whose first round is a plain function.

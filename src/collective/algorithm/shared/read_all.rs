@@ -12,9 +12,9 @@ pub fn cost(case: &Case) -> f64 {
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, root, .. }, size, first) = (work, work.size(), board.first_round());
     let (posts, operands) = match work.task {
-        Task::Allreduce => (true, size),
-        Task::Reduce => (place != root, if place == root { size } else { 0 }),
-        task => (place + 1 < size, place + usize::from(task == Task::Scan)),
+        Duty::Allreduce => (true, size),
+        Duty::Reduce => (place != root, if place == root { size } else { 0 }),
+        task => (place + 1 < size, place + usize::from(task == Duty::Scan)),
     };
     // In place, a lent chunk would be overwritten while others read it.
     let (chunks, may_lend) = (work.chunks(input.len), operands == 0 || input != output);

@@ -24,8 +24,8 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
             board.post_fold(round, input.len, operands.clone(), Some(input))?;
         }
         match work.task {
-            Task::Exscan if place == 0 => {}
-            Task::Exscan => board.take(output, place - 1)?,
+            Duty::Exscan if place == 0 => {}
+            Duty::Exscan => board.take(output, place - 1)?,
             _ if is_last => board.fold(output, operands.clone(), Some(input))?,
             _ => board.fetch(place, round).await.and_then(|_| board.take(output, place))?,
         }

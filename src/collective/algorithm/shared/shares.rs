@@ -8,15 +8,15 @@ use crate::collective::work::even_block;
 
 #[inline]
 pub fn cost(case: &Case) -> f64 {
-    let wanted = if case.work.task == Task::ReduceScatter { case.work.longest_block() } else { case.len() };
+    let wanted = if case.work.task == Duty::ReduceScatter { case.work.longest_block() } else { case.len() };
     round_cost(case) + (case.len() + wanted) as f64 * (1.0 - 1.0 / case.size() as f64)
 }
 
 pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (&Work { input, output, place, call, .. }, size, first) = (work, work.size(), board.first_round());
     let wanted = match work.task {
-        Task::ReduceScatter => work.block_at(place),
-        task => (task == Task::Allreduce || place == work.root).then_some(0..input.len),
+        Duty::ReduceScatter => work.block_at(place),
+        task => (task == Duty::Allreduce || place == work.root).then_some(0..input.len),
     };
     let (terms, is_long) = (call.terms, call.input.data.len.max(input.len) >= call.terms.longest_post());
     let least = if is_long { terms.least_share() } else { 0 };

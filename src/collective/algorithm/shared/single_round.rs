@@ -9,9 +9,9 @@ use super::*;
 #[inline(always)]
 fn longest_post(work: &Work) -> usize {
     match work.task {
-        Task::Gather | Task::Allgather => work.longest_block(),
-        Task::Scatter => work.start(work.blocks()),
-        Task::Alltoall => work.input.len - work.input.len / work.size(),
+        Duty::Gather | Duty::Allgather => work.longest_block(),
+        Duty::Scatter => work.start(work.blocks()),
+        Duty::Alltoall => work.input.len - work.input.len / work.size(),
         _ => work.input.len,
     }
 }
@@ -21,14 +21,19 @@ pub fn cost(case: &Case) -> f64 {
     let (work, terms) = (case.work, case.work.call.terms);
     let (limit, read) = match work.task {
         // These gain from being cut finer, or from leaving out a block.
-        Task::Bcast | Task::Scatter => (terms.least_share(), 0),
-        Task::ReduceScatter => (terms.least_share(), work.longest_block()),
-        Task::Alltoall => (terms.slot, 0),
+        Duty::Bcast | Duty::Scatter => (terms.least_share(), 0),
+        Duty::ReduceScatter => (terms.least_share(), work.longest_block()),
+        Duty::Alltoall => (terms.slot, 0),
         // A whole slot may be worth lending.
-        Task::Gather | Task::Allgather => (terms.slot - 1, 0),
+        Duty::Gather | Duty::Allgather => (terms.slot - 1, 0),
         _ => (terms.slot - 1, case.len()),
     };
-    if longest_post(work) <= limit { ((case.size() - 1) * read) as f64 } else { NEVER }
+    match (case.size() - 1) * read {
+        _ if longest_post(work) > limit => NEVER,
+        // No algorithm does better than a few cache lines, and a cost of 0 ends the search.
+        0..=256 => 0.0,
+        read => read as f64,
+    }
 }
 
 /// The length of this member's post if it makes one, and the places whose posts it reads, which may include its own.
@@ -37,18 +42,18 @@ fn roles(work: &Work) -> (Option<usize>, Range<usize>) {
     let (&Work { place, root, .. }, size) = (work, work.size());
     let (has_block, wants_all) = (work.block_of(place).is_some(), |wants| 0..if wants { size } else { 0 });
     let (posts, sources) = match work.task {
-        Task::Bcast => (place == root, root..root + 1),
-        Task::Scatter => (place == root, root..root + usize::from(has_block)),
-        Task::Reduce => (place != root, wants_all(place == root)),
-        Task::Gather => (place != root && has_block, wants_all(place == root)),
-        Task::Allgather => (has_block, 0..size),
-        Task::ReduceScatter => (true, wants_all(has_block)),
-        Task::Scan | Task::Exscan => (place + 1 < size, 0..place + usize::from(work.task == Task::Scan)),
+        Duty::Bcast => (place == root, root..root + 1),
+        Duty::Scatter => (place == root, root..root + usize::from(has_block)),
+        Duty::Reduce => (place != root, wants_all(place == root)),
+        Duty::Gather => (place != root && has_block, wants_all(place == root)),
+        Duty::Allgather => (has_block, 0..size),
+        Duty::ReduceScatter => (true, wants_all(has_block)),
+        Duty::Scan | Duty::Exscan => (place + 1 < size, 0..place + usize::from(work.task == Duty::Scan)),
         _ => (true, 0..size),
     };
     (
         posts.then(|| {
-            if matches!(work.task, Task::Gather | Task::Allgather) { work.input.len } else { longest_post(work) }
+            if matches!(work.task, Duty::Gather | Duty::Allgather) { work.input.len } else { longest_post(work) }
         }),
         sources,
     )
@@ -59,14 +64,14 @@ fn roles(work: &Work) -> (Option<usize>, Range<usize>) {
 pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Result<Option<Progress>> {
     let (&Work { task, input, output, place, root, .. }, round, (post, sources)) =
         (work, board.first_round(), roles(work));
-    let each = if task == Task::Alltoall { input.len / work.size() } else { 0 };
+    let each = if task == Duty::Alltoall { input.len / work.size() } else { 0 };
     let first = if let Progress::Posted(fetched) = progress {
         fetched + 1
     } else {
         if let Some(len) = post {
             if matches!(progress, Progress::Nothing) && !board.claim(round, len)? {
                 return Ok(Some(Progress::Claimed));
-            } else if task == Task::Alltoall {
+            } else if task == Duty::Alltoall {
                 // The post leaves out the member's block to itself.
                 board.post_pieces(
                     round,
@@ -82,11 +87,11 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
             }
         }
         let own = match task {
-            Task::Gather | Task::Allgather if !sources.is_empty() => {
+            Duty::Gather | Duty::Allgather if !sources.is_empty() => {
                 work.block_at(place).map(|own| (output.slice(own), input))
             }
-            Task::Scatter if place == root => work.block_at(place).map(|own| (output, input.slice(own))),
-            Task::Alltoall => {
+            Duty::Scatter if place == root => work.block_at(place).map(|own| (output, input.slice(own))),
+            Duty::Alltoall => {
                 Some((output.slice(0..each).shifted(place * each), input.slice(0..each).shifted(place * each)))
             }
             _ => None,
@@ -96,16 +101,16 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
         }
         sources.start
     };
-    let is_gather = matches!(task, Task::Gather | Task::Allgather);
+    let is_gather = matches!(task, Duty::Gather | Duty::Allgather);
     let is_source = |member: usize| member != place && !(is_gather && work.block_of(member).is_none());
     for member in first..sources.end {
         if is_source(member) && !board.look(member, round) {
             return Ok(Some(Progress::Posted(member)));
         }
     }
-    if !matches!(task, Task::Bcast | Task::Scatter | Task::Gather | Task::Allgather | Task::Alltoall) {
+    if !matches!(task, Duty::Bcast | Duty::Scatter | Duty::Gather | Duty::Allgather | Duty::Alltoall) {
         if !sources.is_empty() {
-            let own = if task == Task::ReduceScatter { work.block_at(place).unwrap_or(0..0) } else { 0..input.len };
+            let own = if task == Duty::ReduceScatter { work.block_at(place).unwrap_or(0..0) } else { 0..input.len };
             let reads_own_post =
                 post.is_some() && sources.contains(&place) && board.is_scattered(input) && board.look(place, round);
             if own.start > 0 {
@@ -116,9 +121,9 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
     } else {
         for member in sources.filter(|&member| is_source(member)) {
             let (to, skipped) = match task {
-                Task::Bcast => (output, 0),
-                Task::Scatter => (output, work.block_at(place).map_or(0, |own| own.start)),
-                Task::Alltoall => {
+                Duty::Bcast => (output, 0),
+                Duty::Scatter => (output, work.block_at(place).map_or(0, |own| own.start)),
+                Duty::Alltoall => {
                     (output.slice(0..each).shifted(member * each), (place - usize::from(place > member)) * each)
                 }
                 _ => (output.slice(work.block_at(member).unwrap_or(0..0)), 0),

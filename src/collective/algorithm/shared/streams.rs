@@ -24,7 +24,7 @@ struct Form {
 impl Form {
     #[inline(always)]
     fn of(work: &Work) -> Self {
-        let entries = if work.task == Task::Gatherv { 1 } else { work.size() - 1 };
+        let entries = if work.task == Duty::Gatherv { 1 } else { work.size() - 1 };
         Self { entries, opening: work.call.terms.slot.max((entries * ENTRY).next_multiple_of(64)) }
     }
 
@@ -37,7 +37,7 @@ impl Form {
 
 #[inline(always)]
 fn sends(work: &Work, member: usize) -> bool {
-    if work.task == Task::Gatherv { member != work.root } else { work.task != Task::Scatterv || member == work.root }
+    if work.task == Duty::Gatherv { member != work.root } else { work.task != Duty::Scatterv || member == work.root }
 }
 
 /// This member's part for itself, as its room and its data, and where its parts for the others lie in its stream.
@@ -117,7 +117,7 @@ pub fn attempt(board: &mut impl Shared, work: &Work, progress: Progress) -> Resu
         longest = longest.max(form.head(len) + len);
         if let Some(room) = work.incoming(member) {
             let ahead = if place > member { place - member } else { place + work.size() - member };
-            let nth = if work.task == Task::Gatherv { 0 } else { ahead - 1 };
+            let nth = if work.task == Duty::Gatherv { 0 } else { ahead - 1 };
             let start = if nth == 0 { 0 } else { board.words(member, (nth - 1) * ENTRY)?[0] };
             let [end, fingerprint] = board.words(member, nth * ENTRY)?;
             check_part(work.call, member, [end - start, fingerprint], room)?;

@@ -2,9 +2,11 @@
 
 use super::super::VerbsLink;
 use super::super::budget::{NARROW, WIDE};
-use super::super::connection::{Connection, Hold};
+use super::super::connection::Connection;
 use super::*;
 use crate::memory::{Access, Registrar};
+use crate::transport::Hold;
+use crate::transport::control::Event;
 use crate::transport::control::{Notice, Subject};
 use crate::transport::{Arrival, Header, Link};
 
@@ -66,8 +68,9 @@ fn linked<T>(fabric: &Fabric, peers: usize, meanwhile: impl Fn(&VerbsLink) -> T)
     for peer in 0..peers {
         let addresses = [links[1].connection(peer)?.address, links[0].connection(peer)?.address];
         for (link, address) in links.iter_mut().zip(addresses) {
-            link.hear(peer, &Notice::new(Subject::QueuePair, 0, address))?;
-            link.hear(peer, &Notice::new(Subject::Ready, 0, ()))?;
+            for notice in [Notice::new(Subject::QueuePair, 0, address), Notice::new(Subject::Ready, 0, ())] {
+                link.hear(Event::Notice { from: peer, notice, descriptor: None })?;
+            }
         }
     }
     Ok(links)

@@ -16,10 +16,10 @@ use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost
 const HEIRS: usize = 32;
 
 #[derive(Default)]
-pub(crate) struct Handouts(Mutex<State>);
+pub(crate) struct DescriptorExchange(Mutex<Held>);
 
 #[derive(Default)]
-struct State {
+struct Held {
     /// By context and sender. After a shrink, one may be from a rank that had other members in mind, and has died.
     segments: HashMap<(u64, usize), Result<OwnedFd>>,
     heaps: HashMap<usize, Result<Arc<OwnedFd>>>,
@@ -50,8 +50,8 @@ pub(super) fn hand_down(
     heirs(ranks, rank).iter().try_for_each(|&heir| descriptors::duplicate(descriptor).map(|copy| pass(heir, copy)))
 }
 
-impl Handouts {
-    /// Runs on the control thread, and gives back an event that is no handout.
+impl DescriptorExchange {
+    /// Runs on the control thread, and gives back an event that is not one of these.
     pub(super) fn hear(&self, event: Event, health: &Health) -> Option<Event> {
         let Event::Notice { from, notice, descriptor } = event else { return Some(event) };
         let state = &mut *self.0.lock();
@@ -80,11 +80,12 @@ impl Handouts {
 impl Group {
     /// Collective among `neighbours`, the ranks of this node: the first makes a segment, and all map it.
     pub async fn share(&self, neighbours: &[usize], len: usize) -> Result<Segment> {
-        let context = self.standing.context;
+        let context = self.comm_state.context;
         let (segment, descriptor) = match giver(neighbours, self.rank).map(|rank| self.job_rank(rank)) {
             None => Segment::create(len)?,
             Some(giver) => {
-                let look = || self.engine.handouts.take(context, giver).map_or(Wait::For(giver), Wait::Ready);
+                let look =
+                    || self.engine.descriptor_exchange.take(context, giver).map_or(Wait::For(giver), Wait::Ready);
                 let descriptor = self.until(Waiting::Collective, look).await??;
                 (Segment::open(&descriptor)?, descriptor)
             }
@@ -95,7 +96,7 @@ impl Group {
 
     /// Gives this process's heap to a rank of the job, once.
     pub fn lend_heap(&self, job_rank: usize) -> Result<()> {
-        let (engine, state) = (&self.engine, &mut *self.engine.handouts.0.lock());
+        let (engine, state) = (&self.engine, &mut *self.engine.descriptor_exchange.0.lock());
         if !state.lent_to.contains(&job_rank) {
             engine.control.pass(job_rank, Notice::new(Subject::Heap, 0, ()), heap::descriptor()?);
             state.lent_to.insert(job_rank);
@@ -105,15 +106,23 @@ impl Group {
 
     /// The heap of a rank of the job, which that rank has lent or is about to.
     pub async fn heap_of(&self, job_rank: usize) -> Result<Arc<OwnedFd>> {
-        let look =
-            || self.engine.handouts.0.lock().heaps.get(&job_rank).cloned().map_or(Wait::For(job_rank), Wait::Ready);
+        let look = || {
+            self.engine
+                .descriptor_exchange
+                .0
+                .lock()
+                .heaps
+                .get(&job_rank)
+                .cloned()
+                .map_or(Wait::For(job_rank), Wait::Ready)
+        };
         self.until(Waiting::Collective, look).await?
     }
 
     /// That heap, mapped at least as far as `len`.
     pub async fn mapped_heap_of(&self, job_rank: usize, len: usize) -> Result<Arc<Mapping>> {
         let descriptor = self.heap_of(job_rank).await?;
-        let mapped = &mut self.engine.handouts.0.lock().mapped;
+        let mapped = &mut self.engine.descriptor_exchange.0.lock().mapped;
         if mapped.get(&job_rank).is_none_or(|mapping| mapping.segment.len() < len) {
             // SAFETY: only what is on loan is read.
             mapped.insert(job_rank, Arc::new(unsafe { Mapping::new(Segment::open(&descriptor)?) }));

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::transport::shm::{Interest, Waker};
 
 #[derive(Clone, Copy)]
-pub(super) enum State {
+pub(super) enum Activity {
     /// It has been woken, and has yet to run.
     Roused,
     Working,
@@ -25,7 +25,7 @@ pub(super) enum State {
     Parked,
 }
 
-pub(super) struct Summons {
+pub(super) struct ProgressWaker {
     rank: usize,
     waker: Arc<Waker>,
     thread: OnceLock<std::thread::Thread>,
@@ -41,17 +41,17 @@ pub(super) struct Summons {
 }
 
 /// While it lives, the thread's id is good.
-pub(super) struct OnDuty<'a>(&'a Summons);
+pub(super) struct OnDuty<'a>(&'a ProgressWaker);
 
 impl Drop for OnDuty<'_> {
     fn drop(&mut self) {
         *self.0.class.lock() = None;
-        self.0.state.store(State::Roused as u8, Relaxed);
+        self.0.state.store(Activity::Roused as u8, Relaxed);
     }
 }
 
 /// For any thread.
-impl Summons {
+impl ProgressWaker {
     pub fn new(rank: usize, waker: Arc<Waker>) -> Self {
         let (thread, state, is_called, callers, class, has_provider) = Default::default();
         Self { rank, waker, thread, state, is_called, callers, class, has_provider }
@@ -68,8 +68,8 @@ impl Summons {
     #[inline]
     pub fn rouse(&self, is_urgent: bool) {
         fence(SeqCst);
-        let (state, least) = (self.state.load(Relaxed), if is_urgent { State::Napping } else { State::Asleep });
-        if state >= least as u8 && self.state.compare_exchange(state, State::Roused as u8, SeqCst, Relaxed).is_ok() {
+        let (state, least) = (self.state.load(Relaxed), if is_urgent { Activity::Napping } else { Activity::Asleep });
+        if state >= least as u8 && self.state.compare_exchange(state, Activity::Roused as u8, SeqCst, Relaxed).is_ok() {
             self.wake();
         }
     }
@@ -87,7 +87,7 @@ impl Summons {
     /// Whether it may be holding what a caller needs, and perhaps waiting for that caller's core.
     #[inline]
     pub fn is_working(&self) -> bool {
-        self.state.load(Relaxed) == State::Working as u8
+        self.state.load(Relaxed) == Activity::Working as u8
     }
 
     pub fn count_caller(&self, arrives: bool) {
@@ -107,7 +107,7 @@ impl Summons {
 }
 
 /// For the progress thread.
-impl Summons {
+impl ProgressWaker {
     pub fn report(&self) -> OnDuty<'_> {
         self.thread.get_or_init(std::thread::current);
         // SAFETY: it takes no pointer.
@@ -122,7 +122,7 @@ impl Summons {
 
     /// Returns whether it has been roused.
     pub fn resume(&self) -> bool {
-        !self.is_working() && self.state.swap(State::Working as u8, SeqCst) == State::Roused as u8
+        !self.is_working() && self.state.swap(Activity::Working as u8, SeqCst) == Activity::Roused as u8
     }
 
     pub fn has_callers(&self) -> bool {
@@ -136,7 +136,7 @@ impl Summons {
     }
 
     /// `pause` has to look for calls once more before it waits.
-    pub fn rest<T>(&self, state: State, is_batch: bool, pause: impl FnOnce() -> T) {
+    pub fn rest<T>(&self, state: Activity, is_batch: bool, pause: impl FnOnce() -> T) {
         self.set_batch(is_batch);
         self.state.store(state as u8, SeqCst);
         if !self.is_called.load(SeqCst) {
@@ -148,6 +148,6 @@ impl Summons {
     pub fn sleep(&self, needs_posts: bool, last_look: impl FnOnce() -> Option<Duration>) {
         let own = Interest::rank(self.rank);
         let armed = self.waker.arm(if needs_posts { own.and_node() } else { own });
-        self.rest(State::Asleep, false, || last_look().map(|limit| self.waker.sleep(armed, limit)));
+        self.rest(Activity::Asleep, false, || last_look().map(|limit| self.waker.sleep(armed, limit)));
     }
 }

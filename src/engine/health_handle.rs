@@ -2,25 +2,25 @@
 
 use std::sync::Arc;
 
-use super::{Group, Health, Standing};
+use super::{CommState, Group, Health};
 use crate::error::Error;
 
-pub(crate) struct Witness {
+pub(crate) struct HealthHandle {
     rank: usize,
     members: Arc<[u32]>,
     health: Arc<Health>,
-    standing: Arc<Standing>,
+    comm_state: Arc<CommState>,
 }
 
 impl Group {
-    pub fn witness(&self) -> Witness {
-        let (health, standing) = (self.engine.health.clone(), self.standing.clone());
-        Witness { rank: self.engine.rank, members: self.members.clone(), health, standing }
+    pub fn health_handle(&self) -> HealthHandle {
+        let (health, comm_state) = (self.engine.health.clone(), self.comm_state.clone());
+        HealthHandle { rank: self.engine.rank, members: self.members.clone(), health, comm_state }
     }
 }
 
 /// Ranks are those of the job.
-impl Witness {
+impl HealthHandle {
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -31,7 +31,7 @@ impl Witness {
 
     /// It is known also after this rank has dropped the communicator.
     pub fn has_failed(&self) -> bool {
-        self.health.has_failed(self.standing.context, &self.members)
+        self.health.has_failed(self.comm_state.context, &self.members)
     }
 
     pub fn is_gone(&self, rank: usize) -> bool {
@@ -39,7 +39,7 @@ impl Witness {
     }
 
     pub fn fail(&self, error: Error) {
-        self.health.fail(&self.standing, error);
+        self.health.fail(&self.comm_state, error);
     }
 
     /// Wakes the progress threads at both ends of a packet to a rank.

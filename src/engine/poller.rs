@@ -9,14 +9,14 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::summons::Summons;
+use super::progress_waker::ProgressWaker;
 use crate::p2p::Endpoint;
 
 const STOP: u64 = 1;
 
 /// Its thread starts when it is first needed.
-pub(super) struct Lookout {
-    summons: Arc<Summons>,
+pub(super) struct Poller {
+    progress_waker: Arc<ProgressWaker>,
     running: Option<Running>,
 }
 
@@ -26,14 +26,14 @@ struct Running {
     thread: Option<JoinHandle<()>>,
 }
 
-impl Lookout {
-    pub fn new(summons: Arc<Summons>) -> Self {
-        Self { summons, running: None }
+impl Poller {
+    pub fn new(progress_waker: Arc<ProgressWaker>) -> Self {
+        Self { progress_waker, running: None }
     }
 
     /// Watches for the next event on the network. Returns whether none can be missed.
     pub fn arm(&mut self, endpoint: &mut Endpoint) -> bool {
-        self.running = self.running.take().or_else(|| Running::start(self.summons.clone()).ok());
+        self.running = self.running.take().or_else(|| Running::start(self.progress_waker.clone()).ok());
         let Some(Running { watched, .. }) = &self.running else { return false };
         endpoint.arm(&mut |descriptor, wants_room| {
             let room = if wants_room { EpollFlags::EPOLLOUT } else { EpollFlags::empty() };
@@ -44,7 +44,7 @@ impl Lookout {
 }
 
 impl Running {
-    fn start(summons: Arc<Summons>) -> std::io::Result<Self> {
+    fn start(progress_waker: Arc<ProgressWaker>) -> std::io::Result<Self> {
         let (watched, stop) =
             (Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?), EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         watched.add(&stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
@@ -53,10 +53,10 @@ impl Running {
             while let Ok(_) | Err(Errno::EINTR) = shared.wait(&mut events, EpollTimeout::NONE)
                 && events[0].data() != STOP
             {
-                summons.wake_from_sleep();
+                progress_waker.wake_from_sleep();
             }
         };
-        Ok(Self { watched, stop, thread: Some(std::thread::Builder::new().name("zcoll-lookout".into()).spawn(watch)?) })
+        Ok(Self { watched, stop, thread: Some(std::thread::Builder::new().name("zcoll-poller".into()).spawn(watch)?) })
     }
 }
 

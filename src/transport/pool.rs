@@ -1,4 +1,4 @@
-//! A fixed number of registered slots. All staging on verbs lies in such pools, which bounds it.
+//! A fixed number of registered slots. All staging for a device lies in such pools, which bounds it.
 
 use std::sync::Arc;
 

@@ -1,18 +1,18 @@
-//! Which port carries the traffic between two ranks.
+//! Which links reach which peers.
 //!
-//! A rail is the same port of every host: the first of its equally good ones, the second, and so on.
-//! Where all rails are one fabric, a rank uses its own for every peer. Where they are not joined, it
-//! also opens a common rail, for the peers that are not on its own.
+//! A rail is the same port of every host: the first of its equally good ones, the second, and so on. Usually a rank
+//! opens every rail, and has a path on each to every peer. Where each node has a rank for every verbs port, a rank keeps
+//! to its own. If the rails are not joined, it then also opens a common one, for the peers that are not on its own.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::VerbsLink;
-use crate::error::Result;
-use crate::transport::{Arrival, Link};
+/// The most rails, and so the most paths to one peer.
+pub(crate) const MOST_PATHS: usize = 8;
 
 #[derive(Clone)]
 pub(crate) struct Rails {
-    /// The rail of each rank of the job.
+    /// The own rail of each rank of the job.
     pub of: Arc<[u8]>,
     /// This rank's rail, if it has a link there besides the common one.
     pub second: Option<u8>,
@@ -39,37 +39,31 @@ impl Rails {
         nodes.iter().enumerate().map(choose).collect()
     }
 
-    /// Which of this rank's links reaches a peer: 0 or 1.
+    /// Which of the common link and the second reaches a peer: 0 or 1.
     #[inline(always)]
     pub fn link_to(&self, peer: usize) -> usize {
         usize::from(self.second.is_some_and(|own| self.of[peer] == own))
     }
 }
 
-/// A rank's one or two links.
-pub(crate) struct Links {
-    pub first: VerbsLink,
-    pub second: Option<VerbsLink>,
+/// Where a rank's links lead. Those of the network come first, and the node's is last.
+pub(crate) struct Routes {
+    pub nodes: Arc<[u32]>,
+    pub node: u32,
     pub rails: Rails,
+    /// How many links the network has.
+    pub network: usize,
 }
 
-impl Links {
-    #[inline(always)]
-    pub fn to(&mut self, peer: usize) -> &mut VerbsLink {
-        match &mut self.second {
-            Some(second) if self.rails.link_to(peer) == 1 => second,
-            _ => &mut self.first,
-        }
-    }
-
-    /// The last is on this rank's own rail.
-    pub fn all(&mut self) -> impl Iterator<Item = &mut VerbsLink> {
-        std::iter::once(&mut self.first).chain(&mut self.second)
-    }
-
+impl Routes {
+    /// The links of a peer's paths. The first path carries all that has to stay in order, and both ends count them alike.
     #[inline]
-    pub fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {
-        Ok(self.first.poll(report)? | self.second.as_mut().map_or(Ok(false), |second| second.poll(report))?)
+    pub fn links_to(&self, peer: usize) -> Range<usize> {
+        match self.rails.second {
+            _ if self.nodes[peer] == self.node => self.network..self.network + 1,
+            Some(_) => self.rails.link_to(peer)..self.rails.link_to(peer) + 1,
+            None => 0..self.network,
+        }
     }
 }
 

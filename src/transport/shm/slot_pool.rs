@@ -1,6 +1,6 @@
 //! What one rank has in the arena, and lends to its boards: cells, and rings of slots.
 //!
-//! Both are used again once no other rank can read them. If none is free the stock grows, so a board
+//! Both are used again once no other rank can read them. If none is free the pool grows, so a board
 //! never waits for another.
 
 use std::ops::Range;
@@ -13,20 +13,20 @@ use super::Waker;
 use super::arena::{Arena, BUCKETS, GRAIN, bucket_of};
 use super::cells::Cells;
 use super::roster::Roster;
-use super::slots::{FEWEST_SLOTS, Shelf, Slots};
+use super::slots::{FEWEST_SLOTS, FreeList, Slots};
 use crate::error::Result;
 
 /// Further rings are needed only while many boards have posts unread, and are as small as can be.
 const FULL_RINGS: usize = 8;
 
-pub(crate) struct Stock {
+pub(crate) struct SlotPool {
     pub(super) arena: Arena,
     pub(super) waker: Arc<Waker>,
     rank: usize,
     slots: usize,
     is_gone: Box<dyn Fn(usize) -> bool + Send + Sync>,
     cells: Mutex<Unused>,
-    rings: Mutex<Vec<Arc<Shelf>>>,
+    rings: Mutex<Vec<Arc<FreeList>>>,
 }
 
 /// Cells stay in the bucket where they were first listed, so others can search it with no lock.
@@ -36,7 +36,7 @@ struct Unused {
     returned: [Vec<Arc<Roster>>; BUCKETS],
 }
 
-impl Stock {
+impl SlotPool {
     /// A ring has so many `slots`. `is_gone` tells whether a rank has left the job.
     pub fn new(
         arena: Arena,
@@ -80,18 +80,18 @@ impl Stock {
         self.cells.lock().returned[bucket_of(roster.own.key)].push(roster);
     }
 
-    /// A ring for a board, and the shelf to put it back on.
+    /// A ring for a board, and the free list to put it back on.
     #[cold]
-    pub(super) fn ring_for(&self, roster: &Arc<Roster>) -> Result<(Arc<Shelf>, Box<Slots>)> {
+    pub(super) fn ring_for(&self, roster: &Arc<Roster>) -> Result<(Arc<FreeList>, Box<Slots>)> {
         let mut rings = self.rings.lock();
-        for shelf in rings.iter() {
-            match shelf.take() {
-                Some(slots) if Arc::ptr_eq(&slots.tenant, roster) => return Ok((shelf.clone(), slots)),
-                Some(mut slots) if slots.tenant.is_read(slots.until, &self.arena, &self.is_gone) => {
+        for free_list in rings.iter() {
+            match free_list.take() {
+                Some(slots) if Arc::ptr_eq(&slots.owner, roster) => return Ok((free_list.clone(), slots)),
+                Some(mut slots) if slots.owner.is_read(slots.until, &self.arena, &self.is_gone) => {
                     slots.let_to(roster);
-                    return Ok((shelf.clone(), slots));
+                    return Ok((free_list.clone(), slots));
                 }
-                busy => busy.into_iter().for_each(|slots| shelf.put(slots)),
+                busy => busy.into_iter().for_each(|slots| free_list.put(slots)),
             }
         }
         let slots =

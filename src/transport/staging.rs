@@ -38,7 +38,7 @@ impl Staged {
 
 impl Staging {
     /// It has at most 64 blocks.
-    pub(super) fn new(registrar: &Arc<dyn Registrar>, blocks: usize, block_len: usize, access: Access) -> Result<Self> {
+    pub fn new(registrar: &Arc<dyn Registrar>, blocks: usize, block_len: usize, access: Access) -> Result<Self> {
         let (free, blocks) = (u64::MAX >> (64 - blocks), Pool::new(registrar, blocks, block_len, access)?);
         Ok(Self { local_key: blocks.keys().local_key(), remote_key: blocks.keys().remote_key(), blocks, free })
     }

@@ -1,0 +1,115 @@
+//! Which path gets how much of a long message. Time and what the links report come in as arguments.
+//!
+//! What is left of a message is shared out so that all paths would finish together, given their rates and what they
+//! already hold. A path gets its share a piece at a time, and only while it holds little. So one that turns out slower
+//! than was thought keeps a short queue, and the others take the rest.
+
+use std::array::from_fn;
+use std::time::Duration;
+
+use crate::transport::MOST_PATHS;
+
+/// Pieces are multiples of this, which is whole elements of every primitive and whole cache lines.
+const CUT: usize = 3 << 10;
+/// A shorter share is not worth a packet.
+const SHORTEST: f64 = 4096.0;
+/// A piece is what a path carries in this many seconds, within these bytes.
+const PIECE: (f64, f64, f64) = (2e-3, 24e3, 786e3);
+/// The same for what a path may hold. It has to last while the rank is off its core, and for a round trip.
+const HELD: (f64, f64, f64) = (10e-3, 64e3, 8e6);
+/// A path that holds no more than this may just be waiting for a delayed acknowledgement.
+const SLACK: usize = 18 << 10;
+/// A measurement of a rate takes at least these bytes and seconds, and a longer one has more weight.
+const SAMPLE: (f64, f64) = (32e3, 2e-3);
+/// The weight for each second, and the least and the most.
+const WEIGHT: (f64, f64, f64) = (50.0, 0.3, 0.9);
+/// Paths that have slowed by less than this factor against each other count as they did at start-up. Measurements are
+/// that far apart when several ranks share a link.
+const NOISE: f64 = 1.5;
+/// A path keeps its share for this long while it is being connected.
+const GRACE: Duration = Duration::from_millis(250);
+
+/// What is known of one path's load and speed. Rates are bytes a second.
+pub(super) struct Gauge {
+    nominal: f64,
+    rate: f64,
+    /// The bytes that it held at the last look, and has been given since.
+    held: usize,
+    /// The bytes of open offers, which its link does not count.
+    pub offered: usize,
+    looked: Duration,
+    /// The bytes and seconds of the measurement under way.
+    sample: (f64, f64),
+    is_connected: bool,
+    first_wanted: Option<Duration>,
+}
+
+impl Gauge {
+    pub fn new(nominal: f64) -> Self {
+        let (held, offered, looked, sample, is_connected, first_wanted) = Default::default();
+        Self { nominal, rate: nominal, held, offered, looked, sample, is_connected, first_wanted }
+    }
+
+    pub fn give(&mut self, bytes: usize) {
+        self.held += bytes;
+    }
+
+    /// Takes in what the link holds now.
+    pub fn look(&mut self, backlog: Option<usize>, now: Duration) {
+        let held = backlog.unwrap_or(0) + self.offered;
+        let (bytes, seconds) = (self.held.saturating_sub(held) as f64, (now - self.looked).as_secs_f64());
+        // A path that has run dry was busy for only part of the time, so it has shown no more than a least rate.
+        if self.held > SLACK && (held > SLACK || bytes >= self.rate * seconds) {
+            self.sample = (self.sample.0 + bytes, self.sample.1 + seconds);
+        } else if bytes > 0.0 {
+            // Otherwise a path that was slow once would never be given enough to show that it has recovered.
+            (self.sample, self.rate) = ((0.0, 0.0), self.rate.max((self.rate * 1.1).min(self.nominal)));
+        }
+        if self.sample.0 >= SAMPLE.0 && self.sample.1 >= SAMPLE.1 {
+            self.rate +=
+                (self.sample.1 * WEIGHT.0).clamp(WEIGHT.1, WEIGHT.2) * (self.sample.0 / self.sample.1 - self.rate);
+            self.sample = (0.0, 0.0);
+        }
+        (self.held, self.looked, self.is_connected) = (held, now, backlog.is_some());
+        self.first_wanted.get_or_insert(now);
+    }
+}
+
+/// The rates by which a message is shared out. A path that is left out has 0.
+fn rates(gauges: &[Gauge]) -> [f64; MOST_PATHS] {
+    let is_awaited = |it: &Gauge| it.first_wanted.is_some_and(|since| it.looked < since + GRACE);
+    let counted = |path: usize| gauges.get(path).filter(|it| path == 0 || it.is_connected || is_awaited(it));
+    let form = (0..gauges.len()).filter_map(counted).map(|it| it.rate / it.nominal).fold(0.0, f64::max);
+    let steady = |it: &Gauge| if it.rate * NOISE > it.nominal * form { it.nominal * form } else { it.rate };
+    let rates = from_fn(|path| counted(path).map_or(0.0, steady));
+    // A slow path has little to add, and if it is overrated, much to spoil.
+    let best = rates.into_iter().fold(0.0, f64::max);
+    rates.map(|rate| if rate < best / 4.0 { rate / 2.0 } else { rate })
+}
+
+/// The bytes that each path is to be given now, of the `left` of a message. They may add up to a little more.
+/// An eager message is shared out whole, since its sender must not wait for the receiver.
+pub(super) fn pieces(gauges: &[Gauge], left: usize, longest: usize, is_eager: bool) -> [usize; MOST_PATHS] {
+    let (mut rates, held) = (rates(gauges), |path: usize| gauges[path].held as f64);
+    let shares = loop {
+        let used = || (0..gauges.len()).filter(|&path| rates[path] > 0.0);
+        let end = (left as f64 + used().map(held).sum::<f64>()) / rates.iter().sum::<f64>();
+        let shares: [f64; MOST_PATHS] =
+            from_fn(|path| if rates[path] > 0.0 { rates[path] * end - held(path) } else { 0.0 });
+        match used().rev().min_by(|&a, &b| shares[a].total_cmp(&shares[b])) {
+            Some(least) if shares[least] < SHORTEST && used().count() > 1 => rates[least] = 0.0,
+            _ => break shares,
+        }
+    };
+    from_fn(|path| {
+        let within = |(seconds, least, most): (f64, f64, f64)| (rates[path] * seconds).clamp(least, most);
+        let share = match gauges.get(path) {
+            Some(_) if is_eager => shares[path],
+            Some(gauge) if (path == 0 || gauge.is_connected) && held(path) < within(HELD) => {
+                shares[path].min(within(PIECE))
+            }
+            _ => 0.0,
+        };
+        (share.ceil() as usize).next_multiple_of(CUT).min(longest / CUT * CUT)
+    })
+}
