@@ -39,3 +39,12 @@ pub fn job<T: Send>(size: usize, vars: &[(&str, &str)], body: impl Fn(Comm) -> T
         all.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
+
+/// The same with one rail, for a test that counts registrations or needs every connection made from the start.
+pub fn job_on_one_device<T: Send>(size: usize, vars: &[(&str, &str)], body: impl Fn(Comm) -> T + Sync) -> Vec<T> {
+    let device = job(2, &[], |comm| match comm.fabric() {
+        zcoll::Fabric::Verbs { device, port, .. } => format!("{device}:{port}"),
+        other => panic!("the job runs on {other:?}"),
+    });
+    job(size, &[vars, &[("ZCOLL_DEVICE", &device[0])]].concat(), body)
+}

@@ -1,6 +1,6 @@
 //! Collectives on the device, and the path that their bytes take.
 
-use hca_tests::job;
+use hca_tests::{job, job_on_one_device};
 use zcoll::{Buffer, Call, Comm, Counters, Datatype, Error, Op};
 
 const LONG: &str = "vector(64,4096,8192,f64)";
@@ -89,7 +89,7 @@ fn read_only_memory_is_sent_zero_copy() {
 fn an_abandoned_receive_is_not_written_afterwards() {
     let resumed = std::sync::Barrier::new(2);
     // With progress on, the message would have arrived before the receiver gives up.
-    job(2, &[("ZCOLL_PROGRESS", "off")], |mut comm| {
+    job_on_one_device(2, &[("ZCOLL_PROGRESS", "off")], |mut comm| {
         let mut data = vec![comm.rank() as u8 + 1; 1 << 20];
         comm.barrier().unwrap();
         if comm.rank() == 0 {

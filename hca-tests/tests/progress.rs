@@ -7,13 +7,13 @@ use hca_tests::job;
 use zcoll::{Call, Op};
 
 /// How often the threads that watch the completion channels have gone to sleep.
-fn lookout_sleeps() -> usize {
+fn poller_sleeps() -> usize {
     let threads = std::fs::read_dir("/proc/self/task").unwrap();
     let statuses = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("status")).ok());
     let count = |status: String| {
         status.split_once("voluntary_ctxt_switches:")?.1.split_whitespace().next()?.parse::<usize>().ok()
     };
-    statuses.filter(|status| status.contains("zcoll-lookout")).filter_map(count).sum()
+    statuses.filter(|status| status.contains("zcoll-poller")).filter_map(count).sum()
 }
 
 #[test]
@@ -28,10 +28,10 @@ fn a_completion_wakes_a_rank_that_has_started_a_call() {
                 assert!(sum.wait().and(last.wait()).is_ok() && sum.into_buffers() == [vec![2; count]]);
             } else {
                 std::thread::sleep(Duration::from_millis(500));
-                let before = lookout_sleeps();
+                let before = poller_sleeps();
                 comm.allreduce(&mut vec![1u32; count], Op::Sum).unwrap();
                 comm.send(&vec![1u8; 1 << 20], 0, 0).unwrap();
-                let after = lookout_sleeps();
+                let after = poller_sleeps();
                 finished.wait();
                 assert!(after > before);
             }

@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use hca_tests::job;
+use hca_tests::job_on_one_device as job;
 use zcoll::{Call, Comm};
 
 const LEN: usize = 1 << 18;

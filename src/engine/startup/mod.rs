@@ -271,8 +271,8 @@ impl Engine {
             cpu: settings.progress_cpus.as_ref().map(|cpus| cpus[place_on_host % cpus.len()]),
         };
         let threads = (ProgressThread::start(duties)?, thread);
-        let health_handle = health.clone();
-        let is_gone = move |rank| health_handle.is_gone(rank);
+        let known = health.clone();
+        let is_gone = move |rank| known.is_gone(rank);
         let slot_pool = arena.map(|arena| SlotPool::new(arena, waker.clone(), rank, node_slots, is_gone));
         let engine = Self {
             streamed_from: if shape.several_nodes { usize::MAX } else { crate::isa::cache_size(3) / 4 },

@@ -204,13 +204,13 @@ impl Search<'_, '_> {
             Err(child) => child,
         };
         let (pair, problem) = ([parent(child), child], trial.problem.take());
-        let health_handle = self.job.first(pair.contains(&rank) && problem.is_some())?.unwrap_or(child);
+        let reporter = self.job.first(pair.contains(&rank) && problem.is_some())?.unwrap_or(child);
         let why = format!(
             "a trial transfer between ranks {} and {child} failed ({}); compare `zcoll info` on their hosts",
             pair[0],
             problem.as_deref().unwrap_or("no ports join them to all the others")
         );
-        Ok(Err(Lack { rank: health_handle, why }))
+        Ok(Err(Lack { rank: reporter, why }))
     }
 
     /// Waits until this rank has its verdicts and has answered its children's `calls`, or a neighbour has gone.
