@@ -162,7 +162,7 @@ impl<B: Storage<Item: Element>, const N: usize> Request<B, N> {
     /// The call keeps pointing into them, so their items have to be plain data, in which no store can move or
     /// free anything: [`Element`]s or [`Pod`] types. Any others come back from [`into_buffers`](Self::into_buffers).
     ///
-    /// ```compile_fail,E0599
+    /// ```compile_fail,E0277
     /// # use {std::mem::ManuallyDrop, zcoll::Call};
     /// let boxes = vec![Some(ManuallyDrop::new(Box::new([0u8; 9])))];
     /// let mut request = zcoll::Comm::world()?.prepare([boxes], |[boxes]| Ok(Call::bcast(&mut ***boxes[0].as_mut().unwrap(), 0)));
@@ -175,14 +175,15 @@ impl<B: Storage<Item: Element>, const N: usize> Request<B, N> {
     }
 }
 
-impl<B: Storage<Item: Pod>, const N: usize> OfPod<B, N> {
+impl<B: Storage, const N: usize> OfPod<B, N> {
     /// See [`Request::buffers`].
-    pub fn buffers(&mut self) -> Result<[&mut [B::Item]; N]> {
+    pub fn buffers(&mut self) -> Result<[&mut [B::Item]; N]>
+    where
+        B::Item: Pod,
+    {
         self.lend()
     }
-}
 
-impl<B: Storage, const N: usize> OfPod<B, N> {
     /// Only for items that are plain data.
     fn lend(&mut self) -> Result<[&mut [B::Item]; N]> {
         if self.operation.as_ref().is_ok_and(|operation| operation.is_running()) {
