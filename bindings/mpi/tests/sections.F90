@@ -15,11 +15,11 @@ program sections
     row = own(2, :, 1)
     call MPI_Allreduce(row, a(2, :, 1), 4, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, code)
     if (code == MPI_SUCCESS .and. any(a(2, :, 1) /= ranks*row)) error stop 'wrong row'
-
-    ! These are described rightly, and so is a type of the program's own of the doubtful shape.
     a = own
-    call MPI_Allreduce(a(2, :, 1), b(1, :, 2), 4, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, code)
-    if (code /= MPI_SUCCESS .or. any(b(1, :, 2) /= ranks*row)) error stop 'no pair of rows'
+    call MPI_Allreduce(a(2, :, 1), b(1, 2, 1:4), 4, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, code)
+    if (code == MPI_SUCCESS .and. any(b(1, 2, 1:4) /= ranks*row)) error stop 'wrong pair of rows'
+
+    ! This is described rightly, and so is a type of the program's own of the doubtful shape.
     call MPI_Allreduce(MPI_IN_PLACE, a(1:2, :, 5), 8, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, code)
     if (code /= MPI_SUCCESS .or. any(a(1:2, :, 5) /= ranks*own(1:2, :, 5))) error stop 'no block'
     call MPI_Type_create_hvector(2, 1, 8_MPI_ADDRESS_KIND, MPI_INTEGER, evens)
