@@ -61,6 +61,14 @@ counters! {
     repair_bytes,
     /// Puts, gets, accumulates and swaps of which this rank was the origin.
     window_ops,
+    /// Connections to other ranks that have been made again.
+    reconnections,
+    /// Paths to other nodes that have been lost.
+    paths_lost,
+    /// Paths to other nodes that have become far slower than the rest.
+    paths_slow,
+    /// Paths that were lost or slow, and have come back.
+    paths_back,
 }
 
 /// A counter with one writer at a time, which spares the hot path a locked instruction.

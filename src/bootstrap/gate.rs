@@ -3,10 +3,11 @@
 //! A caller opens with a knock: who it is, what for, and a nonce, under a keyed hash. The key
 //! itself does not travel, a knock is good once, and nothing waits for the listener to answer.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use bytemuck::{Pod, Zeroable};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -26,8 +27,8 @@ pub(crate) struct Key(pub [u8; 16]);
 pub(crate) enum Purpose {
     Startup,
     Control,
-    /// Packets, on the path with this place.
-    Data(u8),
+    /// Packets, on the path with this place. The number tells one attempt to connect it from another.
+    Data(u8, u64),
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -35,6 +36,7 @@ pub(crate) enum Purpose {
 struct Knock {
     from: [u8; 4],
     purpose: [u8; 4],
+    attempt: [u8; 8],
     nonce: [u8; 8],
     proof: [u8; 16],
 }
@@ -45,6 +47,15 @@ const KNOCK: usize = size_of::<Knock>();
 const MOST_WAITING: usize = 32;
 /// A rank knocks at once. So a caller that has been silent this long makes way for another.
 const GRACE: Duration = Duration::from_millis(250);
+/// So many of a caller's latest nonces are remembered. Any that is older than those is refused.
+const NONCES: usize = 256;
+
+/// A number that is higher than any before it in this process, and unlikely in another.
+fn nonce() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_max(UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64, Relaxed);
+    LAST.fetch_add(1, Relaxed)
+}
 
 impl Key {
     /// A key that follows from some text.
@@ -58,21 +69,20 @@ impl Key {
     }
 
     fn proof(&self, knock: &Knock, to: usize) -> [u8; 16] {
-        let signed = [&knock.from[..], &knock.purpose, &knock.nonce, &(to as u32).to_le_bytes()].concat();
+        let signed =
+            [&knock.from[..], &knock.purpose, &knock.attempt, &knock.nonce, &(to as u32).to_le_bytes()].concat();
         SipHasher24::new_with_key(&self.0).hash(&signed).as_bytes()
     }
 
     /// The first bytes to send on a connection from one rank to another.
     pub fn knock(&self, from: usize, to: usize, purpose: Purpose) -> [u8; KNOCK] {
-        let (from, purpose) = (
-            (from as u32).to_le_bytes(),
-            match purpose {
-                Purpose::Startup => [0; 4],
-                Purpose::Control => [1, 0, 0, 0],
-                Purpose::Data(path) => [2, path, 0, 0],
-            },
-        );
-        let knock = Knock { from, purpose, nonce: fastrand::Rng::new().u64(..).to_le_bytes(), proof: [0; 16] };
+        let (purpose, attempt) = match purpose {
+            Purpose::Startup => ([0; 4], 0),
+            Purpose::Control => ([1, 0, 0, 0], 0),
+            Purpose::Data(path, attempt) => ([2, path, 0, 0], attempt),
+        };
+        let (from, attempt, nonce) = ((from as u32).to_le_bytes(), attempt.to_le_bytes(), nonce().to_le_bytes());
+        let knock = Knock { from, purpose, attempt, nonce, proof: [0; 16] };
         bytemuck::cast(Knock { proof: self.proof(&knock, to), ..knock })
     }
 }
@@ -97,7 +107,8 @@ pub(crate) struct Gate {
     pub is_full: bool,
     /// What this host lacked when it last tried to take a call.
     pub shortage: Option<std::io::Error>,
-    used: HashSet<[u8; 16]>,
+    /// The latest nonces of each rank.
+    used: HashMap<[u8; 4], BTreeSet<u64>>,
 }
 
 impl Gate {
@@ -110,7 +121,7 @@ impl Gate {
             waiting: VecDeque::new(),
             is_full: false,
             shortage: None,
-            used: HashSet::new(),
+            used: HashMap::new(),
         }
     }
 
@@ -181,13 +192,19 @@ impl Gate {
         self.waiting.front().is_some_and(|caller| caller.2.elapsed() > GRACE) && self.waiting.pop_front().is_some()
     }
 
+    fn is_fresh(&mut self, knock: &Knock) -> bool {
+        let (used, nonce) = (self.used.entry(knock.from).or_default(), u64::from_le_bytes(knock.nonce));
+        used.insert(nonce) && (used.len() <= NONCES || used.pop_first() != Some(nonce))
+    }
+
     fn listen_to(&mut self, (socket, mut heard, since): (Socket, Vec<u8>, Instant), admitted: &mut Vec<Admitted>) {
         let outcome = (&socket).take((KNOCK - heard.len()) as u64).read_to_end(&mut heard);
         if let Ok(knock) = bytemuck::try_pod_read_unaligned::<Knock>(&heard) {
             let genuine = u128::from_ne_bytes(knock.proof) == u128::from_ne_bytes(self.key.proof(&knock, self.rank));
-            let purposes = [Purpose::Startup, Purpose::Control, Purpose::Data(knock.purpose[1])];
+            let data = Purpose::Data(knock.purpose[1], u64::from_le_bytes(knock.attempt));
+            let purposes = [Purpose::Startup, Purpose::Control, data];
             match purposes.get(usize::from(knock.purpose[0])) {
-                Some(&purpose) if genuine && self.used.insert(knock.proof) => {
+                Some(&purpose) if genuine && self.is_fresh(&knock) => {
                     admitted.push(Admitted { socket, rank: u32::from_le_bytes(knock.from) as usize, purpose });
                 }
                 _ => tracing::info!("dropped a caller that does not hold the job's key"),
@@ -207,15 +224,16 @@ mod tests {
         let (key, name) = (Key([1; 16]), net::random().unwrap());
         let listener = net::listen_locally(name).unwrap();
         let mut gate = Gate::new(key, 5, vec![listener], &[]);
-        let good = key.knock(3, 5, Purpose::Data(1));
-        let (stranger, misdirected) = (Key([2; 16]).knock(3, 5, Purpose::Data(1)), key.knock(3, 4, Purpose::Data(1)));
+        let good = key.knock(3, 5, Purpose::Data(1, 7));
+        let (stranger, misdirected) =
+            (Key([2; 16]).knock(3, 5, Purpose::Data(1, 7)), key.knock(3, 4, Purpose::Data(1, 7)));
         let callers = [&b""[..], &[9; 100], &stranger, &misdirected, &good[..10], &good, &good].map(|opening| {
-            let caller = net::dial(&net::local_address(name)).unwrap();
+            let caller = net::dial(&net::local_address(name), None).unwrap();
             caller.send(opening).unwrap();
             caller
         });
         let summary = |gate: &mut Gate| gate.admit().iter().map(|each| (each.rank, each.purpose)).collect::<Vec<_>>();
-        assert_eq!(summary(&mut gate), [(3, Purpose::Data(1))]);
+        assert_eq!(summary(&mut gate), [(3, Purpose::Data(1, 7))]);
 
         // A caller that was slow to knock is still heard.
         callers[0].send(&key.knock(2, 5, Purpose::Control)).unwrap();
@@ -227,8 +245,9 @@ mod tests {
         let (key, name) = (Key([1; 16]), net::random().unwrap());
         let listener = net::listen_locally(name).unwrap();
         let (mut gate, start) = (Gate::new(key, 5, vec![listener], &[]), Instant::now());
-        let callers: Vec<_> = (0..MOST_WAITING + 2).map(|_| net::dial(&net::local_address(name)).unwrap()).collect();
-        callers.last().unwrap().send(&key.knock(3, 5, Purpose::Data(1))).unwrap();
+        let callers: Vec<_> =
+            (0..MOST_WAITING + 2).map(|_| net::dial(&net::local_address(name), None).unwrap()).collect();
+        callers.last().unwrap().send(&key.knock(3, 5, Purpose::Data(1, 7))).unwrap();
         while gate.admit().is_empty() {
             assert!(gate.waiting.len() <= MOST_WAITING && start.elapsed() < 100 * GRACE);
         }

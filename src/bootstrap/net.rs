@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use nix::net::if_::InterfaceFlags;
@@ -140,16 +141,24 @@ pub(crate) fn interfaces(settings: &Settings) -> Result<Vec<Interface>> {
     Ok(chosen)
 }
 
+/// The name of the interface that has an address, or else the address.
+pub(crate) fn name_of(ip: IpAddr) -> String {
+    let found = all_interfaces().unwrap_or_default().into_iter().find(|interface| interface.ip == ip);
+    found.map_or_else(|| ip.to_string(), |interface| interface.name)
+}
+
 /// The address at which other hosts reach this one, for start-up and the control channel.
 pub(crate) fn own_address(settings: &Settings) -> Result<IpAddr> {
     interfaces(settings).map(|all| all[0].ip)
 }
 
 /// Starts to connect. A TCP connection may still be under way; writing to it then would block.
-pub(crate) fn dial(address: &SockAddr) -> std::io::Result<Socket> {
+/// `segment` limits the length of TCP's segments in both directions.
+pub(crate) fn dial(address: &SockAddr, segment: Option<u32>) -> std::io::Result<Socket> {
     let socket = with_room(|| Socket::new(address.domain(), Type::STREAM, None))?;
     if !address.is_unix() {
         favour_bursts(&socket)?;
+        segment.map_or(Ok(()), |len| socket.set_tcp_mss(len))?;
         socket.set_nonblocking(true)?;
     }
     loop {
@@ -164,4 +173,13 @@ pub(crate) fn dial(address: &SockAddr) -> std::io::Result<Socket> {
 /// Whether an error on a non-blocking socket only means "not now".
 pub(crate) fn is_transient(cause: &std::io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
+
+/// The bytes that a TCP socket has taken, and that the peer's kernel has yet to acknowledge. That kernel keeps what it
+/// has acknowledged until it is read, also after a reset.
+pub(crate) fn unacknowledged(socket: &Socket) -> usize {
+    let mut queued: libc::c_int = 0;
+    // SAFETY: this request writes one int, or leaves it.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
+    queued as usize
 }

@@ -19,7 +19,7 @@ use super::{Operand, Plan, Topology};
 use crate::counters::Tally;
 use crate::engine::{Fabric, Group, Kind, Pending};
 use crate::error::{Error, Result};
-use crate::offload::Offload;
+use crate::offload::{self, Offload};
 use crate::transport::shm::{SLOT, Stamp};
 
 /// Calls take turns to hold it, in the order in which they were made, and one that fails drops it.
@@ -202,7 +202,12 @@ impl State {
     }
 
     async fn take_route(&mut self, group: &Group, plan: &Plan, stamp: Stamp) -> Result<()> {
+        if self.offload.is_some() && group.engine.are_providers_retired() {
+            Box::pin(offload::leave(group, stamp)).await?;
+            self.offload = None;
+        }
         let (Self { topology, seats, route, pending, tally, offload, .. }, call) = (self, outline(group, plan));
+        let has_provider = offload.is_some();
         let mut offloaded = offload.as_mut().and_then(|offload| Offloaded::new(group, plan, topology, offload));
         let (mut pass, mut word) = Pass::first(&call, topology);
         loop {
@@ -223,7 +228,8 @@ impl State {
                     &mut Boards::new(buffers, seats, tally),
                     &mut Messages::new(buffers, call, pending, offloaded.as_mut()),
                 );
-                Pipeline { route, call, topology }.run(boards, messages).await?;
+                let pipeline = Pipeline { route, call, topology };
+                offload::unless_lost(group, has_provider, std::pin::pin!(pipeline.run(boards, messages))).await?;
             }
             if let Some(temps) = temps {
                 word = if pass == Pass::Call { 0 } else { temps.word() };

@@ -5,22 +5,23 @@ use std::sync::Arc;
 use super::Comm;
 use crate::Op;
 use crate::collective::Operand;
-use crate::engine::{Group, fixed, unfixed};
+use crate::engine::Group;
 use crate::error::{Error, Result, refuse};
 use crate::offload::{Chosen, Offload};
 use crate::settings::Offloading;
+use crate::transport::control::{fixed, unfixed};
 
 impl Comm {
-    /// The offload provider that this communicator uses between nodes, if any.
+    /// The offload provider that this communicator uses between nodes, if any. None is used once a path has been lost.
     pub fn provider(&self) -> Option<&'static str> {
-        self.provider
+        self.provider.filter(|_| !self.group.engine.are_providers_retired())
     }
 
     /// Collective. A communicator on one node has nothing to offload.
     pub(super) fn with_provider(mut self) -> Result<Self> {
         let (Some(chosen), group) = (self.chosen.clone(), self.group.clone()) else { return Ok(self) };
         let leaders: Arc<[u32]> = self.topology.leaders().iter().map(|&rank| group.members[rank as usize]).collect();
-        if leaders.len() <= 1 {
+        if leaders.len() <= 1 || self.allreduce_value(u8::from(group.engine.are_providers_retired()), Op::Max)? == 1 {
             return Ok(self);
         }
         let comm_state = self.reserve(0, Operand::default(), Operand::default())?;

@@ -1,8 +1,10 @@
 //! Giving up on a communicator, and going on without the ranks that are lost.
 
+use std::sync::Arc;
+
 use super::Comm;
 use crate::datatype::signature::ANY;
-use crate::engine::{Kind, Shrinking, Summary};
+use crate::engine::{Group, Kind, Roll, Shrinking, Summary};
 use crate::error::{Error, Result};
 
 /// How far a communicator's shrinking has got.
@@ -14,6 +16,15 @@ pub(super) struct Recovery {
     unfinished: Option<Shrinking>,
     /// A communicator that was agreed on and has failed. Other ranks may have been given it, so the next shrink is of it.
     successor: Option<Box<Comm>>,
+    /// The agreement that made it, if it has yet to be tried because its ranks are no majority.
+    untried: Option<Agreed>,
+    roll: Roll,
+}
+
+/// An agreement that has ended, and the communicator that it has made smaller.
+struct Agreed {
+    shrinking: Shrinking,
+    old: Arc<Group>,
 }
 
 impl Comm {
@@ -40,6 +51,9 @@ impl Comm {
     /// fails the new communicator, which is then shrunk in turn. The result uses no offload.
     /// After an error, calling it again goes on from where it stopped, so the ranks never split.
     ///
+    /// If the network splits, at most one side goes on: the one with more than half of the ranks that were not seen to
+    /// end, or with half and the lowest. On any other this fails, and keeps failing.
+    ///
     /// ```
     /// use zcoll::{Comm, Error, Op};
     ///
@@ -51,36 +65,62 @@ impl Comm {
     /// # Ok::<(), zcoll::Error>(())
     /// ```
     pub fn shrink(&mut self) -> Result<Self> {
+        self.shrink_if(Roll::check_majority)
+    }
+
+    /// [`shrink`](Self::shrink), also where the ranks that are left are no majority. Every one of them has to call it.
+    ///
+    /// It is for a program that knows that the silent hosts are down, or that does no harm if it goes on twice. It may
+    /// follow a `shrink` that has failed.
+    ///
+    /// ```
+    /// let mut world = zcoll::Comm::world()?;
+    /// let left = world.shrink().or_else(|_| world.shrink_anyway())?;
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    pub fn shrink_anyway(&mut self) -> Result<Self> {
+        self.shrink_if(|_| Ok(()))
+    }
+
+    fn shrink_if(&mut self, may_go_on: fn(&Roll) -> Result<()>) -> Result<Self> {
         self.check_process()?;
         let mut has_stalled = false;
         loop {
-            let mut successor = self.recovery.successor.take();
-            let old = successor.as_deref_mut().unwrap_or(self);
-            let (before, agreed) = (old.size(), old.agree());
-            let (new, shrinking) = match agreed {
-                Ok(agreed) => agreed,
-                Err(error) => {
-                    self.recovery.successor = successor;
-                    return Err(error);
-                }
-            };
-            let old = old.group.clone();
-            let new = &mut **self.recovery.successor.insert(Box::new(new));
+            if self.recovery.untried.is_none() {
+                let (mut successor, mut roll) =
+                    (self.recovery.successor.take(), std::mem::take(&mut self.recovery.roll));
+                let agreed = successor.as_deref_mut().unwrap_or(self).agree(&mut roll);
+                (self.recovery.successor, self.recovery.roll) = (successor, roll);
+                let (new, agreed) = agreed?;
+                (self.recovery.successor, self.recovery.untried) = (Some(Box::new(new)), Some(agreed));
+            }
+            may_go_on(&self.recovery.roll)?;
+            let Agreed { shrinking, old } = self.recovery.untried.take().expect("it was just put there");
+            let new = self.recovery.successor.as_deref_mut().expect("an agreement makes one");
             match new.barrier() {
                 Ok(()) => {
                     shrinking.forget(&old, &new.group);
-                    return Ok(*self.recovery.successor.take().expect("it was just put there"));
+                    self.recovery.roll = Roll::default();
+                    return Ok(*self.recovery.successor.take().expect("it was just used"));
                 }
-                // If twice running all ranks were alive, it is a link that is lost, and going round again would not help.
-                Err(Error::RankLost { .. }) if new.size() < before || !has_stalled => {
-                    has_stalled = new.size() == before
+                // If twice running no rank was left out, going round again would not help.
+                Err(Error::RankLost { .. }) if new.size() < old.size() || !has_stalled => {
+                    has_stalled = new.size() == old.size()
                 }
                 Err(error) => return Err(error),
             }
         }
     }
 
-    fn agree(&mut self) -> Result<(Self, Shrinking)> {
+    /// Breaks this rank's connections as a fault would, and returns to how many ranks of other nodes they led. It is for
+    /// the command alone.
+    #[cfg(feature = "cli")]
+    #[doc(hidden)]
+    pub fn break_connections(&self) -> usize {
+        self.group.engine.break_connections()
+    }
+
+    fn agree(&mut self, roll: &mut Roll) -> Result<(Self, Agreed)> {
         if self.recovery.unfinished.is_none() {
             // It counts as a collective, so that a rank which waits in another finds the mismatch.
             if let Ok(state) = self.take_state() {
@@ -90,9 +130,10 @@ impl Comm {
             self.recovery.count += 1;
         }
         let Recovery { count, unfinished, .. } = &mut self.recovery;
-        let group = self.group.survivors(unfinished.get_or_insert_with(|| self.group.start_shrinking(*count)))?;
+        let group = self.group.survivors(unfinished.get_or_insert_with(|| self.group.start_shrinking(*count)), roll)?;
         // This is the answer to any failure, which then needs no warning.
         let _ = self.group.check();
-        Ok((Self::new(group, None), unfinished.take().expect("it was just put there")))
+        let shrinking = unfinished.take().expect("it was just put there");
+        Ok((Self::new(group, None), Agreed { shrinking, old: self.group.clone() }))
     }
 }

@@ -1,8 +1,8 @@
 //! Who is alive and which communicators have failed. The control thread keeps it up to date.
 //!
-//! A death shows as a control connection that ends with no goodbye, and is flooded to all. Other
-//! faults show as a stall, so a rank that has waited a while asks the one that it waits for. That
-//! rank's control thread answers whether it has closed the communicator or made another call.
+//! [Losses](super::losses) of ranks are flooded to all. Other faults show as a stall, so a rank that has waited a while
+//! asks the one that it waits for. That rank's control thread answers whether it has closed the communicator or made
+//! another call.
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
@@ -14,10 +14,12 @@ use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
 use super::call::{History, Summary};
+use super::losses::Losses;
+use super::paths::{PROVIDER_LOST, Paths};
 use super::progress_waker::ProgressWaker;
 use super::survivors::Meetings;
 use crate::error::Error;
-use crate::transport::control::{Control, Event, Notice, Subject};
+use crate::transport::control::{Control, Event, Notice, Subject, fixed, unfixed};
 use crate::transport::shm::{Owner, Waker};
 
 /// The part of a communicator that the control thread sees. It exists from before the call that
@@ -46,26 +48,26 @@ impl Owner for CommState {
 }
 
 #[derive(Default)]
-struct Knowledge {
-    open: HashMap<u64, Arc<CommState>>,
-    gone: HashSet<usize>,
-    dead: HashSet<usize>,
+pub(super) struct Knowledge {
+    pub open: HashMap<u64, Arc<CommState>>,
+    pub losses: Losses,
     /// The contexts whose failure has been passed on.
     failed: HashSet<u64>,
     /// The ranks that have been asked and have not answered.
     asked: HashSet<usize>,
-    /// The ranks to which a link has broken.
-    broken: HashMap<usize, Error>,
+    /// The ranks that have gone with a transfer under way.
+    pub broken: HashMap<usize, Error>,
     /// What keeps this rank from connecting to others, while it does.
     shortage: Option<Error>,
 }
 
 pub(crate) struct Health {
-    control: Arc<Control>,
-    waker: Arc<Waker>,
+    pub(super) control: Arc<Control>,
+    pub(super) waker: Arc<Waker>,
     inbox: Arc<SegQueue<Event>>,
-    packets_out: Arc<[AtomicU64]>,
-    state: Mutex<Knowledge>,
+    pub(super) packets_out: Arc<[AtomicU64]>,
+    pub(super) state: Mutex<Knowledge>,
+    pub(super) paths: Paths,
     pub(super) meetings: Mutex<Meetings>,
     pub(super) progress_waker: Arc<ProgressWaker>,
 }
@@ -81,19 +83,10 @@ const NO_CALL: u64 = u64::MAX;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Verdict {
-    /// 0 for a mismatch, 1 for a lost rank, 3 for a timeout, 4 for a limit of the host, and 2 for any other.
+    /// 0 for a mismatch, 1 for a lost rank, 3 for a timeout, 4 for a limit of the host, 5 for a provider, and 2 for any other.
     kind: u32,
     rank: u32,
     text: [u8; 488],
-}
-
-/// As much of `text` as fits, padded with zeros.
-pub(crate) fn fixed<const N: usize>(text: &str) -> [u8; N] {
-    std::array::from_fn(|i| text.as_bytes().get(i).copied().unwrap_or(0))
-}
-
-pub(crate) fn unfixed(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned()
 }
 
 impl Verdict {
@@ -104,6 +97,7 @@ impl Verdict {
             Error::Timeout(text) => (3, here, text.clone()),
             Error::Failed(text) => (2, here, text.clone()),
             Error::System(text) => (4, here, text.clone()),
+            Error::Offload(text) if text == PROVIDER_LOST => (5, here, text.clone()),
             other => (2, here, other.to_string()),
         };
         Self { kind, rank: rank as u32, text: fixed(&text) }
@@ -115,6 +109,7 @@ impl Verdict {
             0 => Error::Mismatch(text),
             1 => Error::RankLost { rank, how: text },
             3 => Error::Timeout(text),
+            5 => Error::Offload(text),
             4 if text.starts_with("on rank ") => Error::System(text),
             4 => Error::System(format!("on rank {rank} of the job, {text}")),
             _ if text.starts_with("on rank ") => Error::Failed(text),
@@ -123,20 +118,17 @@ impl Verdict {
     }
 }
 
-fn died(rank: usize) -> Error {
-    Error::RankLost { rank, how: "was killed, crashed or was cut off".into() }
-}
-
 impl Health {
-    pub fn new(
+    pub(super) fn new(
         control: Arc<Control>,
         waker: Arc<Waker>,
         inbox: Arc<SegQueue<Event>>,
         packets_out: Arc<[AtomicU64]>,
+        paths: Paths,
     ) -> Self {
         let (state, meetings) = Default::default();
         let progress_waker = Arc::new(ProgressWaker::new(control.rank, waker.clone()));
-        Self { control, waker, inbox, packets_out, state, meetings, progress_waker }
+        Self { control, waker, inbox, packets_out, state, paths, meetings, progress_waker }
     }
 
     pub fn open(&self, context: u64) -> Arc<CommState> {
@@ -147,8 +139,8 @@ impl Health {
 
     pub(super) fn set_members(&self, comm_state: &CommState, members: Arc<[u32]>) {
         let state = self.state.lock();
-        if let Some(&rank) = state.dead.iter().find(|&&rank| members.contains(&(rank as u32))) {
-            let _ = comm_state.error.set(died(rank));
+        if let Some(error) = state.losses.among(&members) {
+            let _ = comm_state.error.set(error.clone());
         }
         let _ = comm_state.members.set(members);
     }
@@ -162,15 +154,11 @@ impl Health {
     }
 
     pub(super) fn is_gone(&self, rank: usize) -> bool {
-        self.state.lock().gone.contains(&rank)
+        self.state.lock().losses.gone.contains_key(&rank)
     }
 
     pub(super) fn shortage(&self) -> Option<Error> {
         self.state.lock().shortage.clone()
-    }
-
-    pub(super) fn gone(&self) -> HashSet<usize> {
-        self.state.lock().gone.clone()
     }
 
     /// Whether a rank has not answered its last question, or had yet to reach the call.
@@ -180,13 +168,7 @@ impl Health {
 
     pub(super) fn has_failed(&self, context: u64, members: &[u32]) -> bool {
         let state = self.state.lock();
-        state.failed.contains(&context) || state.dead.iter().any(|&rank| members.contains(&(rank as u32)))
-    }
-
-    /// Packets may have been lost with the link. That is an error only for a rank that comes to wait
-    /// on either end of it, since links also break when a peer exits in good order.
-    pub(super) fn note_broken(&self, rank: usize, error: &Error) {
-        self.state.lock().broken.entry(rank).or_insert_with(|| error.clone());
+        state.failed.contains(&context) || state.losses.among(members).is_some()
     }
 
     pub(super) fn broken_link(&self, rank: usize) -> Option<Error> {
@@ -206,14 +188,14 @@ impl Health {
 
     pub fn has_seen_failure(&self) -> bool {
         let state = self.state.lock();
-        !(state.failed.is_empty() && state.dead.is_empty())
+        !(state.failed.is_empty() && state.losses.errors.is_empty())
     }
 
     /// Fails a communicator on every rank, unless it has failed already. Returns the first error.
     pub(super) fn fail(&self, comm_state: &CommState, error: Error) -> Error {
         let error = self.with_first_cause(error);
         let first = comm_state.error.get_or_init(|| error);
-        self.pass_on(Notice::new(Subject::Failed, comm_state.context, Verdict::new(first, self.control.rank)));
+        self.spread(comm_state);
         first.clone()
     }
 
@@ -226,12 +208,12 @@ impl Health {
         let mut shared =
             state.open.values().filter(|comm_state| !comm_state.is_shrunk.load(Relaxed) && has_leaver(comm_state));
         let first = shared.find_map(|comm_state| match comm_state.error.get()? {
-            Error::RankLost { rank, how } if rank != leaver && state.gone.contains(rank) => {
+            Error::RankLost { rank, how } if rank != leaver && state.losses.gone.contains_key(rank) => {
                 Some(Error::RankLost { rank: *rank, how: format!("{how}, and now rank {leaver} {left}") })
             }
             _ => None,
         });
-        first.filter(|_| !state.dead.contains(leaver)).unwrap_or(error)
+        first.filter(|_| !state.losses.errors.contains_key(leaver)).unwrap_or(error)
     }
 
     /// For an error of the device or the process.
@@ -243,6 +225,12 @@ impl Health {
     /// Fails every communicator, and tells nobody.
     pub(super) fn fail_here(&self, error: &Error) {
         self.state.lock().open.values().for_each(|comm_state| drop(comm_state.error.set(error.clone())));
+    }
+
+    /// Tells the other ranks of a communicator's error, unless they have been told.
+    pub(super) fn spread(&self, comm_state: &CommState) {
+        let verdict = comm_state.error.get().map(|error| Verdict::new(error, self.control.rank));
+        verdict.into_iter().for_each(|it| self.pass_on(Notice::new(Subject::Failed, comm_state.context, it)));
     }
 
     fn pass_on(&self, failure: Notice) {
@@ -264,8 +252,9 @@ impl Health {
     /// Runs on the control thread.
     pub(super) fn hear(&self, event: Event) {
         match event {
-            Event::Gone { rank, abruptly: true } => self.bury(rank),
-            Event::Gone { rank, abruptly: false } => drop(self.state.lock().gone.insert(rank)),
+            Event::Gone { rank, fate } => self.note_fate(rank, fate),
+            Event::Touch { rank, is_lost } => self.note_touch(rank, is_lost),
+            Event::Tick => return self.tick(),
             Event::Notice { from, notice, descriptor } => self.read(from, notice, descriptor),
             Event::Shortage(error) => {
                 error.iter().for_each(|error| self.fail_all(error));
@@ -282,7 +271,7 @@ impl Health {
     fn read(&self, from: usize, notice: Notice, descriptor: Option<OwnedFd>) {
         let comm_state = self.state.lock().open.get(&notice.context).cloned();
         match (notice.subject(), comm_state) {
-            (Some(Subject::Ring | Subject::QueuePair | Subject::Ready | Subject::Trial), _) => {
+            (Some(Subject::Ring | Subject::QueuePair | Subject::Ready | Subject::Failover | Subject::Trial), _) => {
                 self.inbox.push(Event::Notice { from, notice, descriptor });
                 self.wake_here();
             }
@@ -294,7 +283,10 @@ impl Health {
                 self.state.lock().asked.remove(&from);
             }
             (Some(Subject::Wake), _) => self.wake_here(),
+            (Some(Subject::NoOffload), _) => self.retire_providers(),
+            (Some(Subject::Exited), _) => self.hear_of_exits(&notice),
             (Some(Subject::RollCall), comm_state) => {
+                self.tell_of_exits(from);
                 self.meetings.lock().answer(&self.control, from, notice.value(), comm_state.is_some())
             }
             (Some(Subject::Present), _) => self.meetings.lock().hear(from, &notice),
@@ -303,7 +295,7 @@ impl Health {
                 comm_state.inspect(|comm_state| drop(comm_state.error.set(notice.value::<Verdict>().error())));
                 self.pass_on(notice);
             }
-            (Some(Subject::Died), _) => self.bury(notice.value::<u64>() as usize),
+            (Some(Subject::Lost), _) => self.hear_of_loss(&notice),
             _ => {}
         }
     }
@@ -335,17 +327,6 @@ impl Health {
         let is_behind = comm_state.is_none_or(|comm_state| comm_state.history.len() <= number);
         self.control.send(from, Notice::new(Subject::Alive, context, u8::from(is_behind)));
     }
-
-    fn bury(&self, rank: usize) {
-        let mut state = self.state.lock();
-        if state.dead.insert(rank) {
-            state.gone.insert(rank);
-            let has_it =
-                |comm_state: &&Arc<CommState>| comm_state.members.get().is_some_and(|all| all.contains(&(rank as u32)));
-            state.open.values().filter(has_it).for_each(|comm_state| drop(comm_state.error.set(died(rank))));
-            self.control.flood(Notice::new(Subject::Died, 0, rank as u64));
-        }
-    }
 }
 
 #[cfg(test)]
@@ -354,7 +335,7 @@ impl super::Engine {
     pub fn crash(&self) {
         self.control.crash();
         drop(self.threads.lock().take());
-        (0..self.control.size()).for_each(|rank| self.health.bury(rank));
+        (0..self.control.size()).for_each(|rank| self.health.note_fate(rank, crate::transport::control::Fate::Died));
     }
 
     pub fn has_crashed(&self) -> bool {

@@ -6,6 +6,8 @@ mod descriptor_exchange;
 mod group;
 mod health;
 mod health_handle;
+mod losses;
+mod paths;
 mod poller;
 mod progress;
 mod progress_waker;
@@ -25,15 +27,16 @@ use parking_lot::Mutex;
 
 pub(crate) use self::call::{Kind, Summary};
 pub(crate) use self::group::{Group, Unfinished};
+pub(crate) use self::health::CommState;
 use self::health::Health;
-pub(crate) use self::health::{CommState, fixed, unfixed};
 pub(crate) use self::health_handle::HealthHandle;
+pub(crate) use self::paths::PROVIDER_LOST;
 pub(crate) use self::progress::AWAKE;
 pub(crate) use self::services::{Outlet, Service};
 pub(crate) use self::stall::{Wait, Waiting};
 pub use self::startup::Fabric;
 pub(crate) use self::startup::{Devices, Place};
-pub(crate) use self::survivors::Shrinking;
+pub(crate) use self::survivors::{Roll, Shrinking};
 pub(crate) use self::task::{Signal, Start, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
 pub use self::wait::Idle;
@@ -98,15 +101,16 @@ impl Engine {
     pub fn close(&self) {
         let Some(threads) = (!self.is_inherited()).then(|| self.threads.lock().take()).flatten() else { return };
         let gone = |rank| self.health.is_gone(rank);
-        // After a failure, a peer may never read what is left. One that does is given all the time that it takes.
-        let patience = self.health.has_seen_failure().then_some(wait::PATIENCE).or(self.settings.timeout);
-        let (mut least, mut since) = (usize::MAX, Instant::now());
+        // After a failure, a peer that is stopped may never read what is left. One that does has all the time that it takes.
+        let after_failure = self.health.has_seen_failure().then_some(self.settings.reconnect_timeout);
+        let patience = after_failure.into_iter().chain(self.settings.timeout).min();
+        let (mut last, mut since) = (usize::MAX, Instant::now());
         self.services.leave();
         self.drive(false, None, || {
             // The lock may be held by the very call that the process is exiting from.
             let left = self.endpoint.try_lock_for(wait::PATIENCE).map_or(0, |mut links| links.undelivered(&gone));
-            if left < least {
-                (least, since) = (left, Instant::now());
+            if left != last {
+                (last, since) = (left, Instant::now());
             }
             (left == 0 || patience.is_some_and(|patience| since.elapsed() > patience)).then_some(())
         });

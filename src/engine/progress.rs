@@ -41,7 +41,10 @@ const LONGEST_DEAF_SLEEP: Duration = Duration::from_millis(1);
 #[inline]
 pub(super) fn turn(endpoint: &Mutex<Endpoint>, services: &Services, health: &Health, is_callers: bool) -> bool {
     let Some(mut locked) = endpoint.try_lock() else { return false };
-    let outcome = locked.progress(|peer, error| health.note_broken(peer, error));
+    if !is_callers {
+        locked.hurry();
+    }
+    let outcome = locked.progress();
     locked.has_had_turn = is_callers;
     let has_mail = !locked.mail().is_empty();
     drop(locked);
@@ -106,10 +109,11 @@ impl Duties {
             // Otherwise the program's own messages would keep it serving, and taking the core from them, for ever.
             let is_needed = serves && self.endpoint.try_lock().is_some_and(|endpoint| !endpoint.has_had_turn);
             let moved = (serves || has_calls) && self.turn(has_calls);
-            if is_called || (moved && is_needed) {
+            let is_mending = serves && self.endpoint.try_lock().is_some_and(|endpoint| endpoint.is_mending());
+            if is_called || is_mending || (moved && is_needed) {
                 serves_until = now + AWAKE;
             }
-            if is_called || is_needed {
+            if is_called || (is_needed && (moved || !is_mending)) {
                 glance = GLANCE;
             }
             if moved {

@@ -15,8 +15,8 @@ use crate::transport::Routes;
 
 pub(crate) struct Registry {
     pub routes: Arc<Routes>,
-    /// The registrations of each link, if the links move memory.
-    caches: Vec<Arc<Cache>>,
+    /// The registrations of each link, if the links move memory. Spare links have none, and stage everything.
+    caches: Vec<Option<Arc<Cache>>>,
     policy: Policy,
     /// No message of up to this length is registered.
     pub longest_copied: usize,
@@ -25,7 +25,7 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub(super) fn new(routes: Arc<Routes>, caches: Vec<Arc<Cache>>, policy: Policy, tally: Arc<Tally>) -> Self {
+    pub(super) fn new(routes: Arc<Routes>, caches: Vec<Option<Arc<Cache>>>, policy: Policy, tally: Arc<Tally>) -> Self {
         let longest_copied = if caches.is_empty() { usize::MAX } else { policy.longest_copied() };
         Self { routes, caches, policy, longest_copied, tally: Mutex::new(tally) }
     }
@@ -38,8 +38,9 @@ impl Registry {
 
     /// The links with memory that lead to a rank of the job, or with no rank to any.
     pub fn links_to(&self, rank: Option<usize>) -> Range<usize> {
-        let links = rank.map_or(0..self.caches.len(), |rank| self.routes.links_to(rank));
-        links.start.min(self.caches.len())..links.end.min(self.caches.len())
+        let usual = self.caches.len() - self.routes.spares;
+        let links = rank.map_or(0..usual, |rank| self.routes.usual_links_to(rank));
+        links.start.min(usual)..links.end.min(usual)
     }
 
     /// The way that a region's bytes would take on such a link.
@@ -53,8 +54,9 @@ impl Registry {
         let goes_zero_copy = |registered| self.policy.path(region.layout(), registered).is_zero_copy();
         let (links, mut are_kept) = (if goes_zero_copy(true) { links } else { 0..0 }, true);
         let register = |link: usize| {
+            let cache = self.caches[link].as_ref()?;
             let outcome = self.of_buffer(link, &region.span(), Access::Write);
-            let outcome = outcome.or_else(|| goes_zero_copy(false).then(|| self.caches[link].keys_for(region, access)));
+            let outcome = outcome.or_else(|| goes_zero_copy(false).then(|| cache.keys_for(region, access)));
             let found = outcome.and_then(|outcome| self.counted(outcome, "staging a buffer"));
             are_kept &= found.as_ref().is_some_and(|found| found.is_kept);
             found.map(|found| found.keys)
@@ -65,7 +67,7 @@ impl Registry {
 
     /// The keys by which other ranks' devices reach these addresses of a `Buffer`, on each link that can be a first path.
     pub fn expose(&self, addresses: &Range<usize>) -> [Option<Arc<dyn Registration>>; 2] {
-        [0, 1].map(|link| {
+        [0, 1 + self.routes.spares].map(|link| {
             let is_first = link == 0 || self.routes.rails.second.is_some();
             let outcome = is_first.then(|| self.of_buffer(link, addresses, Access::Window))??;
             self.counted(outcome, "serving a window by messages").map(|found| found.keys)
@@ -73,7 +75,7 @@ impl Registry {
     }
 
     fn of_buffer(&self, link: usize, addresses: &Range<usize>, access: Access) -> Option<Result<Found>> {
-        let outcome = heap::registration(addresses, &(self.caches.get(link)?.clone() as Arc<dyn Registrar>), access)?;
+        let outcome = heap::registration(addresses, &(self.caches.get(link)?.clone()? as Arc<dyn Registrar>), access)?;
         Some(outcome.map(|(keys, is_new)| Found { keys, is_new, is_kept: true }))
     }
 

@@ -2,14 +2,15 @@
 //!
 //! The caller asks, and the control thread answers, also after the call has returned.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::agreement::{Agreement, Stance};
+use super::agreement::{Agreement, Part, Stance, has_majority};
+use super::losses::Departure;
 use super::wait::INTERRUPTED;
 use super::{CommState, Group, Health};
 use crate::error::{Error, Result, refuse};
@@ -18,6 +19,9 @@ use crate::transport::control::{Control, Notice, Subject};
 const PAGE: usize = 480;
 /// The time between two questions to one rank.
 const PAUSE: Duration = Duration::from_millis(5);
+
+/// Once a rank has been given up, so many of the lowest are called at once. Each call to a silent one takes seconds.
+const CALLED_AHEAD: usize = 32;
 
 /// A stance as it travels. Any lower number is the leader that the rank follows.
 const DECIDED: u32 = u32::MAX;
@@ -29,15 +33,15 @@ const LEFT: u32 = u32::MAX - 2;
 struct Answer {
     stance: u32,
     len: u32,
-    /// The next part of a decision, which has a byte for each member: 1 if it stays.
+    /// The next part of a decision, which has a byte for each member.
     page: [u8; PAGE],
 }
 
 struct Meeting {
     agreement: Agreement,
-    size: usize,
+    members: Arc<[u32]>,
     /// By the job's rank: the place of each that owes an answer, and as much as has come of its decision.
-    asked: HashMap<usize, (usize, Vec<bool>)>,
+    asked: HashMap<usize, (usize, Vec<Part>)>,
 }
 
 /// By the context of the communicator that each makes.
@@ -47,8 +51,8 @@ pub(super) struct Meetings(HashMap<u64, Meeting>);
 impl Meetings {
     /// `is_open` is whether this rank still has the communicator that is being shrunk.
     pub fn answer(&self, control: &Control, to: usize, context: u64, is_open: bool) {
-        let send = |stance, stays: &[bool]| {
-            let page = std::array::from_fn(|index| u8::from(stays.get(index) == Some(&true)));
+        let send = |stance, stays: &[Part]| {
+            let page = std::array::from_fn(|index| stays.get(index).map_or(0, |&part| part as u8));
             control.send(to, Notice::new(Subject::Present, context, Answer { stance, len: stays.len() as u32, page }));
         };
         match self.0.get(&context).map(|meeting| meeting.agreement.stance()) {
@@ -60,11 +64,15 @@ impl Meetings {
     }
 
     pub fn hear(&mut self, from: usize, notice: &Notice) {
-        let Some(Meeting { agreement, size, asked }) = self.0.get_mut(&notice.context) else { return };
+        let Some(Meeting { agreement, members, asked }) = self.0.get_mut(&notice.context) else { return };
         let (answer, Some((place, stays))) = (notice.value::<Answer>(), asked.get_mut(&from)) else { return };
-        stays.extend(answer.page[..answer.len as usize].iter().map(|&byte| byte == 1));
+        stays.extend(
+            answer.page[..answer.len as usize]
+                .iter()
+                .map(|&byte| [Part::Stays, Part::Left, Part::Silent][usize::from(byte)]),
+        );
         let stance = match answer.stance {
-            DECIDED if stays.len() < *size => return,
+            DECIDED if stays.len() < members.len() => return,
             DECIDED => Stance::Decided(stays.as_slice().into()),
             NOT_YET => Stance::NotYet,
             LEFT => Stance::Left,
@@ -72,6 +80,41 @@ impl Meetings {
         };
         agreement.hear(*place, stance);
         asked.remove(&from);
+    }
+
+    /// Another rank has seen this one end.
+    pub fn note_end(&mut self, rank: usize) {
+        for Meeting { agreement, members, .. } in self.0.values_mut() {
+            let place = members.iter().position(|&member| member as usize == rank);
+            place.into_iter().for_each(|place| agreement.hear(place, Stance::Left));
+        }
+    }
+}
+
+/// What has become of each rank of a communicator, over all the agreements that it has taken to shrink it. Counting
+/// each agreement by itself would not do: half of a majority is none.
+#[derive(Default)]
+pub(crate) struct Roll(Vec<Part>);
+
+impl Roll {
+    /// Takes a decision among the ranks that have stayed so far.
+    fn narrow(&mut self, decision: &[Part]) {
+        self.0.resize(self.0.len().max(decision.len()), Part::Stays);
+        self.0.iter_mut().filter(|part| **part == Part::Stays).zip(decision).for_each(|(part, new)| *part = *new);
+    }
+
+    /// Fails unless the ranks that stay are the only ones that can go on.
+    pub fn check_majority(&self) -> Result<()> {
+        let [stay, silent] = [Part::Stays, Part::Silent].map(|part| self.0.iter().filter(|&&it| it == part).count());
+        if !has_majority(&self.0) {
+            refuse!(
+                Failed,
+                "the network has split, and this side has only {stay} of the {} ranks that were not seen to end, so the \
+                 others may go on without it; end this rank, or call shrink_anyway if they are known to be down",
+                stay + silent
+            );
+        }
+        Ok(())
     }
 }
 
@@ -86,8 +129,9 @@ pub(crate) struct Shrinking {
 impl Shrinking {
     /// Forgets a decision that every member has, if it leaves out no rank that might still ask for it.
     pub fn forget(self, old: &Group, new: &Group) {
-        let (gone, stay) = (self.health.gone(), new.members.iter().collect::<HashSet<_>>());
-        if old.members.iter().all(|rank| stay.contains(rank) || gone.contains(&(*rank as usize))) {
+        let (gone, stay) = (self.health.departures(), std::collections::HashSet::<_>::from_iter(new.members.iter()));
+        let has_ended = |rank: &u32| gone.get(&(*rank as usize)).is_some_and(|&it| it != Departure::GivenUp);
+        if old.members.iter().all(|rank| stay.contains(rank) || has_ended(rank)) {
             self.health.meetings.lock().0.remove(&self.context);
         }
     }
@@ -104,23 +148,33 @@ impl Group {
     pub fn start_shrinking(&self, ordinal: u64) -> Shrinking {
         let (health, comm_state) = (self.engine.health.clone(), self.reserve(!ordinal, 0));
         self.comm_state.is_shrunk.store(true, Relaxed);
-        let meeting =
-            Meeting { agreement: Agreement::new(self.rank, self.size()), size: self.size(), asked: HashMap::new() };
+        let meeting = Meeting {
+            agreement: Agreement::new(self.rank, self.size()),
+            members: self.members.clone(),
+            asked: HashMap::new(),
+        };
         health.meetings.lock().0.insert(comm_state.context, meeting);
         Shrinking { health, context: comm_state.context, comm_state: Some(comm_state) }
     }
 
-    /// The group of the ranks that call this too, and have not died.
-    pub fn survivors(&self, shrinking: &mut Shrinking) -> Result<Self> {
+    /// The group of the ranks that call this too, and have not been lost.
+    pub fn survivors(&self, shrinking: &mut Shrinking, roll: &mut Roll) -> Result<Self> {
         let (engine, health, context) = (&self.engine, &self.engine.health, shrinking.context);
         let start = Instant::now();
-        let (mut next, mut warning) = (start, engine.settings.warn_after);
+        let (mut next, mut warning, mut called) = (start, engine.settings.warn_after, 0);
         let look = || {
-            let (gone, shortage) = (health.gone(), health.shortage());
+            let (gone, shortage) = (health.departures(), health.shortage());
             let mut meetings = health.meetings.lock();
             let Meeting { agreement, asked, .. } = meetings.0.get_mut(&context).expect("it has been joined");
-            let places = (0..self.size()).filter(|&place| gone.contains(&self.job_rank(place)));
-            places.for_each(|place| agreement.hear(place, Stance::Left));
+            let departure = |place| gone.get(&self.job_rank(place));
+            let is_split = (0..self.size()).any(|place| departure(place) == Some(&Departure::GivenUp));
+            for (place, &departure) in (0..self.size()).filter_map(|place| Some((place, departure(place)?))) {
+                let may_go_on = departure == Departure::GivenUp || (is_split && departure == Departure::Unseen);
+                agreement.hear(place, if may_go_on { Stance::Silent } else { Stance::Left });
+            }
+            let leader = agreement.awaited().next().filter(|_| is_split).map_or(0, |first| first + CALLED_AHEAD);
+            (called..leader.min(self.rank)).for_each(|place| health.wake(self.job_rank(place)));
+            called = called.max(leader);
             if let Stance::Decided(stays) = agreement.stance() {
                 return Some(Ok(stays.clone()));
             } else if INTERRUPTED.get() {
@@ -143,11 +197,13 @@ impl Group {
             let awaited: Vec<_> = agreement.awaited().map(|place| self.job_rank(place)).collect();
             engine.report_wait("shrink", &awaited, waited, timeout.is_some(), name).err().map(Err)
         };
-        let stays = engine.drive(true, None, look).expect("there is no time limit")?;
-        let Some(comm_state) = shrinking.comm_state.take_if(|_| stays[self.rank]) else {
-            refuse!(Failed, "the other ranks have taken this one for dead, and go on without it");
+        let parts = engine.drive(true, None, look).expect("there is no time limit")?;
+        let Some(comm_state) = shrinking.comm_state.take_if(|_| parts[self.rank] == Part::Stays) else {
+            refuse!(Failed, "the other ranks have taken this one for lost, and go on without it");
         };
-        let members = self.members.iter().zip(&*stays).filter(|each| *each.1).map(|each| *each.0).collect();
-        Ok(self.child(comm_state, members))
+        let those = |part| self.members.iter().zip(&*parts).filter(move |each| *each.1 == part).map(|each| *each.0);
+        those(Part::Silent).for_each(|rank| health.give_up_too(rank as usize));
+        roll.narrow(&parts);
+        Ok(self.child(comm_state, those(Part::Stays).collect()))
     }
 }

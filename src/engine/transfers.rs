@@ -115,7 +115,7 @@ impl<'a> Transfers<'a> {
                     return false;
                 }
                 *polls -= 1;
-                match endpoint.progress(|peer, error| health.note_broken(peer, error)) {
+                match endpoint.progress() {
                     Ok(true) => break,
                     Ok(false) => std::hint::spin_loop(),
                     Err(error) => return MutexGuard::unlocked(endpoint, || (health.fail_all(&error), false).1),
@@ -125,10 +125,10 @@ impl<'a> Transfers<'a> {
         true
     }
 
-    /// Starts to write or read the memory of a rank of the communicator.
+    /// Starts to write or read the memory of a rank of the communicator. It has a receipt, as a receive has.
     pub fn access(&mut self, rank: usize, writes: bool, payload: Payload, remote: Remote) {
         let peer = self.group.job_rank(rank);
-        self.pending.push((self.group.engine.endpoint.lock().access(peer, writes, payload, remote), Some(peer), false));
+        self.pending.push((self.group.engine.endpoint.lock().access(peer, writes, payload, remote), Some(peer), true));
     }
 
     /// Takes back the only transfer, if it is a receive that has not been matched.
@@ -181,7 +181,7 @@ impl<'a> Transfers<'a> {
     }
 
     /// Stops what is in flight. A peer that could still read or write this rank's memory has a
-    /// moment to say that it will not; after that its queue pair is put in the error state.
+    /// moment to say that it will not; after that the paths to it are silenced, until it answers.
     #[cold]
     fn abort(&mut self) {
         let engine = &self.group.engine;

@@ -5,6 +5,7 @@
 
 mod choice;
 mod instance;
+mod leaving;
 mod multicast;
 mod staging;
 mod ucc;
@@ -16,6 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub(crate) use self::choice::Chosen;
 pub use self::choice::{ProviderInfo, providers};
 pub(crate) use self::instance::{Offload, Shape};
+pub(crate) use self::leaving::{leave, unless_lost};
 pub(crate) use self::staging::Order;
 use crate::datatype::{Primitive, Region};
 use crate::engine::Group;

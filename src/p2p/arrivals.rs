@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::failover::Signal;
 use super::packet::*;
 use super::peer::{Directory, Early, Expected, Inflow, Taker};
 use super::table::{Table, find};
@@ -43,9 +44,8 @@ impl Table {
     /// Gives `taker` the pieces of an eager message that came early, and all of it that has yet to come.
     pub fn redirect(&mut self, first: Start, taker: Taker, peers: &mut Directory, tally: &Tally) {
         let (peer, source) = (peers.of(first.peer), first.header.source);
-        if first.rest > 0 {
-            peer.inflows[0].taker = taker;
-        }
+        let is_its_own = |inflow: &&mut Inflow| first.rest > 0 && inflow.rest > 0 && inflow.taker == Taker::Unexpected;
+        peer.inflows.iter_mut().filter(is_its_own).for_each(|inflow| inflow.taker = taker);
         let mut left = first.header.len as usize - first.payload.len() - first.rest;
         // A message that is whole in its first packet names no transfer.
         let has_pieces = left > 0;
@@ -115,7 +115,10 @@ impl Table {
                     self.turns.wake(token);
                 }
             }
-            Arrival::Broken { peer, error } => self.broken.push((peer, error)),
+            Arrival::Broken { peer, why, is_rejected } => {
+                let path = link - peers.of(peer).links.start;
+                peers.signal(peer, Signal::Broken { path, why, is_rejected })
+            }
             Arrival::Packet { .. } => unreachable!("a packet is opened"),
         }
     }
@@ -127,7 +130,7 @@ impl Table {
         if !matches!(header.kind, EAGER | REQUEST | ANNOUNCE) {
             return self.open_later(link, packet, peers, tally);
         } else if rest > 0 {
-            peer.inflows[0] = Inflow { rest, at: payload.len(), taker: Taker::Unexpected };
+            peer.inflows[link - peer.links.start] = Inflow { rest, at: payload.len(), taker: Taker::Unexpected };
         }
         if let Some(index) = self.matcher.arrive(rank, header, payload, rest) {
             self.begin(index, packet, peers, tally);
@@ -138,8 +141,14 @@ impl Table {
     fn open_later(&mut self, link: usize, packet: Start, peers: &mut Directory, tally: &Tally) {
         let (Start { peer: rank, header, payload, rest }, peer) = (packet, peers.of(packet.peer));
         let (path, at, len) = (link - peer.links.start, header.tag as usize, payload.len() + rest);
+        // The sender has not counted these.
+        peer.packets_in -= u64::from(header.kind >= PROBE || (header.kind == WRITTEN && header.signature == 0));
         let taker = match header.kind {
             CREDIT => return,
+            kind @ PROBE.. => {
+                let part = if kind == REPLAY { payload.into() } else { Vec::new() };
+                return peers.signal(rank, Signal::Packet { path, kind, len: header.len as usize, part });
+            }
             MAIL => return self.mail.push(header.target, rank, payload),
             DATA => Taker::Transfer(header.target),
             PIECE => match peer.expected.iter_mut().find(|expected| expected.source == header.source) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crossbeam::queue::SegQueue;
 
 use super::arrivals::Start;
+use super::failover::{Supervisor, Timing, Watchdog};
 use super::matching::Unexpected;
 use super::packet::*;
 use super::peer::Taker;
@@ -15,25 +16,35 @@ use super::{Envelope, Fold, Keys, Mail, Payload, Receipt, Remote, Tag, index};
 use crate::datatype::Region;
 use crate::datatype::signature::compatible;
 use crate::error::{Error, Result};
-use crate::transport::control::Event;
-use crate::transport::{Fill, Header, Sent, Watch, unreachable};
-
-/// When a path has broken, the others are polled up to this often for what had come on them before.
-const LAST_POLLS: usize = 1000;
+use crate::transport::control::{Event, Subject};
+use crate::transport::{Fill, Header, Sent, Watch};
 
 pub(crate) struct Endpoint {
     /// First, so that the queue pairs are gone before any transfer lets go of its memory.
-    wire: Wire,
-    table: Table,
-    /// What the control thread has received for the links.
+    pub(super) wire: Wire,
+    pub(super) table: Table,
+    pub(super) watchdog: Watchdog,
+    /// What the control thread has received for the links, and for failover.
     inbox: Arc<SegQueue<Event>>,
     /// Whether the last turn was one of the program's threads', and not the progress thread's.
     pub has_had_turn: bool,
 }
 
 impl Endpoint {
-    pub fn new(wire: Wire, inbox: Arc<SegQueue<Event>>) -> Self {
-        Self { wire, table: Table::default(), inbox, has_had_turn: false }
+    pub fn new(
+        rank: usize,
+        wire: Wire,
+        inbox: Arc<SegQueue<Event>>,
+        supervisor: Arc<dyn Supervisor>,
+        timing: Timing,
+    ) -> Self {
+        Self {
+            wire,
+            table: Table::default(),
+            watchdog: Watchdog::new(rank, supervisor, timing),
+            inbox,
+            has_had_turn: false,
+        }
     }
 
     /// Starts a send. There is no handle if it finished on the spot.
@@ -103,7 +114,8 @@ impl Endpoint {
         Some((Receipt { peer: *peer, tag: header.tag, len: header.len as usize }, header.signature))
     }
 
-    /// Starts to write or read a peer's memory by its first path, with no part for the peer to play.
+    /// Starts to write or read a peer's memory by its first path, with no part for the peer to play. If that path is
+    /// lost, the receipt has no bytes, though some may have been moved.
     pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Handle {
         let Self { wire, table, .. } = self;
         let envelope = Envelope { peer: Some(peer), context: 0, tag: Tag::Any, signature: 0 };
@@ -126,7 +138,8 @@ impl Endpoint {
 
     /// Sends mail to a peer, or returns `false` if there is no room yet. The sender has to bound what is on its way.
     pub fn post(&mut self, peer: usize, context: u64, len: usize, fill: Fill) -> Result<bool> {
-        self.wire.send((peer, 0), Header { kind: MAIL, target: context, ..Header::default() }, len, fill)
+        let lead = self.wire.lead(peer);
+        self.wire.send(lead, Header { kind: MAIL, target: context, ..Header::default() }, len, fill)
     }
 
     /// The mail that has come.
@@ -138,7 +151,7 @@ impl Endpoint {
     /// Shows `watch` each descriptor on which the network's next event may come. Returns whether that covers all.
     pub fn arm(&mut self, watch: Watch) -> bool {
         // Nothing tells when a path has run low enough for its next piece.
-        let may_steer = self.wire.peers.routes.network > 1 && !self.table.turns.is_idle();
+        let may_steer = self.wire.peers.routes.steers() && !self.table.turns.is_idle();
         self.wire.links.iter().fold(!may_steer, |all, link| all & link.arm(watch))
     }
 
@@ -176,35 +189,24 @@ impl Endpoint {
         self.table.stop(handle.0);
     }
 
-    /// Ends the paths to a peer that does not answer, which finishes every transfer with it.
-    pub fn sever(&mut self, peer: usize) {
-        self.break_off(peer, &unreachable(peer, "its connection was closed to stop a transfer of a failed call"));
-        self.table.advance_all(&mut self.wire);
-    }
-
-    fn break_off(&mut self, peer: usize, error: &Error) {
-        for path in 0..self.wire.paths(peer) {
-            self.wire.link((peer, path)).remote().into_iter().for_each(|link| link.sever(peer, error.clone()));
-        }
-        self.table.break_off(peer, error);
-    }
-
     /// Gives everything a turn, and returns whether anything happened. An error is one of the
-    /// device or of this process, and not of one transfer. `broken` is told of each peer that is cut off.
+    /// device or of this process, and not of one transfer.
     #[inline]
-    pub fn progress(&mut self, broken: impl Fn(usize, &Error)) -> Result<bool> {
+    pub fn progress(&mut self) -> Result<bool> {
         let connected = !self.inbox.is_empty() && self.open_inbox()?;
         let arrived = self.poll();
-        if !self.table.broken.is_empty() {
-            self.give_up(&broken);
-        }
+        self.wire.peers.countdown -= 1;
+        let mended = self.wire.peers.countdown == 0 && self.mind_paths();
         let Self { wire, table, .. } = self;
-        let moved = !(table.turns.is_idle() && table.replies.is_empty()) && table.advance_all(wire);
-        Ok(arrived? | connected | moved)
+        let moved = !(table.turns.is_idle() && table.replies.is_empty()) && {
+            wire.is_quiet = matches!(arrived, Ok(false));
+            table.advance_all(wire)
+        };
+        Ok(arrived? | connected | mended | moved)
     }
 
     #[inline]
-    fn poll(&mut self) -> Result<bool> {
+    pub(super) fn poll(&mut self) -> Result<bool> {
         let (Wire { links, peers, policy, tally, .. }, table) = (&mut self.wire, &mut self.table);
         let (mut on_last, mut on_others) = (false, false);
         for (index, link) in links.iter_mut().enumerate() {
@@ -218,22 +220,19 @@ impl Endpoint {
         Ok(on_last | on_others)
     }
 
-    /// A peer with a broken path is cut off, once the transfers that need nothing more of it have finished.
-    #[cold]
-    fn give_up(&mut self, tell: &dyn Fn(usize, &Error)) {
-        let _ = (0..LAST_POLLS).take_while(|_| self.poll() == Ok(true)).count();
-        self.table.advance_all(&mut self.wire);
-        for (peer, error) in std::mem::take(&mut self.table.broken) {
-            tell(peer, &error);
-            self.break_off(peer, &error);
-        }
-    }
-
     #[cold]
     fn open_inbox(&mut self) -> Result<bool> {
         while let Some(event) = self.inbox.pop() {
-            if let Some(link) = event.path().and_then(|(peer, path)| self.wire.peers.routes.links_to(peer).nth(path)) {
-                self.wire.links[link].hear(event)?;
+            match &event {
+                Event::Notice { from, notice, .. } if notice.subject() == Some(Subject::Failover) => {
+                    self.hear_word(*from, notice.value())
+                }
+                _ => {
+                    let Some((peer, path, attempt)) = event.path() else { continue };
+                    if self.admits(peer, path, attempt) {
+                        self.wire.link((peer, path)).hear(event)?;
+                    }
+                }
             }
         }
         Ok(true)
@@ -258,7 +257,12 @@ impl Endpoint {
 
     /// A measure of what would be lost if this process exited now, but for peers that are `gone`.
     pub fn undelivered(&mut self, gone: &dyn Fn(usize) -> bool) -> usize {
-        self.wire.links.iter_mut().map(|link| link.undelivered(gone)).sum()
+        let peers = &self.wire.peers;
+        let kept = peers.known().iter().filter(|&&rank| !gone(rank)).filter_map(|&rank| peers.get(rank));
+        let kept: usize = kept.map(|peer| peer.course.undelivered()).sum();
+        let is_open = |rank| peers.get(rank).is_none_or(|peer| peer.usable != 0);
+        let sent: usize = self.wire.links.iter_mut().map(|link| link.undelivered(&|it| gone(it) || !is_open(it))).sum();
+        kept + sent + peers.signals.len()
     }
 
     #[cfg(test)]

@@ -2,12 +2,14 @@
 //!
 //! A short message goes at once, if the receiver has room for it. Any other is announced, and moves when it has been
 //! matched: as a stream of packets, or by reads and writes where the links have them. Whatever starts a message goes
-//! on the first path, which keeps messages in order. The pieces of a long one go on any.
+//! on the **lead** path, which keeps messages in order. The pieces of a long one go on any. When a path breaks,
+//! [`failover`] carries on over the others.
 //!
 //! Nothing here waits, runs a user's code, or knows a link by more than its traits. Ranks are those of the job.
 
 mod arrivals;
 mod endpoint;
+mod failover;
 mod keys;
 mod mail;
 mod matching;
@@ -26,6 +28,7 @@ mod turns;
 mod wire;
 
 pub(crate) use self::endpoint::Endpoint;
+pub(crate) use self::failover::{Change, Supervisor, Timing};
 pub(crate) use self::keys::Keys;
 pub(crate) use self::mail::Mail;
 pub(crate) use self::table::Handle;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 
 use super::offerer::{RANGES, reach, slot_len};
-use super::packet::DONE;
+use super::packet::{DONE, WRITTEN};
 use super::side::Side;
 use super::wire::Wire;
 use super::{Remote, index};
@@ -12,6 +12,9 @@ use crate::convertor::{Place, copy};
 use crate::error::Result;
 use crate::sge::{Reach, Sge, gather};
 use crate::transport::{Chain, Header, Hold, Room, Staged, WorkRequest};
+
+/// No chain is longer, so that a path which works shows its headway.
+const LONGEST_CHAIN: usize = 4 << 20;
 
 /// What is left of an offered range, which holds the stream from position `at` on.
 struct Piece {
@@ -27,8 +30,9 @@ struct Batch {
     slot: Option<Staged>,
     /// Its stretch of the stream.
     range: Range<usize>,
-    /// The offers that it finishes.
-    offers: usize,
+    /// The length of the offer that it finishes, or 0, and whether its mark tells the peer so.
+    offer: usize,
+    is_marked: bool,
 }
 
 /// The work on one path.
@@ -38,8 +42,10 @@ struct Moves {
     posted: VecDeque<Batch>,
     /// How many of the posted batches have completed.
     completed: usize,
-    /// Finished offers that the peer has yet to hear of.
-    unreported: usize,
+    /// What has been posted of the offer under way.
+    begun: usize,
+    /// Finished offers that the peer has yet to hear of, and their bytes.
+    unreported: (usize, usize),
     has_had_offer: bool,
 }
 
@@ -50,13 +56,15 @@ pub(super) struct Mover {
     paths: Vec<Moves>,
     /// A window's memory, whose runs stand in for offers on the first path.
     pub exposed: Option<Remote>,
+    /// Whether an access to a window has lost that path.
+    pub is_interrupted: bool,
     chain: Chain,
 }
 
 impl Mover {
     /// Makes it ready for a transfer, with the memory that it had for the last.
     pub fn reset(&mut self, paths: usize) {
-        (self.posted, self.exposed) = (0, None);
+        (self.posted, self.exposed, self.is_interrupted) = (0, None, false);
         self.paths.resize_with(paths, Moves::default);
         for path in &mut self.paths {
             let Moves { mut remote, posted, .. } = std::mem::take(path);
@@ -85,30 +93,56 @@ impl Mover {
         self.paths[path].completed += 1;
     }
 
-    pub fn release(&mut self) {
-        self.paths.iter_mut().for_each(|moves| moves.completed = moves.posted.len());
+    pub fn has_posted(&self) -> bool {
+        self.paths.iter().any(|moves| !moves.posted.is_empty())
+    }
+
+    /// Forgets every offer that the peer will not hear of as dealt with, since it will make those again. The paths have
+    /// been silenced, and so many of the latest `marks` on each did not arrive. Returns how much of the stream is done.
+    pub fn roll_back(&mut self, side: &Side, wire: &mut Wire, marks: impl Fn(usize) -> usize) -> usize {
+        self.retire(side, wire);
+        self.is_interrupted |= self.exposed.is_some() && !self.is_finished(side);
+        for (path, moves) in self.paths.iter_mut().enumerate() {
+            let (Moves { posted, begun, unreported, .. }, mut lost) = (std::mem::take(moves), marks(path));
+            self.posted -= begun + unreported.1;
+            for Batch { slot, offer, is_marked, .. } in posted.into_iter().rev() {
+                self.posted -= if !is_marked || lost > 0 { offer } else { 0 };
+                lost = lost.saturating_sub(is_marked.into());
+                slot.into_iter().for_each(|slot| wire.remote((side.receipt.peer, path)).outgoing().give(slot));
+            }
+        }
+        if self.exposed.is_some() {
+            self.posted = side.receipt.len;
+        }
+        self.posted
     }
 
     pub fn is_finished(&self, side: &Side) -> bool {
-        self.posted == side.receipt.len && self.paths.iter().all(|it| it.posted.is_empty() && it.unreported == 0)
+        self.posted == side.receipt.len && self.paths.iter().all(|it| it.posted.is_empty() && it.unreported.0 == 0)
     }
 
     fn retire(&mut self, side: &Side, wire: &mut Wire) {
         for (path, moves) in self.paths.iter_mut().enumerate() {
-            for Batch { slot, range, offers } in moves.posted.drain(..std::mem::take(&mut moves.completed)) {
+            for Batch { slot, range, offer, is_marked } in moves.posted.drain(..std::mem::take(&mut moves.completed)) {
                 if let Some(slot) = slot {
                     if !side.sending && side.error.is_none() {
                         copy((&side.payload.region, range.start), (slot.region(), 0), range.len());
                     }
                     wire.remote((side.receipt.peer, path)).outgoing().give(slot);
                 }
-                moves.unreported += offers;
+                if offer > 0 && !is_marked {
+                    moves.unreported = (moves.unreported.0 + 1, moves.unreported.1 + offer);
+                }
             }
         }
     }
 
     pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
         self.retire(side, wire);
+        if self.exposed.is_some() && (wire.is_silenced(side.receipt.peer) || wire.lead(side.receipt.peer).1 > 0) {
+            self.roll_back(side, wire, |_| 0);
+            return Ok(true);
+        }
         if let Some(Remote { region, key }) = self.exposed.as_ref().filter(|_| self.paths[0].remote.is_empty()) {
             let (remote, mut at) = (&mut self.paths[0].remote, self.posted);
             region.each_run(at..region.len(), |address, len| {
@@ -117,14 +151,14 @@ impl Mover {
                 if remote.len() == RANGES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             });
         }
-        let (mut any, is_alone) = (false, self.paths.len() == 1);
+        let (mut any, is_alone) = (false, !wire.steers(side.receipt.peer));
         for path in 0..self.paths.len() {
             let moves = &mut self.paths[path];
             // While reads are under way, one notice does for two offers, unless the peer steers by them.
-            let is_due = moves.unreported > usize::from(is_alone && !moves.posted.is_empty());
-            let done = Header { len: moves.unreported as u64, ..side.header(DONE) };
+            let is_due = moves.unreported.0 > usize::from(is_alone && !moves.posted.is_empty());
+            let done = Header { len: moves.unreported.0 as u64, ..side.header(DONE) };
             if is_due && wire.send_empty((side.receipt.peer, path), done)? {
-                (moves.unreported, any) = (0, true);
+                (moves.unreported, any) = ((0, 0), true);
             } else if let Some(start) = moves.remote.front().map(|next| next.at) {
                 any |= self.post(side, wire, path, start)?;
             }
@@ -140,7 +174,7 @@ impl Mover {
         list.clear();
         while let Some(remote) = pieces.front_mut() {
             let (at, first) = (remote.at - base, list.len());
-            let wanted = remote.len.min(room.max_message).min(local.len() - at);
+            let wanted = remote.len.min(room.max_message).min(local.len() - at).min(LONGEST_CHAIN - bytes);
             let len = gather(local, at..at + wanted, room.max_sge, list, Sge::under(lkey));
             requests.push(WorkRequest { address: remote.address, key: remote.key, entries: first..list.len() });
             (remote.address, remote.len, remote.at) = (remote.address + len as u64, remote.len - len, remote.at + len);
@@ -148,7 +182,7 @@ impl Mover {
             // A chain stops at the end of an offer, so that the peer gets each slot back as soon as it can.
             if remote.len == 0 && pieces.pop_front().is_some_and(|remote| remote.ends_offer) {
                 return (bytes, true);
-            } else if requests.len() == room.requests || at + len == local.len() {
+            } else if requests.len() == room.requests || at + len == local.len() || bytes == LONGEST_CHAIN {
                 break;
             }
         }
@@ -157,6 +191,9 @@ impl Mover {
 
     fn post(&mut self, side: &Side, wire: &mut Wire, path: usize, start: usize) -> Result<bool> {
         let (peer, region) = (side.receipt.peer, &side.payload.region);
+        if !wire.peers.may_use(peer, path)? {
+            return Ok(false);
+        }
         let direct = side.payload.keys.on(wire.link_of((peer, path))).filter(|_| reach(side, wire) > Reach::Staged);
         let link = wire.remote((peer, path));
         let room = link.room(peer, !side.sending)?;
@@ -186,19 +223,24 @@ impl Mover {
         // A mark on a path's last write lets the peer finish and leave, and an acknowledgement that was lost would then
         // never come. So a side that has to wait for its completion reports that one afterwards.
         let waits = slot.is_none() || self.exposed.is_some();
-        let may_be_last = range.end == side.receipt.len || self.paths.len() > 1;
-        let is_marked = side.sending && ends_offer && !(waits && may_be_last);
+        let may_be_last = self.posted == side.receipt.len || wire.steers(peer);
+        let (is_marked, moves) = (side.sending && ends_offer && !(waits && may_be_last), &mut self.paths[path]);
+        moves.begun += len;
+        let offer = if ends_offer { std::mem::take(&mut moves.begun) } else { 0 };
         let hold = match slot {
-            Some(slot) if !waits => Hold::Slot(slot),
+            Some(slot) if !waits => Hold::Slot(
+                slot,
+                Header { tag: start as u64, len: len as u64, signature: is_marked.into(), ..side.header(WRITTEN) },
+            ),
             slot => {
-                self.paths[path].posted.push_back(Batch { slot, range, offers: usize::from(ends_offer && !is_marked) });
+                moves.posted.push_back(Batch { slot, range, offer, is_marked });
                 Hold::Token(side.own)
             }
         };
         let mark = is_marked.then_some(index(side.remote) as u32);
         // SAFETY: the link holds the slot. Or the transfer holds it and the keys, and is not done until
-        // the batch has completed or the link has let go. Its call does not end before that.
-        unsafe { wire.remote((peer, path)).post(peer, !side.sending, &mut self.chain, mark, hold) }?;
+        // the batch has completed or the path has been silenced. Its call does not end before that.
+        unsafe { wire.remote((peer, path)).post(peer, !side.sending, &mut self.chain, mark, hold) };
         if is_marked {
             wire.count_packet(peer);
         }
@@ -207,7 +249,10 @@ impl Mover {
 
     /// Returns whether the devices are done with this side's memory.
     pub fn wind_down(&mut self, side: &Side, wire: &mut Wire) -> bool {
+        if wire.is_silenced(side.receipt.peer) {
+            self.paths.iter_mut().for_each(|moves| moves.completed = moves.posted.len());
+        }
         self.retire(side, wire);
-        self.paths.iter().all(|moves| moves.posted.is_empty())
+        !self.has_posted()
     }
 }

@@ -14,7 +14,7 @@ use std::ops::{ControlFlow, Range};
 use super::Keys;
 use super::packet::OFFER;
 use super::side::Side;
-use super::wire::Wire;
+use super::wire::{Path, Wire};
 use crate::convertor::copy;
 use crate::error::Result;
 use crate::sge::Reach;
@@ -50,7 +50,8 @@ pub(super) fn piece(side: &Side, wire: &mut Wire) -> usize {
 }
 
 fn can_read(side: &Side, wire: &mut Wire) -> bool {
-    (0..wire.paths(side.receipt.peer)).all(|path| wire.remote((side.receipt.peer, path)).can_read())
+    let (peer, usual) = (side.receipt.peer, wire.peers.routes.usual_links_to(side.receipt.peer));
+    (0..usual.len()).all(|path| wire.remote((peer, path)).can_read())
 }
 
 /// Whether a receiver should read the sender's pieces, and not offer its own.
@@ -69,6 +70,14 @@ struct Offer {
     slot: Option<Staged>,
 }
 
+impl Offer {
+    fn close(self, path: Path, wire: &mut Wire) -> Range<usize> {
+        wire.count_offers(path, 0, self.range.len());
+        self.slot.into_iter().for_each(|slot| wire.remote(path).offered().give(slot));
+        self.range
+    }
+}
+
 /// The offers on one path.
 #[derive(Default)]
 struct Offers {
@@ -83,16 +92,19 @@ struct Offers {
 
 #[derive(Default)]
 pub(super) struct Offerer {
-    /// How much of the stream has been offered, and how much moved.
-    offered: usize,
+    /// The stretch of the stream that is being offered, and those that follow. Only failover makes more than one.
+    next: Range<usize>,
+    later: Vec<Range<usize>>,
+    /// How much of the stream has been moved.
     moved: usize,
     paths: Vec<Offers>,
 }
 
 impl Offerer {
     /// Makes it ready for a transfer, with the memory that it had for the last.
-    pub fn reset(&mut self, paths: usize) {
-        (self.offered, self.moved) = (0, 0);
+    pub fn reset(&mut self, paths: usize, len: usize) {
+        (self.next, self.moved) = (0..len, 0);
+        self.later.clear();
         self.paths.resize_with(paths, Offers::default);
         self.paths
             .iter_mut()
@@ -103,10 +115,28 @@ impl Offerer {
         self.paths[path].dealt_with += offers;
     }
 
-    /// Of one path, or of all.
-    pub fn release(&mut self, path: Option<usize>) {
-        let released = self.paths.iter_mut().enumerate().filter(|each| path.is_none_or(|path| path == each.0));
-        released.for_each(|(_, offers)| offers.is_released = true);
+    pub fn release(&mut self, path: usize) {
+        self.paths[path].is_released = true;
+    }
+
+    /// Does what a write would have done that was lost with its path.
+    pub fn take_write(&mut self, path: usize, side: &Side, header: &Header, payload: &[u8]) {
+        let at = header.tag as usize;
+        match self.paths[path].open.iter().find(|offer| offer.range.contains(&at)) {
+            Some(Offer { range, slot: Some(slot) }) => slot.region().unpack(at - range.start, payload),
+            Some(_) => side.payload.region.unpack(at, payload),
+            None => return,
+        }
+        self.dealt_with(path, header.signature as usize);
+    }
+
+    /// Takes back the offers that the peer has not dealt with, to make them again. Their paths have been closed.
+    pub fn withdraw_offers(&mut self, side: &Side, wire: &mut Wire) {
+        for (path, offers) in self.paths.iter_mut().enumerate() {
+            let open = offers.open.drain(offers.dealt_with..);
+            self.later.extend(open.map(|offer| offer.close((side.receipt.peer, path), wire)));
+            offers.unsent = 0;
+        }
     }
 
     pub fn is_finished(&self, side: &Side) -> bool {
@@ -139,9 +169,12 @@ impl Offerer {
 
     fn offer(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
         let (peer, mut any) = (side.receipt.peer, false);
-        let pieces = wire.pieces(peer, side.receipt.len - self.offered, usize::MAX, false);
+        if self.next.is_empty() {
+            self.next = self.later.pop().unwrap_or_default();
+        }
+        let pieces = wire.pieces(peer, self.next.len(), usize::MAX, false);
         for (path, &piece) in pieces.iter().enumerate().take(self.paths.len()) {
-            let (end, link) = (side.receipt.len.min(self.offered + piece), wire.link_of((peer, path)));
+            let (end, link) = (self.next.end.min(self.next.start + piece), wire.link_of((peer, path)));
             any |= match side.payload.keys.on(link).filter(|_| reach(side, wire) == Reach::Remote) {
                 Some(keys) => self.offer_runs(side, wire, path, end, keys.remote_key())?,
                 None => self.offer_slots(side, wire, path, end)?,
@@ -151,22 +184,22 @@ impl Offerer {
     }
 
     fn open(&mut self, side: &Side, wire: &mut Wire, path: usize, len: usize, slot: Option<Staged>) {
-        self.paths[path].open.push_back(Offer { range: self.offered..self.offered + len, slot });
-        self.offered += len;
+        self.paths[path].open.push_back(Offer { range: self.next.start..self.next.start + len, slot });
+        self.next.start += len;
         wire.count_offers((side.receipt.peer, path), len, 0);
     }
 
     fn offer_runs(&mut self, side: &Side, wire: &mut Wire, path: usize, end: usize, key: u32) -> Result<bool> {
-        if self.offered == end || self.paths[path].open.len() == OPEN_OFFERS {
+        if self.next.start == end || self.paths[path].open.len() == OPEN_OFFERS {
             return Ok(false);
         }
         let (mut ranges, mut count) = ([[0; 2]; RANGES], 0);
-        let len = side.payload.region.each_run(self.offered..end, |address, len| {
+        let len = side.payload.region.each_run(self.next.start..end, |address, len| {
             ranges[count] = [address.expose_provenance(), len];
             count += 1;
             if count == RANGES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
-        let sent = send_offer(side, wire, (path, key, self.offered), &ranges[..count], false)?;
+        let sent = send_offer(side, wire, (path, key, self.next.start), &ranges[..count], false)?;
         sent.then(|| self.open(side, wire, path, len, None));
         Ok(sent)
     }
@@ -174,14 +207,14 @@ impl Offerer {
     /// A receiver offers all the slots that it may have in one packet. A sender offers each as soon as it is packed.
     fn offer_slots(&mut self, side: &Side, wire: &mut Wire, path: usize, end: usize) -> Result<bool> {
         let on = (side.receipt.peer, path);
-        while self.offered < end {
-            let (Offers { open, unsent, .. }, len) = (&self.paths[path], slot_len(side).min(end - self.offered));
-            let follows = !side.sending && open.back().is_some_and(|last| last.range.end == self.offered);
+        while self.next.start < end {
+            let (Offers { open, unsent, .. }, len) = (&self.paths[path], slot_len(side).min(end - self.next.start));
+            let follows = !side.sending && open.back().is_some_and(|last| last.range.end == self.next.start);
             let staged: usize = open.iter().map(|offer| offer.range.len()).sum();
             let may_open = open.len() < OPEN_OFFERS && staged + len <= MOST_STAGED && (*unsent == 0 || follows);
             let Some(slot) = may_open.then(|| wire.remote(on).offered().take(len)).flatten() else { break };
             if side.sending {
-                copy((slot.region(), 0), (&side.payload.region, self.offered), len);
+                copy((slot.region(), 0), (&side.payload.region, self.next.start), len);
                 wire.tally.staged_bytes.add(len);
             }
             self.open(side, wire, path, len, Some(slot));
@@ -200,12 +233,10 @@ impl Offerer {
 
     /// Returns whether the peer is done with this side's memory, and then gives back the slots.
     pub fn wind_down(&mut self, side: &Side, wire: &mut Wire) -> bool {
-        let quiet = self.paths.iter().all(|it| it.is_released || it.dealt_with + it.unsent >= it.open.len());
+        let is_quiet = |it: &Offers| it.is_released || it.dealt_with + it.unsent >= it.open.len();
+        let quiet = wire.is_silenced(side.receipt.peer) || self.paths.iter().all(is_quiet);
         for (path, offers) in self.paths.iter_mut().enumerate().filter(|_| quiet) {
-            for Offer { range, slot } in offers.open.drain(..) {
-                wire.count_offers((side.receipt.peer, path), 0, range.len());
-                slot.into_iter().for_each(|slot| wire.remote((side.receipt.peer, path)).offered().give(slot));
-            }
+            offers.open.drain(..).for_each(|offer| _ = offer.close((side.receipt.peer, path), wire));
         }
         quiet
     }

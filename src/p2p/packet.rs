@@ -28,3 +28,15 @@ pub(super) const MAIL: u32 = 10;
 pub(super) const ANNOUNCE: u32 = 11;
 /// Like `DATA`, for the eager message of the sender's transfer `source`. On another path it can overtake that message.
 pub(super) const PIECE: u32 = 12;
+/// Stands in a replay for a write to transfer `target` that was lost: `len` bytes from position `tag` on. The write was
+/// marked if `signature` is 1.
+pub(super) const WRITTEN: u32 = 13;
+/// This and the kinds after it belong to failover. They return no credits, and are never replayed. A probe is as long
+/// as a packet can be, and is answered with another, so that a path which loses large frames is not taken to work.
+pub(super) const PROBE: u32 = 14;
+/// Both probes have arrived, and the path is in use.
+pub(super) const PROVEN: u32 = 15;
+/// The next part of a replay of `len` bytes.
+pub(super) const REPLAY: u32 = 16;
+/// The whole replay has been taken in.
+pub(super) const REPLAYED: u32 = 17;

@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::failover::{Course, Signal, Stage};
 use super::packet::EAGER;
 use super::steering::Gauge;
+use crate::error::{Error, Result};
 use crate::transport::{Abilities, Header, Peers, Routes};
 
 /// The bytes of eager messages that one rank may have unreceived at another. Past that it announces
@@ -62,10 +64,16 @@ pub(super) struct Expected {
 pub(super) struct Peer {
     /// The link of each path.
     pub links: Range<usize>,
-    /// The longest message that goes unasked in one call of the first link.
+    /// The path for all that has to stay in order, and its link. Each end has its own.
+    pub lead: usize,
+    pub lead_link: usize,
+    /// A bit for each path that may be used now.
+    pub usable: u8,
+    /// Shorter messages than this go unasked in one call of the lead's link. It is 0 while no path is usable.
     pub short: usize,
+    pub course: Course,
     pub inflows: Box<[Inflow]>,
-    /// One for each path, if there are several.
+    /// One for each path, if long messages are cut across several.
     pub gauges: Box<[Gauge]>,
     /// Of this rank's window at the peer.
     spent: usize,
@@ -126,11 +134,19 @@ pub(super) struct Directory {
     eager_limit: usize,
     /// Peers that are owed much, and so a packet of their own if no other goes first.
     pub due: Vec<usize>,
+    /// What failover has yet to act on, and how many more turns pass before it looks.
+    pub signals: Vec<(usize, Signal)>,
+    pub countdown: u32,
 }
 
 impl Directory {
     pub fn new(routes: Arc<Routes>, abilities: Vec<Abilities>, eager_limit: usize) -> Self {
-        Self { peers: Peers::new(routes.nodes.len()), routes, abilities, eager_limit, due: Vec::new() }
+        let (due, signals) = Default::default();
+        Self { peers: Peers::new(routes.nodes.len()), routes, abilities, eager_limit, due, signals, countdown: 1 }
+    }
+
+    pub fn known(&self) -> &[usize] {
+        self.peers.known()
     }
 
     pub fn get(&self, rank: usize) -> Option<&Peer> {
@@ -140,16 +156,56 @@ impl Directory {
     #[inline(always)]
     pub fn of(&mut self, rank: usize) -> &mut Peer {
         let Ok(peer) = self.peers.get_or_make(rank, || {
-            let links = self.routes.links_to(rank);
-            let (abilities, (spent, owed, packets_in, early, expected)) =
-                (&self.abilities[links.clone()], Default::default());
-            let inflows = links.clone().map(|_| Inflow::default()).collect();
-            let gauges = abilities.iter().filter(|_| links.len() > 1).map(|link| Gauge::new(link.rate)).collect();
-            let short = abilities[0].at_once.min(self.eager_limit);
-            let peer = Peer { links, short, inflows, gauges, spent, owed, packets_in, early, expected };
-            Ok::<_, std::convert::Infallible>(peer)
+            let (links, usual) = (self.routes.links_to(rank), self.routes.usual_links_to(rank));
+            let (spent, owed, packets_in, early, expected) = Default::default();
+            let steered = self.abilities[usual.clone()].iter().filter(|_| usual.len() > 1);
+            Ok::<_, std::convert::Infallible>(Peer {
+                lead: 0,
+                lead_link: links.start,
+                usable: u8::MAX >> (8 - usual.len()),
+                short: self.abilities[links.start].at_once.min(self.eager_limit) + 1,
+                course: Course::new(if links.start < self.routes.network { links.len() } else { 0 }, usual.len()),
+                inflows: links.clone().map(|_| Inflow::default()).collect(),
+                gauges: steered.map(|link| Gauge::new(link.rate)).collect(),
+                links,
+                spent,
+                owed,
+                packets_in,
+                early,
+                expected,
+            })
         });
         peer
+    }
+
+    /// Lets the protocols use a peer's paths again.
+    pub fn open(&mut self, rank: usize, lead: usize, usable: u8) {
+        let link = self.of(rank).links.start + lead;
+        let (short, peer) = (self.abilities[link].at_once.min(self.eager_limit) + 1, self.of(rank));
+        (peer.lead, peer.lead_link, peer.usable, peer.short) = (lead, link, usable, short);
+    }
+
+    pub fn signal(&mut self, rank: usize, signal: Signal) {
+        self.signals.push((rank, signal));
+        self.countdown = 1;
+    }
+
+    /// Whether a path may be used. If none may, failover hears that one is wanted.
+    #[inline]
+    pub fn may_use(&mut self, rank: usize, path: usize) -> Result<bool> {
+        if self.of(rank).usable >> path & 1 == 1 { Ok(true) } else { self.miss(rank).map(|()| false) }
+    }
+
+    #[cold]
+    fn miss(&mut self, rank: usize) -> Result<()> {
+        let course = &mut self.of(rank).course;
+        match &course.stage {
+            Stage::Ended(error) => return Err(Error::clone(error)),
+            Stage::Open => {}
+            _ if std::mem::replace(&mut course.is_wanted, true) => {}
+            _ => self.signal(rank, Signal::Wanted),
+        }
+        Ok(())
     }
 
     /// The message with this first packet is no longer unexpected.

@@ -26,32 +26,69 @@ const WEIGHT: (f64, f64, f64) = (50.0, 0.3, 0.9);
 /// Paths that have slowed by less than this factor against each other count as they did at start-up. Measurements are
 /// that far apart when several ranks share a link.
 const NOISE: f64 = 1.5;
+/// A path that is given too little to be measured is thought a tenth quicker at most this often.
+const HOPE: Duration = Duration::from_millis(20);
+/// While a path holds enough to be measured, it is looked at this often, also once a message has all been shared out.
+const WATCH: Duration = Duration::from_millis(1);
 /// A path keeps its share for this long while it is being connected.
 const GRACE: Duration = Duration::from_millis(250);
 
 /// What is known of one path's load and speed. Rates are bytes a second.
 pub(super) struct Gauge {
     nominal: f64,
+    /// The rate that it is given work by, which may be a guess, and the last that it has really shown.
     rate: f64,
+    measured: f64,
     /// The bytes that it held at the last look, and has been given since.
     held: usize,
     /// The bytes of open offers, which its link does not count.
     pub offered: usize,
     looked: Duration,
+    raised: Duration,
     /// The bytes and seconds of the measurement under way.
     sample: (f64, f64),
     is_connected: bool,
+    /// Whether it has been given up, and not made again.
+    pub is_out: bool,
     first_wanted: Option<Duration>,
 }
 
 impl Gauge {
     pub fn new(nominal: f64) -> Self {
-        let (held, offered, looked, sample, is_connected, first_wanted) = Default::default();
-        Self { nominal, rate: nominal, held, offered, looked, sample, is_connected, first_wanted }
+        let (held, offered, [looked, raised], sample, is_connected, first_wanted) = Default::default();
+        Self {
+            nominal,
+            rate: nominal,
+            measured: nominal,
+            held,
+            offered,
+            looked,
+            raised,
+            sample,
+            is_connected,
+            is_out: false,
+            first_wanted,
+        }
+    }
+
+    /// Forgets a stall, and with `is_new` all that has been measured.
+    pub fn restart(&mut self, is_new: bool) {
+        (self.held, self.sample) = (0, (0.0, 0.0));
+        if is_new {
+            (self.rate, self.measured) = (self.nominal, self.nominal);
+        }
     }
 
     pub fn give(&mut self, bytes: usize) {
         self.held += bytes;
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.held > SLACK && !self.is_out
+    }
+
+    pub fn is_due(&self, now: Duration) -> bool {
+        self.is_loaded() && now >= self.looked + WATCH
     }
 
     /// Takes in what the link holds now.
@@ -61,24 +98,33 @@ impl Gauge {
         // A path that has run dry was busy for only part of the time, so it has shown no more than a least rate.
         if self.held > SLACK && (held > SLACK || bytes >= self.rate * seconds) {
             self.sample = (self.sample.0 + bytes, self.sample.1 + seconds);
-        } else if bytes > 0.0 {
+        } else if bytes > 0.0 && now >= self.raised + HOPE {
             // Otherwise a path that was slow once would never be given enough to show that it has recovered.
-            (self.sample, self.rate) = ((0.0, 0.0), self.rate.max((self.rate * 1.1).min(self.nominal)));
+            (self.raised, self.rate) = (now, self.rate.max((self.rate * 1.1).min(self.nominal)));
         }
         if self.sample.0 >= SAMPLE.0 && self.sample.1 >= SAMPLE.1 {
             self.rate +=
                 (self.sample.1 * WEIGHT.0).clamp(WEIGHT.1, WEIGHT.2) * (self.sample.0 / self.sample.1 - self.rate);
-            self.sample = (0.0, 0.0);
+            (self.measured, self.sample) = (self.sample.0 / self.sample.1, (0.0, 0.0));
         }
         (self.held, self.looked, self.is_connected) = (held, now, backlog.is_some());
         self.first_wanted.get_or_insert(now);
     }
 }
 
+/// How a path does against the best of the others, each by the rate that it had at start-up. It is `None` unless they
+/// have been in use `since` then.
+pub(super) fn standing(gauges: &[Gauge], path: usize, since: Duration) -> Option<f64> {
+    let form = |it: &Gauge| (it.is_connected && !it.is_out && it.looked >= since).then(|| it.measured / it.nominal);
+    let others = gauges.iter().enumerate().filter(|other| other.0 != path).filter_map(|other| form(other.1));
+    Some(form(gauges.get(path)?)? / others.reduce(f64::max)?.min(1.0))
+}
+
 /// The rates by which a message is shared out. A path that is left out has 0.
-fn rates(gauges: &[Gauge]) -> [f64; MOST_PATHS] {
+fn rates(gauges: &[Gauge], lead: usize) -> [f64; MOST_PATHS] {
     let is_awaited = |it: &Gauge| it.first_wanted.is_some_and(|since| it.looked < since + GRACE);
-    let counted = |path: usize| gauges.get(path).filter(|it| path == 0 || it.is_connected || is_awaited(it));
+    let counted =
+        |path: usize| gauges.get(path).filter(|it| !it.is_out && (path == lead || it.is_connected || is_awaited(it)));
     let form = (0..gauges.len()).filter_map(counted).map(|it| it.rate / it.nominal).fold(0.0, f64::max);
     let steady = |it: &Gauge| if it.rate * NOISE > it.nominal * form { it.nominal * form } else { it.rate };
     let rates = from_fn(|path| counted(path).map_or(0.0, steady));
@@ -89,8 +135,14 @@ fn rates(gauges: &[Gauge]) -> [f64; MOST_PATHS] {
 
 /// The bytes that each path is to be given now, of the `left` of a message. They may add up to a little more.
 /// An eager message is shared out whole, since its sender must not wait for the receiver.
-pub(super) fn pieces(gauges: &[Gauge], left: usize, longest: usize, is_eager: bool) -> [usize; MOST_PATHS] {
-    let (mut rates, held) = (rates(gauges), |path: usize| gauges[path].held as f64);
+pub(super) fn pieces(
+    gauges: &[Gauge],
+    lead: usize,
+    left: usize,
+    longest: usize,
+    is_eager: bool,
+) -> [usize; MOST_PATHS] {
+    let (mut rates, held) = (rates(gauges, lead), |path: usize| gauges[path].held as f64);
     let shares = loop {
         let used = || (0..gauges.len()).filter(|&path| rates[path] > 0.0);
         let end = (left as f64 + used().map(held).sum::<f64>()) / rates.iter().sum::<f64>();
@@ -105,7 +157,7 @@ pub(super) fn pieces(gauges: &[Gauge], left: usize, longest: usize, is_eager: bo
         let within = |(seconds, least, most): (f64, f64, f64)| (rates[path] * seconds).clamp(least, most);
         let share = match gauges.get(path) {
             Some(_) if is_eager => shares[path],
-            Some(gauge) if (path == 0 || gauge.is_connected) && held(path) < within(HELD) => {
+            Some(gauge) if (path == lead || gauge.is_connected) && held(path) < within(HELD) => {
                 shares[path].min(within(PIECE))
             }
             _ => 0.0,

@@ -13,6 +13,8 @@ use crate::transport::{Header, Read, Stretch};
 
 /// The most packets that a link takes whole in one turn, so that two ranks that send to each other also receive.
 const BURST: usize = 4;
+/// The most of a finished stream that is copied in one turn, so that its memory can be given back before it has been acknowledged.
+const COPIED_BACK: usize = 128 << 10;
 
 /// Whether a link that can is to work on the runs themselves.
 fn is_direct(side: &Side, policy: &Policy) -> bool {
@@ -28,6 +30,8 @@ pub(super) struct Sender {
     open: Box<[Range<usize>]>,
     is_eager: bool,
     is_direct: bool,
+    /// Whether the links have been asked for its memory.
+    has_asked: bool,
     /// Whether the stream may go: it is eager, or the receiver has asked for it.
     pub is_cleared: bool,
 }
@@ -44,9 +48,10 @@ impl Sender {
             _ => open.fill(0..0),
         }
         *self = Self { open, is_eager, is_direct, is_cleared: is_eager, ..Self::default() };
+        let (_, lead) = wire.lead(peer);
         let (kind, first) =
-            if is_eager { (EAGER, wire.pieces(peer, len, link.longest, true)[0]) } else { (REQUEST, 0) };
-        self.start_on(side, wire, 0, Header { kind, source: side.own, ..header }, first)
+            if is_eager { (EAGER, wire.pieces(peer, len, link.longest, true)[lead]) } else { (REQUEST, 0) };
+        self.start_on(side, wire, lead, Header { kind, source: side.own, ..header }, first)
     }
 
     fn start_on(&mut self, side: &Side, wire: &mut Wire, path: usize, header: Header, len: usize) -> Result<bool> {
@@ -60,7 +65,7 @@ impl Sender {
     }
 
     fn stretch<'a>(&self, side: &'a Side, range: Range<usize>) -> Stretch<'a> {
-        Stretch { region: &side.payload.region, range, is_direct: self.is_direct }
+        Stretch { region: &side.payload.region, range, lender: self.is_direct.then_some(side.own) }
     }
 
     fn count(&mut self, wire: &Wire, path: usize, taken: usize) {
@@ -96,11 +101,25 @@ impl Sender {
     }
 
     /// Leaves the links all that they need to end the packets under way, so that others can follow those.
-    pub fn wind_down(&mut self, side: &Side, wire: &mut Wire) {
-        let (peer, open) = (side.receipt.peer, std::mem::take(&mut self.open));
-        for (path, rest) in open.into_iter().enumerate().filter(|(_, rest)| !rest.is_empty()) {
-            wire.link((peer, path)).take_over(peer, self.stretch(side, rest));
+    pub fn hand_over(&mut self, side: &Side, wire: &mut Wire) {
+        let peer = side.receipt.peer;
+        for path in 0..self.open.len() {
+            if let rest = self.open[path].clone()
+                && !rest.is_empty()
+            {
+                wire.link((peer, path)).take_over(peer, self.stretch(side, rest.clone()));
+                self.count(wire, path, rest.len());
+            }
         }
+    }
+
+    /// Takes the memory back from the links, and returns whether they have all let go. Unless it `has_to`, it waits for
+    /// acknowledgements, and spends only idle turns on copies.
+    pub fn take_back(&mut self, side: &Side, wire: &mut Wire, has_to: bool) -> bool {
+        let (peer, is_idle) = (side.receipt.peer, std::mem::replace(&mut self.has_asked, true) && wire.is_quiet);
+        let most = if has_to { usize::MAX } else { usize::from(is_idle) * COPIED_BACK };
+        let paths = 0..if self.is_direct { wire.paths(peer) } else { 0 };
+        paths.filter(|&path| !wire.link((peer, path)).give_back(peer, side.own, most)).count() == 0
     }
 }
 

@@ -36,8 +36,6 @@ pub(super) struct Table {
     /// Packets that are owed by transfers which no longer exist.
     pub replies: Vec<(Path, Header)>,
     pub mail: Mail,
-    /// The peers to which a path has just broken.
-    pub broken: Vec<(usize, Error)>,
     /// The tag and the signature of the last message that did not fit its receive.
     pub misfit: (u64, u64),
 }
@@ -72,10 +70,15 @@ impl Table {
         self.turns.wake(handle);
     }
 
-    pub fn break_off(&mut self, peer: usize, error: &Error) {
-        let lost = self.transfers.iter_mut().filter(|(_, transfer)| transfer.side.receipt.peer == peer);
+    /// The transfers with a peer.
+    pub fn with_peer(&mut self, peer: usize) -> impl Iterator<Item = &mut Transfer> {
+        self.transfers.iter_mut().map(|(_, transfer)| transfer).filter(move |it| it.side.receipt.peer == peer)
+    }
+
+    /// Fails some of the transfers with a peer.
+    pub fn break_off(&mut self, peer: usize, error: &Error, is_meant: impl Fn(&Transfer) -> bool) {
         let mut handles = Vec::new();
-        for (_, transfer) in lost {
+        for transfer in self.with_peer(peer).filter(|transfer| is_meant(transfer)) {
             transfer.break_off(error);
             handles.push(transfer.side.own);
         }

@@ -47,9 +47,9 @@ pub(super) struct Spares {
 const SPARES: usize = 64;
 
 impl Spares {
-    fn offerer(&mut self, paths: usize) -> Box<Offerer> {
+    fn offerer(&mut self, paths: usize, len: usize) -> Box<Offerer> {
         let mut offerer = self.offerers.pop().unwrap_or_default();
-        offerer.reset(paths);
+        offerer.reset(paths, len);
         offerer
     }
 
@@ -171,7 +171,7 @@ impl Transfer {
         if matches!(self.phase, Phase::Announced) && side.error.is_none() {
             side.remote = header.source;
             self.phase = match header.kind {
-                PULL => Phase::Offering(spares.offerer(paths)),
+                PULL => Phase::Offering(spares.offerer(paths, side.receipt.len)),
                 _ => Phase::Moving(spares.mover(paths)),
             };
         }
@@ -179,22 +179,21 @@ impl Transfer {
             (Phase::Sending(sender), CLEAR) => (sender.is_cleared, side.remote) = (true, header.source),
             (Phase::Moving(mover), OFFER) => mover.take_offer(path, header, payload),
             (Phase::Offering(offerer), DONE) => offerer.dealt_with(path, header.len as usize),
-            (Phase::Offering(offerer), REFUSE) => offerer.release(Some(path)),
+            (Phase::Offering(offerer), REFUSE) => offerer.release(path),
+            (Phase::Offering(offerer), WRITTEN) if side.error.is_none() => {
+                offerer.take_write(path, side, header, payload)
+            }
             (_, OFFER) => return false,
             _ => {}
         }
         true
     }
 
-    /// The paths to the peer are gone, and the devices have let go of this transfer's memory.
+    /// Makes it wind down, unless it has finished.
     pub fn break_off(&mut self, error: &Error) {
-        match &mut self.phase {
-            Phase::Done => return,
-            Phase::Offering(offerer) => offerer.release(None),
-            Phase::Moving(mover) => mover.release(),
-            _ => {}
+        if !matches!(self.phase, Phase::Done) {
+            self.side.error.get_or_insert_with(|| error.clone().into());
         }
-        self.side.error.get_or_insert_with(|| error.clone().into());
     }
 
     /// Goes as far as it can without waiting, and returns whether it got anywhere.
@@ -213,8 +212,8 @@ impl Transfer {
         }
         let quiet = match &mut self.phase {
             Phase::Sending(sender) => {
-                sender.wind_down(&self.side, wire);
-                true
+                sender.hand_over(&self.side, wire);
+                sender.take_back(&self.side, wire, true)
             }
             Phase::Offering(offerer) => offerer.wind_down(&self.side, wire),
             Phase::Moving(mover) => {
@@ -240,7 +239,8 @@ impl Transfer {
                 None if wire.abilities(peer).moves_memory && len > 0 => {
                     let piece = offerer::piece(side, wire);
                     let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
-                    wire.send((peer, 0), header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
+                    let lead = wire.lead(peer);
+                    wire.send(lead, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
                         .then_some(Phase::Announced)
                 }
                 None => {
@@ -255,17 +255,22 @@ impl Transfer {
             },
             &mut Phase::Matched { piece } => match (offerer::should_pull(side, piece, wire), wire.paths(peer)) {
                 (true, paths) => {
-                    wire.send_empty((peer, 0), side.header(PULL))?.then(|| Phase::Moving(spares.mover(paths)))
+                    let lead = wire.lead(peer);
+                    wire.send_empty(lead, side.header(PULL))?.then(|| Phase::Moving(spares.mover(paths)))
                 }
-                (false, paths) => Some(Phase::Offering(spares.offerer(paths))),
+                (false, paths) => Some(Phase::Offering(spares.offerer(paths, len))),
             },
-            Phase::Sending(sender) if sender.is_finished(side) => Some(Phase::Draining),
+            Phase::Sending(sender) if sender.is_finished(side) => match sender.take_back(side, wire, false) {
+                true => Some(Phase::Draining),
+                false => return Ok(Step::yield_if(wire.is_quiet)),
+            },
             Phase::Sending(sender) => {
                 let moved = sender.advance(side, wire)?;
                 return Ok(if sender.is_finished(side) { Step::Again } else { Step::yield_if(moved) });
             }
             Phase::Receiving(receiver) if receiver.owes_answer => {
-                receiver.owes_answer = !wire.send_empty((peer, 0), side.header(CLEAR))?;
+                let lead = wire.lead(peer);
+                receiver.owes_answer = !wire.send_empty(lead, side.header(CLEAR))?;
                 return Ok(Step::again_if(!receiver.owes_answer));
             }
             // The last byte of a stream shows that the answer has gone.
@@ -274,7 +279,10 @@ impl Transfer {
             }
             Phase::Offering(offerer) if offerer.is_finished(side) => Some(Phase::Done),
             Phase::Offering(offerer) => return offerer.advance(side, wire).map(Step::again_if),
-            Phase::Moving(mover) if mover.is_finished(side) => Some(Phase::Done),
+            Phase::Moving(mover) if mover.is_finished(side) => {
+                self.side.receipt.len *= usize::from(!mover.is_interrupted);
+                Some(Phase::Done)
+            }
             Phase::Moving(mover) => return mover.advance(side, wire).map(Step::again_if),
             Phase::Draining => wire.is_handed_over(peer).then_some(Phase::Done),
             Phase::Announced | Phase::Posted | Phase::Done => None,

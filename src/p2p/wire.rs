@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use super::packet::CREDIT;
 use super::peer::Directory;
-use super::steering;
+use super::steering::{self, Gauge};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::error::Result;
 use crate::sge::Policy;
 use crate::transport::{Abilities, Fill, Header, Link, MOST_PATHS, RemoteMemory, Routes, Sent, Stretch};
 
-/// The time since any fixed moment. It is read only for a long message to a peer with several paths.
+/// The time since any fixed moment. It is read for a long message on several paths, and once in many turns.
 pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
 
 /// A peer, and the place of a path among those to it.
@@ -23,10 +23,14 @@ pub(crate) struct Wire {
     pub(super) links: Vec<Box<dyn Link>>,
     pub(super) peers: Directory,
     /// The packets sent to each rank. The control thread reads it.
-    packets_out: Arc<[AtomicU64]>,
+    pub(super) packets_out: Arc<[AtomicU64]>,
     pub(super) policy: Policy,
     pub(super) tally: Arc<Tally>,
-    clock: Clock,
+    pub(super) clock: Clock,
+    /// Whether the last poll found nothing.
+    pub(super) is_quiet: bool,
+    /// The peers that have lately been given pieces on several paths.
+    steered: Vec<usize>,
 }
 
 impl Wire {
@@ -39,13 +43,28 @@ impl Wire {
         clock: Clock,
     ) -> Self {
         let peers = Directory::new(routes, links.iter().map(|link| link.abilities()).collect(), policy.eager_limit);
-        Self { links, peers, packets_out, policy, tally, clock }
+        Self { links, peers, packets_out, policy, tally, clock, is_quiet: false, steered: Vec::new() }
     }
 
     /// How many paths a peer has.
     #[inline]
     pub(super) fn paths(&mut self, peer: usize) -> usize {
         self.peers.of(peer).links.len()
+    }
+
+    /// Whether a peer's long messages are cut across several paths.
+    pub(super) fn steers(&mut self, peer: usize) -> bool {
+        !self.peers.of(peer).gauges.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn lead(&mut self, peer: usize) -> Path {
+        (peer, self.peers.of(peer).lead)
+    }
+
+    /// Whether no path to a peer is in use. The devices then touch no memory on its behalf.
+    pub(super) fn is_silenced(&mut self, peer: usize) -> bool {
+        self.peers.of(peer).usable == 0
     }
 
     /// The place of a path's link among the links.
@@ -74,13 +93,32 @@ impl Wire {
 
     /// The bytes that each of a peer's paths is to be given now, of the `left` of a message.
     pub(super) fn pieces(&mut self, rank: usize, left: usize, longest: usize, is_eager: bool) -> [usize; MOST_PATHS] {
+        let (_, lead) = self.lead(rank);
+        let left = if left > 0 && self.peers.may_use(rank, lead) == Ok(true) { left } else { 0 };
         let peer = self.peers.of(rank);
         if peer.gauges.is_empty() || left == 0 {
-            return std::array::from_fn(|path| if path == 0 { left.min(longest) } else { 0 });
+            return std::array::from_fn(|path| if path == lead { left.min(longest) } else { 0 });
         }
         let (links, now) = (&mut self.links[peer.links.clone()], (self.clock)());
-        peer.gauges.iter_mut().zip(links).for_each(|(gauge, link)| gauge.look(link.backlog(rank), now));
-        steering::pieces(&peer.gauges, left, longest, is_eager)
+        let in_use = peer.gauges.iter_mut().zip(links).filter(|(gauge, _)| !gauge.is_out);
+        in_use.for_each(|(gauge, link)| gauge.look(link.backlog(rank), now));
+        let pieces = steering::pieces(&peer.gauges, lead, left, longest, is_eager);
+        if !self.steered.contains(&rank) {
+            self.steered.push(rank);
+            self.peers.countdown = 1;
+        }
+        pieces
+    }
+
+    /// Measures the paths that still hold pieces, and returns whether any do.
+    pub(super) fn watch_rates(&mut self, now: Duration) -> bool {
+        self.steered.retain(|&rank| {
+            let peer = self.peers.of(rank);
+            let paths = peer.gauges.iter_mut().zip(&mut self.links[peer.links.clone()]);
+            paths.filter(|(gauge, _)| gauge.is_due(now)).for_each(|(gauge, link)| gauge.look(link.backlog(rank), now));
+            peer.usable != 0 && peer.gauges.iter().any(Gauge::is_loaded)
+        });
+        !self.steered.is_empty()
     }
 
     /// Counts bytes that are offered on a path, and bytes whose offers have closed.
@@ -95,11 +133,11 @@ impl Wire {
     #[inline(always)]
     pub(super) fn send_short(&mut self, rank: usize, mut header: Header, region: &Region) -> Option<Result<Sent>> {
         let (len, peer) = (region.len(), self.peers.of(rank));
-        if len > peer.short || !peer.affords(len) {
+        if len >= peer.short || !peer.affords(len) {
             return None;
         }
         header.credits = peer.credits();
-        let sent = self.links[peer.links.start].send_short(rank, &header, region);
+        let sent = self.links[peer.lead_link].send_short(rank, &header, region);
         if let Ok(Sent::Gone | Sent::WithLink) = sent {
             peer.note_sent(&header);
             self.count_packet(rank);
@@ -111,7 +149,7 @@ impl Wire {
     /// Sends a packet that is sure to arrive whole.
     pub(super) fn send(&mut self, path @ (peer, _): Path, mut header: Header, len: usize, fill: Fill) -> Result<bool> {
         header.credits = self.peers.of(peer).credits();
-        let sent = self.link(path).try_send(peer, &header, len, fill)?;
+        let sent = self.peers.may_use(peer, path.1)? && self.link(path).try_send(peer, &header, len, fill)?;
         if sent {
             self.note_sent(path, &header, 0);
         }
@@ -131,6 +169,9 @@ impl Wire {
     ) -> Result<Option<usize>> {
         header.credits = self.peers.of(peer).credits();
         let len = payload.range.len();
+        if !self.peers.may_use(peer, path.1)? {
+            return Ok(None);
+        }
         Ok(self.link(path).start(peer, &header, payload)?.inspect(|_| self.note_sent(path, &header, len)))
     }
 
@@ -156,12 +197,13 @@ impl Wire {
     pub(super) fn return_credits(&mut self) {
         while let Some(&rank) = self.peers.due.last() {
             let peer = self.peers.of(rank);
-            if peer.inflows.iter().any(|inflow| inflow.rest > 0) {
+            if peer.usable != 0 && peer.inflows.iter().any(|inflow| inflow.rest > 0) {
                 return;
             }
             // If there is no room the credits go with a later packet. The peer can still announce.
-            if peer.is_owed_much() {
-                let _ = self.send_empty((rank, 0), Header { kind: CREDIT, ..Header::default() });
+            if peer.usable != 0 && peer.is_owed_much() {
+                let lead = (rank, peer.lead);
+                let _ = self.send_empty(lead, Header { kind: CREDIT, ..Header::default() });
             }
             self.peers.due.pop();
         }

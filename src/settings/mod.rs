@@ -92,13 +92,15 @@ settings! {
     receive_queue: Option<usize> = "ZCOLL_RECEIVE_QUEUE", "auto", or_auto(number(1..=1 << 16)),
         "Packets in the shared receive queue. `auto` is 8 for each peer, from 128 to 4,095, in an eighth of the locked-memory limit";
     tcp_interface: Option<Vec<String>> = "ZCOLL_TCP_INTERFACE", "auto", or_auto(names),
-        "The network interfaces for TCP, such as `eth0` or `eth0,eth1`. The first also has the control channel. `auto` is all that join the hosts";
+        "The network interfaces for TCP, such as `eth0` or `eth0,eth1`. Start-up uses the first. `auto` is all that join the hosts";
     tcp_ports: Option<RangeInclusive<u16>> = "ZCOLL_TCP_PORTS", "auto", or_auto(ports),
         "The ports to listen on, such as `40000-40999`";
     job_key: Option<String> = "ZCOLL_JOB_KEY", "auto", or_auto(text),
         "A secret shared by the ranks, for launchers that cannot pass one. `auto` is the one in `~/.zcoll-job-key`";
     startup_timeout: Duration = "ZCOLL_STARTUP_TIMEOUT", "300", limited_time,
         "How long to wait for the other ranks to connect: `300`, `300s` or `5m`";
+    reconnect_timeout: Duration = "ZCOLL_RECONNECT_TIMEOUT", "20s", limited_time,
+        "How long two ranks that both live try to reach each other, before one of them is lost";
     warn_after: Option<Duration> = "ZCOLL_WARN_AFTER", "60s", time,
         "A wait this long gets one warning, with the call and the ranks waited for";
     timeout: Option<Duration> = "ZCOLL_TIMEOUT", "off", time,

@@ -5,6 +5,7 @@
 //! which a node's collectives run.
 
 pub(crate) mod control;
+mod failover;
 mod pool;
 mod rails;
 mod remote;
@@ -18,12 +19,13 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use self::control::Event;
+pub(crate) use self::failover::{Attempt, Condition, Failover, Kept, Missing, PREFIX, Prefix, Remains};
 use self::pool::{Pool, Slot};
 pub(crate) use self::rails::{MOST_PATHS, Rails, Routes};
 pub(crate) use self::remote::{Chain, Hold, LONGEST_SLOT, RemoteMemory, Room, WorkRequest};
 pub(crate) use self::staging::{Staged, Staging};
 use crate::datatype::Region;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// What a packet starts with. The point-to-point layer gives the fields their meaning.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -54,8 +56,8 @@ pub(crate) enum Arrival<'a> {
     Written { peer: usize, mark: u32 },
     /// The reads or writes that were posted with this token have completed.
     Moved { token: u64 },
-    /// Nothing more will pass on the path, and the device has let go of all that was posted on it.
-    Broken { peer: usize, error: Error },
+    /// Nothing more will pass on the path's connection. If a read or a write `is_rejected`, it would be so again.
+    Broken { peer: usize, why: String, is_rejected: bool },
 }
 
 /// Stores what has come of a long packet from a position in a region on. It returns how many bytes
@@ -73,8 +75,9 @@ pub(crate) type Watch<'a> = &'a mut dyn FnMut(std::os::fd::BorrowedFd, bool) -> 
 pub(crate) struct Stretch<'a> {
     pub region: &'a Region,
     pub range: Range<usize>,
-    /// Whether a link that [takes runs](Abilities::takes_runs) is to do so, and not pack a copy.
-    pub is_direct: bool,
+    /// If a link that [takes runs](Abilities::takes_runs) is to do so, and not pack a copy, the transfer that lends it
+    /// the region. The link may read that until it has been [given back](Link::give_back).
+    pub lender: Option<u64>,
 }
 
 /// What the protocols know of a link. The lengths are those of a packet's payload.
@@ -109,7 +112,7 @@ pub(crate) trait Link: Send {
     fn abilities(&self) -> Abilities;
 
     /// Sends a packet with `len` bytes of payload, or returns `false` if there is no room yet or
-    /// the connection is still being made.
+    /// no connection. An error is this host's own: a path that breaks is [reported](Arrival::Broken).
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool>;
 
     /// [`try_send`](Self::try_send) of a whole region. Each link has its own copy, with the packing inlined.
@@ -136,6 +139,12 @@ pub(crate) trait Link: Send {
     /// Copies the rest of a payload, whose memory is about to go.
     fn take_over(&mut self, _peer: usize, _rest: Stretch) {
         unreachable!("this link takes every packet whole")
+    }
+
+    /// Lets go of the memory that a transfer has lent, and returns whether it has. It may copy up to `most` bytes that
+    /// have yet to be acknowledged.
+    fn give_back(&mut self, _peer: usize, _lender: u64, _most: usize) -> bool {
+        true
     }
 
     /// The bytes of started packets that have yet to reach the peer's host, or `None` until the path is connected.
@@ -165,6 +174,11 @@ pub(crate) trait Link: Send {
     }
 
     fn remote(&mut self) -> Option<&mut dyn RemoteMemory> {
+        None
+    }
+
+    /// A link has this unless its paths cannot fail.
+    fn failover(&mut self) -> Option<&mut dyn Failover> {
         None
     }
 }
@@ -223,9 +237,4 @@ impl<T> Peers<T> {
     pub fn known(&self) -> &[usize] {
         &self.known
     }
-}
-
-/// The error for a peer to which a link has broken.
-pub(crate) fn unreachable(rank: usize, why: impl std::fmt::Display) -> Error {
-    Error::RankLost { rank, how: format!("cannot be reached: {why}") }
 }

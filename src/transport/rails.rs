@@ -3,6 +3,7 @@
 //! A rail is the same port of every host: the first of its equally good ones, the second, and so on. Usually a rank
 //! opens every rail, and has a path on each to every peer. Where each node has a rank for every verbs port, a rank keeps
 //! to its own. If the rails are not joined, it then also opens a common one, for the peers that are not on its own.
+//! Such a rank's paths are followed by spare ones, which are opened only when no other reaches a peer.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -51,19 +52,35 @@ pub(crate) struct Routes {
     pub nodes: Arc<[u32]>,
     pub node: u32,
     pub rails: Rails,
-    /// How many links the network has.
+    /// How many links the network has, and how many of a peer's paths there are spare.
     pub network: usize,
+    pub spares: usize,
 }
 
 impl Routes {
-    /// The links of a peer's paths. The first path carries all that has to stay in order, and both ends count them alike.
+    /// The links of a peer's paths, which both ends count alike.
     #[inline]
     pub fn links_to(&self, peer: usize) -> Range<usize> {
         match self.rails.second {
             _ if self.nodes[peer] == self.node => self.network..self.network + 1,
-            Some(_) => self.rails.link_to(peer)..self.rails.link_to(peer) + 1,
+            Some(_) => {
+                let first = self.rails.link_to(peer) * (1 + self.spares);
+                first..first + 1 + self.spares
+            }
             None => 0..self.network,
         }
+    }
+
+    /// [`links_to`](Self::links_to), but for the spare ones.
+    #[inline]
+    pub fn usual_links_to(&self, peer: usize) -> Range<usize> {
+        let links = self.links_to(peer);
+        links.start..links.end - if links.start < self.network { self.spares } else { 0 }
+    }
+
+    /// Whether long messages are cut across several paths.
+    pub fn steers(&self) -> bool {
+        self.rails.second.is_none() && self.network - self.spares > 1
     }
 }
 

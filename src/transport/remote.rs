@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Staged, Staging};
-use crate::error::{Error, Result};
+use super::{Header, Staged, Staging};
+use crate::error::Result;
 use crate::sge::Sge;
 
 /// The longest piece of a staged transfer.
@@ -24,6 +24,7 @@ pub(crate) struct Chain {
 }
 
 /// What may be posted to a peer now.
+#[derive(Default)]
 pub(crate) struct Room {
     pub requests: usize,
     pub max_sge: usize,
@@ -32,9 +33,9 @@ pub(crate) struct Room {
 
 /// What is let go of when a chain completes.
 pub(crate) enum Hold {
-    Nothing,
-    /// A slot of the outgoing pool, which goes back by itself.
-    Slot(Staged),
+    /// A slot of the outgoing pool, which goes back by itself. If the write is lost, a packet with this header takes its
+    /// place, and carries the slot's first `len` bytes.
+    Slot(Staged, Header),
     /// It is reported.
     Token(u64),
 }
@@ -59,16 +60,6 @@ pub(crate) trait RemoteMemory {
     ///
     /// # Safety
     /// The memory in the chain's list lies in the slot that is held. Or it stays valid and registered
-    /// until the token is reported, or the path is reported broken, or it is severed.
-    unsafe fn post(
-        &mut self,
-        peer: usize,
-        reading: bool,
-        chain: &mut Chain,
-        mark: Option<u32>,
-        hold: Hold,
-    ) -> Result<()>;
-
-    /// Ends the path to a peer. When this returns, the device touches no memory on its behalf.
-    fn sever(&mut self, peer: usize, error: Error);
+    /// until the token is reported, or the path is [silenced](super::Failover::silence).
+    unsafe fn post(&mut self, peer: usize, reading: bool, chain: &mut Chain, mark: Option<u32>, hold: Hold);
 }

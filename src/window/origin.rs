@@ -50,6 +50,8 @@ pub(super) struct Line {
     types: Sent,
     /// The bytes of the packets that have gone, and are not known to have been carried out.
     unflushed: usize,
+    /// Whether the device has written to it since. A write's completion does not show that the target sees its bytes.
+    has_written: bool,
     last_woken: Option<Instant>,
 }
 
@@ -135,7 +137,7 @@ impl Origin {
     }
 
     async fn turn(&self, rank: usize) -> Result<Turn<'_>> {
-        let Approach::Far { key, line, .. } = &self.targets[rank].1 else {
+        let Approach::Far { address, key, line } = &self.targets[rank].1 else {
             unreachable!("only a far target has a line")
         };
         let (peer, ticket) = (self.group.job_rank(rank), line.lock().issued);
@@ -143,7 +145,7 @@ impl Origin {
         self.group
             .until(WAITING, || if line.lock().served == ticket { Wait::Ready(()) } else { Wait::For(peer) })
             .await?;
-        Ok(Turn { origin: self, line, peer, key: *key })
+        Ok(Turn { origin: self, line, rank, peer, address: *address, key: *key })
     }
 }
 
@@ -151,7 +153,10 @@ impl Origin {
 struct Turn<'a> {
     origin: &'a Origin,
     line: &'a Mutex<Line>,
+    /// The target in the window and in the job.
+    rank: usize,
     peer: usize,
+    address: usize,
     key: Option<u32>,
 }
 
@@ -166,26 +171,36 @@ impl Turn<'_> {
     async fn run(&self, operation: &Operation<'_>) -> Result<()> {
         let engine = &self.origin.group.engine;
         let has_long_runs = Policy::new(&engine.settings).reach(operation.access.region.layout()) == Reach::Remote;
-        match self.key.filter(|_| has_long_runs && matches!(operation.terms.action, PUT | GET)) {
-            Some(key) if engine.endpoint.lock().can_read(self.peer) => self.by_rdma(operation, key).await,
-            _ => self.by_packets(operation).await,
+        let key = self.key.filter(|_| has_long_runs && matches!(operation.terms.action, PUT | GET));
+        if let Some(key) = key.filter(|_| engine.endpoint.lock().can_read(self.peer)) {
+            // The device would overtake packets that the target has yet to look at.
+            self.flush_packets().await?;
+            let (writes, remote) =
+                (operation.terms.action == PUT, Remote { region: operation.access.region.clone(), key });
+            if self.by_rdma(writes, if writes { &operation.input } else { &operation.old }, remote).await? {
+                return Ok(());
+            }
         }
+        self.by_packets(operation).await
     }
 
-    async fn by_rdma(&self, operation: &Operation<'_>, key: u32) -> Result<()> {
-        // The device would overtake packets that the target has yet to look at.
-        self.flush().await?;
-        let (group, writes, mut pending) = (&*self.origin.group, operation.terms.action == PUT, Pending::default());
-        let (region, rights) = if writes { (&operation.input, Rights::Read) } else { (&operation.old, Rights::Local) };
+    /// Returns `false` if the path that the key is for has been lost.
+    async fn by_rdma(&self, writes: bool, region: &Region, remote: Remote) -> Result<bool> {
+        let (group, mut pending, mut receipt) = (&*self.origin.group, Pending::default(), None);
         let (registry, link) = (&group.engine.registry, group.engine.registry.links_to(Some(self.peer)).start);
-        let payload = Payload { region: region.clone(), keys: registry.register(link..link + 1, region, rights).0 };
+        let keys = registry.register(link..link + 1, region, if writes { Rights::Read } else { Rights::Local }).0;
         let mut transfers = Transfers::new(group, &mut pending, group.window_context());
-        transfers.access(operation.rank, writes, payload, Remote { region: operation.access.region.clone(), key });
-        self.until(|| match transfers.look(&mut None) {
+        transfers.access(self.rank, writes, Payload { region: region.clone(), keys }, remote);
+        let look = || match transfers.look(&mut receipt) {
             Wait::Ready(outcome) => Some(outcome.map_err(|(error, _)| error)),
             _ => None,
-        })
-        .await
+        };
+        self.until(look).await?;
+        let is_done = receipt.is_some_and(|receipt| receipt.len > 0);
+        let mut line = self.line.lock();
+        // A read comes after the writes before it. Where the path is lost, so does a packet.
+        (line.has_written, line.unflushed) = (writes && is_done, line.unflushed + usize::from(!is_done));
+        Ok(is_done)
     }
 
     async fn by_packets(&self, operation: &Operation<'_>) -> Result<()> {
@@ -203,7 +218,7 @@ impl Turn<'_> {
             let input = operation.access.input_len(lead.len);
             self.send(lead, input, &mut |room| operation.input.pack(if input == 0 { 0 } else { at }, room)).await?;
             if !fetches && self.count_unflushed(LEAD + input) > UNFLUSHED {
-                self.flush().await?;
+                self.flush_packets().await?;
             }
         }
         if fetches {
@@ -238,6 +253,16 @@ impl Turn<'_> {
     }
 
     async fn flush(&self) -> Result<()> {
+        let (has_written, mut byte) = (self.line.lock().has_written, 0u8);
+        if let Some(key) = self.key.filter(|_| has_written) {
+            // SAFETY: the byte outlives the read, and a far region only gives its runs to work requests.
+            let [own, far] = [&raw mut byte, self.address as *mut u8].map(|at| unsafe { Region::contiguous(at, 1) });
+            self.by_rdma(false, &own, Remote { region: far, key }).await?;
+        }
+        self.flush_packets().await
+    }
+
+    async fn flush_packets(&self) -> Result<()> {
         if std::mem::take(&mut self.line.lock().unflushed) > 0 {
             self.origin.shared.awaited.lock().insert(self.peer, Awaited::default());
             self.send(Lead::of(FLUSH), 0, &mut |_| ()).await?;

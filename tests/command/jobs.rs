@@ -31,7 +31,7 @@ fn check_passes_between_uneven_nodes_under_every_algorithm() {
 #[test]
 fn check_survives_the_faults_that_it_causes() {
     for settings in ["", "ZCOLL_TRANSPORT=tcp"] {
-        assert_eq!(check(&format!("{settings} zcoll check -n 3 --faults --cases 3 --json"))["faults_survived"], 8);
+        assert_eq!(check(&format!("{settings} zcoll check -n 3 --faults --cases 3 --json"))["faults_survived"], 9);
     }
 }
 

@@ -505,6 +505,9 @@ enum zcoll_status zcoll_comm_split(struct zcoll_comm *comm, uint64_t colour, int
 // Collective among the survivors of a dead rank, who get a communicator that works.
 enum zcoll_status zcoll_comm_shrink(struct zcoll_comm *comm, struct zcoll_comm **out);
 
+// Like zcoll_comm_shrink(), which fails on the smaller side of a split network. This goes on there too.
+enum zcoll_status zcoll_comm_shrink_anyway(struct zcoll_comm *comm, struct zcoll_comm **out);
+
 // This process's rank, or 0 for NULL.
 size_t zcoll_comm_rank(const struct zcoll_comm *comm);
 

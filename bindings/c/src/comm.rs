@@ -74,6 +74,16 @@ pub unsafe extern "C" fn zcoll_comm_shrink(comm: Option<&mut zcoll_comm>, out: *
     unsafe { create(out, || inner(comm)?.shrink().map(zcoll_comm)) }
 }
 
+/// Like zcoll_comm_shrink(), which fails on the smaller side of a split network. This goes on there too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_shrink_anyway(
+    comm: Option<&mut zcoll_comm>,
+    out: *mut *mut zcoll_comm,
+) -> zcoll_status {
+    // SAFETY: the crate's contract.
+    unsafe { create(out, || inner(comm)?.shrink_anyway().map(zcoll_comm)) }
+}
+
 /// This process's rank, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn zcoll_comm_rank(comm: Option<&zcoll_comm>) -> usize {

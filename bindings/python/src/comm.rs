@@ -136,6 +136,10 @@ impl Core {
         self.child(py, |comm| comm.shrink().map(Some))
     }
 
+    fn shrink_anyway(&self, py: Python) -> PyResult<Option<Self>> {
+        self.child(py, |comm| comm.shrink_anyway().map(Some))
+    }
+
     fn close(&self, py: Python) -> PyResult<()> {
         drop(self.lock()?);
         let inner = self.slot()?.take();

@@ -1,4 +1,5 @@
-//! Seeded jobs on the mock, whose requests are delayed, reordered and failed, and whose ranks are killed.
+//! Seeded jobs on the mock, whose requests are delayed, reordered and lost, and whose ranks are killed. Only a death
+//! may end in an error.
 
 use super::*;
 
@@ -45,52 +46,80 @@ fn step(
     outcome.map(|_| assert!(expected == if kind == 1 { own } else { other }))
 }
 
-/// Returns whether any rank had an error.
-fn job(seed: u64) -> bool {
+/// A counter in the next rank's window shows an access that is lost, or done twice.
+fn count(comm: &mut Comm) -> Result<()> {
+    let (mut window, next) = (comm.window(Buffer::<u64>::zeroed(2)?)?, (comm.rank() + 1) % comm.size());
+    for round in 0..3 {
+        window.accumulate(&2u64, Target::new(next, 0), Op::Sum)?;
+        window.put(&round, Target::new(next, 1))?;
+        assert_eq!(window.fetch_and_op(1, Target::new(next, 0), Op::Sum)?, 3 * round + 2);
+    }
+    window.local(|own| assert_eq!(own, [9, 2]))
+}
+
+/// Returns how many connections were made again.
+fn job(seed: u64, has_death: bool) -> u64 {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let (size, fault) = (rng.usize(2..=4), rng.u8(..3));
+    let size = rng.usize(2..=4);
     let config = if rng.bool() { Config::ROCE } else { Config::INFINIBAND };
     let mut setup = Setup::verbs(Config { seed, delay: rng.u64(1..40), ..config })
         .with("ZCOLL_OFFLOAD", "off")
         .with("ZCOLL_ALGORITHM", ["latency", "bandwidth", "ring"][rng.usize(..3)])
         .with("ZCOLL_RECEIVE_QUEUE", [1, 4, 16][rng.usize(..3)])
         .with("ZCOLL_RANKS_PER_NODE", if size > 2 { rng.usize(1..=2) } else { 1 });
-    setup.is_hasty = fault > 0;
-    if fault == 1 {
-        setup.fabric().fail_request(rng.usize(..30));
+    (setup.is_hasty, setup.spare_devices) = (true, rng.usize(..2));
+    let (mut nth, devices) =
+        (0, |rank| if setup.spare_devices == 0 { rank..rank + 1 } else { 10 * rank..10 * rank + 2 });
+    // The later ones often fall within the failover from the first.
+    for _ in 0..rng.usize(usize::from(!has_death)..4) {
+        nth += rng.usize(..30);
+        setup.fabric().fail_request(nth, [Loss::Dropped, Loss::Unacknowledged, Loss::Late][rng.usize(..3)]);
     }
     let (victim, fatal_step, polls) = (rng.usize(..size), rng.usize(..3), rng.usize(..60));
     let outcomes = setup.run(size, |mut comm| {
         let (rank, engine, mut rng) = (comm.rank(), comm.group.engine.clone(), rng.clone());
         let datatype = layout(LAYOUTS[(seed as usize + rank * (seed as usize / 4)) % 4]);
         let die = || {
-            setup.fabric().unplug(rank);
+            devices(rank).for_each(|device| setup.fabric().unplug(device));
             engine.crash();
         };
         (0..3).try_for_each(|index| {
-            let death = (fault == 2 && rank == victim && index == fatal_step).then_some((polls, &die as &dyn Fn()));
+            let death = (has_death && rank == victim && index == fatal_step).then_some((polls, &die as &dyn Fn()));
             step(&mut comm, &mut rng, &datatype, death)
         })?;
-        comm.close()
+        count(&mut comm)?;
+        let counters = comm.counters();
+        comm.close().map(|()| counters.reconnections)
     });
-    let has_failed = outcomes.iter().any(Result::is_err);
-    assert!(fault == 1 || has_failed == (fault == 2), "seed {seed}: {outcomes:?}");
-    has_failed
+    assert!(outcomes.iter().any(Result::is_err) == has_death, "seed {seed}: {outcomes:?}");
+    outcomes.into_iter().flatten().sum()
 }
 
-fn sweep(seeds: std::ops::Range<u64>) {
-    let count = seeds.end - seeds.start;
-    let failed = seeds.filter(|&seed| std::panic::catch_unwind(|| job(seed)).unwrap_or_else(|_| panic!("seed {seed}")));
-    assert!((count / 3..count * 3 / 4).contains(&(failed.count() as u64)));
+fn sweep(seeds: std::ops::Range<u64>, has_death: bool) {
+    let run =
+        |&seed: &u64| std::panic::catch_unwind(|| job(seed, has_death)).unwrap_or_else(|_| panic!("seed {seed}")) > 0;
+    let mended = seeds.clone().filter(run).count();
+    assert!(has_death || 10 * mended > 9 * seeds.count());
 }
 
 #[test]
-fn a_hundred_seeds_end_in_right_data_or_an_error() {
-    sweep(0..100);
+fn a_hundred_seeds_lose_requests_and_no_byte() {
+    sweep(0..100, false);
+}
+
+#[test]
+fn forty_seeds_with_a_death_end_in_right_data_or_an_error() {
+    sweep(100..140, true);
 }
 
 #[test]
 #[ignore = "takes minutes"]
-fn ten_thousand_seeds_end_in_right_data_or_an_error() {
-    sweep(100..10_100);
+fn ten_thousand_seeds_lose_requests_and_no_byte() {
+    sweep(1000..11_000, false);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn two_thousand_seeds_with_a_death_end_in_right_data_or_an_error() {
+    sweep(11_000..13_000, true);
 }

@@ -136,23 +136,6 @@ fn a_message_that_does_not_fit_is_an_error_and_writes_nothing() {
 }
 
 #[test]
-fn a_failed_work_request_ends_in_right_data_or_an_error() {
-    let mut errors = 0;
-    for seed in 0..40 {
-        let setup = Setup::verbs(Config { seed, ..Config::ROCE });
-        setup.fabric().fail_request(seed as usize * 2);
-        let outcomes = setup.run(3, |mut comm| {
-            let rows = layout("vector(64,1024,1100,f64)");
-            let mut data = filled(&rows, |i| i as f64);
-            comm.allreduce(rows.view_mut(&mut data)?, Op::Sum)
-                .map(|()| assert!(data == filled(&rows, |i| 3.0 * i as f64)))
-        });
-        errors += usize::from(outcomes.iter().any(Result::is_err));
-    }
-    assert!(errors > 20);
-}
-
-#[test]
 fn a_fault_at_start_up_is_the_same_error_on_every_rank() {
     let faults = [
         (("ZCOLL_SEGMENT", "4k"), "ZCOLL_SEGMENT differs between ranks 0 and 1"),
@@ -200,22 +183,6 @@ fn a_root_that_only_sent_hears_on_closing_and_its_call_is_shown_even_if_it_has_l
             world.barrier().unwrap();
         });
     }
-}
-
-#[test]
-fn a_packet_that_is_lost_after_its_send_has_returned_is_an_error_for_its_receiver() {
-    let (setup, failed) = (Setup::verbs(Config::ROCE), Barrier::new(2));
-    setup.run(2, |mut comm| {
-        comm.barrier().unwrap();
-        failed.wait();
-        if comm.rank() == 0 {
-            setup.fabric().fail_request(0);
-            comm.send(&1, 1, 0).unwrap();
-        } else {
-            assert!(comm.recv(&mut 0, None, 0).unwrap_err().to_string().contains("cannot be reached"));
-        }
-        failed.wait();
-    });
 }
 
 #[test]

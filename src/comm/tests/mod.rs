@@ -6,6 +6,7 @@ mod chaos;
 mod cluster;
 mod collectives;
 mod costs;
+mod failover;
 mod faults;
 mod messages;
 mod offload;
@@ -27,7 +28,7 @@ use std::sync::{Arc, Barrier, Mutex, PoisonError};
 use std::time::Duration;
 
 use crate::bootstrap::Launch;
-use crate::transport::verbs::mock::{Config, Fabric};
+use crate::transport::verbs::mock::{Config, Fabric, Loss};
 use crate::*;
 
 const TIMEOUT: Duration = Duration::from_secs(120);

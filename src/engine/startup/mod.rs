@@ -18,6 +18,7 @@ pub(crate) use self::place::Place;
 use self::ports::{Lack, Links, Search};
 use super::descriptor_exchange::{DescriptorExchange, giver, hand_down};
 use super::health::Health;
+use super::paths::Paths;
 use super::poller::Poller;
 use super::progress::{Duties, ProgressThread};
 use super::registry::Registry;
@@ -30,13 +31,13 @@ use crate::counters::Ledger;
 use crate::error::{Error, Result, refuse, warn};
 use crate::fork::Process;
 use crate::memory::Cache;
-use crate::p2p::{Endpoint, Wire};
+use crate::p2p::{Endpoint, Timing, Wire};
 use crate::settings::{Settings, Transport};
 use crate::sge::Policy;
 use crate::transport::control::{self, Address, Control, Event};
 use crate::transport::shm::{self, Arena, ShmLink, SlotPool, Waker};
 pub(crate) use crate::transport::verbs::Choice as Port;
-use crate::transport::verbs::Hca;
+use crate::transport::verbs::{Hca, SpareLink};
 use crate::transport::{Link, Rails, Routes, tcp};
 
 /// How a rank reaches other nodes.
@@ -115,7 +116,7 @@ struct Channel {
 
 impl Channel {
     /// Collective. An error on one rank is one on all.
-    fn open(job: &mut Launch, key: Key, shape: &Shape, settings: &Settings) -> Result<Self> {
+    fn open(job: &mut Launch, key: Key, shape: &Shape, settings: &Settings, ledger: &Ledger) -> Result<Self> {
         let listening = listen(key.name_of(job.rank), shape, settings);
         let cards = job.exchange(listening.as_ref().map_or(&Card::default(), |listening| &listening.1))?;
         let address = |(&[ip @ .., low, high], &is_local): (&Card, &bool)| Address {
@@ -124,23 +125,27 @@ impl Channel {
             port: u16::from_ne_bytes([low, high]),
         };
         let addresses = cards.iter().zip(&shape.is_here).map(address).collect();
-        let opened = listening.and_then(|(listeners, _)| Self::start(job.rank, key, addresses, listeners));
+        let opened = listening.and_then(|(listeners, _)| {
+            Self::start(Control::new(job.rank, key, addresses, settings.reconnect_timeout)?, listeners, shape, ledger)
+        });
         job.agree(opened)
     }
 
-    fn start(rank: usize, key: Key, addresses: Vec<Address>, listeners: Vec<Socket>) -> Result<Self> {
-        let packets_out = addresses.iter().map(|_| AtomicU64::new(0)).collect();
-        let (control, waker, inbox) = (Control::new(rank, key, addresses)?, Arc::<Waker>::default(), Arc::default());
+    fn start(control: Arc<Control>, listeners: Vec<Socket>, shape: &Shape, ledger: &Ledger) -> Result<Self> {
+        let packets_out = shape.nodes.iter().map(|_| AtomicU64::new(0)).collect();
+        let (waker, inbox, paths) =
+            (Arc::<Waker>::default(), Arc::default(), Paths::new(shape.nodes.clone(), ledger.open()));
         let health =
-            Arc::new(Health::new(control.clone(), waker.clone(), Arc::clone(&inbox), Arc::clone(&packets_out)));
+            Arc::new(Health::new(control.clone(), waker.clone(), Arc::clone(&inbox), Arc::clone(&packets_out), paths));
         let (world, descriptor_exchange) = (health.open(Group::WORLD), Arc::<DescriptorExchange>::default());
         let listeners_of = (health.clone(), descriptor_exchange.clone(), waker.clone());
         let hear = move |event| {
             let (health, descriptor_exchange, waker) = &listeners_of;
             descriptor_exchange.hear(event, health).map_or_else(|| waker.wake(), |event| health.hear(event))
         };
-        let thread =
-            (control.size() > 1).then(|| control::Thread::start(control.clone(), listeners, hear)).transpose()?;
+        let thread = (control.size() > 1)
+            .then(|| control::Thread::start(control.clone(), listeners, shape.several_nodes, hear))
+            .transpose()?;
         Ok(Self { control, waker, inbox, packets_out, health, descriptor_exchange, world, thread })
     }
 
@@ -194,24 +199,31 @@ struct Network {
     rails: Rails,
     fabric: Fabric,
     port: Option<Port>,
-    caches: Vec<Arc<Cache>>,
+    caches: Vec<Option<Arc<Cache>>>,
+    /// How many of the paths to a peer are spare.
+    spares: usize,
 }
 
 impl Network {
     fn plain(links: Vec<Box<dyn Link>>, size: usize, fabric: Fabric) -> Self {
-        Self { links, rails: Rails::one(size), fabric, port: None, caches: Vec::new() }
+        Self { links, rails: Rails::one(size), fabric, port: None, caches: Vec::new(), spares: 0 }
     }
 
-    fn on_verbs(Links { mut all, rails }: Links, control: &Arc<Control>) -> Self {
-        // A second link is the rank's own rail, and the only path to the peers that it reaches.
+    fn on_verbs(Links { all, rails, spares }: Links, control: &Arc<Control>) -> Self {
+        // A second link is the rank's own rail, and the only usual path to the peers that it reaches.
         let has_second = rails.second.is_some();
-        all.iter_mut()
-            .enumerate()
-            .for_each(|(path, link)| link.attach(control.clone(), if has_second { 0 } else { path }));
         let Port { hca, port, .. } = &all[usize::from(has_second)].choice;
         let fabric = Fabric::Verbs { device: hca.device().name.clone(), port: port.number, rate: port.rate };
-        let (port, caches) = (Some(all[0].choice.clone()), all.iter().map(|link| link.cache.clone()).collect());
-        Self { links: all.into_iter().map(|link| Box::new(link) as _).collect(), rails, fabric, port, caches }
+        let (port, mut links, mut caches) = (Some(all[0].choice.clone()), Vec::<Box<dyn Link>>::new(), Vec::new());
+        for (path, mut link) in all.into_iter().enumerate() {
+            link.attach(control.clone(), if has_second { 0 } else { path });
+            let spare =
+                |(spare, path): (&Port, _)| Box::new(SpareLink::new(spare.clone(), &link, control.clone(), path)) as _;
+            let behind: Vec<_> = spares.iter().zip(1..).map(spare).collect();
+            caches.extend([Some(link.cache.clone())].into_iter().chain(spares.iter().map(|_| None)));
+            links.extend([Box::new(link) as _].into_iter().chain(behind));
+        }
+        Self { links, rails, fabric, port, caches, spares: spares.len() }
     }
 }
 
@@ -225,7 +237,10 @@ fn connect(mut search: Search, devices: Devices) -> Result<Network> {
         _ => Err(Lack { rank: 0, why: "ZCOLL_TRANSPORT is tcp".into() }),
     };
     let (job, Lack { rank, why }) = match lack {
-        Ok(links) => return Ok(Network::on_verbs(links, &channel.control)),
+        Ok(links) => {
+            tcp::open_for_control(search.job, &channel.control, &shape.hosts, settings)?;
+            return Ok(Network::on_verbs(links, &channel.control));
+        }
         Err(lack) => (search.job, lack),
     };
     if settings.transport == Transport::Verbs {
@@ -244,21 +259,27 @@ impl Engine {
     /// Starts a rank, and returns the group of the whole job.
     pub fn start(job: &mut Launch, settings: Settings, devices: Devices) -> Result<Group> {
         let (rank, size, shape) = (job.rank, job.size, Shape::learn(job, &settings)?);
-        let key = job.make_key()?;
-        let (channel, ledger) = (Channel::open(job, key, &shape, &settings)?, Ledger::default());
+        let (key, ledger) = (job.make_key()?, Ledger::default());
+        let channel = Channel::open(job, key, &shape, &settings, &ledger)?;
         let (arena, tally) = (channel.share_arena(job, &shape, &settings)?, ledger.open());
         let search = Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone() };
-        let Network { mut links, rails, fabric, port, caches } = connect(search, devices)?;
+        let Network { mut links, rails, fabric, port, caches, spares } = connect(search, devices)?;
         tracing::debug!("rank {rank} of {size} is on node {} with {fabric:?}", shape.nodes[rank]);
 
         let Channel { control, waker, inbox, packets_out, health, descriptor_exchange, world, thread, .. } = channel;
         let node_slots = shm::slots_for(shape.cache, shape.neighbours.len());
-        let routes =
-            Arc::new(Routes { nodes: shape.nodes.clone(), node: shape.nodes[rank], rails, network: links.len() });
+        let routes = Arc::new(Routes {
+            nodes: shape.nodes.clone(),
+            node: shape.nodes[rank],
+            rails,
+            network: links.len(),
+            spares,
+        });
         links.push(Box::new(ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots)));
         let (policy, start, services) = (Policy::new(&settings), Instant::now(), Arc::<Services>::default());
         let wire = Wire::new(links, routes.clone(), policy, tally, packets_out, Box::new(move || start.elapsed()));
-        let endpoint = Endpoint::new(wire, inbox);
+        let timing = Timing { beat: settings.stall / 2, limit: settings.reconnect_timeout };
+        let endpoint = Endpoint::new(rank, wire, inbox, health.clone(), timing);
         let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(Mutex::new(endpoint)));
         let place_on_host = shape.is_here[..rank].iter().filter(|&&is_here| is_here).count();
         let duties = Duties {

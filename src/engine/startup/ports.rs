@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::settings::Settings;
 use crate::transport::Rails;
 use crate::transport::control::Event;
-use crate::transport::verbs::{Choice, Trial, VerbsLink, most_links};
+use crate::transport::verbs::{Choice, Demand, Trial, VerbsLink, most_links};
 
 /// A trial's wait yields for this long, and then sleeps for as long at a time.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -29,6 +29,8 @@ pub(super) struct Lack {
 pub(super) struct Links {
     pub all: Vec<VerbsLink>,
     pub rails: Rails,
+    /// The rails to fall back on, where each peer has one path. Any one of two is left when a port or a rail is lost.
+    pub spares: Vec<Choice>,
 }
 
 pub(super) struct Search<'a, 'job> {
@@ -110,14 +112,20 @@ impl Search<'_, '_> {
         let found = self.job.agree(found)?;
         let own = found.as_ref().map_or(Ports::default(), |all| Ports::of(all));
         let ports = self.job.exchange(&own)?;
-        let mut all = match (found, ports.iter().position(|theirs| theirs.count == 0)) {
+        let all = match (found, ports.iter().position(|theirs| theirs.count == 0)) {
             (Ok(all), None) => all,
             (found, rank) => return Ok(Err(Lack { rank: rank.unwrap_or(0), why: found.err().unwrap_or_default() })),
         };
-        let (nodes, rank, one_each) = (&self.shape.nodes, self.job.rank, vec![1; ports.len()]);
         if let Some(links) = self.open_every_rail(&all, &ports)? {
             return Ok(Ok(links));
         }
+        let spares = all[..if ports.iter().all(|theirs| theirs.rails > 1) { 2 } else { 0 }].to_vec();
+        Ok(self.open_own_rail(all, &ports)?.map(|links| Links { spares, ..links }))
+    }
+
+    fn open_own_rail(&mut self, mut all: Vec<Choice>, ports: &[Ports]) -> Result<Result<Links, Lack>> {
+        let (nodes, rank, one_each) = (&self.shape.nodes, self.job.rank, vec![1; ports.len()]);
+        let own = ports[rank];
         let has_shared_node = nodes.iter().all(|&node| (node as usize) < nodes.len() - 1);
         let rails = ports.iter().map(|theirs| theirs.rails).min().filter(|&rails| rails > 1 && has_shared_node);
         let deal = |usable| Rails::deal(nodes, |rank| ports[rank].near, usable);
@@ -241,7 +249,13 @@ impl Search<'_, '_> {
                 nodes[peer] != nodes[self.job.rank] && (rails.second.is_none() || rails.link_to(peer) == index)
             };
             let peers = (0..nodes.len()).filter(is_reached).count();
-            VerbsLink::open(choice.clone(), nodes.len(), peers, choices.len(), self.settings, self.tally.clone())
+            let users = self.shape.neighbours.len().div_ceil(usize::from(rails.of.iter().max().unwrap_or(&0) + 1));
+            VerbsLink::open(
+                choice.clone(),
+                Demand { size: nodes.len(), peers, links: choices.len(), users },
+                self.settings,
+                self.tally.clone(),
+            )
         };
         let link: Result<Vec<_>> = choices.iter().enumerate().map(open).collect();
         let states = self.job.gather(&[if link.is_ok() { u8::from(is_limited) * LIMITED } else { FAILED }])?;
@@ -255,7 +269,7 @@ impl Search<'_, '_> {
                 let why = format!("{name} and the port of rank {other} are both limited members; set ZCOLL_PKEY");
                 Ok(Err(Lack { rank, why }))
             }
-            None => link.map(|all| Ok(Links { all, rails })),
+            None => link.map(|all| Ok(Links { all, rails, spares: Vec::new() })),
         }
     }
 }

@@ -1,13 +1,16 @@
 //! Two endpoints, stepped in turn on one thread.
 
-mod paths;
+mod failover;
+mod link;
+mod network;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::paths::{End, FakeLink, Network, Shape};
+use self::link::FakeLink;
+use self::network::{End, Network, Shape};
 use super::*;
 use crate::counters::{Counters, Ledger};
 use crate::memory::{Access, Registrar};
@@ -16,6 +19,7 @@ use crate::transport::{Link, Rails, Routes};
 use crate::{Datatype, Op, Settings};
 
 const TICK: Duration = Duration::from_micros(20);
+const TIMING: Timing = Timing { beat: Duration::from_millis(100), limit: Duration::from_secs(20) };
 const FAST: Shape = Shape { rate: 1e8, claimed: 1e8, delay: Duration::from_micros(50), queue: 1 << 20 };
 
 struct Pair {
@@ -46,16 +50,27 @@ impl Data {
 
 impl Pair {
     fn new(shapes: &[Shape], moves_memory: bool) -> Self {
+        Self::with_timing(shapes, moves_memory, TIMING)
+    }
+
+    fn with_timing(shapes: &[Shape], moves_memory: bool, timing: Timing) -> Self {
         let (network, ledger) = (Network::new(shapes), Ledger::default());
         let endpoints = [0, 1].map(|rank| {
             let link = |path| Box::new(FakeLink::new(End { network: network.clone(), rank, path }, moves_memory));
             let links = (0..shapes.len()).map(|path| link(path) as Box<dyn Link>).collect();
-            let routes =
-                Routes { nodes: [0, 1].into(), node: rank as u32, rails: Rails::one(2), network: shapes.len() };
+            let routes = Routes {
+                nodes: [0, 1].into(),
+                node: rank as u32,
+                rails: Rails::one(2),
+                network: shapes.len(),
+                spares: 0,
+            };
             let (policy, clock) = (Policy::new(&Settings::default()), network.clone());
             let clock = Box::new(move || clock.lock().now);
             let wire = Wire::new(links, routes.into(), policy, ledger.open(), [0.into(), 0.into()].into(), clock);
-            Endpoint::new(wire, Arc::default())
+            let (inbox, control) =
+                (network.lock().inboxes[rank].clone(), End { network: network.clone(), rank, path: 0 });
+            Endpoint::new(rank, wire, inbox, Arc::new(control), timing)
         });
         Self { endpoints, network, ledger, moves_memory }
     }
@@ -84,7 +99,8 @@ impl Pair {
 
     fn step(&mut self) {
         for endpoint in &mut self.endpoints {
-            while endpoint.progress(|_, error| panic!("{error}")).unwrap() {}
+            endpoint.hurry();
+            while endpoint.progress().unwrap() {}
         }
         self.network.lock().pass(TICK);
     }

@@ -5,12 +5,12 @@ use std::os::fd::AsRawFd;
 
 use socket2::Socket;
 
+use super::GRAIN;
 use super::spool::{Run, Spares, Spool, message};
-use super::{GRAIN, PREFIX, Prefix};
 use crate::bootstrap::net::is_transient;
 use crate::datatype::Region;
 use crate::sge::gather;
-use crate::transport::Arrival;
+use crate::transport::{Arrival, PREFIX, Prefix};
 
 /// What is read before it is known where the bytes go. Copying this much costs about a system call.
 const BLIND_READ: usize = PREFIX + (16 << 10);
@@ -19,7 +19,9 @@ const STAGED_READ: usize = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct Incoming {
-    unreported: Spool,
+    /// The bytes that have been read, and the last of them.
+    pub count: u64,
+    pub unreported: Spool,
     /// The bytes of the long packet under way that have yet to be reported.
     rest: usize,
 }
@@ -27,7 +29,7 @@ pub(super) struct Incoming {
 /// The bytes that a socket gave, which are none if it was empty. Its end is an error.
 fn given(outcome: io::Result<usize>) -> io::Result<usize> {
     match outcome {
-        Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it has closed the connection")),
+        Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")),
         Err(cause) if is_transient(&cause) => Ok(0),
         other => other,
     }
@@ -57,6 +59,7 @@ impl Incoming {
         }
         let got = given(socket.read(self.unreported.room(spares, wanted)))?;
         self.unreported.keep(got);
+        self.count += got as u64;
         let used = self.report(peer, report);
         self.unreported.pop(spares, used);
         Ok(got > 0)
@@ -72,7 +75,9 @@ impl Incoming {
         self.rest -= copied;
         // SAFETY: the kernel writes only the region's runs, and only during the call.
         let got = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message(&mut spares.list), 0) };
-        given(usize::try_from(got).map_err(|_| io::Error::last_os_error())).inspect(|got| self.rest -= got)
+        let got = given(usize::try_from(got).map_err(|_| io::Error::last_os_error()))?;
+        (self.rest, self.count) = (self.rest - got, self.count + got as u64);
+        Ok(got)
     }
 
     /// Reports whole short packets and whole grains of long ones, and returns the bytes used.

@@ -1,10 +1,9 @@
 //! Packets over TCP, for hosts with no RDMA.
-//!
-//! Two ranks share one connection on each rail, so that data going one way carries the acknowledgements for the
-//! other. Either may dial. The lower rank sends at once, and turns down a call if it has made its
-//! own. The higher sends only when its call has been answered, or the lower's has come.
 
+mod connection;
+mod failover;
 mod incoming;
+mod journal;
 mod outgoing;
 mod spool;
 mod survey;
@@ -13,20 +12,19 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use socket2::Socket;
 
-use self::incoming::Incoming;
+use self::connection::{Connection, Stage};
 use self::outgoing::Outgoing;
 use self::spool::Spares;
-pub(crate) use self::survey::open_rails;
+pub(crate) use self::survey::{open_for_control, open_rails};
 use super::control::{Control, Event};
-use super::{Abilities, Arrival, Fill, Header, Link, Peers, Stretch, Watch, unreachable};
+use super::{Abilities, Arrival, Attempt, Failover, Fill, Header, Link, Peers, Stretch, Watch};
 use crate::bootstrap::gate::Purpose;
 use crate::descriptors::{is_shortage, refusal};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 
 /// A long packet is handed up in multiples of this, which hold whole tiles of a transpose.
 const GRAIN: usize = 32 << 10;
@@ -34,31 +32,18 @@ const GRAIN: usize = 32 << 10;
 const LONGEST_PACKET: usize = 1 << 20;
 /// Up to this many connections are read in turn, which saves asking first which has something.
 const READ_IN_TURN: usize = 2;
-/// Connections are checked this often for bytes that do not get through. The clock is read once in so many polls.
-const CHECKS: Duration = Duration::from_millis(500);
-const POLLS_PER_CLOCK: u32 = 64;
-
-/// What goes before a payload. It fills a cache line, so that the payload starts on one.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-struct Prefix {
-    header: Header,
-    len: usize,
-    unused: usize,
-}
-
-const PREFIX: usize = size_of::<Prefix>();
 
 pub(crate) struct TcpLink {
     control: Arc<Control>,
     rail: Rail,
-    /// The polls so far, and the time of the last check.
-    checked: (u32, Instant),
     connections: Peers<Connection>,
     /// The peers for which some bytes are still here.
     unsent: Vec<usize>,
+    /// The paths that have broken outside a poll, and why.
+    broken: Vec<(usize, String)>,
     /// It has every socket once there are too many to read in turn.
     readable: Epoll,
+    is_read_in_turn: bool,
     spares: Spares,
 }
 
@@ -66,28 +51,18 @@ pub(crate) struct TcpLink {
 struct Rail {
     /// Its place among the paths to a peer.
     path: u8,
-    /// Each rank's listener, unless it is the one that the control channel uses.
-    addresses: Option<Vec<SocketAddr>>,
+    /// Its name on this host.
+    name: String,
+    /// Each rank's listener, unless it is the one that the control channel has first.
+    addresses: Option<Arc<[SocketAddr]>>,
     rate: f64,
-}
-
-#[derive(Default)]
-struct Connection {
-    /// `None` once it has ended.
-    socket: Option<Socket>,
-    /// This is the higher rank's own call, and has not been answered.
-    is_unanswered: bool,
-    /// It is not the first path, and is not yet known to work. So nothing has been trusted to it.
-    is_untried: bool,
-    outgoing: Outgoing,
-    incoming: Incoming,
 }
 
 impl TcpLink {
     fn new(control: Arc<Control>, rail: Rail) -> Result<Self> {
         let readable = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).cannot("create an epoll descriptor")?;
-        let (connections, checked) = (Peers::new(control.size()), (0, Instant::now()));
-        Ok(Self { connections, control, rail, checked, unsent: Vec::new(), readable, spares: Spares::default() })
+        let (connections, (unsent, broken, spares)) = (Peers::new(control.size()), Default::default());
+        Ok(Self { connections, control, rail, unsent, broken, readable, is_read_in_turn: true, spares })
     }
 
     /// Where this rank listens.
@@ -100,26 +75,25 @@ impl TcpLink {
     }
 
     /// Takes a peer's call, unless this rank's own outranks it.
-    fn accept(&mut self, peer: usize, socket: Socket) -> Result<()> {
-        if self.connections.get(peer).is_some_and(|own| !own.is_unanswered) {
+    fn accept(&mut self, peer: usize, attempt: Attempt, socket: Socket) -> Result<()> {
+        let own = self.connections.get(peer);
+        if own.is_some_and(|own| own.attempt >= attempt && own.stage != Stage::Asking) {
             return Ok(());
         }
-        let answer = (self.control.rank < peer).then_some([0; PREFIX]);
-        self.install(peer, socket, answer.as_slice().as_flattened(), false)
+        let is_silenced = own.is_some_and(|own| own.is_silenced);
+        let mut connection = Connection::answering(socket, attempt, &mut self.spares);
+        (connection.is_silenced, connection.outgoing.may_forget) = (is_silenced, !is_silenced);
+        self.install(peer, connection)
     }
 
-    /// Makes `socket` the connection to a peer, with `opening` as its first bytes.
-    fn install(&mut self, peer: usize, socket: Socket, opening: &[u8], is_unanswered: bool) -> Result<()> {
-        let before = self.connections.known().len();
-        let connection = self.connections.get_or_default(peer);
-        connection.close(&self.readable);
-        let outgoing = Outgoing::starting_with(opening, &mut self.spares);
-        let (is_untried, incoming) = (self.rail.path > 0, Incoming::default());
-        *connection = Connection { socket: Some(socket), is_unanswered, is_untried, outgoing, incoming };
+    fn install(&mut self, peer: usize, connection: Connection) -> Result<()> {
+        self.remove(peer);
+        *self.connections.get_or_default(peer) = connection;
         self.unsent.push(peer);
         let known = self.connections.known();
-        let unwatched = if before > READ_IN_TURN { &[peer] } else { known };
-        for &peer in unwatched.iter().filter(|_| known.len() > READ_IN_TURN) {
+        let unwatched = if self.is_read_in_turn { known } else { &[peer] };
+        self.is_read_in_turn = known.len() <= READ_IN_TURN;
+        for &peer in unwatched.iter().filter(|_| !self.is_read_in_turn) {
             if let Some(socket) = self.connections.get(peer).and_then(|connection| connection.socket.as_ref()) {
                 self.readable
                     .add(socket, EpollEvent::new(EpollFlags::EPOLLIN, peer as u64))
@@ -129,11 +103,29 @@ impl TcpLink {
         Ok(())
     }
 
+    /// Takes out a peer's connection, closes it, and leaves one on which nothing passes.
+    fn remove(&mut self, peer: usize) -> Connection {
+        let mut connection = std::mem::take(self.connections.get_or_default(peer));
+        // A forked child's copy of the socket would keep it in the set.
+        connection.socket.take().map(|socket| self.readable.delete(socket));
+        connection
+    }
+
+    /// An error is something that this host lacks.
     #[cold]
-    fn dial(&mut self, peer: usize) -> Result<()> {
-        let dialled = self.control.dial(peer, self.address_of(peer), Purpose::Data(self.rail.path));
-        let (socket, knock) = dialled.map_err(|cause| failure(peer, &cause))?;
-        self.install(peer, socket, &knock, self.control.rank > peer)
+    fn dial(&mut self, peer: usize, attempt: Attempt) -> Result<()> {
+        let stage = if self.control.rank > peer { Stage::Asking } else { Stage::Calling };
+        match self.control.dial(peer, self.address_of(peer), Purpose::Data(self.rail.path, attempt.0)) {
+            Ok((socket, knock)) => {
+                self.install(peer, Connection { socket: Some(socket), attempt, stage, knock, ..Connection::default() })
+            }
+            Err(cause) if is_shortage(&cause) => Err(refusal(format_args!("connect to rank {peer}"), &cause)),
+            Err(cause) => {
+                self.remove(peer);
+                self.broken.push((peer, cause.to_string()));
+                Ok(())
+            }
+        }
     }
 
     /// Lets `write` add to what goes to a peer, if all before has gone. With `starts`, it starts a packet.
@@ -142,75 +134,63 @@ impl TcpLink {
         &mut self,
         peer: usize,
         starts: bool,
-        write: impl FnOnce(&mut Outgoing, &Socket, &mut Spares) -> io::Result<T>,
+        write: impl FnOnce(&mut Outgoing, &Socket, &mut Spares) -> T,
     ) -> Result<Option<T>> {
         if self.connections.get(peer).is_none() {
-            self.dial(peer)?;
+            self.dial(peer, Attempt::FIRST)?;
         }
-        let Connection { socket, is_unanswered, outgoing, .. } = self.connections.get_or_default(peer);
-        let Some(socket) = socket else {
-            return if *is_unanswered { Ok(None) } else { Err(unreachable(peer, "it has closed the connection")) };
+        let connection = self.connections.get_or_default(peer);
+        let (true, Connection { socket: Some(socket), outgoing, .. }) = (connection.flush(), &mut *connection) else {
+            if connection.stage == Stage::Finished {
+                connection.stage = Stage::Broken;
+                self.broken.push((peer, "the connection was closed".into()));
+            }
+            return Ok(None);
         };
-        let lost = |cause| failure(peer, &cause);
-        if !outgoing.flush(socket, &mut self.spares).map_err(lost)? || *is_unanswered || (starts && outgoing.is_open())
-        {
+        if starts && outgoing.is_open() {
             return Ok(None);
         }
-        let written = write(outgoing, socket, &mut self.spares).map_err(lost)?;
+        let written = write(outgoing, socket, &mut self.spares);
         if outgoing.has_unsent() && !self.unsent.contains(&peer) {
             self.unsent.push(peer);
         }
         Ok(Some(written))
     }
 
-    /// Ends the connections on which bytes have long failed to get through.
-    #[cold]
-    fn check(&mut self, report: &mut dyn FnMut(Arrival)) {
-        self.checked.1 = Instant::now();
-        for peer in self.connections.known().to_vec() {
-            let connection = self.connections.get_or_default(peer);
-            if connection.socket.as_ref().is_some_and(|socket| connection.outgoing.is_stuck(socket)) {
-                connection.close(&self.readable);
-                if !connection.is_untried {
-                    let address = self.address_of(peer).map(|it| it.ip().to_string()).unwrap_or_default();
-                    let why = format!("{address} has long acknowledged nothing; check that link and its MTU");
-                    report(Arrival::Broken { peer, error: unreachable(peer, why) });
-                }
-            }
-        }
-    }
-
-    /// Returns whether anything came. Whether a connection's orderly end is a fault is for the control channel to say.
+    /// Returns whether anything came.
+    #[inline]
     fn read(&mut self, peer: usize, report: &mut dyn FnMut(Arrival)) -> bool {
         let connection = self.connections.get_or_default(peer);
         let Some(socket) = &connection.socket else { return false };
         match connection.incoming.read(peer, socket, &mut self.spares, report) {
             Ok(any) => {
-                connection.is_unanswered &= !any;
-                connection.is_untried &= !any;
+                if any && connection.stage != Stage::Shared {
+                    (connection.stage, connection.outgoing.may_forget) = (Stage::Shared, !connection.is_silenced);
+                }
                 any
             }
             Err(cause) => {
-                connection.close(&self.readable);
-                let has_lost = connection.outgoing.has_unsent() || cause.kind() != io::ErrorKind::UnexpectedEof;
-                if has_lost && !connection.is_unanswered && !connection.is_untried {
-                    report(Arrival::Broken { peer, error: unreachable(peer, cause) });
-                }
+                self.end(peer, &cause, report);
                 true
             }
         }
     }
-}
 
-/// What this host lacks is not the peer's loss.
-fn failure(peer: usize, cause: &io::Error) -> Error {
-    if is_shortage(cause) { refusal(format_args!("connect to rank {peer}"), cause) } else { unreachable(peer, cause) }
-}
-
-impl Connection {
-    fn close(&mut self, readable: &Epoll) {
-        // A forked child's copy of the socket would keep it in the set.
-        self.socket.take().map(|socket| readable.delete(socket));
+    /// Whether a connection's orderly end is a fault is for the control channel to say.
+    #[cold]
+    fn end(&mut self, peer: usize, cause: &io::Error, report: &mut dyn FnMut(Arrival)) {
+        let connection = self.connections.get_or_default(peer);
+        let is_orderly = cause.kind() == io::ErrorKind::UnexpectedEof && connection.backlog(&mut self.spares) == 0;
+        connection.socket.take().map(|socket| self.readable.delete(socket));
+        match connection.stage {
+            // The peer has probably made a call of its own.
+            Stage::Asking => {}
+            Stage::Shared if is_orderly => connection.stage = Stage::Finished,
+            _ => {
+                connection.stage = Stage::Broken;
+                report(Arrival::Broken { peer, why: cause.to_string(), is_rejected: false });
+            }
+        }
     }
 }
 
@@ -234,30 +214,37 @@ impl Link for TcpLink {
         self.unsent.push(peer);
     }
 
-    fn backlog(&mut self, peer: usize) -> Option<usize> {
-        if self.connections.get(peer).is_none() && self.dial(peer).is_err() {
-            // It counts as a call that will never be answered, so the peer's own is still taken.
-            *self.connections.get_or_default(peer) =
-                Connection { is_unanswered: true, is_untried: true, ..Connection::default() };
+    fn give_back(&mut self, peer: usize, lender: u64, most: usize) -> bool {
+        let Some(connection) = self.connections.get_mut(peer) else { return true };
+        connection.outgoing.journal.last_loan(Some(lender)).is_none() || {
+            connection.backlog(&mut self.spares);
+            connection.outgoing.journal.give_back(&mut self.spares.chunks, Some(lender), most)
         }
-        let Connection { socket, is_unanswered, is_untried, outgoing, .. } = self.connections.get_mut(peer)?;
-        let backlog = outgoing.backlog(socket.as_ref().filter(|_| !*is_unanswered)?);
-        // The opening bytes have been acknowledged.
-        *is_untried &= backlog > 0;
-        (!*is_untried).then_some(backlog)
+    }
+
+    fn backlog(&mut self, peer: usize) -> Option<usize> {
+        if self.connections.get(peer).is_none() {
+            // A shortage is an error only for a path that has to be used.
+            self.dial(peer, Attempt::FIRST).ok()?;
+        }
+        let connection = self.connections.get_mut(peer)?;
+        (connection.stage == Stage::Shared).then(|| connection.backlog(&mut self.spares))
     }
 
     fn hear(&mut self, event: Event) -> Result<()> {
-        if let Event::Stream { from, socket, .. } = event { self.accept(from, socket) } else { Ok(()) }
+        if let Event::Stream { from, attempt, socket, .. } = event {
+            self.accept(from, attempt, socket)
+        } else {
+            Ok(())
+        }
     }
 
     fn arm(&self, watch: Watch) -> bool {
-        let is_read_in_turn = self.connections.known().len() <= READ_IN_TURN;
-        let mut all = is_read_in_turn || watch(self.readable.0.as_fd(), false);
+        let mut all = self.is_read_in_turn || watch(self.readable.0.as_fd(), false);
         for &peer in self.connections.known() {
-            if let Some(Connection { socket: Some(socket), outgoing, .. }) = self.connections.get(peer) {
-                let wants_room = outgoing.has_unsent() || outgoing.is_open();
-                all &= !(is_read_in_turn || wants_room) || watch(socket.as_fd(), wants_room);
+            if let Some(connection @ Connection { socket: Some(socket), .. }) = self.connections.get(peer) {
+                let wants_room = connection.has_unsent() || connection.outgoing.is_open();
+                all &= !(self.is_read_in_turn || wants_room) || watch(socket.as_fd(), wants_room);
             }
         }
         all
@@ -270,18 +257,16 @@ impl Link for TcpLink {
     }
 
     fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {
-        self.checked.0 = self.checked.0.wrapping_add(1);
-        if self.checked.0.is_multiple_of(POLLS_PER_CLOCK) && self.checked.1.elapsed() > CHECKS {
-            self.check(report);
-        }
         let unsent = self.unsent.len();
         self.unsent.retain(|&peer| {
-            let Connection { socket, outgoing, .. } = self.connections.get_or_default(peer);
-            // A broken socket shows when it has been read to its end.
-            socket.as_ref().is_some_and(|socket| matches!(outgoing.flush(socket, &mut self.spares), Ok(false)))
+            let connection = self.connections.get_or_default(peer);
+            !connection.flush() && connection.has_unsent()
         });
         let mut any = self.unsent.len() < unsent;
-        if self.connections.known().len() <= READ_IN_TURN {
+        while let Some((peer, why)) = self.broken.pop() {
+            report(Arrival::Broken { peer, why, is_rejected: false });
+        }
+        if self.is_read_in_turn {
             for index in 0..self.connections.known().len() {
                 any |= self.read(self.connections.known()[index], report);
             }
@@ -296,21 +281,21 @@ impl Link for TcpLink {
     }
 
     fn is_handed_over(&self, peer: usize) -> bool {
-        let is_left = |it: &Connection| it.outgoing.has_unsent() && it.socket.is_some() && !it.is_untried;
-        !self.connections.get(peer).is_some_and(is_left)
+        !self.connections.get(peer).is_some_and(|it| it.outgoing.has_unsent() && it.has_unsent())
     }
 
     fn undelivered(&mut self, gone: &dyn Fn(usize) -> bool) -> usize {
-        let left = |&peer: &usize| match self.connections.get(peer) {
-            Some(Connection { socket: Some(socket), outgoing, is_unanswered: false, is_untried: false, .. })
-                if !gone(peer) =>
-            {
-                // The peer may be closing too, and waiting for an acknowledgement that no data will carry.
-                let _ = socket.set_tcp_quickack(true);
-                if matches!(socket.take_error(), Ok(None)) { outgoing.backlog(socket) } else { 0 }
-            }
-            _ => 0,
-        };
-        self.connections.known().iter().map(left).sum()
+        let mut left = self.broken.len();
+        for peer in self.connections.known().to_vec().into_iter().filter(|&peer| !gone(peer)) {
+            let connection = self.connections.get_or_default(peer);
+            // The peer may be closing too, and waiting for an acknowledgement that no data will carry.
+            connection.socket.as_ref().map(|socket| socket.set_tcp_quickack(true));
+            left += connection.backlog(&mut self.spares);
+        }
+        left
+    }
+
+    fn failover(&mut self) -> Option<&mut dyn Failover> {
+        Some(self)
     }
 }

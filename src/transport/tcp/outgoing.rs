@@ -1,48 +1,57 @@
-//! The sending half of a connection. It keeps no pointer to a user's memory between calls.
+//! The sending half of a connection. A socket that has failed takes nothing, and shows its error when it is read.
 
-use std::io;
 use std::os::fd::AsRawFd;
 
 use socket2::Socket;
 
-use super::spool::{Run, Spares, Spool, message};
-use super::{PREFIX, Prefix};
-use crate::bootstrap::net::is_transient;
+use super::journal::Journal;
+use super::spool::{Run, Spares, message};
+use crate::bootstrap::net::unacknowledged;
 use crate::sge::gather;
-use crate::transport::{Fill, Header, Stretch};
+use crate::transport::{Fill, Header, PREFIX, Prefix, Stretch};
 
 /// The most bytes packed for one system call. They stay in the level-2 cache until the kernel has them.
 const PACKED: usize = 256 << 10;
-/// The kernel's tries come 0.2 s apart at first, and the pause doubles. So this many in a row take about 13 s.
-const MOST_TRIES: u8 = 6;
+/// The kernel is asked what has been acknowledged before the journal grows past this.
+const UNASKED: usize = 60 << 10;
 
 #[derive(Default)]
 pub(super) struct Outgoing {
-    unsent: Spool,
+    pub journal: Journal,
+    /// The last bytes of the journal, which the socket has yet to take.
+    unsent: usize,
     /// The bytes of the packet under way that have yet to be given.
     owed: usize,
-}
-
-/// The bytes that a socket took, which are none if it was full.
-fn taken(outcome: io::Result<usize>) -> io::Result<usize> {
-    outcome.or_else(|cause| if is_transient(&cause) { Ok(0) } else { Err(cause) })
+    /// Whether what the peer's host acknowledges will be read. Until the peer has taken the call, it may not.
+    pub may_forget: bool,
 }
 
 impl Outgoing {
-    pub fn starting_with(bytes: &[u8], spares: &mut Spares) -> Self {
-        let mut outgoing = Self::default();
-        outgoing.queue(spares, bytes);
-        outgoing
+    /// The next `len` bytes to send, for the caller to write.
+    #[inline]
+    fn add(&mut self, socket: &Socket, spares: &mut Spares, len: usize, fill: impl FnOnce(&mut [u8])) {
+        if let Some(room) = self.journal.append(len) {
+            fill(room);
+        } else {
+            if self.journal.len() > UNASKED {
+                self.forget_acknowledged(socket, spares);
+            }
+            fill(self.journal.extend(&mut spares.chunks, len));
+        }
+        self.unsent += len;
     }
 
-    fn queue(&mut self, spares: &mut Spares, bytes: &[u8]) {
-        if !bytes.is_empty() {
-            self.unsent.push(spares, bytes.len(), |room| room.copy_from_slice(bytes));
+    /// Returns how many of the journal's bytes have yet to be acknowledged.
+    pub fn forget_acknowledged(&mut self, socket: &Socket, spares: &mut Spares) -> usize {
+        let left = if self.journal.len() > 0 { unacknowledged(socket) + self.unsent } else { 0 };
+        if self.may_forget {
+            self.journal.forget(&mut spares.chunks, left);
         }
+        left
     }
 
     pub fn has_unsent(&self) -> bool {
-        !self.unsent.bytes().is_empty()
+        self.unsent > 0
     }
 
     /// Whether a packet is under way.
@@ -52,28 +61,28 @@ impl Outgoing {
 
     /// Returns whether the socket has taken everything.
     #[inline]
-    pub fn flush(&mut self, socket: &Socket, spares: &mut Spares) -> io::Result<bool> {
-        if self.has_unsent() {
+    pub fn flush(&mut self, socket: &Socket) -> bool {
+        while self.unsent > 0 {
             // The end of a piece shares a segment with the start of the next.
             let flags = libc::MSG_NOSIGNAL | if self.is_open() { libc::MSG_MORE } else { 0 };
-            let sent = taken(socket.send_with_flags(self.unsent.bytes(), flags))?;
-            self.unsent.pop(spares, sent);
+            let bytes = self.journal.tail(self.unsent);
+            let sent = socket.send_with_flags(bytes, flags).unwrap_or(0);
+            self.unsent -= sent;
+            if sent < bytes.len() {
+                return false;
+            }
         }
-        Ok(!self.has_unsent())
+        true
     }
 
     /// Sends a packet whose payload `fill` writes.
-    pub fn send(
-        &mut self,
-        socket: &Socket,
-        spares: &mut Spares,
-        header: &Header,
-        len: usize,
-        fill: Fill,
-    ) -> io::Result<()> {
-        self.queue(spares, bytemuck::bytes_of(&Prefix { header: *header, len, unused: 0 }));
-        self.unsent.push(spares, len, fill);
-        self.flush(socket, spares).map(drop)
+    #[inline]
+    pub fn send(&mut self, socket: &Socket, spares: &mut Spares, header: &Header, len: usize, fill: Fill) {
+        self.add(socket, spares, PREFIX + len, |room| {
+            room[..PREFIX].copy_from_slice(bytemuck::bytes_of(&Prefix::new(header, len)));
+            fill(&mut room[PREFIX..]);
+        });
+        self.flush(socket);
     }
 
     /// Sends the start of a stretch, and returns how much of it is dealt with. With a header, the
@@ -83,51 +92,42 @@ impl Outgoing {
         socket: &Socket,
         spares: &mut Spares,
         header: Option<&Header>,
-        Stretch { region, range, is_direct }: Stretch,
-    ) -> io::Result<usize> {
-        let prefix = header.map(|&header| Prefix { header, len: range.len(), unused: 0 });
+        Stretch { region, range, lender }: Stretch,
+    ) -> usize {
+        let prefix = header.map(|header| Prefix::new(header, range.len()));
         let prefix: &[u8] = bytemuck::cast_slice(prefix.as_slice());
-        if !is_direct {
-            let len = range.len().min(PACKED);
-            self.queue(spares, prefix);
-            self.unsent.push(spares, len, |room| region.pack(range.start, room));
-            self.owed = range.len() - len;
-            return self.flush(socket, spares).map(|_| len);
+        let packed = if lender.is_some() { 0 } else { range.len().min(PACKED) };
+        if prefix.len() + packed > 0 {
+            self.add(socket, spares, prefix.len() + packed, |room| {
+                room[..prefix.len()].copy_from_slice(prefix);
+                region.pack(range.start, &mut room[prefix.len()..]);
+            });
         }
+        let Some(lender) = lender else {
+            self.owed = range.len() - packed;
+            self.flush(socket);
+            return packed;
+        };
         spares.list.clear();
         spares.list.extend(header.map(|_| Run::new(prefix.as_ptr().cast_mut(), PREFIX)));
         gather(region, range.clone(), Run::MOST, &mut spares.list, Run::new);
         // SAFETY: the kernel only reads the prefix and the region's runs, and only during the call.
         let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &message(&mut spares.list), libc::MSG_NOSIGNAL) };
-        let sent = taken(usize::try_from(sent).map_err(|_| io::Error::last_os_error()))?;
-        self.queue(spares, &prefix[sent.min(prefix.len())..]);
+        let sent = usize::try_from(sent).unwrap_or(0);
         let len = sent.saturating_sub(prefix.len());
-        self.owed = range.len() - len;
-        Ok(len)
+        self.journal.borrow(lender, region, range.start..range.start + len);
+        (self.unsent, self.owed) = (self.unsent - (sent - len), range.len() - len);
+        len
     }
 
     /// Ends the packet under way with a copy of its rest.
     pub fn take_over(&mut self, spares: &mut Spares, Stretch { region, range, .. }: Stretch) {
-        self.unsent.push(spares, range.len(), |room| region.pack(range.start, room));
-        self.owed = 0;
+        region.pack(range.start, self.journal.extend(&mut spares.chunks, range.len()));
+        (self.unsent, self.owed) = (self.unsent + range.len(), 0);
     }
 
     /// The bytes that the peer's kernel has yet to acknowledge, with those that have yet to be given.
-    pub fn backlog(&self, socket: &Socket) -> usize {
-        let mut queued: libc::c_int = 0;
-        // SAFETY: this request writes one int, or leaves it.
-        unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
-        queued as usize + self.unsent.bytes().len() + self.owed
-    }
-
-    /// Whether the peer's kernel has stopped answering. One whose process merely reads nothing still does.
-    pub fn is_stuck(&self, socket: &Socket) -> bool {
-        // `struct tcp_info` starts with two states, and then the unanswered retransmissions and probes.
-        let (mut info, mut len) = ([0u8; 4], 4);
-        // SAFETY: the kernel writes at most `len` bytes.
-        unsafe {
-            libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len)
-        };
-        info[2].max(info[3]) >= MOST_TRIES
+    pub fn backlog(&mut self, socket: &Socket, spares: &mut Spares) -> usize {
+        self.forget_acknowledged(socket, spares) + self.owed
     }
 }

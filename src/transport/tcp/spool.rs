@@ -1,8 +1,10 @@
-//! Bytes on their way into or out of a socket. A connection holds memory for them only while there are some.
+//! Bytes on their way out of a socket. A connection holds memory for them only while there are some.
 
 use std::ops::Range;
 
-use super::{LONGEST_PACKET, PREFIX};
+use super::LONGEST_PACKET;
+use super::journal::Chunks;
+use crate::transport::PREFIX;
 
 /// The most spools' memory kept for reuse.
 const KEPT: usize = 8;
@@ -12,6 +14,7 @@ const LINE: usize = 64;
 #[derive(Default)]
 pub(super) struct Spares {
     memory: Vec<Vec<u8>>,
+    pub chunks: Chunks,
     pub list: Vec<Run>,
 }
 
@@ -72,12 +75,6 @@ impl Spool {
     /// Adds the first `len` bytes of the room to those held.
     pub fn keep(&mut self, len: usize) {
         self.held.end += len;
-    }
-
-    /// Adds `len` bytes that `fill` writes.
-    pub fn push(&mut self, spares: &mut Spares, len: usize, fill: impl FnOnce(&mut [u8])) {
-        fill(self.room(spares, len));
-        self.keep(len);
     }
 
     /// Drops the first `len` bytes.

@@ -19,7 +19,7 @@ use crate::bootstrap::{Launch, net};
 use crate::error::Result;
 use crate::settings::Settings;
 use crate::transport::MOST_PATHS;
-use crate::transport::control::Control;
+use crate::transport::control::{Control, OtherRail};
 
 /// How long a host has to get through to the next, and for how long its rate is then measured.
 const PATIENCE: Duration = Duration::from_millis(800);
@@ -117,23 +117,17 @@ fn measure(control: &Control, listener: &Socket) -> Option<f32> {
     Some(bytes as f32 / start.elapsed().as_secs_f32())
 }
 
-/// Collective. The rate of each rail, which is 0 unless it joins all hosts. `doors` gives a rank's door on a rail.
-fn try_out(
-    job: &mut Launch,
-    control: &Control,
-    hosts: &[u32],
-    listeners: &[&Socket],
-    door: &(dyn Fn(usize, usize) -> Door + Sync),
-) -> Result<Vec<f64>> {
+/// Collective. The rate of each rail, which is 0 unless it joins all hosts.
+fn try_out(job: &mut Launch, control: &Control, hosts: &[u32], rails: &[Candidate]) -> Result<Vec<f64>> {
     let firsts: Vec<_> = (0..hosts.len()).filter(|&rank| hosts[rank] as usize == rank).collect();
-    let mut own = vec![0.0; listeners.len()];
+    let mut own = vec![0.0; rails.len()];
     if let Ok(place) = firsts.binary_search(&job.rank) {
         let next = firsts[(place + 1) % firsts.len()];
         std::thread::scope(|scope| {
             // A rail for which there is no thread is left out.
-            for (rail, (listener, rate)) in listeners.iter().zip(&mut own).enumerate() {
+            for (Candidate { listener, addresses, .. }, rate) in rails.iter().zip(&mut own) {
                 let thread = std::thread::Builder::new;
-                let _ = thread().spawn_scoped(scope, move || flood(control, next, door(next, rail).address()));
+                let _ = thread().spawn_scoped(scope, move || flood(control, next, addresses[next]));
                 let _ = thread().spawn_scoped(scope, move || *rate = measure(control, listener).unwrap_or(0.0));
             }
         });
@@ -147,24 +141,24 @@ fn try_out(
     Ok((0..own.len()).map(median).collect())
 }
 
-/// Collective. A link for each rail, the fastest first. `hosts` has the first rank of each rank's host.
-pub(crate) fn open_rails(
-    job: &mut Launch,
-    control: &Arc<Control>,
-    hosts: &[u32],
-    settings: &Settings,
-) -> Result<Vec<TcpLink>> {
-    let only_the_first = || Ok(vec![TcpLink::new(control.clone(), Rail { path: 0, addresses: None, rate: 0.0 })?]);
+/// An interface that every host seems to have.
+struct Candidate {
+    name: String,
+    listener: Socket,
+    addresses: Arc<[SocketAddr]>,
+}
+
+/// Collective. The control channel's interface with a second listener, and then the others. There are none if that is all.
+fn find(job: &mut Launch, hosts: &[u32], settings: &Settings) -> Result<Vec<Candidate>> {
     if hosts.iter().all(|&host| host == 0) {
-        return only_the_first();
+        return Ok(Vec::new());
     }
     let mut interfaces = net::interfaces(settings).unwrap_or_default();
     interfaces.truncate(MOST_PATHS);
     let counts = job.gather(&[interfaces.len() as u8])?;
     if counts.iter().any(|&count| count < 2) {
-        return only_the_first();
+        return Ok(Vec::new());
     }
-    // The first interface gets a second listener, for the trial alone.
     let mut opened: Vec<_> = interfaces.iter().map(|interface| Door::open(interface, settings)).collect();
     opened.resize_with(counts.iter().copied().max().unwrap_or(0).into(), || None);
     let own: Vec<_> = opened.iter().map(|each| each.as_ref().map_or(Door::default(), |each| each.0)).collect();
@@ -172,29 +166,55 @@ pub(crate) fn open_rails(
     let doors: Vec<_> = all.chunks(own.len()).collect();
     let rails = match_up(&doors, hosts);
     if rails.len() == 1 || doors.iter().any(|theirs| theirs[0].port == 0) {
-        return only_the_first();
+        return Ok(Vec::new());
     }
-    let door = |rank: usize, rail: usize| doors[rank][rails[rail][rank]];
-    let listeners: Vec<_> = rails.iter().filter_map(|rail| Some(opened[rail[job.rank]].take()?.1)).collect();
-    let mut rates = try_out(job, control, hosts, &listeners.iter().collect::<Vec<_>>(), &door)?;
+    let candidate = |places: Vec<usize>| {
+        let addresses = doors.iter().zip(&places).map(|(theirs, &place)| theirs[place].address()).collect();
+        let own = places[job.rank];
+        Some(Candidate { name: interfaces[own].name.clone(), listener: opened[own].take()?.1, addresses })
+    };
+    Ok(rails.into_iter().filter_map(candidate).collect())
+}
+
+fn lend(control: &Control, candidates: impl Iterator<Item = Candidate>, is_proven: bool) {
+    let part = |Candidate { listener, addresses, .. }| (OtherRail { addresses, is_proven }, listener);
+    let (rails, listeners) = candidates.map(part).unzip();
+    control.add_rails(rails, listeners);
+}
+
+/// Collective. Gives the control channel the further interfaces, in a job whose data goes another way.
+pub(crate) fn open_for_control(job: &mut Launch, control: &Control, hosts: &[u32], settings: &Settings) -> Result<()> {
+    find(job, hosts, settings).map(|candidates| lend(control, candidates.into_iter().skip(1), false))
+}
+
+/// Collective. A link for each rail, the fastest first. `hosts` has the first rank of each rank's host.
+pub(crate) fn open_rails(
+    job: &mut Launch,
+    control: &Arc<Control>,
+    hosts: &[u32],
+    settings: &Settings,
+) -> Result<Vec<TcpLink>> {
+    let candidates = find(job, hosts, settings)?;
+    if candidates.is_empty() {
+        let name = net::name_of(control.address_of(job.rank).expect("a job of several nodes listens").ip());
+        return Ok(vec![TcpLink::new(control.clone(), Rail { path: 0, name, addresses: None, rate: 0.0 })?]);
+    }
+    let mut rates = try_out(job, control, hosts, &candidates)?;
     let best = rates.iter().copied().fold(1.0, f64::max);
     rates.iter_mut().filter(|rate| **rate * ALIKE > best).for_each(|rate| *rate = best);
     // The control channel shows that the first works, however slowly.
     rates[0] = rates[0].max(best / 1000.0);
 
-    let mut usable: Vec<_> = listeners.into_iter().enumerate().filter(|&(rail, _)| rates[rail] > 0.0).collect();
+    let mut usable: Vec<_> = candidates.into_iter().enumerate().filter(|&(rail, _)| rates[rail] > 0.0).collect();
     usable.sort_by(|a, b| rates[b.0].total_cmp(&rates[a.0]));
-    let open = |(path, (rail, listener)): (usize, (usize, Socket))| {
-        tracing::debug!(
-            "TCP rail {path} is at {}, with {:.0} Mb/s",
-            door(job.rank, rail).address().ip(),
-            rates[rail] * 8e-6
-        );
-        let addresses = (rail > 0).then(|| (0..hosts.len()).map(|rank| door(rank, rail).address()).collect());
-        (rail > 0).then(|| control.listen(listener));
-        TcpLink::new(control.clone(), Rail { path: path as u8, addresses, rate: rates[rail] })
+    let open = |(path, (rail, Candidate { name, addresses, .. })): (usize, &(usize, Candidate))| {
+        tracing::debug!("TCP rail {path} is at {}, with {:.0} Mb/s", addresses[job.rank].ip(), rates[*rail] * 8e-6);
+        let addresses = (*rail > 0).then(|| addresses.clone());
+        TcpLink::new(control.clone(), Rail { path: path as u8, name: name.clone(), addresses, rate: rates[*rail] })
     };
-    usable.into_iter().enumerate().map(open).collect()
+    let links = usable.iter().enumerate().map(open).collect();
+    lend(control, usable.into_iter().filter(|each| each.0 > 0).map(|each| each.1), true);
+    links
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ pub(super) const OFFERED_BLOCKS: usize = 48;
 pub(super) const OFFERED_BLOCK: usize = 32 << 10;
 
 /// What a send queue is asked to hold.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Shape {
     pub depth: usize,
     pub entries: usize,
@@ -58,7 +58,8 @@ pub(super) struct Budget {
     limit: usize,
     /// How many links share what one would have for staging.
     sharers: usize,
-    pairs: usize,
+    /// How many wide and middling queues there are.
+    pairs: [usize; 2],
     /// Memory that is locked only so that users' buffers, and other libraries, leave room for narrow queues.
     reserve: Vec<Pool>,
     is_drawn_on: bool,
@@ -70,7 +71,7 @@ impl Budget {
         let limit = limit.unwrap_or(AMPLE).min(AMPLE);
         let parts = if limit < AMPLE { links } else { 1 };
         // Half of a pool is the least that holds the slots of one transfer.
-        Self { limit: limit / parts, sharers: parts.min(2), pairs: 0, reserve: Vec::new(), is_drawn_on: false }
+        Self { limit: limit / parts, sharers: parts.min(2), pairs: [0; 2], reserve: Vec::new(), is_drawn_on: false }
     }
 
     pub fn share_of(&self, blocks: usize) -> usize {
@@ -80,6 +81,27 @@ impl Budget {
     /// The depth of the shared receive queue: a long eager message from each peer, in an eighth of the limit.
     pub fn receives(&self, peers: usize) -> usize {
         (8 * peers).min(self.limit / 8 / RECEIVE_SLOT).clamp(128, 4095)
+    }
+
+    /// Wide queues get a quarter of the limit, and middling ones an eighth.
+    fn most_pairs(&self) -> [usize; 2] {
+        [self.limit / (4 * (128 << 10)), self.limit / (8 * (16 << 10))]
+    }
+
+    /// The most completions that come unasked when all queue pairs fail at once: for unsignalled sends, and markers.
+    pub fn flushes(&self, peers: usize) -> usize {
+        let [wide, middling] = self.most_pairs().map(|most| most.min(peers));
+        wide * (WIDE.depth / 8) + middling * (MIDDLING.depth / 8) + 1
+    }
+
+    /// Whether the memory for further queue pairs is nearly used up.
+    pub fn is_tight(&self) -> bool {
+        self.is_drawn_on && self.reserve.is_empty()
+    }
+
+    /// Notes that a queue pair is on its way out.
+    pub fn release(&mut self, shape: Shape) {
+        (0..2).filter(|&width| shape == [WIDE, MIDDLING][width]).for_each(|width| self.pairs[width] -= 1);
     }
 
     /// Sets aside what there is of a narrow queue for each peer.
@@ -92,16 +114,13 @@ impl Budget {
 
     /// Makes a queue pair as wide as its turn allows and the kernel grants.
     pub fn make<T>(&mut self, cache: &Cache, create: impl Fn(Shape) -> io::Result<T>) -> io::Result<T> {
-        // Wide queues get a quarter of the limit, and middling ones an eighth.
-        let (wide, middling) = (self.limit / (4 * (128 << 10)), self.limit / (8 * (16 << 10)));
-        let allowed = [(WIDE, wide), (MIDDLING, wide + middling)].into_iter();
-        let mut shapes = allowed.filter(|(_, most)| self.pairs < *most && !self.is_drawn_on);
-        let wider = shapes.find_map(|(shape, _)| cache.making_room(|| create(shape)).ok());
+        let mut widths = (0..2).filter(|&width| self.pairs[width] < self.most_pairs()[width] && !self.is_drawn_on);
+        let wider = widths.find_map(|width| Some((cache.making_room(|| create([WIDE, MIDDLING][width])).ok()?, width)));
+        let wider = wider.map(|(made, width)| (made, self.pairs[width] += 1).0);
         let mut outcome = wider.map_or_else(|| cache.making_room(|| create(NARROW)), Ok);
         while outcome.is_err() && self.reserve.pop().is_some() {
             (self.is_drawn_on, outcome) = (true, create(NARROW));
         }
-        self.pairs += 1;
         outcome
     }
 }

@@ -4,7 +4,7 @@ use super::link::{MARKER, RECEIVE};
 use super::sys::*;
 use super::{Slot, VerbsLink, library};
 use crate::error::Result;
-use crate::transport::{Arrival, HEADER, Header, Hold, RemoteMemory, unreachable};
+use crate::transport::{Arrival, HEADER, Header};
 
 impl VerbsLink {
     pub(super) fn post_receive(&mut self, slot: Slot) -> Result<()> {
@@ -17,38 +17,51 @@ impl VerbsLink {
 
     /// Moves completions into the backlog.
     #[inline]
-    pub(super) fn collect(&mut self) -> Result<()> {
-        let got = self.queues.poll(&mut self.polled).map_err(|cause| self.failure("poll", &cause))?;
-        self.polled[..got].iter().for_each(|&done| self.backlog.push_back(done));
-        Ok(())
+    pub(super) fn collect(&mut self) {
+        match self.queues.poll(&mut self.polled) {
+            Ok(got) => self.polled[..got].iter().for_each(|&done| self.backlog.push_back(done)),
+            Err(cause) => self.die(cause.to_string()),
+        }
     }
 
-    pub(super) fn act_on(&mut self, done: &ibv_wc, report: &mut dyn FnMut(Arrival)) -> Result<()> {
+    /// Acts on the backlog.
+    #[inline]
+    pub(super) fn work_off(&mut self, report: &mut dyn FnMut(Arrival)) {
+        while let Some(done) = self.backlog.pop_front() {
+            self.act_on(&done, report);
+        }
+    }
+
+    fn act_on(&mut self, done: &ibv_wc, report: &mut dyn FnMut(Arrival)) {
         let good = done.status == IBV_WC_SUCCESS;
-        let peer = if done.wr_id & RECEIVE == 0 {
-            Some((done.wr_id & !MARKER) as usize)
-        } else {
-            self.peer_of.get(&done.qp_num).copied()
-        };
         if done.wr_id & RECEIVE != 0 {
             let slot = Slot((done.wr_id & !RECEIVE) as usize);
-            peer.filter(|_| good).and_then(|peer| self.open_receive(peer, done, &slot)).map(report);
-            self.post_receive(slot)?;
-        } else if good && let Some(Ok(connection)) = peer.and_then(|peer| self.connections.get_mut(peer)) {
-            self.signals_left += 1;
-            match connection.complete() {
-                Hold::Nothing => {}
-                Hold::Slot(slot) => self.outgoing.give(slot),
-                Hold::Token(token) => report(Arrival::Moved { token }),
+            match self.pairs.get_mut(&done.qp_num) {
+                Some(&mut (peer, ref mut received)) if good => {
+                    *received += 1;
+                    self.open_receive(peer, done, &slot).map(report);
+                }
+                Some(&mut (peer, _)) => self.fail_with(peer, done.status),
+                None => {}
             }
+            return self.post_receive(slot).unwrap_or_else(|error| self.die(error.to_string()));
         }
-        if let Some(peer) = peer.filter(|_| !good) {
-            let device = &self.choice.hca.device().name;
-            let why =
-                format!("{device} reports \"{}\"; check the fabric with `zcoll check`", library::describe(done.status));
-            self.sever(peer, unreachable(peer, why));
+        let peer = (done.wr_id & !MARKER) as usize;
+        // It may be of an earlier queue pair to that peer.
+        let Some(Some(connection)) = self.connections.get_mut(peer) else { return };
+        if connection.number() != done.qp_num {
+        } else if !good {
+            self.fail_with(peer, done.status);
+        } else if let Some(chain) = connection.complete() {
+            self.completions_left += chain.own_requests as usize;
+            chain.held.release(&mut self.outgoing).map(|token| report(Arrival::Moved { token }));
         }
-        Ok(())
+    }
+
+    #[cold]
+    fn fail_with(&mut self, peer: usize, status: ibv_wc_status) {
+        let of_the_request = [IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_INV_REQ_ERR];
+        self.fail(peer, library::describe(status), of_the_request.contains(&status));
     }
 
     /// What a receive that has completed well stands for, unless it is the link's own.

@@ -1,6 +1,5 @@
 //! The RC queue pair to one peer: its states, and the accounts of its send queue.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
@@ -10,8 +9,8 @@ use super::Choice;
 use super::budget::{Shape, WIDE};
 use super::hca::{QueuePair, Queues};
 use super::sys::*;
+use super::unconfirmed::{Chain, Held, Unconfirmed};
 use crate::settings::Settings;
-use crate::transport::Hold;
 
 /// A peer whose receive queue is empty is tried again after 0.96 ms, for ever: it may be computing.
 /// A shorter pause has many senders flood the one that is behind.
@@ -34,30 +33,49 @@ pub(super) struct Address {
     needs_route: u8,
 }
 
-impl Hold {
-    fn blocks(&self) -> usize {
-        if let Self::Slot(slot) = self { slot.blocks() } else { 0 }
+/// Stands for a queue pair that has been destroyed.
+struct Destroyed(u32);
+
+impl QueuePair for Destroyed {
+    fn number(&self) -> u32 {
+        self.0
+    }
+
+    fn modify(&mut self, _: ibv_qp_attr, _: ibv_qp_attr_mask) -> io::Result<()> {
+        Err(io::ErrorKind::NotFound.into())
+    }
+
+    unsafe fn post_send(&mut self, _: *mut ibv_send_wr) -> io::Result<()> {
+        Err(io::ErrorKind::NotFound.into())
     }
 }
 
 pub(super) struct Connection {
     pair: Box<dyn QueuePair>,
     pub address: Address,
+    pub shape: Shape,
     pub inline: usize,
     /// The most entries in a list.
     pub entries: usize,
     /// The longest work request that both ports take.
     pub max_message: usize,
-    /// Whether this end, and whether the peer's end, can receive.
+    /// Whether this end, and whether the peer's end, can receive. Neither counts once it has failed.
     pub ready: [bool; 2],
+    pub has_failed: bool,
+    pub is_silenced: bool,
+    /// Whether the device has said that it takes no more receives.
+    pub is_drained: bool,
     depth: usize,
     /// Work requests not known to be complete. Those after the last signalled one are `unsignalled`.
     outstanding: usize,
     pub unsignalled: usize,
-    /// For each signalled request in order, how many requests its completion stands for.
-    pub signalled: VecDeque<(usize, Hold)>,
-    /// The blocks of the slots among the holds.
+    pub unconfirmed: Unconfirmed,
+    /// The chains that have completed.
+    pub completions: u64,
+    /// The blocks of the slots that are held.
     pub blocks: usize,
+    /// How many receives had been posted for at the last check, and at how many checks before.
+    pub idle: (u64, u32),
 }
 
 impl Connection {
@@ -94,19 +112,24 @@ impl Connection {
             reads: device.max_reads.min(MOST_READS) as u8,
             needs_route: port.needs_route.into(),
         };
-        let (inline, signalled) = (inline as usize, VecDeque::with_capacity(depth));
         Ok(Self {
             pair,
             address,
-            inline,
+            shape,
+            inline: inline as usize,
             entries,
             max_message: 0,
             ready: [false; 2],
+            has_failed: false,
+            is_silenced: false,
+            is_drained: false,
             depth,
             outstanding: 0,
             unsignalled: 0,
-            signalled,
+            unconfirmed: Unconfirmed::new(depth),
+            completions: 0,
             blocks: 0,
+            idle: (0, 0),
         })
     }
 
@@ -114,7 +137,8 @@ impl Connection {
         self.address.number
     }
 
-    /// Goes through RTR to RTS, with the lesser of the two ends' limits.
+    /// Goes through RTR to RTS, with the lesser of the two ends' limits. On RoCE that can take a second, and
+    /// time out, while the peer's address is being resolved. It can then be tried again.
     pub fn connect(&mut self, peer: &Address, choice: &Choice, settings: &Settings) -> io::Result<()> {
         let own = self.address;
         let mut path = ibv_ah_attr {
@@ -174,18 +198,20 @@ impl Connection {
         self.unsignalled + 1 >= self.depth / 8
     }
 
-    /// Posts the requests as one chain. The last is signalled if there is a `hold`.
+    /// Posts the requests as one chain, which takes so many of the peer's `receives`. The last is signalled if something is `held`.
     ///
     /// # Safety
     /// As for [`QueuePair::post_send`]. There is room for them all.
     #[inline(always)]
-    pub unsafe fn post(&mut self, requests: &mut [ibv_send_wr], hold: Option<Hold>) -> io::Result<()> {
-        let count = requests.len();
+    pub unsafe fn post(&mut self, requests: &mut [ibv_send_wr], receives: usize, held: Option<Held>) -> io::Result<()> {
+        let (count, before) = (requests.len(), self.unconfirmed.posted);
         (self.outstanding, self.unsignalled) = (self.outstanding + count, self.unsignalled + count);
-        if let Some(hold) = hold {
+        self.unconfirmed.posted += receives as u64;
+        if let Some(held) = held {
             requests[count - 1].send_flags |= IBV_SEND_SIGNALED;
-            self.blocks += hold.blocks();
-            self.signalled.push_back((std::mem::take(&mut self.unsignalled), hold));
+            self.blocks += held.slot().map_or(0, |slot| slot.blocks());
+            let (all, receives) = (std::mem::take(&mut self.unsignalled) as u32, before..self.unconfirmed.posted);
+            self.unconfirmed.chains.push_back(Chain { requests: all, own_requests: count as u32, receives, held });
         }
         let first = requests.as_mut_ptr();
         // SAFETY: each link stays within the slice, and the caller vouches for the rest.
@@ -195,17 +221,28 @@ impl Connection {
         }
     }
 
-    /// Accounts for the completion of the oldest signalled request.
-    pub fn complete(&mut self) -> Hold {
-        let (count, hold) = self.signalled.pop_front().unwrap_or((0, Hold::Nothing));
-        self.outstanding -= count;
-        self.blocks -= hold.blocks();
-        hold
+    /// Accounts for the completion of the oldest signalled chain.
+    #[inline]
+    pub fn complete(&mut self) -> Option<Chain> {
+        let chain = self.unconfirmed.chains.pop_front()?;
+        self.outstanding -= chain.requests as usize;
+        self.blocks -= chain.held.slot().map_or(0, |slot| slot.blocks());
+        (self.unconfirmed.confirmed, self.completions) = (chain.receives.end, self.completions + 1);
+        Some(chain)
+    }
+
+    /// The last way to stop a pair that does not flush.
+    pub fn destroy(&mut self) {
+        self.pair = Box::new(Destroyed(self.number()));
+    }
+
+    pub fn stop(&mut self) -> io::Result<()> {
+        self.pair.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, IBV_QP_STATE)
     }
 
     /// Moves to the error state, and posts a request whose completion shows that all before it have been flushed.
     pub fn flush(&mut self, id: u64) -> io::Result<()> {
-        self.pair.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, IBV_QP_STATE)?;
+        self.stop()?;
         let mut marker =
             ibv_send_wr { wr_id: id, opcode: IBV_WR_SEND, send_flags: IBV_SEND_SIGNALED, ..Default::default() };
         // SAFETY: it names no memory.

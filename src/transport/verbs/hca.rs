@@ -17,6 +17,8 @@ use crate::settings::Settings;
 pub(crate) trait Hca: Send + Sync {
     /// Its name, limits and ports, as they were when it was opened.
     fn device(&self) -> &Device;
+    /// A port as it is now.
+    fn query(&self, port: u8) -> io::Result<ibv_port_attr>;
     /// The entries of a port's GID table that are in use.
     fn gids(&self, port: u8) -> Vec<Gid>;
     /// The addresses of an InfiniBand port's IPoIB interfaces, each with its P_Key.
@@ -74,6 +76,23 @@ pub(crate) trait Queues: Send + Sync {
 
     /// Asks for an event at the next completion, and returns the descriptor that can be read from then on.
     fn arm(&self) -> Option<BorrowedFd<'_>>;
+
+    /// The device's asynchronous events since the last call, but for those of other completion and receive queues.
+    fn alarms(&self) -> Vec<Alarm>;
+}
+
+/// What a device tells only by an asynchronous event.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Alarm {
+    /// The port with this number has gone down, come up, or got another address.
+    Port(u8),
+    /// The queue pair with this number has failed.
+    Pair(u32),
+    /// That one is in the error state, and takes no more from the shared receive queue.
+    Drained(u32),
+    /// The completion queue has overrun, or it or the receive queue has failed.
+    Queues,
+    Device,
 }
 
 pub(crate) trait QueuePair: Send {

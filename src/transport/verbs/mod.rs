@@ -4,8 +4,10 @@
 mod budget;
 mod channel;
 mod completions;
+mod connecting;
 mod connection;
 mod device;
+mod failover;
 mod hca;
 mod library;
 mod link;
@@ -15,18 +17,21 @@ mod meter;
 pub(crate) mod mock;
 mod port;
 mod posting;
+mod spare;
 #[allow(warnings, clippy::all, clippy::restriction)]
 mod sys;
 mod trial;
+mod unconfirmed;
 
 pub(crate) use self::budget::most_links;
 pub(crate) use self::channel::{Channel, Datagram};
 pub use self::device::{Device, Gid, Port, devices};
 pub(crate) use self::hca::Hca;
 pub(crate) use self::library::open_all;
-pub(crate) use self::link::VerbsLink;
+pub(crate) use self::link::{Demand, VerbsLink};
 #[cfg(feature = "cli")]
 pub(crate) use self::meter::locked_for;
 pub(crate) use self::port::Choice;
+pub(crate) use self::spare::SpareLink;
 pub(crate) use self::trial::Trial;
 use super::{Pool, Slot};

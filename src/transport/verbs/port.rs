@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::device::FULL_MEMBER;
+use super::sys::IBV_PORT_ACTIVE;
 use super::{Gid, Hca, Port};
 use crate::error::{Result, refuse};
 use crate::settings::{Named, Settings};
@@ -42,6 +43,18 @@ impl Choice {
     pub(super) fn traffic_class(&self, settings: &Settings) -> u8 {
         let usual = if self.port.ethernet && self.gid.roce_v2 { LOSSLESS_CLASS } else { 0 };
         settings.traffic_class.map(|class| class as u8).or(self.port.site_class).unwrap_or(usual)
+    }
+
+    /// Looks at the port again, and returns whether it can be used. After a link has flapped, its GID may be at another
+    /// index, and its LID may be another.
+    pub(super) fn refresh(&mut self) -> bool {
+        let Some(state) = self.hca.query(self.port.number).ok().filter(|it| it.state == IBV_PORT_ACTIVE) else {
+            return false;
+        };
+        let is_same = |gid: &Gid| (gid.address, gid.roce_v2) == (self.gid.address, self.gid.roce_v2);
+        let Some(gid) = self.hca.gids(self.port.number).into_iter().find(is_same) else { return false };
+        (self.gid, self.port.lid) = (gid, state.lid);
+        true
     }
 
     /// The most choices that a rank has.

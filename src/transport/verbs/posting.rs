@@ -6,32 +6,29 @@
 use std::io;
 
 use super::VerbsLink;
-use super::budget::{FRAGMENT, OUTGOING_BLOCKS, WIDE};
+use super::budget::{FRAGMENT, OUTGOING_BLOCKS};
 use super::sys::*;
-use crate::error::{Error, Result};
+use super::unconfirmed::{Held, PACKET_AT};
+use crate::error::Result;
 use crate::sge::{LONGEST_COPIED, Sge};
 use crate::transport::{Chain, Fill, HEADER, Header, Hold, RemoteMemory, Room, Staged, Staging};
 
 /// A peer that is not receiving can hold up only about this much of the outgoing pool. It is
 /// enough for a second slot to be packed while the first is on the wire.
 const BLOCKS_PER_PEER: usize = OUTGOING_BLOCKS * 3 / 8;
-/// A packet starts this far into its slot, so that its payload starts on a cache line.
-const PACKET_AT: usize = 64 - HEADER;
+/// The work requests of the longest packet.
+const LONGEST_CHAIN: usize = LONGEST_COPIED / FRAGMENT;
+/// Reads and writes leave this much of the completion queue to packets.
+const FOR_PACKETS: usize = 128;
 
 /// Room to build work requests in. Its pointers are used only while they are posted.
+#[derive(Default)]
 pub(super) struct Scratch {
     requests: Vec<ibv_send_wr>,
-    inline: [u8; WIDE.inline as usize],
 }
 
 // SAFETY: the pointers are written afresh before each use.
 unsafe impl Send for Scratch {}
-
-impl Default for Scratch {
-    fn default() -> Self {
-        Self { requests: Vec::new(), inline: [0; _] }
-    }
-}
 
 #[inline(always)]
 fn work_request(peer: usize, opcode: ibv_wr_opcode, list: *mut Sge, entries: usize) -> ibv_send_wr {
@@ -52,32 +49,21 @@ impl RemoteMemory for VerbsLink {
         &mut self.outgoing
     }
 
-    fn sever(&mut self, peer: usize, error: Error) {
-        self.drain(peer, error);
-    }
-
     fn room(&mut self, peer: usize, reading: bool) -> Result<Room> {
         let max_sge = if reading { self.choice.hca.device().max_sge_rd } else { usize::MAX };
-        let may_signal = self.signals_left > 0;
-        let connection = self.connection(peer)?;
+        let completions = self.completions_left.saturating_sub(FOR_PACKETS);
+        let Some(connection) = self.connection(peer)? else { return Ok(Room::default()) };
         // Half of the send queue is kept for packets, which let the peer go on.
-        let requests = if may_signal { connection.room() / 2 } else { 0 };
+        let requests = completions.min(connection.room() / 2);
         Ok(Room { requests, max_sge: max_sge.min(connection.entries), max_message: connection.max_message })
     }
 
     fn slot_for(&mut self, peer: usize, len: usize) -> Option<Staged> {
-        self.connections.get(peer)?.as_ref().ok().filter(|connection| connection.blocks < BLOCKS_PER_PEER)?;
+        self.connections.get(peer)?.as_ref().filter(|connection| connection.blocks < BLOCKS_PER_PEER)?;
         self.outgoing.take(len)
     }
 
-    unsafe fn post(
-        &mut self,
-        peer: usize,
-        reading: bool,
-        chain: &mut Chain,
-        mark: Option<u32>,
-        hold: Hold,
-    ) -> Result<()> {
+    unsafe fn post(&mut self, peer: usize, reading: bool, chain: &mut Chain, mark: Option<u32>, hold: Hold) {
         let (requests, entries) = (&mut self.scratch.requests, chain.list.as_mut_ptr());
         let opcode = if reading { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
         requests.clear();
@@ -91,51 +77,56 @@ impl RemoteMemory for VerbsLink {
             (last.opcode, last.__bindgen_anon_1.imm_data) = (IBV_WR_RDMA_WRITE_WITH_IMM, mark);
         }
         // SAFETY: the caller vouches for the memory.
-        unsafe { self.post_scratch(peer, chain.list.len(), hold) }
+        unsafe { self.post_scratch(peer, chain.list.len(), mark.iter().len(), Held::Moves(hold)) }
     }
 }
 
 impl VerbsLink {
     /// # Safety
     /// The requests in the scratch are valid to post, and `hold` keeps their memory so.
-    unsafe fn post_scratch(&mut self, peer: usize, entries: usize, hold: Hold) -> Result<()> {
-        let Some(Ok(connection)) = self.connections.get_mut(peer) else { unreachable!("it has had room") };
+    unsafe fn post_scratch(&mut self, peer: usize, entries: usize, receives: usize, held: Held) {
+        let Some(Some(connection)) = self.connections.get_mut(peer) else { unreachable!("it has had room") };
         self.tally.work_requests.add(self.scratch.requests.len());
         self.tally.entries.add(entries);
-        self.signals_left -= 1;
+        self.completions_left -= self.scratch.requests.len();
         // SAFETY: the caller's promise.
-        unsafe { connection.post(&mut self.scratch.requests, Some(hold)) }.map_err(|cause| self.refused(peer, &cause))
+        if let Err(cause) = unsafe { connection.post(&mut self.scratch.requests, receives, Some(held)) } {
+            self.refused(peer, &cause);
+        }
     }
 
-    /// Part of a chain may have been taken, so the pair has to be stopped.
+    /// Part of a chain may have been taken, so it counts as posted, and as lost with its queue pair.
     #[cold]
-    fn refused(&mut self, peer: usize, cause: &io::Error) -> Error {
-        let error = self.failure("post a work request", cause);
-        self.sever(peer, error.clone());
-        error
+    fn refused(&mut self, peer: usize, cause: &io::Error) {
+        self.fail(peer, format!("posting failed: {cause}"), cause.kind() == io::ErrorKind::InvalidInput);
     }
 
     #[inline(always)]
     pub(super) fn send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill, signal: bool) -> Result<bool> {
-        let Some(Ok(connection)) = self.connections.get_mut(peer) else { return self.connection(peer).map(|_| false) };
-        if connection.room() <= len / FRAGMENT || self.signals_left == 0 {
+        let Some(Some(connection)) = self.connections.get_mut(peer) else {
+            return self.connection(peer).map(|_| false);
+        };
+        if connection.room() <= len / FRAGMENT || self.completions_left < LONGEST_CHAIN {
             return Ok(false);
         } else if HEADER + len > connection.inline {
             return self.send_from_slot(peer, header, len, fill);
         }
-        let (signal, packet) = (signal || connection.is_due_a_signal(), &mut self.scratch.inline[..HEADER + len]);
+        let signal = signal || connection.is_due_a_signal();
+        let packet = connection.unconfirmed.room_for_inline(HEADER + len);
         packet[..HEADER].copy_from_slice(bytemuck::bytes_of(header));
         fill(&mut packet[HEADER..]);
         let mut entry = Sge::under(self.outgoing.local_key)(packet.as_mut_ptr(), packet.len());
         let request = ibv_send_wr { send_flags: IBV_SEND_INLINE, ..work_request(peer, IBV_WR_SEND, &mut entry, 1) };
         self.tally.work_requests.add(1);
         self.tally.entries.add(1);
-        self.signals_left -= usize::from(signal);
+        self.completions_left -= usize::from(signal);
         // SAFETY: inline bytes are copied during the call.
-        match unsafe { connection.post(&mut [request], if signal { Some(Hold::Nothing) } else { None }) } {
-            Ok(()) => Ok(true),
-            Err(cause) => Err(self.refused(peer, &cause)),
+        if let Err(cause) =
+            unsafe { connection.post(&mut [request], 1, if signal { Some(Held::Nothing) } else { None }) }
+        {
+            self.refused(peer, &cause);
         }
+        Ok(true)
     }
 
     fn send_from_slot(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
@@ -145,7 +136,7 @@ impl VerbsLink {
         packet[..HEADER].copy_from_slice(bytemuck::bytes_of(header));
         fill(&mut packet[HEADER..]);
         let (first, rest) = packet.split_at_mut(HEADER + len.min(FRAGMENT));
-        let (mut follows, mut list) = (rest.len() as u32, [Sge::default(); LONGEST_COPIED / FRAGMENT]);
+        let (mut follows, mut list) = (rest.len() as u32, [Sge::default(); LONGEST_CHAIN]);
         let opcode = if follows > 0 { IBV_WR_SEND_WITH_IMM } else { IBV_WR_SEND };
         assert!(len <= LONGEST_COPIED);
         self.scratch.requests.clear();
@@ -155,7 +146,9 @@ impl VerbsLink {
             request.__bindgen_anon_1.imm_data = std::mem::take(&mut follows);
             self.scratch.requests.push(request);
         }
+        let fragments = self.scratch.requests.len();
         // SAFETY: the list outlives the call, and the slot is held until the completion.
-        unsafe { self.post_scratch(peer, self.scratch.requests.len(), Hold::Slot(slot)) }.map(|()| true)
+        unsafe { self.post_scratch(peer, fragments, fragments, Held::Packet(slot)) };
+        Ok(true)
     }
 }

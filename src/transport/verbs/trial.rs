@@ -6,6 +6,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -13,16 +14,19 @@ use super::budget::NARROW;
 use super::connection::{Address, Connection};
 use super::hca::{Keys, Queues, failure};
 use super::sys::*;
+use super::unconfirmed::Held;
 use super::{Choice, Pool, Slot, library};
 use crate::error::Result;
 use crate::memory::{Access, Registrar};
 use crate::settings::Settings;
-use crate::transport::Hold;
 use crate::transport::control::{Control, Notice, Subject};
 
 /// A port that reaches nothing shows as such after seven tries of 0.27 s.
 const TIMEOUT: usize = 16;
 const RETRIES: usize = 6;
+/// On RoCE, connecting often times out while addresses resolve. It is tried again for this long, with these pauses.
+const RESOLVING: Duration = Duration::from_secs(4);
+const PAUSE: Duration = Duration::from_millis(50);
 /// One for each port of two children.
 const RECEIVES: usize = 2 * Choice::MOST;
 const RECEIVE: u64 = u64::MAX;
@@ -85,7 +89,15 @@ impl End {
         } else if self.choice.port.ethernet != (card.is_ethernet == 1) {
             return Err(io::Error::other("one is on InfiniBand and one on RoCE"));
         }
-        self.pairs[pair].connect(&card.address, &self.choice, settings)
+        let start = Instant::now();
+        loop {
+            match self.pairs[pair].connect(&card.address, &self.choice, settings) {
+                Err(cause) if cause.kind() == io::ErrorKind::TimedOut && start.elapsed() < RESOLVING => {
+                    std::thread::sleep(PAUSE)
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     fn transfer(&mut self, pair: usize, card: &Card) -> io::Result<()> {
@@ -95,7 +107,7 @@ impl End {
         let mut requests = [IBV_WR_RDMA_WRITE, IBV_WR_SEND].map(request);
         (requests[0].wr.rdma.remote_addr, requests[0].wr.rdma.rkey) = (card.target, card.key);
         // SAFETY: the memory outlives the pair, whose queue is empty.
-        unsafe { self.pairs[pair].post(&mut requests, Some(Hold::Nothing)) }
+        unsafe { self.pairs[pair].post(&mut requests, 1, Some(Held::Nothing)) }
     }
 }
 

@@ -103,6 +103,10 @@ class Comm:
         """Collective among the survivors of a dead rank, who get a communicator that works."""
         return Comm(self._core.shrink())
 
+    def shrink_anyway(self) -> "Comm":
+        """Like shrink(), which fails on the smaller side of a split network. This goes on there too."""
+        return Comm(self._core.shrink_anyway())
+
     def close(self) -> None:
         """Collective. Ends the communicator, and raises if the ranks have differed in any call."""
         self._core.close()

@@ -1,7 +1,7 @@
-//! `zcoll check --faults`: causes faults on purpose, and sees that each ends in the right error in time.
+//! `zcoll check --faults`: causes faults on purpose, and sees that each is ridden out, or ends in the right error in time.
 //!
 //! A rank has to be killed with no launcher ending the job for it. So each host runs jobs of its
-//! own for the killed-rank faults, while the mismatches run on the job itself.
+//! own for the killed-rank faults, while the others run on the job itself.
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use nix::sys::signal::{Signal, raise};
-use zcoll::{Buffer, Comm, Error, Lock, Op};
+use zcoll::{Buffer, Call, Comm, Error, Lock, Op};
 
 use crate::job::say;
 
@@ -48,6 +48,10 @@ pub fn run(world: &mut Comm, hosts: &[String]) -> Result<[u64; 2]> {
         survived.push(judge(words, is_right && start.elapsed() < Duration::from_secs(5), (outcome, start.elapsed())));
         world.barrier()?;
     }
+    if hosts.len() > 1 {
+        let outcome = break_connections(world);
+        survived.push(judge("a broken connection", outcome.is_ok(), outcome));
+    }
     let is_first_on_host = !hosts[..world.rank()].contains(&hosts[world.rank()]);
     for death in Death::value_variants() {
         survived.push(if is_first_on_host { kill(*death)? } else { 1 });
@@ -56,6 +60,26 @@ pub fn run(world: &mut Comm, hosts: &[String]) -> Result<[u64; 2]> {
     let failures = survived.iter().map(|&survived| 1 - survived).sum();
     world.allreduce(&mut survived, Op::Min)?;
     Ok([survived.iter().sum(), failures])
+}
+
+/// The last rank's connections break in the thick of a sum, and no rank may notice.
+fn break_connections(world: &mut Comm) -> Result<()> {
+    let (mut comm, before, mut broken) = (world.dup()?, world.counters(), 0);
+    for round in 1..=3 {
+        let mut sum = comm.start([vec![round; 1 << 16]], |[data]| Ok(Call::allreduce(data, Op::Sum)));
+        if round == 2 && comm.rank() + 1 == comm.size() {
+            broken = comm.break_connections();
+        }
+        sum.wait()?;
+        ensure!(sum.into_buffers()[0].iter().all(|&each| each == round * comm.size()), "a sum is wrong");
+    }
+    // The last rank may have had no part between nodes so far.
+    for distance in 1..comm.size().min(64) {
+        let [to, from] = [distance, comm.size() - distance].map(|step| (comm.rank() + step) % comm.size());
+        comm.sendrecv(&0u8, to, &mut 0u8, from, 0)?;
+    }
+    ensure!(broken == 0 || (world.counters() - before).reconnections > 0, "no connection was made again");
+    Ok(())
 }
 
 fn judge(fault: impl std::fmt::Debug, is_right: bool, outcome: impl std::fmt::Debug) -> u64 {

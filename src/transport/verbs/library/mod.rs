@@ -1,6 +1,7 @@
 //! libibverbs, opened at run time. Each object keeps alive those that it was made from, so they
 //! are destroyed in the order that the library needs.
 
+mod alarms;
 mod datagrams;
 mod host;
 mod membership;
@@ -15,7 +16,8 @@ use std::sync::{Arc, LazyLock};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
-use super::hca::{Datagrams, Group, Hca, QueuePair, Queues};
+use self::alarms::{Mailbox, Mailboxes};
+use super::hca::{Alarm, Datagrams, Group, Hca, QueuePair, Queues};
 use super::sys::*;
 use super::{Choice, Device, Gid, Port};
 use crate::error::{Error, Result, refuse};
@@ -113,6 +115,7 @@ struct Context {
     context: Owned<ibv_context>,
     verbs: &'static Verbs,
     device: Device,
+    mailboxes: Mailboxes,
 }
 
 impl Context {
@@ -124,15 +127,16 @@ impl Context {
         let (name, transport, context, domain) = unsafe {
             let name = CStr::from_ptr(library.ibv_get_device_name(device)).to_string_lossy().into_owned();
             let context = Owned::new(library.ibv_open_device(device), library.ibv_close_device)?;
+            fcntl(BorrowedFd::borrow_raw((*context.get()).async_fd), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
             status(library.ibv_query_device(context.get(), &mut limits))?;
             let domain = Owned::new(library.ibv_alloc_pd(context.get()), library.ibv_dealloc_pd)?;
             (name, (*device).transport_type, context, domain)
         };
         let numa_node = std::fs::read_to_string(format!("/sys/class/infiniband/{name}/device/numa_node"));
         let device = Device::new(name, numa_node.ok().and_then(|text| text.trim().parse().ok()), transport, &limits);
-        let mut opened = Self { domain, context, verbs, device };
+        let mut opened = Self { domain, context, verbs, device, mailboxes: Mailboxes::default() };
         for number in 1..=limits.phys_port_cnt {
-            let state = opened.port(number)?;
+            let state = opened.query(number)?;
             let pkeys = (0..state.pkey_tbl_len).map(|index| opened.pkey(number, index)).collect();
             let site_class = host::site_class("/sys/class/infiniband".as_ref(), &opened.device.name, number);
             opened.device.ports.push(Port { site_class, ..Port::new(number, &state, &opened.gids(number), pkeys) });
@@ -146,18 +150,18 @@ impl Context {
         unsafe { self.verbs.library.ibv_query_pkey(self.context.get(), port, index.into(), &mut pkey) };
         u16::from_be(pkey)
     }
-
-    fn port(&self, number: u8) -> io::Result<ibv_port_attr> {
-        let mut state = ibv_port_attr::default();
-        // SAFETY: the exported function fills in a leading part of the zeroed structure.
-        status(unsafe { self.verbs.library.ibv_query_port(self.context.get(), number, (&raw mut state).cast()) })?;
-        Ok(state)
-    }
 }
 
 impl Hca for Context {
     fn device(&self) -> &Device {
         &self.device
+    }
+
+    fn query(&self, port: u8) -> io::Result<ibv_port_attr> {
+        let mut state = ibv_port_attr::default();
+        // SAFETY: the exported function fills in a leading part of the zeroed structure.
+        status(unsafe { self.verbs.library.ibv_query_port(self.context.get(), port, (&raw mut state).cast()) })?;
+        Ok(state)
     }
 
     fn gids(&self, port: u8) -> Vec<Gid> {
@@ -177,7 +181,7 @@ impl Hca for Context {
                 roce_v2: entry.gid_type == IBV_GID_TYPE_ROCE_V2,
             })
         };
-        (0..=u8::MAX).take(self.port(port).map_or(0, |state| state.gid_tbl_len as usize)).filter_map(entry).collect()
+        (0..=u8::MAX).take(self.query(port).map_or(0, |state| state.gid_tbl_len as usize)).filter_map(entry).collect()
     }
 
     fn ipoib(&self, port: u8) -> Vec<(u16, Ipv4Addr)> {
@@ -225,7 +229,8 @@ impl Hca for Context {
             let made = library.ibv_create_cq(self.context.get(), completions as c_int, null_mut(), channel.get(), 0);
             let completions = Owned::new(made, library.ibv_destroy_cq)?;
             let receives = Owned::new(library.ibv_create_srq(self.domain.get(), &mut shape), library.ibv_destroy_srq)?;
-            Ok(Arc::new(SharedQueues { receives, completions, channel, ops: (*self.context.get()).ops, context: self }))
+            let (ops, mailbox) = ((*self.context.get()).ops, self.mailboxes.open(&completions, &receives));
+            Ok(Arc::new(SharedQueues { receives, completions, channel, mailbox, ops, context: self }))
         }
     }
 }
@@ -251,6 +256,7 @@ struct SharedQueues {
     receives: Owned<ibv_srq>,
     completions: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
+    mailbox: Arc<Mailbox>,
     /// The verbs of the data path are not exported. They are reached through this table.
     ops: ibv_context_ops,
     context: Arc<Context>,
@@ -306,6 +312,11 @@ impl Queues for SharedQueues {
             }
             (self.ops.req_notify_cq?(queue, 0) == 0).then(|| BorrowedFd::borrow_raw((*channel).fd))
         }
+    }
+
+    fn alarms(&self) -> Vec<Alarm> {
+        self.context.fetch_alarms();
+        self.mailbox.take()
     }
 }
 

@@ -4,6 +4,7 @@
 //! completion is due, and records as a violation whatever hardware would reject.
 
 mod datagrams;
+mod faults;
 pub(crate) mod profile;
 mod tests;
 mod wire;
@@ -15,9 +16,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub(crate) use self::faults::Loss;
 use self::profile::{CONNECTX_INFINIBAND, CONNECTX_ROCE, Profile};
 pub(crate) use self::wire::Posted;
 use self::wire::Wire;
+pub(crate) use super::hca::Alarm;
 use super::hca::{Datagrams, Group, Hca, QueuePair, Queues};
 use super::sys::*;
 use super::{Choice, Device, Gid, Port};
@@ -47,6 +50,8 @@ pub(crate) struct Config {
     pub loss: f64,
     /// A work request takes up to this many ticks. Those of different queue pairs overtake each other.
     pub delay: u64,
+    /// A write is acknowledged up to this many ticks before its bytes are in place.
+    pub placing: u64,
     pub seed: u64,
 }
 
@@ -63,6 +68,7 @@ impl Config {
         knows_relaxed_ordering: true,
         loss: 0.0,
         delay: 5,
+        placing: 5,
         seed: 1,
     };
     pub const INFINIBAND: Self =
@@ -72,10 +78,11 @@ impl Config {
         (self.profile)(id).link_layer == IBV_LINK_LAYER_ETHERNET
     }
 
-    /// On RoCE the place of the routable GIDs depends on `id`.
-    fn gids(&self, id: usize) -> Vec<Gid> {
+    /// On RoCE the place of the routable GIDs depends on `id`, and on how often the port has come back.
+    fn gids(&self, id: usize, flaps: usize) -> Vec<Gid> {
         let [local, global] = [0xfe80, 0xfd00].map(|prefix| Ipv6Addr::new(prefix, 0, 0, 0, 0, 0, 1, id as u16));
-        let (at, routable) = (2 + 2 * (id % 3) as u8, if self.has_ipv4 { ip(id).to_ipv6_mapped() } else { global });
+        let (at, routable) =
+            (2 + 2 * ((id + flaps) % 3) as u8, if self.has_ipv4 { ip(id).to_ipv6_mapped() } else { global });
         let gid = |index, address, roce_v2| Gid { index, address, roce_v2 };
         let table = [gid(0, local, false), gid(1, local, true), gid(at, routable, false), gid(at + 1, routable, true)];
         table[..if self.is_ethernet(id) { 4 } else { 1 }].to_vec()
@@ -120,7 +127,7 @@ impl Fabric {
                 active_speed: profile.speed,
                 ..Default::default()
             };
-            Port::new(number, &state, &config.gids(id), (config.pkeys)(id).into())
+            Port::new(number, &state, &config.gids(id, 0), (config.pkeys)(id).into())
         };
         let mut device = Device::new(format!("mock{id}"), Some(numa_node), profile.transport, &limits);
         device.ports = vec![port(1), port(2)];
@@ -159,19 +166,9 @@ impl Fabric {
         wire.regions.len() + wire.pairs.len() + wire.members.len() + wire.queues.len()
     }
 
-    /// Ends a device's traffic for good, as the death of its process would.
-    pub fn unplug(&self, device: usize) {
-        self.0.lock().unplugged.push(device);
-    }
-
     /// Stops or resumes the delivery of everything.
     pub fn hold(&self, held: bool) {
         self.0.lock().held = held;
-    }
-
-    /// Makes the `nth` work request from now run out of retries. Those of the trial at start-up do not count.
-    pub fn fail_request(&self, nth: usize) {
-        self.0.lock().doomed = Some(nth);
     }
 }
 
@@ -204,8 +201,14 @@ impl Hca for Adapter {
         &self.device
     }
 
+    fn query(&self, port: u8) -> io::Result<ibv_port_attr> {
+        let is_up = port == 2 && !self.fabric.0.lock().faults.down.contains(&self.id);
+        let (state, lid) = (if is_up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN }, self.device.ports[1].lid);
+        Ok(ibv_port_attr { state, lid, ..Default::default() })
+    }
+
     fn gids(&self, _port: u8) -> Vec<Gid> {
-        self.config().gids(self.id)
+        self.fabric.0.lock().gids(self.id)
     }
 
     fn ipoib(&self, _port: u8) -> Vec<(u16, Ipv4Addr)> {
@@ -268,6 +271,10 @@ impl Queues for SharedQueues {
     fn arm(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
         None
     }
+
+    fn alarms(&self) -> Vec<Alarm> {
+        std::mem::take(&mut self.fabric.0.lock().queues[self.key].alarms)
+    }
 }
 
 impl Drop for SharedQueues {
@@ -293,7 +300,9 @@ impl Registration for Keys {
 
 impl Drop for Keys {
     fn drop(&mut self) {
-        self.fabric.0.lock().regions.remove(&self.key);
+        let mut wire = self.fabric.0.lock();
+        wire.place(|write| write.key == self.key);
+        wire.regions.remove(&self.key);
     }
 }
 
@@ -326,6 +335,6 @@ impl QueuePair for Pair {
 
 impl Drop for Pair {
     fn drop(&mut self) {
-        self.fabric.0.lock().pairs.remove(&self.number);
+        self.fabric.0.lock().destroy_pair(self.number);
     }
 }

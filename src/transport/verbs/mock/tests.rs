@@ -1,14 +1,14 @@
 //! Choosing ports and sharing out locked memory, on the mock, and the mock's own strictness.
 
-use super::super::VerbsLink;
 use super::super::budget::{NARROW, WIDE};
+use super::super::connecting::Card;
 use super::super::connection::Connection;
+use super::super::unconfirmed::Held;
+use super::super::{Demand, VerbsLink};
 use super::*;
 use crate::memory::{Access, Registrar};
-use crate::transport::Hold;
-use crate::transport::control::Event;
-use crate::transport::control::{Notice, Subject};
-use crate::transport::{Arrival, Header, Link};
+use crate::transport::control::{Event, Notice, Subject};
+use crate::transport::{Arrival, Attempt, Header, Link};
 
 fn first_choice(fabric: &Fabric, id: usize) -> Choice {
     Choice::all(&[fabric.device(id)], &Settings::default()).unwrap().remove(0)
@@ -62,13 +62,15 @@ fn a_queue_pair_pins_what_it_would_on_mlx5_and_asks_for_less_inline_data_where_i
 
 /// Two links, each of whose `peers` is connected to the other's peer of that number, after `meanwhile`.
 fn linked<T>(fabric: &Fabric, peers: usize, meanwhile: impl Fn(&VerbsLink) -> T) -> crate::Result<[VerbsLink; 2]> {
-    let open = |id| VerbsLink::open(first_choice(fabric, id), peers, peers, 1, &Settings::default(), Arc::default());
+    let demand = Demand { size: peers, peers, links: 1, users: 1 };
+    let open = |id| VerbsLink::open(first_choice(fabric, id), demand, &Settings::default(), Arc::default());
     let mut links = [open(0)?, open(1)?];
     let _kept = links.each_ref().map(meanwhile);
     for peer in 0..peers {
-        let addresses = [links[1].connection(peer)?.address, links[0].connection(peer)?.address];
+        let addresses = [links[1].connection(peer)?.unwrap().address, links[0].connection(peer)?.unwrap().address];
         for (link, address) in links.iter_mut().zip(addresses) {
-            for notice in [Notice::new(Subject::QueuePair, 0, address), Notice::new(Subject::Ready, 0, ())] {
+            let card = Card { attempt: Attempt::FIRST, address, unused: 0 };
+            for notice in [Notice::new(Subject::QueuePair, 0, card), Notice::new(Subject::Ready, 0, ())] {
                 link.hear(Event::Notice { from: peer, notice, descriptor: None })?;
             }
         }
@@ -106,8 +108,8 @@ fn a_rank_talks_to_a_thousand_peers_in_8_mib_even_if_buffers_have_taken_all_that
 
 #[test]
 fn a_device_that_is_out_of_queue_pairs_says_how_many_it_has() {
-    let error = linked(&Fabric::new(Config { max_qp: 5, ..Config::ROCE }), 6, |_| ()).err().unwrap().to_string();
-    assert!(error.contains("queue pair 6 (all its users share 5)"), "{error}");
+    let error = linked(&Fabric::new(Config { max_qp: 0, ..Config::ROCE }), 6, |_| ()).err().unwrap().to_string();
+    assert!(error.contains("queue pair (all its users share 0)"), "{error}");
 }
 
 #[test]
@@ -141,7 +143,7 @@ fn the_mock_rejects_what_hardware_would() {
         let mut entry = ibv_sge { addr: (start + offset) as u64, length, lkey: keys.local_key() + wrong_key };
         let request = ibv_send_wr { sg_list: &mut entry, num_sge: 1, opcode: IBV_WR_RDMA_WRITE, ..Default::default() };
         // SAFETY: the memory outlives the fabric's use of it.
-        let _ = unsafe { near.post(&mut [request], Some(Hold::Nothing)) };
+        let _ = unsafe { near.post(&mut [request], 0, Some(Held::Nothing)) };
         (0..10).for_each(|_| drop(queues.poll(&mut [ibv_wc::default()])));
         assert!(fabric.violations()[0].contains(violation), "{:?}", fabric.violations());
         // The pair is past the state in which it could be connected.

@@ -5,7 +5,10 @@ use std::io;
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
+use super::super::Gid;
+use super::super::hca::Alarm;
 use super::super::sys::*;
+use super::faults::{Faults, Loss};
 use super::profile::{self, PAGE};
 use super::{Config, lid, mtu};
 
@@ -32,7 +35,8 @@ pub(super) struct Region {
 
 #[derive(Default)]
 pub(super) struct SharedState {
-    device: usize,
+    pub device: usize,
+    pub alarms: Vec<Alarm>,
     completions: VecDeque<(ibv_wc, usize)>,
     receives: VecDeque<(u64, ibv_sge)>,
     capacity: (usize, usize),
@@ -64,7 +68,17 @@ struct Work {
     remote: (u64, u32),
     immediate: u32,
     due: u64,
-    doomed: bool,
+    loss: Option<Loss>,
+}
+
+/// A write that has been acknowledged, and whose bytes are not yet in place.
+pub(super) struct Unplaced {
+    /// The queue pair that took it, and the region's local key.
+    pair: u32,
+    pub key: u32,
+    to: &'static mut [u8],
+    bytes: Vec<u8>,
+    due: u64,
 }
 
 pub(super) struct Wire {
@@ -76,10 +90,12 @@ pub(super) struct Wire {
     pub log: Vec<Posted>,
     pub violations: Vec<String>,
     pub not_ready: usize,
-    pub doomed: Option<usize>,
+    pub faults: Faults,
+    unplaced: Vec<Unplaced>,
+    /// Requests that are still on their way, though their queue pairs have given up: each with its sender's state.
+    late: Vec<(u32, PairState, Work)>,
     pub held: bool,
     pub is_starting: bool,
-    pub unplugged: Vec<usize>,
     names: u32,
     now: u64,
     pub rng: fastrand::Rng,
@@ -122,10 +138,11 @@ impl Wire {
             log,
             violations,
             not_ready: 0,
-            doomed: None,
+            faults: Faults::default(),
+            unplaced: Vec::new(),
+            late: Vec::new(),
             held: false,
             is_starting: false,
-            unplugged: Vec::new(),
             names: 0,
             now: 0,
             rng,
@@ -149,6 +166,31 @@ impl Wire {
         self.names += 1;
         self.regions.insert(self.names, Region { device, addresses, access });
         Ok(self.names)
+    }
+
+    pub fn gids(&self, device: usize) -> Vec<Gid> {
+        self.config.gids(device, self.faults.flaps.get(&device).copied().unwrap_or(0))
+    }
+
+    /// Puts the bytes of some writes in their places, after those that came before them on their queue pairs.
+    pub fn place(&mut self, is_due: impl Fn(&Unplaced) -> bool) {
+        while let Some(last) = self.unplaced.iter().rposition(&is_due) {
+            let pair = self.unplaced[last].pair;
+            self.unplaced.extract_if(..=last, |it| it.pair == pair).for_each(|it| it.to.copy_from_slice(&it.bytes));
+        }
+    }
+
+    fn set_state(&mut self, number: u32, state: ibv_qp_state) {
+        let pair = self.pairs.get_mut(&number).expect("it exists");
+        if std::mem::replace(&mut pair.state, state) != state && state == IBV_QPS_ERR {
+            self.queues[pair.queues].alarms.push(Alarm::Drained(number));
+            self.place(|write| write.pair == number);
+        }
+    }
+
+    pub fn destroy_pair(&mut self, number: u32) {
+        self.place(|write| write.pair == number);
+        self.pairs.remove(&number);
     }
 
     fn queues_of(&self, device: usize) -> impl Iterator<Item = &SharedState> {
@@ -206,7 +248,16 @@ impl Wire {
         let needs = |attributes: &[ibv_qp_attr_mask]| {
             (mask == attributes.iter().fold(IBV_QP_STATE, |all, one| all | one), "the wrong attributes")
         };
-        let source = self.config.gids(device).into_iter().find(|gid| gid.index == path.grh.sgid_index);
+        if to.qp_state == IBV_QPS_RTR && ethernet {
+            // The port may have changed since the caller looked, so that breaks no rule.
+            let has_moved = self.faults.flaps.contains_key(&device)
+                && self.gids(device).iter().all(|gid| gid.index != path.grh.sgid_index);
+            if has_moved || self.faults.timeouts > 0 {
+                self.faults.timeouts -= usize::from(!has_moved);
+                return Err(io::Error::from_raw_os_error(if has_moved { libc::ENODATA } else { libc::ETIMEDOUT }));
+            }
+        }
+        let source = self.gids(device).into_iter().find(|gid| gid.index == path.grh.sgid_index);
         match (state, to.qp_state) {
             (_, IBV_QPS_ERR) => self.require(&[needs(&[])]),
             (IBV_QPS_RESET, IBV_QPS_INIT) => self.require(&[
@@ -236,8 +287,8 @@ impl Wire {
             ]),
             _ => self.require(&[(false, "a change of state that does not exist")]),
         }?;
+        self.set_state(number, to.qp_state);
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
-        pair.state = to.qp_state;
         match to.qp_state {
             IBV_QPS_INIT => pair.pkey = pkey,
             IBV_QPS_RTR => pair.receiving = *to,
@@ -289,18 +340,22 @@ impl Wire {
         // SAFETY: the caller's promise.
         let inline =
             is_inline.then(|| entries.iter().flat_map(|entry| unsafe { bytes(range(entry)) }.to_vec()).collect());
-        let doomed = !self.is_starting && self.doomed == Some(0);
-        self.doomed = self.doomed.and_then(|nth| nth.checked_sub(usize::from(!self.is_starting)));
+        let loss = (!self.is_starting).then(|| self.faults.next_loss()).flatten();
         let (signalled, due) = (is_signalled, self.now + self.rng.u64(1..=self.config.delay));
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
         pair.taken += 1;
         let (id, opcode, remote) = (request.wr_id, request.opcode, (rdma.remote_addr, rdma.rkey));
-        pair.queue.push_back(Work { id, opcode, signalled, entries, inline, remote, immediate, due, doomed });
+        pair.queue.push_back(Work { id, opcode, signalled, entries, inline, remote, immediate, due, loss });
         Ok(())
     }
 
     pub fn poll(&mut self, queues: usize, out: &mut [ibv_wc]) -> usize {
         self.now += u64::from(!self.held);
+        let now = self.now;
+        self.place(|write| write.due <= now);
+        for (number, sender, mut work) in Vec::from_iter(self.late.extract_if(.., |late| late.2.due <= now)) {
+            let _ = self.execute(number, &sender, &mut work);
+        }
         for number in self.pairs.keys().copied().collect::<Vec<_>>() {
             while self.execute_next(number) {}
         }
@@ -316,10 +371,17 @@ impl Wire {
     /// Carries out a pair's oldest request if it is due, and returns whether it did.
     fn execute_next(&mut self, number: u32) -> bool {
         let Some(mut work) = self.pairs.get_mut(&number).and_then(|pair| pair.queue.pop_front()) else { return false };
-        let outcome = match self.pairs[&number].state {
-            IBV_QPS_ERR => Some(IBV_WC_WR_FLUSH_ERR),
-            _ if work.due > self.now => None,
-            _ => self.execute(number, &mut work).unwrap_or_else(Some),
+        let sender = PairState { queue: VecDeque::new(), ..self.pairs[&number] };
+        let far = self.pairs.get(&sender.receiving.dest_qp_num).map(|pair| pair.device);
+        let is_cut = far.into_iter().chain([sender.device]).any(|device| self.faults.cut.contains(&device));
+        let outcome = match (sender.state, work.loss) {
+            (IBV_QPS_ERR, _) => Some(IBV_WC_WR_FLUSH_ERR),
+            _ if work.due > self.now || is_cut => None,
+            (_, None) => self.execute(number, &sender, &mut work).unwrap_or_else(Some),
+            (_, Some(loss)) => {
+                self.lose(number, sender, &work, loss);
+                Some(IBV_WC_RETRY_EXC_ERR)
+            }
         };
         let pair = self.pairs.get_mut(&number).expect("it was just looked at");
         let Some(status) = outcome else {
@@ -327,14 +389,25 @@ impl Wire {
             return false;
         };
         pair.unreported += 1;
-        if status != IBV_WC_SUCCESS {
-            pair.state = IBV_QPS_ERR;
-        }
         if work.signalled || status != IBV_WC_SUCCESS {
             let (queues, freed) = (pair.queues, std::mem::take(&mut pair.unreported));
             self.complete(queues, ibv_wc { wr_id: work.id, status, qp_num: number, ..Default::default() }, freed);
         }
+        if status != IBV_WC_SUCCESS {
+            self.set_state(number, IBV_QPS_ERR);
+        }
         true
+    }
+
+    /// Lets the packets of a request that has failed go their way. Only those of a send or a write do anything.
+    fn lose(&mut self, number: u32, sender: PairState, work: &Work, loss: Loss) {
+        if loss != Loss::Dropped && work.opcode != IBV_WR_RDMA_READ {
+            let mut read =
+                |entry| self.reach(sender.device, ibv_sge::clone(entry).lkey, range(entry), 0).unwrap().to_vec();
+            let inline = work.inline.clone().or_else(|| Some(work.entries.iter().flat_map(&mut read).collect()));
+            let due = self.now + if loss == Loss::Late { self.rng.u64(..200 * self.config.delay) } else { 0 };
+            self.late.push((number, sender, Work { inline, due, entries: work.entries.clone(), ..*work }));
+        }
     }
 
     fn complete(&mut self, queues: usize, completion: ibv_wc, freed: usize) {
@@ -370,9 +443,14 @@ impl Wire {
     }
 
     /// `None` if the receiver is not ready.
-    fn execute(&mut self, number: u32, work: &mut Work) -> Result<Option<ibv_wc_status>, ibv_wc_status> {
-        let PairState { device, pkey, receiving: ours, sending, .. } = self.pairs[&number];
-        let is_cut = |far| work.doomed || self.unplugged.contains(&device) || self.unplugged.contains(&far);
+    fn execute(
+        &mut self,
+        number: u32,
+        sender: &PairState,
+        work: &mut Work,
+    ) -> Result<Option<ibv_wc_status>, ibv_wc_status> {
+        let &PairState { device, pkey, receiving: ours, sending, .. } = sender;
+        let is_cut = |far| self.faults.unplugged.contains(&device) || self.faults.unplugged.contains(&far);
         let hears = |peer: &&PairState| {
             let is_joined = (self.config.fabric)(peer.device) == (self.config.fabric)(device);
             // Both have to be in one partition, and one of them a full member.
@@ -382,8 +460,7 @@ impl Wire {
         let peer = self.pairs.get(&ours.dest_qp_num).filter(hears);
         let &PairState { device: far, queues, receiving: theirs, state, .. } = peer.ok_or(IBV_WC_RETRY_EXC_ERR)?;
         // SAFETY: any bytes are a GID.
-        let by_gid =
-            self.config.gids(far).iter().any(|gid| gid.address.octets() == unsafe { ours.ah_attr.grh.dgid.raw });
+        let by_gid = self.gids(far).iter().any(|gid| gid.address.octets() == unsafe { ours.ah_attr.grh.dgid.raw });
         self.require(&[
             (state >= IBV_QPS_RTR, "a send to a pair that cannot receive yet"),
             (self.config.is_ethernet(device) == self.config.is_ethernet(far), "a path between InfiniBand and RoCE"),
@@ -421,6 +498,13 @@ impl Wire {
                 (work.remote.0 as usize, if is_read { IBV_ACCESS_REMOTE_READ } else { IBV_ACCESS_REMOTE_WRITE });
             self.reach(far, work.remote.1, start..start + len, access)?
         };
+        if !is_received && !is_read {
+            let (pair, due) = (ours.dest_qp_num, self.now + self.rng.u64(..=self.config.placing));
+            self.unplaced.push(Unplaced { pair, key: !work.remote.1, to: remote, bytes: local.concat(), due });
+            return Ok(Some(IBV_WC_SUCCESS));
+        }
+        // A read, and the completion of a receive, come after the bytes of earlier writes.
+        self.place(|write| write.pair == ours.dest_qp_num);
         for piece in local {
             let there = remote.split_off_mut(..piece.len()).expect("the lengths were checked");
             if is_read { piece.copy_from_slice(there) } else { there.copy_from_slice(piece) }

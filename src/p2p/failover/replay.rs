@@ -1,0 +1,61 @@
+//! A replay holds what did not arrive on each path. Its receiver takes it as if it had come there after all.
+
+use crate::p2p::endpoint::Endpoint;
+use crate::p2p::packet::{CREDIT, OFFER, PROBE};
+use crate::p2p::transfer::Phase;
+use crate::p2p::wire::Wire;
+use crate::transport::{Arrival, Missing, PREFIX, Prefix};
+
+const LEN: usize = size_of::<usize>();
+
+/// Each path's stream after its length, or nothing at all if none has any.
+pub(super) fn compose(paths: &[Missing]) -> Vec<u8> {
+    let mut replay = Vec::new();
+    for Missing { stream, .. } in paths.iter().filter(|_| paths.iter().any(|path| !path.stream.is_empty())) {
+        replay.extend(stream.len().to_ne_bytes());
+        replay.extend(stream);
+    }
+    replay
+}
+
+impl Endpoint {
+    /// Takes in a peer's replay, which has all come. The offers that are then still open have to be made again.
+    pub(super) fn take_in_replay(&mut self, rank: usize) {
+        let legacy = &mut self.wire.peers.of(rank).course.legacy;
+        let (replay, unreported) = (std::mem::take(&mut legacy.incoming), std::mem::take(&mut legacy.unreported));
+        legacy.is_due = false;
+        let mut rest = &replay[..];
+        for (path, mut stream) in unreported.into_iter().enumerate() {
+            let Some((len, after)) = rest.split_first_chunk::<LEN>() else { break };
+            let missing;
+            (missing, rest) = after.split_at(usize::from_ne_bytes(*len));
+            stream.extend(missing);
+            self.deliver(rank, path, &stream);
+        }
+        for transfer in self.table.with_peer(rank) {
+            if let Phase::Offering(offerer) = &mut transfer.phase {
+                offerer.withdraw_offers(&transfer.side, &mut self.wire);
+            }
+        }
+    }
+
+    /// Only one of failover's own packets can be cut short at the end of the stream.
+    fn deliver(&mut self, peer: usize, path: usize, stream: &[u8]) {
+        let (link, Self { wire: Wire { peers, policy, tally, .. }, table, .. }) =
+            (self.wire.link_of((peer, path)), self);
+        let (payload, mut stream) = stream.split_at(peers.of(peer).inflows[path].rest);
+        if !payload.is_empty() {
+            table.arrive(link, Arrival::More { peer, payload }, policy, peers, tally);
+        }
+        while let Some((prefix, after)) = stream.split_first_chunk::<PREFIX>() {
+            let Prefix { mut header, len, .. } = bytemuck::pod_read_unaligned(prefix);
+            let Some((payload, after)) = after.split_at_checked(len) else { break };
+            // The path of an offer has gone, but its credits still count.
+            header.kind = if header.kind == OFFER { CREDIT } else { header.kind };
+            if (1..PROBE).contains(&header.kind) {
+                table.arrive(link, Arrival::Packet { peer, header, payload, rest: 0 }, policy, peers, tally);
+            }
+            stream = after;
+        }
+    }
+}

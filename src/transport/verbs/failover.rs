@@ -1,0 +1,208 @@
+//! What goes wrong with a port or a queue pair, and giving a queue pair up.
+
+use std::time::{Duration, Instant};
+
+use super::VerbsLink;
+use super::connection::Connection;
+use super::hca::Alarm;
+use super::link::MARKER;
+use crate::transport::{Arrival, Attempt, Condition, Failover, Header, Kept, Remains};
+
+const FLUSH_WAIT: Duration = Duration::from_secs(1);
+/// A queue pair that the device does not report as drained is destroyed after so many checks.
+const DRAINING: u32 = 10;
+/// After so many checks with nothing posted, unsignalled sends are followed by one that is signalled.
+const IDLE: u32 = 2;
+
+#[derive(Default)]
+pub(super) struct Health {
+    is_down: bool,
+    /// Whether the port may have changed since it was last looked at.
+    pub is_stale: bool,
+    /// Why the device or its queues are of no more use.
+    death: Option<String>,
+    /// The failures that have yet to be reported.
+    failures: Vec<(usize, String, bool)>,
+    /// Pairs in the error state, and how many more checks each waits. Destroying one at once could drop a receive that
+    /// it has taken from the shared queue.
+    pub retired: Vec<(Connection, u32)>,
+}
+
+impl Health {
+    /// What keeps the port from connecting.
+    pub fn obstacle(&self) -> Option<String> {
+        self.death.clone().or_else(|| self.is_down.then(|| "the port is down".into()))
+    }
+}
+
+impl VerbsLink {
+    /// Has a path reported as broken, once for each queue pair.
+    #[cold]
+    pub(super) fn fail(&mut self, peer: usize, why: String, is_rejected: bool) {
+        let is_news = self.connections.get_or_default(peer).as_mut().is_none_or(|connection| {
+            connection.ready = [false; 2];
+            !std::mem::replace(&mut connection.has_failed, true)
+        });
+        // An access that was rejected may come to light only after its queue pair has been seen to fail.
+        if is_news || is_rejected {
+            self.health.failures.push((peer, why, is_rejected));
+            self.has_chores = true;
+        }
+    }
+
+    fn fail_all(&mut self, why: &str) {
+        Vec::from_iter(self.pairs.values().map(|pair| pair.0))
+            .into_iter()
+            .for_each(|it| self.fail(it, why.into(), false));
+    }
+
+    #[cold]
+    pub(super) fn die(&mut self, why: String) {
+        if self.health.death.is_none() {
+            self.fail_all(&why);
+            self.health.death = Some(why);
+        }
+    }
+
+    pub(super) fn report_failures(&mut self, report: &mut dyn FnMut(Arrival)) {
+        self.health
+            .failures
+            .drain(..)
+            .for_each(|(peer, why, is_rejected)| report(Arrival::Broken { peer, why, is_rejected }));
+    }
+
+    pub(super) fn look_at_port(&mut self) {
+        if std::mem::take(&mut self.health.is_stale) || self.health.is_down {
+            self.health.is_down = !self.choice.refresh();
+            if self.health.is_down {
+                self.fail_all("the port is down");
+            }
+        }
+    }
+
+    /// Only a later signalled request shows that unsignalled ones have arrived.
+    pub(super) fn ask_for_acknowledgement(&mut self, peer: usize) {
+        if self.usable(peer).is_some_and(|connection| connection.unsignalled > 0) {
+            let _ = self.send(peer, &Header::default(), 0, &mut |_| (), true);
+        }
+    }
+
+    pub(super) fn retire(&mut self, mut connection: Connection) {
+        self.budget.release(connection.shape);
+        // One that was never connected has taken no receive.
+        if connection.max_message > 0 && connection.stop().is_ok() {
+            let checks = if connection.is_drained { 0 } else { DRAINING };
+            self.health.retired.push((connection, checks));
+        }
+    }
+
+    /// Ends a peer's attempt or connection, and returns how much has come on it and what is kept of it.
+    pub(super) fn discard(&mut self, peer: usize) -> Option<(u64, Kept)> {
+        self.connecting.give_up(peer);
+        self.silence(peer);
+        self.health.failures.retain(|failure| failure.0 != peer);
+        let mut connection = self.connections.get_or_default(peer).take()?;
+        self.completions_left += connection.unconfirmed.chains.iter().map(|it| it.own_requests as usize).sum::<usize>();
+        let (count, kept) = (self.pairs.remove(&connection.number()), connection.unconfirmed.keep(&mut self.outgoing));
+        self.retire(connection);
+        Some((count?.1, kept))
+    }
+}
+
+impl Failover for VerbsLink {
+    fn port(&self) -> String {
+        self.choice.to_string()
+    }
+
+    fn check(&mut self) -> Condition {
+        // Those that were drained at the last check have had their completions polled since.
+        self.health.retired.retain_mut(|(_, checks)| checks.checked_sub(1).map(|left| *checks = left).is_some());
+        for alarm in self.queues.alarms() {
+            match alarm {
+                Alarm::Port(number) => self.health.is_stale |= number == self.choice.port.number,
+                Alarm::Pair(number) => {
+                    if let Some(&(peer, _)) = self.pairs.get(&number) {
+                        self.fail(peer, "its queue pair has failed".into(), false);
+                    }
+                }
+                Alarm::Drained(number) => {
+                    let drained = self.health.retired.iter_mut().filter(|retired| retired.0.number() == number);
+                    drained.for_each(|retired| retired.1 = 0);
+                    let peer = self.pairs.get(&number).map(|pair| pair.0);
+                    peer.and_then(|it| self.connections.get_or_default(it).as_mut()).map(|it| it.is_drained = true);
+                }
+                Alarm::Queues => self.die("its completion queue has overrun or failed".into()),
+                Alarm::Device => self.die("the device has had a fatal error".into()),
+            }
+        }
+        self.look_at_port();
+        self.admit_waiting();
+        let excess = std::mem::take(&mut self.connecting.excess).max(self.connecting.waiting());
+        Condition {
+            is_down: self.health.obstacle().is_some(),
+            excess: excess.saturating_sub(self.health.retired.len()),
+        }
+    }
+
+    fn is_connected(&self, peer: usize) -> bool {
+        self.connections.get(peer).is_some_and(Option::is_some)
+    }
+
+    fn headway(&mut self, peer: usize) -> Option<u64> {
+        let connection = self.usable(peer)?;
+        let posted = connection.unconfirmed.posted;
+        connection.idle = (posted, if connection.idle.0 == posted { connection.idle.1.saturating_add(1) } else { 0 });
+        if connection.idle.1 >= IDLE {
+            self.ask_for_acknowledgement(peer);
+        }
+        self.usable(peer).filter(|it| !it.unconfirmed.chains.is_empty()).map(|it| it.completions)
+    }
+
+    /// It waits until the device has let go of all that was posted.
+    fn silence(&mut self, peer: usize) -> bool {
+        let Some(connection) = self.connections.get_or_default(peer) else { return false };
+        let may_miss = connection.unsignalled > 0 || !connection.unconfirmed.chains.is_empty();
+        (connection.has_failed, connection.ready) = (true, [false; 2]);
+        if std::mem::replace(&mut connection.is_silenced, true) || connection.max_message == 0 {
+            return may_miss;
+        }
+        let (marker, deadline) = ((MARKER | peer as u64, connection.number()), Instant::now() + FLUSH_WAIT);
+        let (is_flushing, is_drained) = (connection.flush(marker.0).is_ok(), |link: &Self| {
+            link.backlog.iter().rev().take(link.polled.len()).any(|done| (done.wr_id, done.qp_num) == marker)
+        });
+        while is_flushing && !is_drained(self) && self.health.death.is_none() && Instant::now() < deadline {
+            self.collect();
+        }
+        if !is_drained(self) {
+            self.connections.get_or_default(peer).iter_mut().for_each(Connection::destroy);
+        }
+        may_miss
+    }
+
+    fn close(&mut self, peer: usize, report: &mut dyn FnMut(Arrival)) -> Remains {
+        self.silence(peer);
+        loop {
+            self.collect();
+            let is_emptied = self.backlog.len() < self.polled.len();
+            self.work_off(report);
+            if is_emptied {
+                break;
+            }
+        }
+        self.report_failures(report);
+        self.discard(peer).map_or_else(Remains::default, |(count, kept)| Remains {
+            count,
+            unreported: Vec::new(),
+            kept,
+        })
+    }
+
+    fn connect(&mut self, peer: usize, attempt: Attempt) {
+        self.start_again(peer, attempt, None);
+    }
+
+    #[cfg(any(test, feature = "cli"))]
+    fn break_connection(&mut self, peer: usize) {
+        self.usable(peer).filter(|connection| connection.ready[0]).map(Connection::stop);
+    }
+}
