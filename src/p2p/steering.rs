@@ -36,9 +36,10 @@ const GRACE: Duration = Duration::from_millis(250);
 /// What is known of one path's load and speed. Rates are bytes a second.
 pub(super) struct Gauge {
     nominal: f64,
-    /// The rate that it is given work by, which may be a guess, and the last that it has really shown.
+    /// The rate that it is given work by, which may be a guess.
     rate: f64,
-    measured: f64,
+    /// The best that it has really shown since that was last taken, and before, as shares of the nominal rate.
+    peaks: (Option<f64>, f64),
     /// The bytes that it held at the last look, and has been given since.
     held: usize,
     /// The bytes of open offers, which its link does not count.
@@ -59,7 +60,7 @@ impl Gauge {
         Self {
             nominal,
             rate: nominal,
-            measured: nominal,
+            peaks: (None, 1.0),
             held,
             offered,
             looked,
@@ -71,12 +72,9 @@ impl Gauge {
         }
     }
 
-    /// Forgets a stall, and with `is_new` all that has been measured.
-    pub fn restart(&mut self, is_new: bool) {
-        (self.held, self.sample) = (0, (0.0, 0.0));
-        if is_new {
-            (self.rate, self.measured) = (self.nominal, self.nominal);
-        }
+    /// For a path that has been made again. A stall before that says nothing of its rate.
+    pub fn restart(&mut self) {
+        (self.held, self.sample, self.is_out) = (0, (0.0, 0.0), false);
     }
 
     pub fn give(&mut self, bytes: usize) {
@@ -105,19 +103,30 @@ impl Gauge {
         if self.sample.0 >= SAMPLE.0 && self.sample.1 >= SAMPLE.1 {
             self.rate +=
                 (self.sample.1 * WEIGHT.0).clamp(WEIGHT.1, WEIGHT.2) * (self.sample.0 / self.sample.1 - self.rate);
-            (self.measured, self.sample) = (self.sample.0 / self.sample.1, (0.0, 0.0));
+            let share = self.sample.0 / self.sample.1 / self.nominal;
+            (self.peaks.0, self.sample) = (Some(self.peaks.0.map_or(share, |peak| peak.max(share))), (0.0, 0.0));
         }
         (self.held, self.looked, self.is_connected) = (held, now, backlog.is_some());
         self.first_wanted.get_or_insert(now);
     }
 }
 
-/// How a path does against the best of the others, each by the rate that it had at start-up. It is `None` unless they
-/// have been in use `since` then.
-pub(super) fn standing(gauges: &[Gauge], path: usize, since: Duration) -> Option<f64> {
-    let form = |it: &Gauge| (it.is_connected && !it.is_out && it.looked >= since).then(|| it.measured / it.nominal);
-    let others = gauges.iter().enumerate().filter(|other| other.0 != path).filter_map(|other| form(other.1));
-    Some(form(gauges.get(path)?)? / others.reduce(f64::max)?.min(1.0))
+/// Takes a path to be as good as the best of the others, until it has shown otherwise.
+pub(super) fn level(gauges: &mut [Gauge], path: usize) {
+    let others = gauges.iter().enumerate().filter(|other| other.0 != path);
+    if let Some(form) = others.map(|(_, gauge)| gauge.rate / gauge.nominal).reduce(f64::max) {
+        (gauges[path].rate, gauges[path].peaks) = (form * gauges[path].nominal, (None, form));
+    }
+}
+
+/// The best that a path has done since the last call, against the best of the others. Each counts by the rate that it had
+/// at start-up. Peaks are compared because a path that is only shared with other ranks still has some.
+pub(super) fn standing(gauges: &mut [Gauge], path: usize) -> Option<f64> {
+    let own = gauges.get_mut(path)?;
+    own.peaks.1 = own.peaks.0.take()?;
+    let others =
+        gauges.iter().enumerate().filter(|(other, gauge)| *other != path && gauge.is_connected && !gauge.is_out);
+    Some(gauges[path].peaks.1 / others.map(|(_, gauge)| gauge.peaks.1).reduce(f64::max)?.min(1.0))
 }
 
 /// The rates by which a message is shared out. A path that is left out has 0.

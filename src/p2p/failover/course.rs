@@ -62,9 +62,9 @@ pub(super) struct Track {
     /// Whether the others have had to go on without it, and whether the user has been told.
     pub is_missed: bool,
     pub is_lost: bool,
-    /// It rises at each beat in which the path is far slower than the others, and falls when it is not.
-    pub slowness: u32,
+    /// Whether it is far slower than the others, and how many measurements running have said otherwise.
     pub is_slow: bool,
+    pub evidence: u32,
     /// What its link last said against it.
     pub cause: Option<String>,
 }

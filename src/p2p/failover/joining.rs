@@ -8,6 +8,7 @@ use super::course::{Joining, Standing};
 use super::{Change, Stage, Word};
 use crate::p2p::endpoint::Endpoint;
 use crate::p2p::packet::{PROBE, PROVEN, REPLAY, REPLAYED};
+use crate::p2p::steering::{self, Gauge};
 use crate::p2p::wire::Path;
 use crate::transport::{Attempt, Header};
 
@@ -104,9 +105,9 @@ impl Endpoint {
             peer.course.false_alarms = MOST_FALSE_ALARMS.min(peer.course.false_alarms + 1);
         }
         let (was_missed, was_lost) = (std::mem::take(&mut track.is_missed), std::mem::take(&mut track.is_lost));
-        if let Some(gauge) = peer.gauges.get_mut(path) {
-            gauge.is_out = false;
-            gauge.restart(was_missed);
+        peer.gauges.get_mut(path).into_iter().for_each(Gauge::restart);
+        if was_missed {
+            steering::level(&mut peer.gauges, path);
         }
         if peer.usable != 0 {
             peer.usable |= 1 << path;

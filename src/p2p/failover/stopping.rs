@@ -151,7 +151,8 @@ impl Endpoint {
             *count = remains.count;
             kept.push((track.standing == Standing::Up).then_some(remains.kept));
             unreported.push(remains.unreported);
-            (track.standing, track.tries, track.headway, track.stalled) = (Standing::Down, 0, None, 0);
+            (track.standing, track.tries, track.stalled) = (Standing::Down, 0, 0);
+            (track.headway, track.cause) = (None, None);
         }
         // Until its replay has been taken in, the peer sends nothing else. It then sends the same one again.
         if !course.legacy.is_due {

@@ -25,9 +25,9 @@ const POLLED_FOR: u32 = 2;
 /// For so many beats a link that has failed one peer gets no patience with others, and a false alarm counts.
 const SUSPECTED_FOR: u32 = 100;
 const REMEMBERED_FOR: u32 = 600;
-/// A path is slow once it has been under the first share of the best one's speed for so many beats, and back when it
-/// has been over the second for as many.
-const SLOW: (f64, f64, u32) = (0.3, 0.6, 15);
+/// A path is slow once its measurements in so many beats running have been under the first share of the best one's
+/// speed, and back once they have been over the second.
+const SLOW: (f64, f64, u32) = (0.3, 0.6, 8);
 /// The beats before the lead is first moved to a better path. They double each time, up to six times over.
 const SETTLING: u32 = 10;
 /// The beats for which an attempt keeps the progress thread awake, and for which a want of room is remembered.
@@ -108,7 +108,7 @@ impl Endpoint {
         (self.watchdog.beat, self.watchdog.is_stalled) = ((now, count.wrapping_add(1)), false);
         let mut is_owed = false;
         for place in 0..self.wire.peers.known().len() {
-            is_owed |= self.look_at(self.wire.peers.known()[place], last, now);
+            is_owed |= self.look_at(self.wire.peers.known()[place], now);
         }
         for link in 0..self.wire.links.len() {
             let Some(condition) = self.wire.links[link].failover().map(|link| link.check()) else { continue };
@@ -125,7 +125,7 @@ impl Endpoint {
     }
 
     /// Returns whether the peer's host may owe an acknowledgement.
-    fn look_at(&mut self, rank: usize, last: Duration, now: Duration) -> bool {
+    fn look_at(&mut self, rank: usize, now: Duration) -> bool {
         let peer = self.wire.peers.of(rank);
         let (packets, course) = (peer.packets_in + self.wire.packets_out[rank].load(Relaxed), &mut peer.course);
         if course.tracks.is_empty() || matches!(course.stage, Stage::Resting | Stage::Ended(_)) {
@@ -144,7 +144,7 @@ impl Endpoint {
         }
         self.mind_stall(rank, stalled.unwrap_or(0), now);
         if self.wire.peers.of(rank).usable != 0 {
-            self.mind_rates(rank, last, now);
+            self.mind_rates(rank, now);
         }
         let course = &self.wire.peers.of(rank).course;
         let is_incomplete = !is_open || course.tracks[..course.usual].iter().any(|it| it.standing != Standing::Up);
@@ -199,18 +199,21 @@ impl Endpoint {
     }
 
     /// Notes the paths that an open epoch misses or finds slow, and moves its lead if another would be better.
-    fn mind_rates(&mut self, rank: usize, last: Duration, now: Duration) {
+    fn mind_rates(&mut self, rank: usize, now: Duration) {
         let beat = self.watchdog.timing.beat;
         for path in 0..self.wire.peers.of(rank).course.usual {
             let peer = self.wire.peers.of(rank);
             let (link, track) = (peer.links.start + path, &mut peer.course.tracks[path]);
-            match steering::standing(&peer.gauges, path, last) {
-                Some(share) if share < SLOW.0 => track.slowness = SLOW.2.min(track.slowness + 1),
-                Some(share) if share > SLOW.1 => track.slowness = track.slowness.saturating_sub(1),
-                _ => {}
+            if let Some(share) = steering::standing(&mut peer.gauges, path) {
+                let is_otherwise = if track.is_slow { share > SLOW.1 } else { share < SLOW.0 };
+                track.evidence = if is_otherwise { track.evidence + 1 } else { 0 };
+                // Where the paths share a bottleneck, one may be slow only because it is given little.
+                if !track.is_slow && track.evidence == SLOW.2 / 2 {
+                    steering::level(&mut peer.gauges, path);
+                }
             }
-            if track.slowness == if track.is_slow { 0 } else { SLOW.2 } {
-                track.is_slow ^= true;
+            if track.evidence == SLOW.2 {
+                (track.is_slow, track.evidence) = (!track.is_slow, 0);
                 let change = if track.is_slow { Change::Slow } else { Change::Back };
                 self.announce((rank, path), change);
             } else if track.standing != Standing::Up && !std::mem::replace(&mut track.is_missed, true) {
