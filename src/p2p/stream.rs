@@ -65,7 +65,7 @@ impl Sender {
     }
 
     fn stretch<'a>(&self, side: &'a Side, range: Range<usize>) -> Stretch<'a> {
-        Stretch { region: &side.payload.region, range, lender: self.is_direct.then_some(side.own) }
+        Stretch { region: &side.payload.region, range, is_direct: self.is_direct, lender: side.own }
     }
 
     fn count(&mut self, wire: &Wire, path: usize, taken: usize) {
@@ -118,7 +118,7 @@ impl Sender {
     pub fn take_back(&mut self, side: &Side, wire: &mut Wire, has_to: bool) -> bool {
         let (peer, is_idle) = (side.receipt.peer, std::mem::replace(&mut self.has_asked, true) && wire.is_quiet);
         let most = if has_to { usize::MAX } else { usize::from(is_idle) * COPIED_BACK };
-        let paths = 0..if self.is_direct { wire.paths(peer) } else { 0 };
+        let paths = 0..if wire.abilities(peer).takes_runs { wire.paths(peer) } else { 0 };
         paths.filter(|&path| !wire.link((peer, path)).give_back(peer, side.own, most)).count() == 0
     }
 }

@@ -75,9 +75,10 @@ pub(crate) type Watch<'a> = &'a mut dyn FnMut(std::os::fd::BorrowedFd, bool) -> 
 pub(crate) struct Stretch<'a> {
     pub region: &'a Region,
     pub range: Range<usize>,
-    /// If a link that [takes runs](Abilities::takes_runs) is to do so, and not pack a copy, the transfer that lends it
-    /// the region. The link may read that until it has been [given back](Link::give_back).
-    pub lender: Option<u64>,
+    /// Whether a link that [takes runs](Abilities::takes_runs) is to do so, and not pack a copy.
+    pub is_direct: bool,
+    /// The transfer whose region it is. Such a link may read that until it has been [given back](Link::give_back).
+    pub lender: u64,
 }
 
 /// What the protocols know of a link. The lengths are those of a packet's payload.

@@ -1,6 +1,6 @@
 //! The bytes of a connection that the peer's host has yet to acknowledge. A reset would lose the kernel's copy of them.
 //!
-//! Bytes that went to the socket straight from a user's memory are not copied: the journal borrows that memory. Most are
+//! Of a long message no copy is kept: the journal borrows the user's memory. Most of its bytes are
 //! acknowledged by the time that it has to be given back.
 
 use std::collections::VecDeque;
@@ -108,6 +108,18 @@ impl Journal {
         }
     }
 
+    /// Frees the last chunk, which ends with a packed copy of these bytes of a region, unless they have been forgotten.
+    pub fn borrow_instead(&mut self, chunks: &mut Chunks, lender: u64, region: &Region, range: Range<usize>) {
+        let Some(Entry::Copy(chunk)) = self.entries.pop_back() else { return };
+        let (held, len) = (&chunk.memory[chunk.held.clone()], chunk.held.len().min(range.len()));
+        self.span.end -= held.len() as u64;
+        if held.len() > len {
+            self.extend(chunks, held.len() - len).copy_from_slice(&held[..held.len() - len]);
+        }
+        self.borrow(lender, region, range.end - len..range.end);
+        chunks.give(chunk);
+    }
+
     /// The start of the last `len` bytes, none of which are borrowed.
     #[inline]
     pub fn tail(&self, mut len: usize) -> &[u8] {
@@ -187,7 +199,12 @@ mod tests {
             Region::lend(&lent, |region| {
                 while let at @ ..160_000 = journal.span.end as usize {
                     let len = rng.usize(1..[100, 40_000][rng.clone().usize(..2)]);
-                    match rng.u8(..5) {
+                    match rng.u8(..6) {
+                        5 => {
+                            region.pack(at, journal.extend(&mut chunks, len));
+                            journal.forget(&mut chunks, rng.usize(..4 * len));
+                            journal.borrow_instead(&mut chunks, 0, region, at + len / 9..at + len);
+                        }
                         0 => journal.borrow(rng.u64(..2), region, at..at + len),
                         1 => journal.forget(&mut chunks, 3 * len),
                         2 => _ = journal.give_back(&mut chunks, Some(rng.u64(..2)), len),

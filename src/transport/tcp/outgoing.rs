@@ -1,5 +1,6 @@
 //! The sending half of a connection. A socket that has failed takes nothing, and shows its error when it is read.
 
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use socket2::Socket;
@@ -22,6 +23,9 @@ pub(super) struct Outgoing {
     unsent: usize,
     /// The bytes of the packet under way that have yet to be given.
     owed: usize,
+    /// The last long piece that was packed: its transfer, where it ends in the journal, and its stretch of the stream.
+    /// When that transfer packs the next, it can use the same memory, which is still in the cache.
+    packed: Option<(u64, u64, Range<usize>)>,
     /// Whether what the peer's host acknowledges will be read. Until the peer has taken the call, it may not.
     pub may_forget: bool,
 }
@@ -92,22 +96,29 @@ impl Outgoing {
         socket: &Socket,
         spares: &mut Spares,
         header: Option<&Header>,
-        Stretch { region, range, lender }: Stretch,
+        Stretch { region, range, is_direct, lender }: Stretch,
     ) -> usize {
         let prefix = header.map(|header| Prefix::new(header, range.len()));
         let prefix: &[u8] = bytemuck::cast_slice(prefix.as_slice());
-        let packed = if lender.is_some() { 0 } else { range.len().min(PACKED) };
+        let packed = if is_direct { 0 } else { range.len().min(PACKED) };
+        if let Some((_, _, last)) =
+            self.packed.take().filter(|last| (last.0, last.1) == (lender, self.journal.span.end))
+        {
+            self.journal.borrow_instead(&mut spares.chunks, lender, region, last);
+        }
         if prefix.len() + packed > 0 {
             self.add(socket, spares, prefix.len() + packed, |room| {
                 room[..prefix.len()].copy_from_slice(prefix);
                 region.pack(range.start, &mut room[prefix.len()..]);
             });
         }
-        let Some(lender) = lender else {
+        if !is_direct {
+            self.packed =
+                (packed > UNASKED).then_some((lender, self.journal.span.end, range.start..range.start + packed));
             self.owed = range.len() - packed;
             self.flush(socket);
             return packed;
-        };
+        }
         spares.list.clear();
         spares.list.extend(header.map(|_| Run::new(prefix.as_ptr().cast_mut(), PREFIX)));
         gather(region, range.clone(), Run::MOST, &mut spares.list, Run::new);

@@ -54,7 +54,7 @@ impl VerbsLink {
             self.fail_with(peer, done.status);
         } else if let Some(chain) = connection.complete() {
             self.completions_left += chain.own_requests as usize;
-            chain.held.release(&mut self.outgoing).map(|token| report(Arrival::Moved { token }));
+            chain.held.release(&mut self.outgoing).into_iter().for_each(|token| report(Arrival::Moved { token }));
         }
     }
 

@@ -129,7 +129,9 @@ impl Failover for VerbsLink {
                     let drained = self.health.retired.iter_mut().filter(|retired| retired.0.number() == number);
                     drained.for_each(|retired| retired.1 = 0);
                     let peer = self.pairs.get(&number).map(|pair| pair.0);
-                    peer.and_then(|it| self.connections.get_or_default(it).as_mut()).map(|it| it.is_drained = true);
+                    if let Some(connection) = peer.and_then(|peer| self.connections.get_or_default(peer).as_mut()) {
+                        connection.is_drained = true;
+                    }
                 }
                 Alarm::Queues => self.die("its completion queue has overrun or failed".into()),
                 Alarm::Device => self.die("the device has had a fatal error".into()),

@@ -120,10 +120,9 @@ impl VerbsLink {
         self.tally.work_requests.add(1);
         self.tally.entries.add(1);
         self.completions_left -= usize::from(signal);
+        let held = if signal { Some(Held::Nothing) } else { None };
         // SAFETY: inline bytes are copied during the call.
-        if let Err(cause) =
-            unsafe { connection.post(&mut [request], 1, if signal { Some(Held::Nothing) } else { None }) }
-        {
+        if let Err(cause) = unsafe { connection.post(&mut [request], 1, held) } {
             self.refused(peer, &cause);
         }
         Ok(true)
