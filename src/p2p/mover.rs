@@ -222,7 +222,7 @@ impl Mover {
         }
         // A mark on a path's last write lets the peer finish and leave, and an acknowledgement that was lost would then
         // never come. So a side that has to wait for its completion reports that one afterwards.
-        let waits = slot.is_none() || self.exposed.is_some();
+        let waits = slot.is_none() || !side.sending || self.exposed.is_some();
         let may_be_last = self.posted == side.receipt.len || wire.steers(peer);
         let (is_marked, moves) = (side.sending && ends_offer && !(waits && may_be_last), &mut self.paths[path]);
         moves.begun += len;

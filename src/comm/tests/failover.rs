@@ -23,6 +23,8 @@ fn step(comm: &mut Comm, window: &mut Window<u64>, count: u64, len: usize) {
     let mut room = own(99);
     comm.sendrecv(&own(rank), next, &mut room, before, 0).unwrap();
     assert!(room == own(before));
+    comm.sendrecv(&vec![count as f64; 256 * len], next, rows.view_mut(&mut data).unwrap(), before, 0).unwrap();
+    assert!(data == filled(&rows, |_| count as f64));
     window.accumulate(&2u64, Target::new(next, 0), Op::Sum).unwrap();
     assert_eq!(window.fetch_and_op(1, Target::new(next, 0), Op::Sum), Ok(3 * count + 2));
     window.put(&[count; 3000], Target::new(next, 1)).unwrap();

@@ -33,7 +33,8 @@ struct Pair {
 struct Data {
     words: Vec<u64>,
     layout: Datatype,
-    is_registered: bool,
+    /// A bit for each path that has it registered.
+    registered: u8,
 }
 
 impl Data {
@@ -44,7 +45,7 @@ impl Data {
             words.push(value(at as u64));
         }
         let layout = Datatype::of::<u64>().vector(len / run, run, run as isize + 1).unwrap();
-        Self { words, layout, is_registered }
+        Self { words, layout, registered: if is_registered { u8::MAX } else { 0 } }
     }
 }
 
@@ -77,12 +78,11 @@ impl Pair {
 
     fn payload(&self, rank: usize, data: &mut Data) -> Payload {
         let region = data.layout.view_mut(&mut data.words).unwrap().message.region;
-        let paths = if self.moves_memory && data.is_registered { self.network.lock().shapes.len() } else { 0 };
+        let paths = if self.moves_memory { self.network.lock().shapes.len() } else { 0 };
         let end = |path| Arc::new(End { network: self.network.clone(), rank, path });
-        Payload {
-            keys: Keys::for_links(0..paths, |path| end(path).register(region.span(), Access::Write).ok()),
-            region,
-        }
+        let key =
+            |path| (data.registered >> path & 1 == 1).then(|| end(path).register(region.span(), Access::Write).ok())?;
+        Payload { keys: Keys::for_links(0..paths, key), region }
     }
 
     fn send(&mut self, rank: usize, data: &mut Data) -> Option<(usize, Handle)> {
@@ -166,6 +166,21 @@ fn messages_of_every_protocol_arrive_whole_and_in_order_on_any_paths() {
         }
         pair.finish(transfers);
         assert!(messages.iter().all(|(_, _, to, _, expected)| to.words == expected.words), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_path_that_lacks_a_registration_stages_its_share() {
+    let len = 96 << 10;
+    for runs in [1, 256, 4096, len].into_iter().flat_map(|from| [1, 256, 4096, len].map(|to| [from, to])) {
+        for registered in [[1, 3], [3, 1], [2, 1], [0, 2]] {
+            let mut pair = Pair::new(&[FAST, FAST], true);
+            let mut from = Data { registered: registered[0], ..Data::new(len, runs[0], false, |at| at) };
+            let mut to = Data { registered: registered[1], ..Data::new(len, runs[1], false, |_| 0) };
+            let transfers = [Some(pair.receive(1, &mut to, false)), pair.send(0, &mut from)];
+            pair.finish(transfers.into_iter().flatten());
+            assert!(to.words == Data::new(len, runs[1], false, |at| at).words, "runs of {runs:?}, on {registered:?}");
+        }
     }
 }
 
