@@ -94,7 +94,7 @@ pub use crate::bootstrap::launched;
 // For the command alone, and no promise to programs.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
-pub use crate::collective::simulator::forecast::{Forecast, StageShown};
+pub use crate::collective::simulator::forecast::{ClusterShape, Forecast, StageShown};
 #[doc(hidden)]
 pub use crate::comm::Repeated;
 pub use crate::comm::{

@@ -141,6 +141,13 @@ pub(crate) fn interfaces(settings: &Settings) -> Result<Vec<Interface>> {
     Ok(chosen)
 }
 
+/// The Gb/s that the fastest interface claims, for a rank that listens at `own`. It is 0 if none says.
+pub(crate) fn best_rate(own: IpAddr, settings: &Settings) -> f64 {
+    let claimed = |it: Interface| std::fs::read_to_string(format!("/sys/class/net/{}/speed", it.name)).ok();
+    let all = interfaces(settings).unwrap_or_default().into_iter().filter(|_| !own.is_loopback());
+    all.filter_map(|it| claimed(it)?.trim().parse::<f64>().ok()).fold(0.0, f64::max) / 1000.0
+}
+
 /// The name of the interface that has an address, or else the address.
 pub(crate) fn name_of(ip: IpAddr) -> String {
     let found = all_interfaces().unwrap_or_default().into_iter().find(|interface| interface.ip == ip);

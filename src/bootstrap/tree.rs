@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
@@ -108,13 +109,26 @@ impl Edge {
     }
 }
 
-/// A rank's parent, if it has one, and its children.
-pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
-    rank.checked_sub(1).map(|before| before / FAN_OUT).into_iter().chain(children(rank, size))
+/// The subtrees under the one of these ranks, which starts at its head. Each is a run of ranks, so that most edges stay
+/// within a node, and no node has to send a result to more than a few dozen others.
+fn subtrees(Range { start, end }: Range<usize>) -> impl Iterator<Item = Range<usize>> + Clone {
+    let each = (end - start - 1).div_ceil(FAN_OUT).max(1);
+    (start + 1..end).step_by(each).map(move |first| first..end.min(first + each))
 }
 
-fn children(rank: usize, size: usize) -> std::ops::Range<usize> {
-    (rank * FAN_OUT + 1).min(size)..(rank * FAN_OUT + 1 + FAN_OUT).min(size)
+/// The subtrees that a rank is in, from the whole tree down to its own.
+fn descent(rank: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    std::iter::successors(Some(0..size), move |above| subtrees(above.clone()).find(|below| below.contains(&rank)))
+}
+
+/// A rank's parent, if it has one, and its children.
+pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    let parent = descent(rank, size).map(|subtree| subtree.start).filter(|&head| head != rank).last();
+    parent.into_iter().chain(children(rank, size))
+}
+
+fn children(rank: usize, size: usize) -> impl Iterator<Item = usize> + Clone {
+    subtrees(descent(rank, size).last().expect("it is in the whole tree")).map(|subtree| subtree.start)
 }
 
 /// Tells the neighbours of a fault, so that every rank names the one at its root.
@@ -267,6 +281,19 @@ mod tests {
     use std::sync::{Barrier, Mutex};
 
     use super::*;
+
+    #[test]
+    fn no_node_of_a_large_job_sends_a_result_to_more_than_a_few_dozen_others() {
+        let (size, mut edges) = (1024 * 128, 0);
+        for node in 0..1024 {
+            let ranks = 128 * node..128 * (node + 1);
+            let below = Vec::from_iter(ranks.clone().flat_map(|rank| children(rank, size).map(move |it| (rank, it))));
+            assert!(below.iter().all(|&(parent, child)| neighbours(child, size).next() == Some(parent)));
+            assert!(below.iter().filter(|edge| !ranks.contains(&edge.1)).count() <= 40);
+            edges += below.len();
+        }
+        assert_eq!(edges, size - 1);
+    }
 
     type Table = HashMap<(usize, String), String>;
 

@@ -156,16 +156,23 @@ pub(super) trait Shared: Memory {
     }
 }
 
+/// In a stream, so many rounds are under way at once. What comes in one round can be used this many later.
+pub(super) const LAG: usize = 3;
+
 /// Messages between the ranks of a communicator. Those from one rank to another match in order.
 pub(super) trait Network {
     /// Begins a stage. Returns `true` if `is_offloaded` and the provider has done the work.
     async fn enter(&mut self, work: &Work<'_>, is_offloaded: bool) -> Result<bool>;
 
-    /// No step of a round writes what another of that round reads or writes, but for a copy, which is done at once.
+    /// No step writes what another that is under way reads or writes. A copy is done at once.
     fn post(&mut self, step: Step);
 
-    /// Ends the round.
-    async fn finish(&mut self) -> Result<()>;
+    /// Stores `left op right` at once.
+    fn reduce(&mut self, to: Data, left: Data, right: Data) -> Result<()>;
+
+    /// Ends the round, and waits for all but the latest `running` rounds. There is no deadlock if both ends of each
+    /// message have it in the same round.
+    async fn end_round(&mut self, running: usize) -> Result<()>;
 }
 
 /// The network as one team sees it: its steps name places.
@@ -184,8 +191,10 @@ impl<N: Network> Runner<'_, N> {
     }
 
     pub fn post(&mut self, mut step: Step) {
-        if let Step::Send { to: peer, .. } | Step::Receive { from: peer, .. } | Step::Fold { from: peer, .. } =
-            &mut step
+        if let Step::Send { to: peer, .. }
+        | Step::Pass { to: peer, .. }
+        | Step::Receive { from: peer, .. }
+        | Step::Fold { from: peer, .. } = &mut step
         {
             *peer = self.work.team.members[*peer] as usize;
         }
@@ -193,7 +202,12 @@ impl<N: Network> Runner<'_, N> {
     }
 
     pub fn finish(&mut self) -> impl Future<Output = Result<()>> {
-        self.network.finish()
+        self.network.end_round(0)
+    }
+
+    /// Ends a round of a stream.
+    pub fn flow(&mut self) -> impl Future<Output = Result<()>> {
+        self.network.end_round(LAG - 1)
     }
 
     pub fn round<const COUNT: usize>(&mut self, steps: [Step; COUNT]) -> impl Future<Output = Result<()>> {

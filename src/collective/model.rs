@@ -1,29 +1,24 @@
-//! A simple model of a network, by which algorithms are chosen, and the other terms of that choice.
+//! What things cost in the model of the network, by which algorithms are chosen, and the other terms of that choice.
 
+pub(super) use crate::engine::Model;
 use crate::settings::Settings;
-
-/// A network, in nanoseconds. Only the ratios matter.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Model {
-    pub latency: f64,
-    pub per_byte: f64,
-    pub per_reduced_byte: f64,
-    /// A longer message is announced and answered before it moves.
-    pub eager: usize,
-}
 
 /// A long operand is reduced piece by piece as it comes, so only this much is left when the last has.
 const LAST_PIECE: usize = crate::transport::LONGEST_SLOT;
 
 impl Model {
-    /// A 100 Gb/s RDMA fabric.
-    pub const REMOTE_MEMORY: Self =
-        Self { latency: 1500.0, per_byte: 0.08, per_reduced_byte: 0.05, eager: crate::sge::LONGEST_COPIED };
-    /// 10 Gb/s Ethernet through the kernel.
-    pub const STREAMS: Self = Self { latency: 25_000.0, per_byte: 0.8, per_reduced_byte: 0.05, eager: 256 << 10 };
+    /// How long a message takes up a link.
+    pub fn wire(self, bytes: usize) -> f64 {
+        self.per_message.max(bytes as f64 * self.per_byte)
+    }
 
     pub fn send(self, bytes: usize) -> f64 {
-        self.latency * if bytes <= self.eager { 1.0 } else { 3.0 } + bytes as f64 * self.per_byte
+        self.latency * if bytes <= self.eager { 1.0 } else { 3.0 } + self.wire(bytes)
+    }
+
+    /// The network as so many have it that share each link.
+    pub fn shared_by(self, sharers: usize) -> Self {
+        Self { per_byte: self.per_byte * sharers as f64, ..self }
     }
 
     /// How long after its last byte has come an operand has been reduced.

@@ -10,8 +10,8 @@ use crate::engine::Group;
 use crate::memory::Access;
 use crate::p2p::Keys;
 
-/// Some links' keys for a part, or with no part for the whole.
-type Registered = ((Range<usize>, Option<usize>), Keys);
+/// Some links' keys for a part, or with no part for the whole, and for which stretch of that if not for all.
+type Registered = ((Range<usize>, Option<usize>, Option<(usize, usize)>), Keys);
 
 #[derive(Default)]
 pub(crate) struct Operand {
@@ -73,25 +73,31 @@ impl Operand {
         if region.len() <= group.engine.registry.longest_copied {
             Keys::None
         } else {
-            self.register(group, rank, part, region, access)
+            self.register(group, rank, part, (region, None), access)
         }
     }
 
-    fn register(
+    /// [`keys`](Self::keys) for a long region. If this rank moves only a `share` of the operand, keys that no cache
+    /// would keep are for that alone.
+    pub fn register(
         &self,
         group: &Group,
         rank: Option<usize>,
         part: Option<usize>,
-        region: &Region,
+        (region, share): (&Region, Option<&Region>),
         access: Access,
     ) -> Keys {
         let (registry, mut registered) = (&group.engine.registry, self.registered.lock());
-        let what = (registry.links_to(rank.map(|rank| group.job_rank(rank))), part.filter(|_| self.parts.is_some()));
+        let what = (
+            registry.links_to(rank.map(|rank| group.job_rank(rank))),
+            part.filter(|_| self.parts.is_some()),
+            share.map(|it| (it.start(), it.len())),
+        );
         if let Some(known) = registered.iter().find(|known| known.0 == what) {
             return known.1.clone();
         }
         // A cache is asked each time, since only it knows when its keys go stale.
-        let (keys, are_kept) = registry.register(what.0.clone(), region, access);
+        let (keys, are_kept) = registry.register(what.0.clone(), region, share, access);
         registered.extend((!are_kept).then(|| (what, keys.clone())));
         keys
     }

@@ -73,6 +73,11 @@ pub(super) enum Step {
         to: usize,
         data: Data,
     },
+    /// A send of one piece of a stream.
+    Pass {
+        to: usize,
+        data: Data,
+    },
     Receive {
         from: usize,
         data: Data,

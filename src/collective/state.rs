@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::algorithm::shared::{Progress, single_round, streams};
 use super::host::{Boards, Buffers, Messages, Offloaded, Seat, Temps};
 use super::medium::Shared;
-use super::model::{Model, Terms};
+use super::model::Terms;
 use super::outline::{Outline, Side};
 use super::pipeline::Pipeline;
 use super::plan::by_kind;
@@ -40,11 +40,6 @@ pub(crate) struct State {
 fn outline<'a>(group: &'a Group, plan: &'a Plan) -> Outline<'a> {
     let side = |buf: Buf, operand: &'a Operand| Side { data: buf.first(operand.len()), parts: operand.parts.as_ref() };
     let (engine, output) = (&*group.engine, side(Buf::Output, &plan.output));
-    let model = if engine.registry.routes.network == 0 || engine.registry.moves_memory() {
-        &Model::REMOTE_MEMORY
-    } else {
-        &Model::STREAMS
-    };
     Outline {
         kind: plan.kind,
         rank: group.rank,
@@ -55,14 +50,14 @@ fn outline<'a>(group: &'a Group, plan: &'a Plan) -> Outline<'a> {
         unit: plan.reducer.as_ref().map_or(1, |reducer| reducer.unit),
         is_commutative: plan.reducer.as_ref().is_none_or(|reducer| reducer.is_commutative()),
         signature: plan.signature,
-        terms: Terms { settings: &engine.settings, model, slot: SLOT, width: engine.post_width },
+        terms: Terms { settings: &engine.settings, model: &engine.model, slot: SLOT, width: engine.post_width },
     }
 }
 
 #[inline(always)]
 fn only_stage<'a>(team: &'a Team, call: &'a Outline) -> Work<'a> {
     let (task, input, cut) = table::on_one_board(call);
-    Work { task, team, place: call.rank, root: call.root, input, output: call.output.data, cut, call }
+    Work { task, team, place: call.rank, root: call.root, input, output: call.output.data, cut, call, is_slice: false }
 }
 
 /// What is left of a call once it has been begun.

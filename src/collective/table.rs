@@ -57,6 +57,7 @@ pub(super) fn route(to: &mut Builder) {
         Bcast                                                            => to.bcast(),
         Reduce if one_team                                               => to.flat(Duty::Reduce, Cut::Whole),
         Reduce                                                           => to.reduce(),
+        ReduceScatter | ReduceScatterv if to.suits_shares()              => to.reduce_shares(),
         ReduceScatter | ReduceScatterv if one_team && to.suits_pairs()   => to.flat(Duty::ReduceScatter, call.input.cut(output)),
         ReduceScatter | ReduceScatterv                                   => to.allreduce_and_keep(),
         Scan if one_team                                                 => to.flat(Duty::Scan, Cut::Whole),
@@ -70,6 +71,7 @@ pub(super) fn route(to: &mut Builder) {
         Scatter if to.suits_leaders(output)                              => to.scatter(),
         Scatter | Scatterv                                               => to.flat(Duty::Scatterv, Cut::Whole),
         Alltoall if to.suits_leaders(input / call.size)                  => to.alltoall(),
+        Alltoall if to.suits_relays()                                    => to.flat(Duty::Relay, Cut::Whole),
         Alltoallv if to.suits_leaders(0)                                 => to.alltoallv(),
         _                                                                => to.flat(Duty::Alltoallv, Cut::Whole),
     }
@@ -114,7 +116,8 @@ macro_rules! algorithms {
 impl OnBoard {
     #[inline(always)]
     pub fn choose(work: &Work) -> Self {
-        Self::pick(&Case { work, net: *work.call.terms.model, allows_any_order: false }, Family::Auto).0
+        let net = *work.call.terms.model;
+        Self::pick(&Case { work, net, along: net, allows_any_order: false }, Family::Auto).0
     }
 }
 
@@ -151,9 +154,27 @@ algorithms! {
     Prefix           prefix            [Scan Exscan]                       Latency;
     Binomial         binomial          [Bcast]                             Latency;
     ScatterAllgather scatter_allgather [Bcast]                             Bandwidth;
-    Chain            chain             [Bcast]                             Ring;
+    Chain            chain             [Bcast Reduce]                      Ring;
+    TwoTrees         two_trees         [Bcast Reduce]                      Ring;
+    Cascade          cascade           [Scan Exscan]                       Ring;
     Dissemination    dissemination     [Allgather]                         Latency;
     Subtrees         subtrees          [Gather Scatter]                    Latency;
     Bruck            bruck             [Swap]                              Latency;
     Direct           direct            [Swap Alltoallv Gatherv Scatterv]   Bandwidth;
+    Relayed          relayed           [Relay]                             Bandwidth;
+}
+
+impl OnNetwork {
+    /// The bytes that it needs in each spare, if its input has at most `len`.
+    pub fn spare(self, work: &Work, len: usize) -> usize {
+        match (self, work.task) {
+            (Self::Relayed, _) => relayed::spare(work),
+            (Self::Chain | Self::TwoTrees | Self::Cascade, Duty::Reduce | Duty::Exscan) => len.min(stream::spare(work)),
+            (Self::Ring | Self::Cascade, _) => 0,
+            (_, Duty::Allreduce | Duty::Reduce | Duty::Scan | Duty::Exscan) => {
+                len.min(work.call.terms.settings.segment.max(work.call.unit))
+            }
+            _ => 0,
+        }
+    }
 }

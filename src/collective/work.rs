@@ -28,6 +28,8 @@ pub(super) enum Duty {
     Alltoallv,
     /// An alltoall among leaders, of all that their nodes have for each other.
     Swap,
+    /// An alltoall of every rank, in which each talks to one rank of each other node.
+    Relay,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +44,8 @@ pub(super) struct Work<'a> {
     pub output: Data,
     pub cut: Cut,
     pub call: &'a Outline<'a>,
+    /// Whether other teams have other slices of the segment.
+    pub is_slice: bool,
 }
 
 /// Block `index` of `count` that are as even as whole cache lines and units allow, and no shorter than `least`.
@@ -101,7 +105,8 @@ impl Work<'_> {
             Cut::Each(len) => (first(block) - first(0)) * len,
             Cut::Slices(count) => even_block(self.whole().len, call.unit, call.terms.least_share(), count, block).start,
             Cut::Parts => {
-                let side = if self.task == Duty::ReduceScatter { call.input } else { call.output };
+                let is_scattered = matches!(self.task, Duty::ReduceScatter | Duty::ReduceShares | Duty::Scatter);
+                let side = if is_scattered { call.input } else { call.output };
                 side.start(first(block), call.size) - side.start(first(0), call.size)
             }
             _ => share_start(self.whole().len, call.unit, self.size(), block),
@@ -178,8 +183,10 @@ pub(super) const NEVER: f64 = f64::INFINITY;
 /// the task, the team's size, the length of the whole and the cut, and never by this rank's own place or parts.
 pub(super) struct Case<'a> {
     pub work: &'a Work<'a>,
-    /// The network as one leader has it, when others share its rail.
+    /// The network as one leader has it, when others share its rail. An algorithm that keeps to the team's
+    /// [tour](super::topology::Tour) has `along`. Any other has `net`, in which the members of a rack share its uplink too.
     pub net: Model,
+    pub along: Model,
     /// Whether the order of combining may differ from rank order, and between elements.
     pub allows_any_order: bool,
 }

@@ -115,6 +115,16 @@ impl Region {
         self.origin.wrapping_add_signed(span.start)..self.origin.wrapping_add_signed(span.end)
     }
 
+    /// The addresses that this stretch spans, which takes a walk over its runs.
+    pub fn own_span(&self) -> Range<usize> {
+        let (mut low, mut high) = (usize::MAX, 0);
+        self.each_run(0..self.len, |address, len| {
+            (low, high) = (low.min(address.addr()), high.max(address.addr() + len));
+            ControlFlow::Continue(())
+        });
+        low.min(high)..high
+    }
+
     /// The mean length of the runs.
     #[inline]
     pub fn mean_run(&self) -> usize {

@@ -35,7 +35,7 @@ pub(crate) use self::progress::AWAKE;
 pub(crate) use self::services::{Outlet, Service};
 pub(crate) use self::stall::{Wait, Waiting};
 pub use self::startup::Fabric;
-pub(crate) use self::startup::{Devices, Place};
+pub(crate) use self::startup::{Devices, Model, Place};
 pub(crate) use self::survivors::{Roll, Shrinking};
 pub(crate) use self::task::{Signal, Start, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
@@ -56,6 +56,9 @@ pub(crate) struct Engine {
     pub nodes: Arc<[u32]>,
     /// Where on its node each runs.
     pub places: Vec<Place>,
+    /// The rack of each node.
+    pub racks: Vec<u32>,
+    pub model: Model,
     pub fabric: Fabric,
     pub ledger: Ledger,
     pub control: Arc<Control>,

@@ -30,12 +30,6 @@ impl Registry {
         Self { routes, caches, policy, longest_copied, tally: Mutex::new(tally) }
     }
 
-    /// Whether the network's links read and write memory.
-    #[inline]
-    pub fn moves_memory(&self) -> bool {
-        !self.caches.is_empty()
-    }
-
     /// The links with memory that lead to a rank of the job, or with no rank to any.
     pub fn links_to(&self, rank: Option<usize>) -> Range<usize> {
         let usual = self.caches.len() - self.routes.spares;
@@ -49,14 +43,20 @@ impl Registry {
     }
 
     /// The links' keys for a region's whole layout, if it is to go zero-copy, and whether asking again would find
-    /// them all. A link on which registering fails stages it.
-    pub fn register(&self, links: Range<usize>, region: &Region, access: Access) -> (Keys, bool) {
+    /// them all. A link on which registering fails stages it. Keys that are not kept cover only the `share`, if there is one.
+    pub fn register(
+        &self,
+        links: Range<usize>,
+        region: &Region,
+        share: Option<&Region>,
+        access: Access,
+    ) -> (Keys, bool) {
         let goes_zero_copy = |registered| self.policy.path(region.layout(), registered).is_zero_copy();
         let (links, mut are_kept) = (if goes_zero_copy(true) { links } else { 0..0 }, true);
         let register = |link: usize| {
             let cache = self.caches[link].as_ref()?;
             let outcome = self.of_buffer(link, &region.span(), Access::Write);
-            let outcome = outcome.or_else(|| goes_zero_copy(false).then(|| cache.keys_for(region, access)));
+            let outcome = outcome.or_else(|| goes_zero_copy(false).then(|| cache.keys_for(region, share, access)));
             let found = outcome.and_then(|outcome| self.counted(outcome, "staging a buffer"));
             are_kept &= found.as_ref().is_some_and(|found| found.is_kept);
             found.map(|found| found.keys)

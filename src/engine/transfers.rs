@@ -14,25 +14,34 @@ const SPARE_POLLS: u32 = 32;
 
 /// Room for the handles, which an operation keeps so that it does not allocate when warm.
 #[derive(Default)]
-pub(crate) struct Pending(Vec<(Handle, Option<usize>, bool)>);
+pub(crate) struct Pending(Vec<(Handle, Option<usize>, bool, u32)>);
 
 pub(crate) struct Transfers<'a> {
     group: &'a Group,
-    /// Each handle, its peer, and whether it is a receive.
-    pending: &'a mut Vec<(Handle, Option<usize>, bool)>,
+    /// Each handle, its peer, whether it is a receive, and its round. The oldest is first.
+    pending: &'a mut Vec<(Handle, Option<usize>, bool, u32)>,
     context: u64,
+    pub round: u32,
 }
 
 impl<'a> Transfers<'a> {
     #[inline]
     pub fn new(group: &'a Group, pending: &'a mut Pending, context: u64) -> Self {
-        Self { group, pending: &mut pending.0, context }
+        Self { group, pending: &mut pending.0, context, round: 0 }
     }
 
     /// Starts a send to a rank of the communicator.
     #[inline(always)]
     pub fn send(&mut self, to: usize, tag: Tag, signature: u64, region: &Region, keys: Keys) {
         self.send_on(&mut self.endpoint(), (to, tag, signature), region, keys);
+    }
+
+    /// Starts to send a piece of a stream.
+    pub fn pass(&mut self, to: usize, tag: Tag, signature: u64, region: &Region, keys: Keys) {
+        let peer = self.group.job_rank(to);
+        let envelope = Envelope { peer: Some(peer), context: self.context, tag, signature };
+        let handle = self.endpoint().pass(peer, envelope, region, keys);
+        handle.into_iter().for_each(|handle| self.keep(handle, Some(peer), false));
     }
 
     /// For starting several transfers at once. Each release of the lock waits for the stores before it.
@@ -61,7 +70,7 @@ impl<'a> Transfers<'a> {
         if self.pending.capacity() == 0 {
             self.pending.reserve_exact(1);
         }
-        self.pending.push((handle, peer, is_receive));
+        self.pending.push((handle, peer, is_receive, self.round));
     }
 
     /// Whether nothing is in flight.
@@ -128,13 +137,14 @@ impl<'a> Transfers<'a> {
     /// Starts to write or read the memory of a rank of the communicator. It has a receipt, as a receive has.
     pub fn access(&mut self, rank: usize, writes: bool, payload: Payload, remote: Remote) {
         let peer = self.group.job_rank(rank);
-        self.pending.push((self.group.engine.endpoint.lock().access(peer, writes, payload, remote), Some(peer), true));
+        let handle = self.endpoint().access(peer, writes, payload, remote);
+        self.keep(handle, Some(peer), true);
     }
 
     /// Takes back the only transfer, if it is a receive that has not been matched.
     pub fn withdraw(&mut self) -> bool {
         let withdrawn =
-            matches!(self.pending[..], [(handle, _, true)] if self.group.engine.endpoint.lock().withdraw(handle));
+            matches!(self.pending[..], [(handle, _, true, _)] if self.group.engine.endpoint.lock().withdraw(handle));
         withdrawn && self.pending.pop().is_some()
     }
 
@@ -143,7 +153,7 @@ impl<'a> Transfers<'a> {
         let (mut awaited, mut fault) = (Wait::Ready(Ok(())), None);
         if !self.pending.is_empty() {
             let mut endpoint = self.group.engine.endpoint.lock();
-            self.pending.retain(|&(handle, peer, is_receive)| {
+            self.pending.retain(|&(handle, peer, is_receive, _)| {
                 match endpoint.take(handle) {
                     Ok(Ok(done)) if is_receive => *receipt = Some(done),
                     Ok(Ok(_)) => {}
@@ -162,14 +172,18 @@ impl<'a> Transfers<'a> {
     }
 
     /// Waits for the transfers of a step of a collective. An error fails the communicator.
-    pub async fn finish(&mut self) -> Result<()> {
-        self.finish_while(|| Ok(())).await.map(drop)
+    /// It does other work at each look, and returns what was last received.
+    pub fn finish_while(&mut self, work: impl FnMut() -> Result<()>) -> impl Future<Output = Result<Option<Receipt>>> {
+        self.finish_before(u32::MAX, work)
     }
 
-    /// [`finish`](Self::finish), with other work done at each look. It returns what was last received.
-    pub async fn finish_while(&mut self, mut work: impl FnMut() -> Result<()>) -> Result<Option<Receipt>> {
+    /// The same, for the transfers of the rounds before one.
+    pub async fn finish_before(&mut self, round: u32, mut work: impl FnMut() -> Result<()>) -> Result<Option<Receipt>> {
         let (group, mut receipt) = (self.group, None);
-        let look = || work().map_or_else(|error| Wait::Ready(Err((error, None))), |()| self.look(&mut receipt));
+        let look = || match work().map_or_else(|error| Wait::Ready(Err((error, None))), |()| self.look(&mut receipt)) {
+            Wait::For(_) if self.pending[0].3 >= round => Wait::Ready(Ok(())),
+            seen => seen,
+        };
         match group.until(Waiting::Collective, look).await? {
             Ok(()) => Ok(receipt),
             Err((error @ Error::Mismatch(_), Some(peer))) => {

@@ -44,8 +44,9 @@ impl Cache {
         std::ptr::from_ref(self).addr()
     }
 
-    /// Keys for a region's whole layout, with at least this access.
-    pub fn keys_for(self: &Arc<Self>, region: &Region, access: Access) -> Result<Found> {
+    /// Keys for a region's whole layout, with at least this access. If they cannot be kept, and only a `share` of the
+    /// layout will be used, they are for that.
+    pub fn keys_for(self: &Arc<Self>, region: &Region, share: Option<&Region>, access: Access) -> Result<Found> {
         let (span, page) = (region.span(), page_size());
         let pages = span.start / page * page..span.end.next_multiple_of(page);
         let start = || {
@@ -57,6 +58,7 @@ impl Cache {
             return Ok(Found { keys, is_new: false, is_kept: true });
         }
         let Some(kept) = kept.filter(|kept| self.watch(kept, &pages)) else {
+            let span = share.map_or(span, Region::own_span);
             return Ok(Found { keys: self.clone().register(span, access)?, is_new: true, is_kept: false });
         };
         // Pages that are pinned only for reading can be shared ones, which the next store would replace.

@@ -61,6 +61,20 @@ impl Endpoint {
         }
     }
 
+    /// Starts to send a piece of a stream. It takes every path, and waits for credits where another would be announced.
+    pub fn pass(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: Keys) -> Option<Handle> {
+        let (link, state) = (self.wire.abilities(peer), self.wire.peers.of(peer));
+        let is_short = region.len() < state.short && (link.moves_memory || state.gauges.is_empty());
+        if is_short && state.affords(region.len()) {
+            state.starved = None;
+            return self.send(peer, envelope, region, keys);
+        }
+        let handle = self.table.insert(envelope, true, Payload { region: region.clone(), keys }, None);
+        self.table.transfers[index(handle.0)].is_piece = true;
+        self.table.activate(handle.0, &mut self.wire);
+        Some(handle)
+    }
+
     fn start_send(&mut self, envelope: Envelope, payload: Payload, is_with_link: bool) -> Handle {
         let Self { wire, table, .. } = self;
         let handle = table.insert(envelope, true, payload, None);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::failover::{Course, Signal, Stage};
 use super::packet::EAGER;
@@ -14,6 +15,9 @@ use crate::transport::{Abilities, Header, Peers, Routes};
 const WINDOW: usize = 260 << 10;
 /// What a message costs beyond its payload, so that empty ones are bounded too.
 const OVERHEAD: usize = 128;
+
+/// How long a piece waits for credits. They may be held by messages that the peer will not receive until it has the piece.
+const PATIENCE: Duration = Duration::from_millis(200);
 
 /// The credits that a packet takes until its message is matched.
 #[inline]
@@ -79,6 +83,8 @@ pub(super) struct Peer {
     spent: usize,
     /// Of the peer's window here, received and not yet returned.
     owed: usize,
+    /// Since when pieces have found too few credits, with none going unasked between.
+    pub starved: Option<Duration>,
     /// The packets that have come whole, and the marked writes.
     pub packets_in: u64,
     pub early: Vec<Early>,
@@ -90,6 +96,16 @@ impl Peer {
     #[inline]
     pub fn affords(&self, len: usize) -> bool {
         self.spent + len + OVERHEAD <= WINDOW
+    }
+
+    /// Whether a piece of this length, which could go unasked, should wait for the credits.
+    pub fn should_wait(&mut self, len: usize, now: impl FnOnce() -> Duration) -> bool {
+        if self.affords(len) {
+            self.starved = None;
+            return false;
+        }
+        let now = now();
+        now < *self.starved.get_or_insert(now) + PATIENCE
     }
 
     /// The credits for the next packet to return.
@@ -169,6 +185,7 @@ impl Directory {
                 gauges: steered.map(|link| Gauge::new(link.rate)).collect(),
                 links,
                 spent,
+                starved: None,
                 owed,
                 packets_in,
                 early,

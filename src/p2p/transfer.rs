@@ -79,6 +79,8 @@ pub(super) struct Transfer {
     pub phase: Phase,
     /// Whether it is among those that take turns.
     pub is_waiting: bool,
+    /// Whether it is one of many pieces, none of which is worth a round trip.
+    pub is_piece: bool,
 }
 
 impl Envelope {
@@ -111,7 +113,13 @@ impl Transfer {
     pub fn new(envelope: Envelope, sending: bool, payload: Payload, fold: Option<Box<Fold>>, own: u64) -> Self {
         let receipt = Receipt { peer: envelope.peer.unwrap_or(usize::MAX), tag: 0, len: payload.region.len() };
         let side = Side { sending, payload, fold, receipt, own, remote: 0, error: None };
-        Self { envelope, side, phase: if sending { Phase::Announcing } else { Phase::Posted }, is_waiting: false }
+        Self {
+            envelope,
+            side,
+            phase: if sending { Phase::Announcing } else { Phase::Posted },
+            is_waiting: false,
+            is_piece: false,
+        }
     }
 
     /// Gives a receive the first packet of its message.
@@ -233,26 +241,30 @@ impl Transfer {
     fn step(&mut self, wire: &mut Wire, spares: &mut Spares) -> Result<Step> {
         let side = &self.side;
         let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
+        let is_spread = self.is_piece && wire.steers(peer) && !wire.abilities(peer).moves_memory;
         let next = match &mut self.phase {
-            Phase::Announcing => match wire.send_short(peer, self.envelope.header(EAGER, len), region) {
-                Some(sent) => (sent? != Sent::Not).then_some(Phase::Draining),
-                None if wire.abilities(peer).moves_memory && len > 0 => {
-                    let piece = offerer::piece(side, wire);
-                    let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
-                    let lead = wire.lead(peer);
-                    wire.send(lead, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
-                        .then_some(Phase::Announced)
-                }
-                None => {
-                    let mut sender = spares.senders.pop().unwrap_or_default();
-                    if sender.start(side, wire, self.envelope.header(REQUEST, len))? {
-                        Some(Phase::Sending(sender))
-                    } else {
-                        spares.senders.push(sender);
-                        None
+            Phase::Announcing if self.is_piece && wire.expects_credits(peer, len) => None,
+            Phase::Announcing => {
+                match (!is_spread).then(|| wire.send_short(peer, self.envelope.header(EAGER, len), region)).flatten() {
+                    Some(sent) => (sent? != Sent::Not).then_some(Phase::Draining),
+                    None if wire.abilities(peer).moves_memory && len > 0 => {
+                        let piece = offerer::piece(side, wire);
+                        let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
+                        let lead = wire.lead(peer);
+                        wire.send(lead, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
+                            .then_some(Phase::Announced)
+                    }
+                    None => {
+                        let mut sender = spares.senders.pop().unwrap_or_default();
+                        if sender.start(side, wire, self.envelope.header(REQUEST, len))? {
+                            Some(Phase::Sending(sender))
+                        } else {
+                            spares.senders.push(sender);
+                            None
+                        }
                     }
                 }
-            },
+            }
             &mut Phase::Matched { piece } => match (offerer::should_pull(side, piece, wire), wire.paths(peer)) {
                 (true, paths) => {
                     let lead = wire.lead(peer);

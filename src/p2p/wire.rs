@@ -129,6 +129,12 @@ impl Wire {
         }
     }
 
+    /// Whether a piece should wait for the credits that would let it go unasked.
+    pub(super) fn expects_credits(&mut self, rank: usize, len: usize) -> bool {
+        let is_eager = len <= self.policy.eager_limit.min(self.abilities(rank).longest);
+        is_eager && self.peers.of(rank).should_wait(len, &self.clock)
+    }
+
     /// Sends a short message whole and unasked. It is `None` if the message is not one that may go so.
     #[inline(always)]
     pub(super) fn send_short(&mut self, rank: usize, mut header: Header, region: &Region) -> Option<Result<Sent>> {

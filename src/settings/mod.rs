@@ -74,6 +74,8 @@ settings! {
         "Splits each host into pretend nodes of this many ranks";
     ranks_per_domain: Option<[usize; 2]> = "ZCOLL_RANKS_PER_DOMAIN", "auto", or_auto(two_counts),
         "Splits each node into pretend NUMA domains of this many ranks. `8,32` makes domains of 32, in which 8 share a cache";
+    rack: Option<String> = "ZCOLL_RACK", "auto", or_auto(text),
+        "The name of this rank's rack: the nodes that share a link to the rest. `auto` takes the lowest switch in `SLURM_TOPOLOGY_ADDR`";
     device: Option<Vec<Named>> = "ZCOLL_DEVICE", "auto", or_auto(devices),
         "The RDMA devices, such as `mlx5_0` or `mlx5_0,mlx5_2:1`. Of these, or with `auto` of all, a node uses the best ports that reach the other ranks";
     port: Option<usize> = "ZCOLL_PORT", "auto", or_auto(number(1..=255)),
@@ -90,7 +92,7 @@ settings! {
     qp_retries: usize = "ZCOLL_QP_RETRIES", "6", number(0..=7),
         "Resends before a queue pair gives up. Soft-RoCE takes 7 to mean for ever";
     receive_queue: Option<usize> = "ZCOLL_RECEIVE_QUEUE", "auto", or_auto(number(1..=1 << 16)),
-        "Packets in the shared receive queue. `auto` is 8 for each peer, from 128 to 4,095, in an eighth of the locked-memory limit";
+        "Packets in the shared receive queue. `auto` is 8 for each peer, from 128 to 4,095, in an eighth of the locked-memory limit, and in 32 MiB for all the ranks on a port";
     tcp_interface: Option<Vec<String>> = "ZCOLL_TCP_INTERFACE", "auto", or_auto(names),
         "The network interfaces for TCP, such as `eth0` or `eth0,eth1`. Start-up uses the first. `auto` is all that join the hosts";
     tcp_ports: Option<RangeInclusive<u16>> = "ZCOLL_TCP_PORTS", "auto", or_auto(ports),

@@ -188,7 +188,7 @@ impl Turn<'_> {
     async fn by_rdma(&self, writes: bool, region: &Region, remote: Remote) -> Result<bool> {
         let (group, mut pending, mut receipt) = (&*self.origin.group, Pending::default(), None);
         let (registry, link) = (&group.engine.registry, group.engine.registry.links_to(Some(self.peer)).start);
-        let keys = registry.register(link..link + 1, region, if writes { Rights::Read } else { Rights::Local }).0;
+        let keys = registry.register(link..link + 1, region, None, if writes { Rights::Read } else { Rights::Local }).0;
         let mut transfers = Transfers::new(group, &mut pending, group.window_context());
         transfers.access(self.rank, writes, Payload { region: region.clone(), keys }, remote);
         let look = || match transfers.look(&mut receipt) {

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use serde_json::json;
-use zcoll::Forecast;
+use zcoll::{ClusterShape, Forecast};
 
 use crate::args;
 
@@ -24,9 +24,33 @@ pub struct Args {
     /// The equally good ports of each node
     #[arg(long, default_value = "1", value_parser = args::number)]
     rails: usize,
+    /// The racks, over which the nodes are dealt in turn
+    #[arg(long, default_value = "1", value_parser = args::number)]
+    racks: usize,
+    /// A port's rate, such as 100Mb/s or 200G [default: 100G, or 10G with ZCOLL_TRANSPORT=tcp]
+    #[arg(long, value_parser = rate)]
+    rate: Option<f64>,
+    /// The rate of a rack's link to the others, on each rail [default: a port's]
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    uplink: Option<f64>,
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+/// Bits a second with a unit, as Gb/s.
+fn rate(text: &str) -> Result<f64> {
+    let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(0));
+    let is_bytes = unit.contains('B') && unit.contains(char::is_lowercase) || unit.ends_with('B');
+    let scale = match unit.to_ascii_lowercase().trim_end_matches("/s").trim_end_matches("ps").trim_end_matches("it") {
+        "m" | "mb" => Some(1e-3),
+        "g" | "gb" => Some(1.0),
+        "t" | "tb" => Some(1e3),
+        _ => None,
+    };
+    let rate = number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
+    let rate = rate.filter(|rate| (1e-3..=1e5).contains(rate) && !is_bytes);
+    rate.ok_or_else(|| anyhow::anyhow!("give bits a second with a unit, such as 100Mb/s or 200G, from 1M to 100T"))
 }
 
 /// Makes `reduce_scatter` of `ReduceScatter`, `Reduce-Scatter` or `MPI_Reduce_scatter`.
@@ -36,7 +60,8 @@ fn plain(name: &str) -> String {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let (collective, shape) = (plain(&args.collective), [args.nodes, args.ranks_per_node, args.rails]);
+    let &Args { nodes, ranks_per_node: per_node, rails, racks, rate, uplink, .. } = args;
+    let (collective, shape) = (plain(&args.collective), ClusterShape { nodes, per_node, rails, racks, rate, uplink });
     let bytes = match args.bytes {
         None if collective != "barrier" => anyhow::bail!("give the size of the message, as in --bytes 1MiB"),
         bytes => bytes.unwrap_or(0),
@@ -51,6 +76,7 @@ pub fn main(args: &Args) -> Result<()> {
             "nodes": args.nodes,
             "ranks_per_node": args.ranks_per_node,
             "rails": args.rails,
+            "racks": args.racks,
             "bytes": bytes,
             "stages": plan.stages.iter().map(stage).collect::<Vec<_>>(),
             "segments": plan.segments,

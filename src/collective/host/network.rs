@@ -19,14 +19,17 @@ pub(in crate::collective) struct Messages<'a, 'offload> {
     buffers: &'a Buffers<'a>,
     call: &'a Outline<'a>,
     transfers: Transfers<'a>,
-    /// The operands of this round that wait for a closure. After the transfers, which write them.
+    /// The operands that wait for a closure. After the transfers, which write them.
     operands: Vec<Awaiting>,
     offload: Option<&'a mut Offloaded<'offload>>,
+    /// The input and the output of the stage, if it has only a slice of the call's.
+    slice: Option<[Data; 2]>,
 }
 
 /// A closure is the user's code, which must hold up nothing but its own call. So it is not applied as its operand
 /// arrives, but by the call itself at the end of the round.
 struct Awaiting {
+    round: u32,
     incoming: Region,
     own: Data,
     into: Data,
@@ -48,6 +51,7 @@ impl<'a, 'offload> Messages<'a, 'offload> {
             transfers: Transfers::new(buffers.group, pending, buffers.group.collective_context()),
             operands: Vec::new(),
             offload,
+            slice: None,
         }
     }
 
@@ -61,16 +65,22 @@ impl<'a, 'offload> Messages<'a, 'offload> {
             buf => matches!(buf, Buf::Input | Buf::InputPart(_)) && plan.input.is_some(),
         };
         let (region, access) = (self.buffers.region(data), if only_read { Access::Read } else { Access::Write });
-        let keys = self
-            .buffers
-            .holder(data)
-            .map_or(Keys::None, |(operand, part)| operand.keys(group, Some(rank), part, &region, access));
+        let holds =
+            |all: &Data| all.buf == data.buf && all.start <= data.start && data.start + data.len <= all.start + all.len;
+        let share = || Some(self.buffers.region(self.slice?.into_iter().find(holds)?));
+        let keys = match self.buffers.holder(data) {
+            Some((operand, part)) if region.len() > group.engine.registry.longest_copied => {
+                operand.register(group, Some(rank), part, (&region, share().as_ref()), access)
+            }
+            _ => Keys::None,
+        };
         Payload { keys, region }
     }
 }
 
 impl Network for Messages<'_, '_> {
     async fn enter(&mut self, work: &Work<'_>, is_offloaded: bool) -> Result<bool> {
+        self.slice = work.is_slice.then_some([work.input, work.output]);
         match self.offload.as_mut().filter(|_| is_offloaded) {
             Some(offload) => offload.run(self.buffers, work).await.map_err(|error| self.buffers.group.fail(error)),
             None => Ok(false),
@@ -88,13 +98,18 @@ impl Network for Messages<'_, '_> {
                 let Payload { region, keys } = self.payload(data, to);
                 self.transfers.send(to, tag, signature(data), &region, keys);
             }
+            Step::Pass { to, data } => {
+                let Payload { region, keys } = self.payload(data, to);
+                self.transfers.pass(to, tag, signature(data), &region, keys);
+            }
             Step::Receive { from, data } => {
                 self.transfers.receive(Some(from), tag, signature(data), self.payload(data, from), None);
             }
             Step::Fold { from, own, into, incoming_first } if buffers.reducer().is_closure() => {
                 let mut room = buffers.group.engine.scratches.take_plain(into.len);
                 let incoming = ViewMut::from(&mut room.plain[..into.len]).message.region;
-                self.operands.push(Awaiting { incoming: incoming.clone(), own, into, incoming_first, room });
+                let round = self.transfers.round;
+                self.operands.push(Awaiting { round, incoming: incoming.clone(), own, into, incoming_first, room });
                 let payload = Payload { region: incoming, keys: Keys::None };
                 self.transfers.receive(Some(from), tag, buffers.stamp.signature, payload, None);
             }
@@ -116,10 +131,17 @@ impl Network for Messages<'_, '_> {
         }
     }
 
-    async fn finish(&mut self) -> Result<()> {
-        self.transfers.finish().await?;
-        let buffers = self.buffers;
-        for Awaiting { incoming, own, into, incoming_first, room } in self.operands.drain(..) {
+    fn reduce(&mut self, to: Data, left: Data, right: Data) -> Result<()> {
+        let (buffers, [to, left, right]) = (self.buffers, [to, left, right].map(|data| self.buffers.region(data)));
+        combine(buffers.reducer(), (&to, 0), (&left, 0), (&right, 0), to.len()).map_err(|it| buffers.group.fail(it))
+    }
+
+    async fn end_round(&mut self, running: usize) -> Result<()> {
+        self.transfers.round += 1;
+        let (buffers, oldest) = (self.buffers, self.transfers.round.saturating_sub(running as u32));
+        self.transfers.finish_before(oldest, || Ok(())).await?;
+        let come = self.operands.partition_point(|operand| operand.round < oldest);
+        for Awaiting { incoming, own, into, incoming_first, room, .. } in self.operands.drain(..come) {
             let (own, to) = (buffers.region(own), buffers.region(into));
             let [left, right] = if incoming_first { [&incoming, &own] } else { [&own, &incoming] };
             combine(buffers.reducer(), (&to, 0), (left, 0), (right, 0), into.len)

@@ -12,7 +12,6 @@ mod scan;
 use std::ops::Range;
 
 use super::algorithm::local::Local;
-use super::model::Model;
 use super::outline::Outline;
 use super::schedule::{Buf, Cut, Data, Pieces};
 use super::table::{self, OnBoard, OnNetwork};
@@ -26,6 +25,10 @@ use crate::settings::Family;
 const IN_FLIGHT: usize = 3;
 /// Up to this many ranks that are nodes of their own gain nothing by passing blocks on.
 const FEW: usize = 16;
+/// Up to this many sockets cost a rank less than passing blocks on.
+const FEW_SOCKETS: usize = 64;
+/// No port says what a rack's uplink carries. The nodes under it are taken to get a share as if at most so many had one link.
+const OVERSUBSCRIPTION: usize = 4;
 
 /// How much of a buffer a stage works on each time that it runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,8 +110,14 @@ impl Pass {
 /// The longest block that is quicker through the leaders than straight to its rank. A leader copies its whole
 /// node's blocks several times over, where the ranks would each send a message.
 fn longest_for_leaders(near: &Hierarchy, call: &Outline) -> Option<usize> {
-    let limit = (call.terms.slot / 16).min(call.terms.slot / 2 / near.widest);
+    let rows = call.terms.slot / if call.kind == Kind::Alltoall && has_relays(near, call) { 16 } else { 2 };
+    let limit = (call.terms.slot / 16).min(rows / near.widest);
     (near.nodes > 1 && (near.widest > 1 || call.size > FEW)).then_some(limit)
+}
+
+/// Whether an alltoall has so many pairs of ranks that they are not to be connected.
+fn has_relays(near: &Hierarchy, call: &Outline) -> bool {
+    near.nodes > 1 && near.widest > 2 && (call.terms.model.moves_memory || call.size - near.widest > FEW_SOCKETS)
 }
 
 impl Route {
@@ -166,7 +175,7 @@ impl Route {
     pub fn work<'a>(&self, stage: &Stage, segment: usize, call: &'a Outline<'a>, topology: &'a Topology) -> Work<'a> {
         let &Stage { task, place, root, cut, .. } = stage;
         let [input, output] = [self.data(stage.input, segment, call), self.data(stage.output, segment, call)];
-        Work { task, team: topology.team(stage.team), place, root, input, output, cut, call }
+        Work { task, team: topology.team(stage.team), place, root, input, output, cut, call, is_slice: self.slices > 1 }
     }
 }
 
@@ -221,6 +230,10 @@ impl<'a> Builder<'a> {
     /// Whether blocks of this length go through the leaders.
     pub fn suits_leaders(&self, block: usize) -> bool {
         longest_for_leaders(self.hierarchy, self.call).is_some_and(|limit| block <= limit)
+    }
+
+    pub fn suits_relays(&self) -> bool {
+        has_relays(self.hierarchy, self.call)
     }
 
     fn arrange(&mut self, arrangement: Arrangement) {
@@ -282,7 +295,8 @@ impl<'a> Builder<'a> {
     /// The cheapest algorithm for a stage between nodes, or the one that the settings ask for, and its cost.
     fn pick_on_network(&self, work: &Work, is_offloaded: bool) -> (OnNetwork, f64) {
         let (terms, sharers) = (self.call.terms, self.route.slices.div_ceil(self.hierarchy.rails));
-        let net = Model { per_byte: terms.model.per_byte * sharers as f64, ..*terms.model };
+        let along = terms.model.shared_by(sharers);
+        let net = along.shared_by(work.team.tour.widest.min(OVERSUBSCRIPTION));
         let (settings, len) = (terms.settings, work.whole().len * self.route.slices);
         let switches = match work.task {
             _ if settings.algorithm != Family::Auto
@@ -300,7 +314,7 @@ impl<'a> Builder<'a> {
         };
         // What a provider reduces has no order to keep.
         let allows_any_order = self.call.allows_any_order() || (is_offloaded && self.call.is_commutative);
-        OnNetwork::pick(&Case { work, net, allows_any_order }, switches.map_or(settings.algorithm, measured))
+        OnNetwork::pick(&Case { work, net, along, allows_any_order }, switches.map_or(settings.algorithm, measured))
     }
 
     /// Adds a stage with its algorithm. If it is between nodes and there is a provider, that is asked first.
@@ -313,14 +327,12 @@ impl<'a> Builder<'a> {
         let method = if work.team.is_shared {
             Method::OnBoard(OnBoard::choose(work))
         } else {
-            if matches!(work.task, Duty::Allreduce | Duty::Reduce | Duty::Scan | Duty::Exscan) {
-                // The first slice of the first segment is the longest.
-                let longest =
-                    work.input.len.max(self.route.block(self.route.segments.get(0).len(), 0, self.call).len());
-                self.route.spare =
-                    self.route.spare.max(longest.min(self.call.terms.settings.segment.max(self.call.unit)));
-            }
-            Method::OnNetwork(self.pick_on_network(work, is_offloaded).0, is_offloaded)
+            // The first slice of the first segment is the longest.
+            let longest = work.input.len.max(self.route.block(self.route.segments.get(0).len(), 0, self.call).len());
+            let algorithm = self.pick_on_network(work, is_offloaded).0;
+            // A later segment, or another slice, runs the same algorithm.
+            self.route.spare = self.route.spare.max(algorithm.spare(work, longest));
+            Method::OnNetwork(algorithm, is_offloaded)
         };
         self.route.stages.push(Stage { method, ..stage });
     }

@@ -77,15 +77,54 @@ impl<'a> Builder<'a> {
     }
 
     fn is_pairwise_cheaper(&self) -> bool {
-        let (whole, family) = (self.flat_stage(Duty::ReduceScatter, Cut::Shares), self.call.terms.settings.algorithm);
-        let pairwise = self.route.work(&whole, 0, self.call, self.topology);
-        let segments = pairwise.segments(pairwise.input.len);
-        let allreduce = Work { task: Duty::Allreduce, input: pairwise.input.slice(segments.get(0)), ..pairwise };
-        let cost = |work| self.pick_on_network(work, false).1;
-        match family {
-            Family::Auto => cost(&pairwise) < segments.count() as f64 * cost(&allreduce),
+        match self.call.terms.settings.algorithm {
+            Family::Auto => self.cost_of(Duty::ReduceScatter) < self.cost_of(Duty::Allreduce),
             family => family != Family::Latency,
         }
+    }
+
+    /// What the node leaders' part of a reduce-scatter would take as one of these tasks.
+    fn cost_of(&self, task: Duty) -> f64 {
+        let (team, input) = (self.hierarchy.top(), all(self.call.input.data));
+        let whole = Stage { cut: Cut::Shares, ..stage(Level { team, place: 0 }, task, input, input) };
+        let whole = self.route.work(&whole, 0, self.call, self.topology);
+        let segments = if task == Duty::Allreduce { whole.segments(whole.input.len) } else { Pieces::default() };
+        let input = if segments.count() > 1 { whole.input.slice(segments.get(0)) } else { whole.input };
+        segments.count() as f64 * self.pick_on_network(&Work { input, ..whole }, false).1
+    }
+
+    /// Whether a reduce-scatter goes round a ring of the nodes. That needs each node's shares to lie side by side.
+    pub fn suits_shares(&self) -> bool {
+        let (call, near) = (self.call, self.hierarchy);
+        let is_possible = near.nodes > 1 && self.offload.is_none() && call.allows_any_order();
+        if !is_possible || self.topology.arranged(Arrangement::Ordered).nodes != near.nodes {
+            return false;
+        }
+        // The work within a node does not overlap the ring, and a rank's share is copied out of a temporary.
+        let bytes = if near.widest > 1 { 2 * call.input.data.len } else { call.input.data.len / call.size };
+        let cost = || self.cost_of(Duty::ReduceShares) + bytes as f64 * call.terms.model.per_reduced_byte;
+        match call.terms.settings.algorithm {
+            Family::Auto if self.is_one_team() && (call.size == 2 || self.cost_of(Duty::ReduceScatter) < cost()) => {
+                false
+            }
+            Family::Auto => cost() < self.cost_of(Duty::Allreduce),
+            family => family == Family::Ring,
+        }
+    }
+
+    /// Each node reduces the whole to its leader. The leaders end with their nodes' shares, and deal those out.
+    pub fn reduce_shares(&mut self) {
+        self.arrange(Arrangement::Ordered);
+        let (call, path, sums) = (self.call, self.path(), self.temp(self.call.input.data.len));
+        let own = path.below().iter().fold(all(call.input.data), |own, &level| {
+            self.push(self.with_local_leaders(level, [Duty::Reduce; 2], own, all(sums)));
+            all(sums)
+        });
+        let (cut, start) = (call.input.cut(call.output.data.len), |rank| call.input.start(rank, call.size));
+        let within = |ranks: Range<usize>| sums.slice(start(ranks.start)..start(ranks.end));
+        path.top.into_iter().for_each(|top| self.push(Stage { cut, ..stage(top, Duty::ReduceShares, own, all(sums)) }));
+        self.scatter_outwards(&path, cut, within);
+        self.local(Local::Copy, all(within(call.rank..call.rank + 1)), all(call.output.data));
     }
 
     /// A reduce-scatter as an allreduce, of which each rank keeps its share.

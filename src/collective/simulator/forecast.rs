@@ -73,25 +73,54 @@ pub struct Forecast {
     pub locked_bytes_per_rank: usize,
 }
 
-/// The times under which no algorithm can get, on `nodes` nodes that each have `per_node` ranks on `rails` rails.
-fn bounds(call: &Outline, model: Model, [nodes, per_node, rails]: [usize; 3]) -> [f64; 3] {
+/// The cluster that a call is planned for.
+#[derive(Clone, Copy)]
+pub struct ClusterShape {
+    /// How many nodes it has.
+    pub nodes: usize,
+    /// The ranks on each.
+    pub per_node: usize,
+    /// The ports of each.
+    pub rails: usize,
+    /// The nodes are dealt over so many racks in turn.
+    pub racks: usize,
+    /// The Gb/s of a port, unless it is the transport's usual one.
+    pub rate: Option<f64>,
+    /// The Gb/s of each rail of a rack's uplink, unless it is a port's.
+    pub uplink: Option<f64>,
+}
+
+/// The share of a call's bytes that has to leave one of so many equal groups, which have `ranks` each.
+fn leaving(kind: Kind, groups: usize, ranks: usize) -> f64 {
+    use Kind::*;
+    let elsewhere = 1.0 - 1.0 / groups as f64;
+    match kind {
+        Allreduce => 2.0 * elsewhere,
+        Bcast | Reduce | Scan | Exscan => elsewhere.ceil(),
+        Alltoall | Alltoallv => elsewhere * ranks as f64,
+        _ => elsewhere,
+    }
+}
+
+/// The times under which no algorithm can get. `model` has the rate of one port.
+fn bounds(call: &Outline, model: Model, shape: ClusterShape) -> [f64; 3] {
+    let ClusterShape { nodes, per_node, rails, racks, uplink, .. } = shape;
     use Kind::*;
     let len = call.input.data.len.max(call.output.data.len) as f64;
-    let (elsewhere, others) = (1.0 - 1.0 / nodes as f64, 1.0 - 1.0 / per_node as f64);
-    let arithmetic = (1.0 - 1.0 / call.size as f64) * model.per_reduced_byte;
-    // What must cross the busiest node's links one way, and what a core must do to a byte, on average.
-    let (crossing, per_byte) = match call.kind {
+    let (others, arithmetic) = (1.0 - 1.0 / per_node as f64, (1.0 - 1.0 / call.size as f64) * model.per_reduced_byte);
+    // What a core must do to a byte, on average.
+    let per_byte = match call.kind {
         // All but one of a node's operands are posted. So is the result, which all but one rank then unpack.
-        Allreduce => (2.0 * elsewhere, arithmetic + (others + others.ceil()) * PER_COPIED_BYTE),
-        ReduceScatter | ReduceScatterv => (elsewhere, arithmetic + others * PER_COPIED_BYTE),
-        Reduce | Scan | Exscan => (elsewhere.ceil(), arithmetic + others * PER_COPIED_BYTE),
-        Bcast => (elsewhere.ceil(), others.ceil() * PER_COPIED_BYTE),
-        Alltoall | Alltoallv => (elsewhere * per_node as f64, PER_COPIED_BYTE / nodes as f64),
-        _ => (elsewhere, PER_COPIED_BYTE / nodes as f64),
+        Allreduce => arithmetic + (others + others.ceil()) * PER_COPIED_BYTE,
+        ReduceScatter | ReduceScatterv | Reduce | Scan | Exscan => arithmetic + others * PER_COPIED_BYTE,
+        Bcast => others.ceil() * PER_COPIED_BYTE,
+        _ => PER_COPIED_BYTE / nodes as f64,
     };
+    let of_rack = leaving(call.kind, racks, call.size / racks) * model.with_ports(uplink, 1).per_byte;
+    let crossing = of_rack.max(leaving(call.kind, nodes, per_node) * model.per_byte);
     // A rank can send to many at once, so only one message's latency is certain.
     let latency = if nodes > 1 { model.latency } else { others.ceil() * POST_LATENCY };
-    [latency, len * crossing * model.per_byte / rails.min(per_node) as f64, len * per_byte]
+    [latency, len * crossing / rails as f64, len * per_byte]
 }
 
 impl Forecast {
@@ -101,12 +130,8 @@ impl Forecast {
     }
 
     /// Simulates a call in which each rank has `bytes`, or has that many for each rank.
-    pub fn new(
-        collective: &str,
-        [nodes, per_node, rails]: [usize; 3],
-        bytes: usize,
-        settings: Settings,
-    ) -> Result<Self> {
+    pub fn new(collective: &str, shape: ClusterShape, bytes: usize, settings: Settings) -> Result<Self> {
+        let ClusterShape { nodes, per_node, rails, racks, rate, uplink } = shape;
         let Some(kind) = KINDS.into_iter().find(|kind| kind.name() == collective) else {
             refuse!(Argument, "there is no collective `{collective}`; take one of {}", Self::collectives().join(", "));
         };
@@ -118,17 +143,20 @@ impl Forecast {
             ("ranks a node", per_node, MOST_RANKS_PER_NODE),
             ("ranks", size, most),
             ("rails", rails, 8),
+            ("racks", racks, nodes),
         ];
         if let Some((what, count, most)) = counts.into_iter().find(|&(_, count, most)| !(1..=most).contains(&count)) {
             refuse!(Argument, "{collective} is simulated on 1 to {most} {what}, and not on {count}");
         }
         let model = if settings.transport == Transport::Tcp { Model::STREAMS } else { Model::REMOTE_MEMORY };
-        let cluster = Cluster::new(
-            &Vec::from_iter((0..size).map(|rank| (rank / per_node) as u32)),
-            rails as u32,
-            settings,
-            model,
-        );
+        // A rank keeps to one rail only on verbs, and only if its node has a rank for each.
+        let (port, stripes) =
+            (model.with_ports(rate, 1), if model.moves_memory && per_node >= rails { 1 } else { rails });
+        let (sites, model) =
+            (Vec::from_iter((0..size).map(|rank| (rank / per_node) as u32)), port.with_ports(None, stripes));
+        let cluster =
+            Cluster::new(&sites, (rails / stripes) as u32, settings, model).in_racks(|node| node % racks as u32);
+        let cluster = Cluster { per_uplink_byte: port.with_ports(uplink, stripes).per_byte, ..cluster };
         let is_reduction = matches!(
             kind,
             Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter | Kind::ReduceScatterv | Kind::Scan | Kind::Exscan
@@ -166,7 +194,7 @@ impl Forecast {
                 bytes: work.input.len.max(work.output.len),
             }
         };
-        let pairs = |node: &[Rank]| node.iter().map(|rank| rank.port.peers()).collect::<Vec<_>>();
+        let pairs = |node: &[Rank]| node.iter().map(|rank| stripes * rank.port.peers()).collect::<Vec<_>>();
         let pairs: Vec<_> =
             ranks.chunks(per_node).map(pairs).filter(|_| cluster.settings.transport != Transport::Tcp).collect();
         let most_pairs = pairs.iter().flatten().max().filter(|_| nodes > 1);
@@ -175,7 +203,7 @@ impl Forecast {
             segments: route.segments.count(),
             leaders: ranks[..per_node].iter().filter(|rank| rank.port.peers() > 0).count(),
             time: end.time,
-            bounds: if size == 1 { [0.0; 3] } else { bounds(&first, model, [nodes, per_node, rails]) },
+            bounds: if size == 1 { [0.0; 3] } else { bounds(&first, port, shape) },
             rounds: end.rounds,
             most_posts_read: ranks.iter().map(|rank| rank.posts_read).max().unwrap_or(0),
             shortest_share: ranks.iter().filter_map(|rank| rank.shortest_share).min(),

@@ -33,6 +33,8 @@ use crate::transport::shm::SLOT;
 const PER_COPIED_BYTE: f64 = 0.04;
 const POST_LATENCY: f64 = 100.0;
 const PER_POST_READ: f64 = 20.0;
+/// And to send and receive a message within a node, beside its copies.
+const PER_LOCAL_MESSAGE: f64 = 150.0;
 
 /// Combines two units.
 type Op = fn(&[u8], &[u8], &mut [u8]);
@@ -42,6 +44,8 @@ struct Cluster {
     topology: Topology,
     settings: Settings,
     model: Model,
+    /// The nanoseconds that a byte takes up each rail of a rack's uplink.
+    per_uplink_byte: f64,
     slot: usize,
     /// With `None`, no message leaves before its receive is posted, which is the worst case for deadlock.
     eager: Option<usize>,
@@ -60,6 +64,7 @@ impl Cluster {
     fn new(nodes: &[u32], rails: u32, settings: Settings, model: Model) -> Self {
         let (rails, places) = (Rails::deal(nodes, |_| 0, u8::MAX >> (8 - rails)), Place::pretended(nodes, &settings));
         let site = |rank: usize| Site {
+            rack: 0,
             node: nodes[rank],
             place: places.as_ref().map_or(Place::default(), |all| all[rank]),
             rail: rails[rank],
@@ -71,6 +76,7 @@ impl Cluster {
             topology,
             settings,
             model,
+            per_uplink_byte: model.per_byte,
             slot: SLOT,
             eager,
             jitter: 0.0,
@@ -79,6 +85,12 @@ impl Cluster {
             is_scattered: false,
             op: None,
         }
+    }
+
+    /// Puts each node in a rack. Their numbers are lower than that of the nodes.
+    fn in_racks(mut self, rack_of: impl Fn(u32) -> u32) -> Self {
+        self.sites.iter_mut().for_each(|site| site.rack = rack_of(site.node));
+        Self { topology: Topology::new(self.sites.clone()), ..self }
     }
 
     /// A call at root 0 in which each rank has `block` bytes, or has that many for each rank.
@@ -298,7 +310,7 @@ fn run_all<'a>(
     };
     let (ranks, due) = ((0..size).map(rank).collect(), (0..size).map(|rank| Reverse((0, rank))).collect());
     let (rng, links) =
-        (fastrand::Rng::with_seed(cluster.seed), vec![Default::default(); 8 * cluster.topology.near().nodes]);
+        (fastrand::Rng::with_seed(cluster.seed), vec![Default::default(); 16 * cluster.topology.near().nodes]);
     let world = &RefCell::new(World {
         cluster,
         rng,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::forecast::Forecast;
+use super::forecast::{ClusterShape, Forecast};
 use super::*;
 use crate::collective::medium::Network;
 use crate::collective::schedule::Step;
@@ -153,6 +153,14 @@ fn every_collective_is_right_on_random_clusters_and_every_algorithm_has_run() {
             cluster.sites.iter_mut().zip(0..).for_each(|(site, rank)| site.place.domain = rank % 2);
             cluster.topology = Topology::new(cluster.sites.clone());
         }
+        if rng.bool() {
+            let racks = rng.u32(1..=count as u32);
+            let rack_of = Vec::from_iter((0..count).map(|_| rng.u32(..racks)));
+            cluster = cluster.in_racks(|node| rack_of[node as usize]);
+        }
+        // With no latency, the streams are chosen for short messages too.
+        cluster.model.latency /= [1.0, 1e4][rng.usize(..2)];
+        cluster.model.per_message = 0.0;
         for kind in KINDS {
             let is_whole = matches!(kind, Bcast | Allreduce | Reduce | Scan | Exscan);
             let longest = if is_whole { [8, 200, 5000] } else { [1, 4, 3000 / nodes.len()] }[rng.usize(..3)];
@@ -229,7 +237,7 @@ fn a_reproducible_sum_does_not_depend_on_the_count_whatever_the_levels_and_rails
     let add: Op = |a, b, to| to.copy_from_slice(&(f32::from_bits(word(a)) + f32::from_bits(word(b))).to_ne_bytes());
     let results = |reproducible, kind| {
         let vars = [("ZCOLL_REPRODUCIBLE", reproducible), ("ZCOLL_RANKS_PER_DOMAIN", "4,12"), ("ZCOLL_SEGMENT", "4k")];
-        let model = Model { latency: 1.0, ..Model::REMOTE_MEMORY };
+        let model = Model { latency: 1.0, per_message: 0.0, ..Model::REMOTE_MEMORY };
         let cluster = Cluster { op: Some(add), model, ..small(&in_blocks([24, 20, 24, 12, 24]), 4, &vars, 0) };
         let run = |len: usize| {
             let call = |rank| cluster.outline(kind, rank, len, UNIT);
@@ -259,15 +267,61 @@ fn the_simulator_finds_a_deadlock() {
         async |world, rank| {
             let mut network = Handle { world, call: &cluster.outline(Allreduce, rank, 1, 1), board: 0, place: 0 };
             network.post(Step::Send { to: 1 - rank, data: Buf::Input.first(1) });
-            network.finish().await?;
+            network.end_round(0).await?;
             network.post(Step::Receive { from: 1 - rank, data: Buf::Output.first(1) });
-            network.finish().await
+            network.end_round(0).await
         },
     );
 }
 
+fn shaped([nodes, per_node, rails]: [usize; 3]) -> ClusterShape {
+    ClusterShape { nodes, per_node, rails, racks: 1, rate: None, uplink: None }
+}
+
 fn forecast(collective: &str, shape: [usize; 3], bytes: usize, vars: &[(&str, &str)]) -> Forecast {
-    Forecast::new(collective, shape, bytes, settings(vars)).unwrap()
+    Forecast::new(collective, shaped(shape), bytes, settings(vars)).unwrap()
+}
+
+fn over_bound(collective: &str, shape: ClusterShape, all: usize) -> f64 {
+    let bytes = if matches!(collective, "allgather" | "reduce_scatter") { all / shape.nodes / 8 * 8 } else { all };
+    let plan = Forecast::new(collective, shape, bytes, Settings::default()).unwrap();
+    plan.time / plan.bounds.into_iter().fold(0.0, f64::max)
+}
+
+const STREAMED: [&str; 5] = ["bcast", "reduce", "allreduce", "allgather", "reduce_scatter"];
+
+#[test]
+fn long_calls_keep_near_the_bound_of_a_slow_uplink() {
+    for (nodes, racks, uplink) in [(8, 2, 100.0), (8, 2, 50.0), (12, 2, 25.0), (12, 3, 50.0), (64, 8, 25.0)] {
+        let shape = ClusterShape { racks, uplink: Some(uplink), ..shaped([nodes, 1, 1]) };
+        let ratios = STREAMED.map(|collective| over_bound(collective, shape, 64 << 20));
+        assert!(
+            ratios.iter().all(|ratio| (0.999..1.15).contains(ratio)),
+            "{ratios:.2?} on {nodes} in {racks} at {uplink}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn on_a_thousand_nodes_long_calls_keep_near_their_bound_and_short_ones_take_few_rounds() {
+    for (nodes, collective) in [1000, 1024].into_iter().flat_map(|nodes| STREAMED.map(|it| (nodes, it))) {
+        let (ratio, short) =
+            (over_bound(collective, shaped([nodes, 1, 1]), 64 << 20), forecast(collective, [nodes, 1, 1], 8, &[]));
+        assert!(ratio < 1.2 && short.rounds <= 20, "{collective} on {nodes}: {ratio}, and {} rounds", short.rounds);
+    }
+}
+
+#[test]
+fn no_uplink_carries_a_byte_more_than_it_must() {
+    let cluster = Cluster::new(&in_blocks([1; 12]), 1, Settings::default(), Model::STREAMS).in_racks(|node| node % 3);
+    for (kind, block, least) in
+        [(Bcast, 12, 12), (Reduce, 12, 12), (Allreduce, 12, 16), (Allgather, 1, 8), (ReduceScatter, 1, 8)]
+    {
+        let ranks = simulate(&cluster, |_| Default::default(), |rank| cluster.outline(kind, rank, block << 20, 8));
+        let of_rack = |rack| ranks.iter().skip(rack).step_by(3).map(|rank| rank.port.bytes_from_rack).sum::<usize>();
+        assert_eq!((0..3).map(of_rack).max(), Some(least << 20), "{kind:?}");
+    }
 }
 
 #[test]
@@ -305,7 +359,9 @@ fn short_blocks_go_through_the_leaders() {
     for collective in ["alltoallv", "gather", "scatter", "scan", "exscan", "allgather"] {
         assert_eq!(forecast(collective, [12, 20, 1], 8, &[]).leaders, 1, "{collective}");
     }
-    assert_eq!(forecast("alltoall", [12, 20, 1], 4096, &[]).queue_pairs_per_node, 20 * 220);
+    for bytes in [64, 4096, 1 << 20] {
+        assert_eq!(forecast("alltoall", [12, 20, 1], bytes, &[]).queue_pairs_per_node, 20 * 11);
+    }
 }
 
 #[test]

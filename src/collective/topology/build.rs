@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Arrangement, Hierarchy, LocalLeader, Site, Team, WIDEST_TEAM};
+use super::{Arrangement, Hierarchy, LocalLeader, Site, Team, Tour, WIDEST_TEAM};
 use crate::collective::schedule::share_start;
 use crate::engine::Place;
 
@@ -32,7 +32,7 @@ fn evenly<T>(all: &[T]) -> impl Iterator<Item = &[T]> {
 }
 
 /// Gathers the items with equal keys, in the order in which the keys first come.
-fn by_key<K: std::hash::Hash + Eq>(ranks: &[u32], key: impl Fn(u32) -> K) -> Vec<Vec<u32>> {
+pub(super) fn by_key<K: std::hash::Hash + Eq>(ranks: &[u32], key: impl Fn(u32) -> K) -> Vec<Vec<u32>> {
     let (mut groups, mut indices) = (Vec::<Vec<u32>>::new(), HashMap::new());
     for &rank in ranks {
         let index = *indices.entry(key(rank)).or_insert(groups.len());
@@ -97,7 +97,8 @@ impl Builder {
         }
         let local_leaders =
             local_leaders.iter().map(|&place| LocalLeader { place, ..LocalLeader::default() }).collect();
-        teams.push(Team { id: (self.arrangement, index as u32), is_shared, members: ranks, firsts, local_leaders });
+        let (id, tour) = ((self.arrangement, index as u32), Tour::default());
+        teams.push(Team { id, is_shared, members: ranks, firsts, local_leaders, tour });
         index
     }
 
@@ -185,13 +186,17 @@ pub(super) fn in_levels(sites: &[Site], arrangement: Arrangement) -> Hierarchy {
     }
     let (root, mut made) = (builder.join(0, &tops, false), builder.made);
     root.holders.iter().filter_map(|holder| holder.below).for_each(|(team, _)| made.teams[team].local_leaders.clear());
+    for team in made.teams.iter_mut().filter(|team| !team.is_shared) {
+        team.tour = Tour::new(&Vec::from_iter(team.members.iter().map(|&rank| site(rank).rack)));
+    }
     if made.teams.is_empty() {
-        return flat(arrangement, 1, false);
+        return flat(arrangement, sites, false);
     }
     Hierarchy { is_in_rank_order: made.order.is_sorted(), ..made }
 }
 
-pub(super) fn flat(arrangement: Arrangement, size: usize, is_shared: bool) -> Hierarchy {
+pub(super) fn flat(arrangement: Arrangement, sites: &[Site], is_shared: bool) -> Hierarchy {
+    let size = sites.len();
     let (order, firsts) = (Vec::from_iter(0..size as u32), (0..=size as u32).collect());
     Hierarchy {
         teams: vec![Team {
@@ -200,6 +205,7 @@ pub(super) fn flat(arrangement: Arrangement, size: usize, is_shared: bool) -> Hi
             members: order.clone(),
             firsts,
             local_leaders: Vec::new(),
+            tour: Tour::new(&Vec::from_iter(sites.iter().map(|site| site.node))),
         }],
         innermost: order.iter().map(|&rank| (0, rank)).collect(),
         order,

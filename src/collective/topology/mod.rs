@@ -1,10 +1,12 @@
 //! How a communicator's ranks lie on nodes, as teams in levels.
 
 mod build;
+mod tour;
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
+pub(super) use self::tour::Tour;
 use crate::engine::{Group, Place};
 
 /// The most ranks that read each other's posts in one stage of a reduction.
@@ -15,6 +17,7 @@ const WIDEST_BOARD: usize = 682;
 /// Where a rank runs.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Site {
+    pub rack: u32,
     pub node: u32,
     pub place: Place,
     pub rail: u8,
@@ -46,6 +49,8 @@ pub(super) struct Team {
     /// Those that take the team's data to the next level: one for each slice in the innermost teams, and one
     /// in the others. The top teams have none.
     pub local_leaders: Vec<LocalLeader>,
+    /// If it sends messages, its members by rack. Where several are on one node, as in the flat team, it is by node.
+    pub tour: Tour,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -126,6 +131,11 @@ impl Hierarchy {
         self.innermost(rank).span().start
     }
 
+    /// The team of the first slice's node leaders, if there are several nodes.
+    pub fn top(&self) -> &Team {
+        self.teams.iter().find(|team| !team.is_shared).expect("there are several nodes")
+    }
+
     /// The team, if there is only one and it has a board.
     #[inline]
     pub fn only_board(&self) -> Option<&Team> {
@@ -148,6 +158,7 @@ impl Topology {
     pub fn of(group: &Group) -> Self {
         let engine = &group.engine;
         let site = |rank: usize| Site {
+            rack: engine.racks[engine.nodes[rank] as usize],
             node: engine.nodes[rank],
             place: engine.places[rank],
             rail: engine.registry.routes.rails.of[rank],
@@ -171,9 +182,8 @@ impl Topology {
             Arrangement::Ordered if !near.is_in_rank_order => {
                 self.arranged[1].get_or_init(|| build::in_levels(&self.sites, arrangement))
             }
-            Arrangement::Flat if !near.is_one_team() => self.arranged[2].get_or_init(|| {
-                build::flat(arrangement, self.sites.len(), near.nodes == 1 && near.widest <= WIDEST_BOARD)
-            }),
+            Arrangement::Flat if !near.is_one_team() => self.arranged[2]
+                .get_or_init(|| build::flat(arrangement, &self.sites, near.nodes == 1 && near.widest <= WIDEST_BOARD)),
             _ => near,
         }
     }

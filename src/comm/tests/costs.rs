@@ -105,3 +105,20 @@ fn a_small_send_and_a_long_list_are_posted_within_their_calls() {
     });
     println!("counted_send {SENDS}\ncounted_gather {ENTRIES}");
 }
+
+#[test]
+fn on_eight_nodes_long_calls_send_no_more_than_their_bound_and_pieces_take_no_round_trip() {
+    type Collective = fn(&mut Comm, &mut Vec<u64>);
+    let calls: [(Collective, f64); 2] =
+        [(|comm, data| comm.bcast(data, 3).unwrap(), 1.0), (|comm, data| comm.allreduce(data, Op::Sum).unwrap(), 1.75)];
+    for (call, bound) in calls {
+        let (posted, _) = posted(8, || vec![1; MIB / 8], call);
+        for device in 0..8 {
+            let own = Vec::from_iter(posted.iter().filter(|each| each.device == device));
+            let bytes: usize = own.iter().flat_map(|each| &each.entries).map(|entry| entry.len()).sum();
+            // All that carries no payload returns credits, which do for several pieces.
+            let answers = own.iter().filter(|each| each.is_inline).count();
+            assert!(bytes as f64 <= 1.01 * bound * MIB as f64 && answers <= 20, "{bytes} bytes and {answers} answers");
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! From a job to an engine: the version, who is where, how to reach them, and by which ports.
 
 mod hello;
+mod nominal;
 mod place;
 mod ports;
 
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 use socket2::Socket;
 
 use self::hello::Shape;
+pub(crate) use self::nominal::Model;
 pub(crate) use self::place::Place;
 use self::ports::{Lack, Links, Search};
 use super::descriptor_exchange::{DescriptorExchange, giver, hand_down};
@@ -264,6 +266,14 @@ impl Engine {
         let (arena, tally) = (channel.share_arena(job, &shape, &settings)?, ledger.open());
         let search = Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone() };
         let Network { mut links, rails, fabric, port, caches, spares } = connect(search, devices)?;
+        let (model, rate, stripes) = match fabric {
+            Fabric::SharedMemory => (Model::REMOTE_MEMORY, 0.0, 1),
+            Fabric::Verbs { rate, .. } if rails.second.is_none() => (Model::REMOTE_MEMORY, rate, links.len() - spares),
+            Fabric::Verbs { rate, .. } => (Model::REMOTE_MEMORY, rate, 1),
+            // Which interfaces have become rails has depended on a timing.
+            Fabric::Tcp { address } => (Model::STREAMS, net::best_rate(address, &settings), 1),
+        };
+        let (racks, rate) = nominal::agree(job, &shape, &settings, rate)?;
         tracing::debug!("rank {rank} of {size} is on node {} with {fabric:?}", shape.nodes[rank]);
 
         let Channel { control, waker, inbox, packets_out, health, descriptor_exchange, world, thread, .. } = channel;
@@ -302,6 +312,8 @@ impl Engine {
             scratches: Default::default(),
             descriptor_exchange,
             places: shape.places,
+            racks,
+            model: model.with_ports(rate, stripes),
             rank,
             settings,
             nodes: shape.nodes,

@@ -79,8 +79,9 @@ impl Budget {
     }
 
     /// The depth of the shared receive queue: a long eager message from each peer, in an eighth of the limit.
-    pub fn receives(&self, peers: usize) -> usize {
-        (8 * peers).min(self.limit / 8 / RECEIVE_SLOT).clamp(128, 4095)
+    /// The device's `users` together keep to that too, unless they are many.
+    pub fn receives(&self, peers: usize, users: usize) -> usize {
+        (8 * peers).min(self.limit.min(AMPLE / users) / 8 / RECEIVE_SLOT).clamp(128, 4095)
     }
 
     /// Wide queues get a quarter of the limit, and middling ones an eighth.

@@ -75,7 +75,7 @@ impl VerbsLink {
         let cache = Arc::new(Cache::new(Arc::new(Keys(hca.clone())), kept));
         let registrar: Arc<dyn Registrar> = cache.clone();
         let budget = Budget::new(hca.locked_limit(), links);
-        let depth = settings.receive_queue.unwrap_or(budget.receives(peers));
+        let depth = settings.receive_queue.unwrap_or(budget.receives(peers, users));
         let depth = depth.min(device.max_srq_wr).min(device.max_cqe / 2);
         let sends = (SEND_COMPLETIONS + budget.flushes(size)).min(device.max_cqe - depth);
         let queues = hca.clone().create_queues(depth + sends, depth);

@@ -51,7 +51,7 @@ impl Drop for Locked {
 pub(crate) fn locked_for(peers: usize, pairs: usize) -> usize {
     let mut budget = Budget::new(Some(USUAL_LIMIT), 1);
     let pools =
-        budget.receives(peers) * RECEIVE_SLOT + OFFERED_BLOCKS * OFFERED_BLOCK + OUTGOING_BLOCKS * OUTGOING_BLOCK;
+        budget.receives(peers, 1) * RECEIVE_SLOT + OFFERED_BLOCKS * OFFERED_BLOCK + OUTGOING_BLOCKS * OUTGOING_BLOCK;
     let meter = Arc::new(Meter(AtomicUsize::new(SHARED_QUEUES + pools)));
     budget.set_aside(peers, &(meter.clone() as Arc<dyn Registrar>));
     let cache = Cache::new(meter.clone(), 0);

@@ -1,25 +1,33 @@
-//! Bcast along a chain, a segment at a time. It wins when there are many more segments than ranks.
+//! Bcast down a chain, and reduce up it, as a stream. They win on long messages among up to a few dozen members, and
+//! cross each rack's uplink once. The reduce needs a commutative op.
 //!
-//! Cost, for k segments: (p - 2 + k) (α + nβ / k).
+//! Cost, with pieces of s: (p - 1) (α + sβ) + nβ.
 
+use super::stream::{Lane, Rooted};
 use super::*;
 
+fn pieces(work: &Work) -> Pieces {
+    stream::pieces(work, work.whole().len, work.size() - 2)
+}
+
 pub fn cost(case: &Case) -> f64 {
-    let pieces = case.work.segments(case.len());
-    (case.size() + pieces.count() - 2) as f64 * case.net.send(pieces.get(0).len())
+    if case.size() == 2 || (case.work.task == Duty::Reduce && !case.allows_any_order) {
+        return NEVER;
+    }
+    let (pieces, net) = (pieces(case.work), case.along);
+    let piece = pieces.get(0).len();
+    let hop = if case.work.task == Duty::Reduce { net.fold(piece) } else { net.send(piece) };
+    (case.size() - 1) as f64 * hop + (pieces.count() - 1) as f64 * stream::pace(case, piece)
 }
 
 pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
-    let (data, root) = (work.output, work.root);
-    let (circle, pieces) = (Circle::new(runner, root), work.segments(data.len));
-    for turn in 0..=pieces.count() {
-        if let Some((_, range)) = pieces.lagging(turn, 0).filter(|_| circle.place > 0) {
-            runner.post(Step::Receive { from: circle.rank(circle.place - 1), data: data.slice(range) });
-        }
-        if let Some((_, range)) = pieces.lagging(turn, 1).filter(|_| circle.place + 1 < circle.size) {
-            runner.post(Step::Send { to: circle.rank(circle.place + 1), data: data.slice(range) });
-        }
-        runner.finish().await?;
-    }
-    Ok(())
+    let racks = Rooted::new(work);
+    let (rack, nth) = racks.find(work.place);
+    let parent = if nth > 0 { Some(racks.member(rack, nth - 1)) } else { rack.checked_sub(1).map(|it| racks.last(it)) };
+    let child = match nth + 1 < racks.stops(rack).len() {
+        true => Some(racks.member(rack, nth + 1)),
+        false => (rack + 1 < racks.tour.groups()).then(|| racks.member(rack + 1, 0)),
+    };
+    let hops = (racks.stops(rack).start + work.size() - racks.stops(0).start) % work.size() + nth;
+    stream::run(runner, work, &[Lane { start: 0, pieces: pieces(work), parent, children: [child, None], hops }]).await
 }

@@ -2,6 +2,7 @@
 
 pub mod binomial;
 pub mod bruck;
+pub mod cascade;
 pub mod chain;
 pub mod direct;
 pub mod dissemination;
@@ -10,14 +11,17 @@ mod folded;
 pub mod halving;
 pub mod pairwise;
 pub mod prefix;
+pub mod relayed;
 pub mod ring;
 pub mod scatter_allgather;
+pub mod stream;
 pub mod subtrees;
 pub mod tree;
+pub mod two_trees;
 
-use crate::collective::medium::{Network, Runner};
-use crate::collective::schedule::{Data, Step, share_start};
-use crate::collective::work::{Case, Duty, NEVER, Work};
+use crate::collective::medium::{LAG, Network, Runner};
+use crate::collective::schedule::{Buf, Data, Pieces, Step, share_start};
+use crate::collective::work::{Case, Duty, NEVER, Work, even_block};
 use crate::error::Result;
 
 /// A team's ranks, counted from a root.
