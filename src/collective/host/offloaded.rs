@@ -10,6 +10,10 @@ use crate::datatype::{Makeup, Primitive};
 use crate::engine::{Group, Kind};
 use crate::error::Result;
 use crate::offload::{Answer, Arithmetic, Collective, Offload, Order, Shape};
+use crate::settings::Offloading;
+
+/// From here on a call takes the time of its bytes, and not of its rounds.
+const LONG: usize = 1 << 20;
 
 pub(in crate::collective) struct Offloaded<'a> {
     offload: &'a mut Offload,
@@ -40,6 +44,11 @@ impl<'a> Offloaded<'a> {
             Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv => (Collective::Allreduce, plan.input().len()),
             _ => return None,
         };
+        // A provider has one leader on each node, and so one rail.
+        let has_rails = topology.near().rails > 1 || group.engine.model.is_striped;
+        if has_rails && len >= LONG && group.engine.settings.offload == Offloading::Auto {
+            return None;
+        }
         let is_ordered = plan.reducer.as_ref().is_some_and(|reducer| !reducer.is_commutative());
         let (task, arithmetic): (_, Arithmetic) = match plan.kind {
             // An empty message may have no primitive on one rank and some on another.

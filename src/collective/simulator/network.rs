@@ -122,10 +122,12 @@ impl World<'_> {
             return (time, (time, time));
         }
         let link = &mut self.links[16 * from.node as usize + usize::from(from.rail)];
-        let mut passage @ (_, gone) = Self::pass(&mut link.outward, cluster.model.wire(len), (time, time));
+        let mut passage @ (_, mut gone) = Self::pass(&mut link.outward, cluster.model.wire(len), (time, time));
         if from.rack != to.rack {
             let [up, down] = [from, to].map(|site| 16 * site.rack as usize + 8 + usize::from(site.rail));
             passage = Self::pass(&mut self.links[up].outward, len as f64 * cluster.per_uplink_byte, passage);
+            // A busy uplink holds its senders back.
+            gone = passage.1;
             passage = Self::pass(&mut self.links[down].inward, len as f64 * cluster.per_uplink_byte, passage);
         }
         (gone, passage)

@@ -88,6 +88,17 @@ fn only_leaders_have_a_context_and_it_names_their_port() {
 }
 
 #[test]
+fn auto_leaves_long_calls_to_the_rails() {
+    for per_node in [1, 2] {
+        let setup = sharp(Setup { spare_devices: 1, ..Setup::verbs(Config::INFINIBAND) });
+        setup.with("ZCOLL_RANKS_PER_NODE", per_node).run(4 * per_node, |mut comm| {
+            let sum = |len| counted(&mut comm, |comm| comm.allreduce(&mut vec![1.0f64; len], Op::Sum)).offloaded_calls;
+            assert_eq!([1000, 1 << 17].map(sum), [1, 0]);
+        });
+    }
+}
+
+#[test]
 fn auto_goes_without_on_fewer_nodes_than_the_layer_takes() {
     let sums = sharp(Setup::tcp()).run(3, |mut comm| {
         let mut sum = 1;

@@ -7,6 +7,9 @@ use super::*;
 
 /// The peers that a member deals with at once.
 const WINDOW: usize = 16;
+/// In an exchange they are fewer once they have this much. Long flows that share a link get uneven shares of it, and the
+/// last of them leave other links idle.
+const WINDOW_SLOTS: usize = 16;
 
 pub fn cost(case: &Case) -> f64 {
     let sent = case.len() - case.len() / case.size();
@@ -20,16 +23,22 @@ pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Resu
         let step = work.outgoing(to).map_or(Step::Receive { from, data: work.output }, |data| Step::Send { to, data });
         return runner.round([step]).await;
     }
-    for first in (0..size).step_by(WINDOW) {
-        for distance in first.max(1)..size.min(first + WINDOW) {
-            let (to, from) = ((place + distance) % size, (place + size - distance) % size);
-            work.outgoing(to).into_iter().for_each(|data| runner.post(Step::Send { to, data }));
-            work.incoming(from).into_iter().for_each(|data| runner.post(Step::Receive { from, data }));
+    let (mut peers, mut bytes, is_exchange) = (0, 0, matches!(work.task, Duty::Alltoallv | Duty::Swap));
+    let mut own = work.incoming(place).zip(work.outgoing(place));
+    for distance in 1..size {
+        let (to, from) = ((place + distance) % size, (place + size - distance) % size);
+        let (outgoing, incoming) = (work.outgoing(to), work.incoming(from));
+        outgoing.into_iter().for_each(|data| runner.post(Step::Send { to, data }));
+        incoming.into_iter().for_each(|data| runner.post(Step::Receive { from, data }));
+        let lens = [outgoing, incoming].map(|data| data.map_or(0, |data| data.len));
+        (peers, bytes) = (peers + 1, bytes + if is_exchange { lens[0].min(lens[1]) } else { 0 });
+        // Members need not agree on where a window ends, since all take their peers in order of distance.
+        if peers == WINDOW || distance + 1 == size || bytes >= WINDOW_SLOTS * work.call.terms.slot {
+            own.take().into_iter().for_each(|(to, from)| runner.post(Step::Copy { to, from }));
+            runner.finish().await?;
+            (peers, bytes) = (0, 0);
         }
-        if let Some((to, from)) = work.incoming(place).zip(work.outgoing(place)).filter(|_| first == 0) {
-            runner.post(Step::Copy { to, from });
-        }
-        runner.finish().await?;
     }
+    own.into_iter().for_each(|(to, from)| runner.post(Step::Copy { to, from }));
     Ok(())
 }

@@ -7,7 +7,9 @@ use super::*;
 
 pub fn cost(case: &Case) -> f64 {
     let (net, size) = (case.net, case.size());
-    case.by_segment(|len| f64::from(size.ilog2()) * net.fold(len) + Folded::cost(case, len, net.fold(len)))
+    let into_root = |len| f64::from(size.next_power_of_two().ilog2()) * net.wire(len);
+    let longest_way = |len| f64::from(size.ilog2()) * net.fold(len) + Folded::cost(case, len, net.fold(len));
+    case.by_segment(|len| longest_way(len).max(into_root(len)))
 }
 
 pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
