@@ -14,12 +14,12 @@ const SPARE_POLLS: u32 = 32;
 
 /// Room for the handles, which an operation keeps so that it does not allocate when warm.
 #[derive(Default)]
-pub(crate) struct Pending(Vec<(Handle, Option<usize>, bool, u32)>);
+pub(crate) struct Pending(Vec<(Handle, Option<u32>, bool, u32)>);
 
 pub(crate) struct Transfers<'a> {
     group: &'a Group,
     /// Each handle, its peer, whether it is a receive, and its round. The oldest is first.
-    pending: &'a mut Vec<(Handle, Option<usize>, bool, u32)>,
+    pending: &'a mut Vec<(Handle, Option<u32>, bool, u32)>,
     context: u64,
     pub round: u32,
 }
@@ -70,7 +70,7 @@ impl<'a> Transfers<'a> {
         if self.pending.capacity() == 0 {
             self.pending.reserve_exact(1);
         }
-        self.pending.push((handle, peer, is_receive, self.round));
+        self.pending.push((handle, peer.map(|peer| peer as u32), is_receive, self.round));
     }
 
     /// Whether nothing is in flight.
@@ -154,6 +154,7 @@ impl<'a> Transfers<'a> {
         if !self.pending.is_empty() {
             let mut endpoint = self.group.engine.endpoint.lock();
             self.pending.retain(|&(handle, peer, is_receive, _)| {
+                let peer = peer.map(|peer| peer as usize);
                 match endpoint.take(handle) {
                     Ok(Ok(done)) if is_receive => *receipt = Some(done),
                     Ok(Ok(_)) => {}
@@ -202,7 +203,7 @@ impl<'a> Transfers<'a> {
         self.group.fail(Error::Failed("a call was abandoned before it had finished".into()));
         self.pending.iter().for_each(|pending| engine.endpoint.lock().abandon(pending.0));
         // A peer that has gone back to computing can still say so.
-        self.pending.iter().filter_map(|pending| pending.1).for_each(|peer| engine.health.wake(peer));
+        self.pending.iter().filter_map(|pending| pending.1).for_each(|peer| engine.health.wake(peer as usize));
         let mut settle = |force: bool| {
             let mut endpoint = engine.endpoint.lock();
             self.pending.retain(|pending| match endpoint.take(pending.0) {

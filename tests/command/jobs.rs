@@ -215,6 +215,6 @@ fn tune_writes_a_file_that_a_job_can_use_if_all_its_ranks_do() {
     run("ZCOLL_TUNING=t.toml zcoll check -n 3 --cases 23").succeeds();
     run("zcoll run -n 2 -- bash -c '((PMI_RANK)) && export ZCOLL_TUNING=t.toml; exec zcoll check'")
         .fails_with("ZCOLL_TUNING differs");
-    let log = run("ZCOLL_ALLREDUCE_SWITCHES=0,0 ZCOLL_LOG=debug zcoll check -n 3 --cases 1").err;
+    let log = run("ZCOLL_ALLREDUCE_SWITCHES=0,0 ZCOLL_LOG=debug zcoll check -n 5 --cases 1").err;
     assert!(log.lines().any(|line| line.contains("allreduce of 7 u64") && line.contains("algorithm Ring")), "{log}");
 }

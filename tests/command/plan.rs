@@ -9,11 +9,11 @@ fn plan(call: &str) -> Value {
 }
 
 #[test]
-fn a_short_alltoall_on_fat_nodes_needs_few_queue_pairs_and_a_long_one_a_pair_for_each_peer() {
+fn a_short_alltoall_on_fat_nodes_needs_few_queue_pairs_and_a_long_one_a_pair_a_rank_for_each_node() {
     let short = plan("alltoall --nodes 16 --ranks-per-node 16 --bytes 8");
     assert_eq!(short["queue_pairs_per_node"].as_u64().map(|pairs| pairs < 16), Some(true), "{short}");
     assert!(short["locked_bytes_per_rank"].as_u64().unwrap() <= 8 << 20, "{short}");
-    assert_eq!(plan("alltoall --nodes 4 --ranks-per-node 4 --bytes 1MiB")["queue_pairs_per_node"], 4 * 12);
+    assert_eq!(plan("alltoall --nodes 4 --ranks-per-node 4 --bytes 1MiB")["queue_pairs_per_node"], 4 * 3);
 }
 
 #[test]

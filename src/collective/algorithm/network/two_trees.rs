@@ -26,8 +26,8 @@ pub fn cost(case: &Case) -> f64 {
     let (pieces, depth) = (pieces(case.work, case.len().div_ceil(2)), depth(case.work));
     let (piece, net) = (pieces.get(0).len(), case.along);
     let round = stream::pace(case, piece).max(2.0 * net.wire(piece));
-    // The trees keep step, so a hop takes its rounds unless the message is too short to fill them.
-    let hop = (LAG.min(pieces.count()) as f64 * round).max(net.fold(piece));
+    // The trees keep step, so a piece waits at each hop, once there are enough of them to keep the links busy.
+    let hop = ((pieces.count() as f64 / 8.0).min(2.0) * round).max(net.fold(piece));
     depth as f64 * hop + pieces.count() as f64 * round
 }
 
