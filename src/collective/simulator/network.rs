@@ -11,15 +11,45 @@ use crate::collective::medium::Network;
 use crate::collective::schedule::Step;
 use crate::collective::work::Work;
 
-/// When each direction is next free.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(super) struct Link {
-    outward: f64,
-    inward: f64,
+    outward: Direction,
+    inward: Direction,
 }
 
 /// When a message's first and last bytes have passed a link.
 type Passage = (f64, f64);
+
+/// Messages do not book a link in the order in which they reach it, so one may take the idle times that others have left.
+#[derive(Clone, Default)]
+struct Direction {
+    free: f64,
+    idle: VecDeque<(f64, f64)>,
+}
+
+impl Direction {
+    const REMEMBERED: usize = 16;
+
+    /// Takes it for so long, for a message that has got so far.
+    fn pass(&mut self, mut time: f64, (first, last): Passage) -> Passage {
+        let mut start = None;
+        for (from, until) in self.idle.iter_mut().filter(|(from, until)| from.max(first) < *until) {
+            let at = from.max(first);
+            let (start, taken) = (*start.get_or_insert(at), time.min(*until - at));
+            (*from, time) = (at + taken, time - taken);
+            if time == 0.0 {
+                return (start, last.max(*from));
+            }
+        }
+        if first > self.free {
+            self.idle.drain(..usize::from(self.idle.len() == Self::REMEMBERED));
+            self.idle.push_back((self.free, first));
+        }
+        let at = first.max(self.free);
+        self.free = at + time;
+        (start.unwrap_or(at), last.max(self.free))
+    }
+}
 
 /// A send that has not met its receive.
 struct Sent {
@@ -108,13 +138,6 @@ impl Rank {
 }
 
 impl World<'_> {
-    /// Takes a direction of a link for a message that has got so far.
-    fn pass(free: &mut f64, time: f64, (first, last): Passage) -> Passage {
-        let start = first.max(*free);
-        *free = start + time;
-        (start, last.max(*free))
-    }
-
     /// Takes a message from its sender at a time. Returns when it has left that node, and when it reaches the next.
     fn leave(&mut self, from: usize, to: usize, len: usize, time: f64) -> (f64, Passage) {
         let (cluster, [from, to]) = (self.cluster, [from, to].map(|rank| self.cluster.sites[rank]));
@@ -122,13 +145,13 @@ impl World<'_> {
             return (time, (time, time));
         }
         let link = &mut self.links[16 * from.node as usize + usize::from(from.rail)];
-        let mut passage @ (_, mut gone) = Self::pass(&mut link.outward, cluster.model.wire(len), (time, time));
+        let mut passage @ (_, mut gone) = link.outward.pass(cluster.model.wire(len), (time, time));
         if from.rack != to.rack {
             let [up, down] = [from, to].map(|site| 16 * site.rack as usize + 8 + usize::from(site.rail));
-            passage = Self::pass(&mut self.links[up].outward, len as f64 * cluster.per_uplink_byte, passage);
+            passage = self.links[up].outward.pass(len as f64 * cluster.per_uplink_byte, passage);
             // A busy uplink holds its senders back.
             gone = passage.1;
-            passage = Self::pass(&mut self.links[down].inward, len as f64 * cluster.per_uplink_byte, passage);
+            passage = self.links[down].inward.pass(len as f64 * cluster.per_uplink_byte, passage);
         }
         (gone, passage)
     }
@@ -181,7 +204,7 @@ impl World<'_> {
         });
         if is_far {
             let link = &mut self.links[16 * site.node as usize + usize::from(site.rail)];
-            passage = Self::pass(&mut link.inward, model.wire(spot.len), passage);
+            passage = link.inward.pass(model.wire(spot.len), passage);
         }
         let mut done = Moment { time: passage.1 + self.stretched(latency), rounds: posted.rounds + 1 };
         if !is_eager {

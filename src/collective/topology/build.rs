@@ -98,7 +98,7 @@ impl Builder {
         let local_leaders =
             local_leaders.iter().map(|&place| LocalLeader { place, ..LocalLeader::default() }).collect();
         let (id, tour) = ((self.arrangement, index as u32), Tour::default());
-        teams.push(Team { id, is_shared, members: ranks, firsts, local_leaders, tour });
+        teams.push(Team { id, is_shared, members: ranks, firsts, local_leaders, tour, spans_racks: false });
         index
     }
 
@@ -188,6 +188,7 @@ pub(super) fn in_levels(sites: &[Site], arrangement: Arrangement) -> Hierarchy {
     root.holders.iter().filter_map(|holder| holder.below).for_each(|(team, _)| made.teams[team].local_leaders.clear());
     for team in made.teams.iter_mut().filter(|team| !team.is_shared) {
         team.tour = Tour::new(&Vec::from_iter(team.members.iter().map(|&rank| site(rank).rack)));
+        team.spans_racks = team.tour.widest > 1;
     }
     if made.teams.is_empty() {
         return flat(arrangement, sites, false);
@@ -206,6 +207,7 @@ pub(super) fn flat(arrangement: Arrangement, sites: &[Site], is_shared: bool) ->
             firsts,
             local_leaders: Vec::new(),
             tour: Tour::new(&Vec::from_iter(sites.iter().map(|site| site.node))),
+            spans_racks: sites.iter().any(|site| site.rack != sites[0].rack),
         }],
         innermost: order.iter().map(|&rank| (0, rank)).collect(),
         order,

@@ -51,6 +51,8 @@ pub(super) struct Team {
     pub local_leaders: Vec<LocalLeader>,
     /// If it sends messages, its members by rack. Where several are on one node, as in the flat team, it is by node.
     pub tour: Tour,
+    /// Whether it sends messages, and some of them cross an uplink.
+    pub spans_racks: bool,
 }
 
 #[derive(Clone, Copy, Default)]

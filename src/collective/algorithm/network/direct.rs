@@ -8,7 +8,7 @@ use super::*;
 /// The peers that a member deals with at once.
 const WINDOW: usize = 16;
 /// In an exchange they are fewer once they have this much. Long flows that share a link get uneven shares of it, and the
-/// last of them leave other links idle.
+/// last of them leave other links idle. But with racks, a turn among near peers would leave the uplinks idle.
 const WINDOW_SLOTS: usize = 16;
 
 pub fn cost(case: &Case) -> f64 {
@@ -23,7 +23,8 @@ pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Resu
         let step = work.outgoing(to).map_or(Step::Receive { from, data: work.output }, |data| Step::Send { to, data });
         return runner.round([step]).await;
     }
-    let (mut peers, mut bytes, is_exchange) = (0, 0, matches!(work.task, Duty::Alltoallv | Duty::Swap));
+    let is_paced = matches!(work.task, Duty::Alltoallv | Duty::Swap) && !work.team.spans_racks;
+    let (mut peers, mut bytes) = (0, 0);
     let mut own = work.incoming(place).zip(work.outgoing(place));
     for distance in 1..size {
         let (to, from) = ((place + distance) % size, (place + size - distance) % size);
@@ -31,7 +32,7 @@ pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Resu
         outgoing.into_iter().for_each(|data| runner.post(Step::Send { to, data }));
         incoming.into_iter().for_each(|data| runner.post(Step::Receive { from, data }));
         let lens = [outgoing, incoming].map(|data| data.map_or(0, |data| data.len));
-        (peers, bytes) = (peers + 1, bytes + if is_exchange { lens[0].min(lens[1]) } else { 0 });
+        (peers, bytes) = (peers + 1, bytes + if is_paced { lens[0].min(lens[1]) } else { 0 });
         // Members need not agree on where a window ends, since all take their peers in order of distance.
         if peers == WINDOW || distance + 1 == size || bytes >= WINDOW_SLOTS * work.call.terms.slot {
             own.take().into_iter().for_each(|(to, from)| runner.post(Step::Copy { to, from }));
