@@ -118,6 +118,8 @@ class Calls(unittest.TestCase):
         ):
             work.wait()
         assert_close(again, ramp(rank, 300, 200))
+        if rank == 0:
+            self.assertRaisesRegex(RuntimeError, "Rank 0 timed out", dist.group.WORLD.monitored_barrier, timedelta())
         dist.monitored_barrier()
 
     def test_a_future_completes_in_the_background_and_may_wait_for_another(self) -> None:

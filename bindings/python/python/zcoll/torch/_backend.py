@@ -294,6 +294,9 @@ class Backend(_Base):  # type: ignore[misc]
             self.send(nothing, 0, _BARRIER_TAG).wait()
             self.recv(nothing, 0, _BARRIER_TAG, limit + self._order.limit).wait()
             return
+        if not opts.timeout:
+            # Here zero is a limit, as in Gloo, and the first words are Gloo's.
+            raise failure(Error("Rank 0 timed out in monitoredBarrier at once; give a timeout above zero"))
         deadline, arrivals = time.monotonic() + limit, [self.recv(nothing, rank, _BARRIER_TAG) for rank in others]
         missing = [
             rank
