@@ -104,9 +104,8 @@ impl Sender {
     pub fn hand_over(&mut self, side: &Side, wire: &mut Wire) {
         let peer = side.receipt.peer;
         for path in 0..self.open.len() {
-            if let rest = self.open[path].clone()
-                && !rest.is_empty()
-            {
+            let rest = self.open[path].clone();
+            if !rest.is_empty() {
                 wire.link((peer, path)).take_over(peer, self.stretch(side, rest.clone()));
                 self.count(wire, path, rest.len());
             }

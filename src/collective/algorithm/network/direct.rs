@@ -4,6 +4,7 @@
 //! Cost: ⌈p / 16⌉ α + nβ, where n is all that the busiest member sends or receives.
 
 use super::*;
+use crate::engine::Kind;
 
 /// The peers that a member deals with at once.
 const WINDOW: usize = 16;
@@ -22,6 +23,9 @@ pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Resu
         let (to, from) = (work.root, work.root);
         let step = work.outgoing(to).map_or(Step::Receive { from, data: work.output }, |data| Step::Send { to, data });
         return runner.round([step]).await;
+    }
+    if work.team.spans_racks && work.task == Duty::Alltoallv && work.call.kind == Kind::Alltoall {
+        return in_step(runner, work).await;
     }
     let is_paced = matches!(work.task, Duty::Alltoallv | Duty::Swap) && !work.team.spans_racks;
     let (mut peers, mut bytes) = (0, 0);
@@ -42,4 +46,20 @@ pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Resu
     }
     own.into_iter().for_each(|(to, from)| runner.post(Step::Copy { to, from }));
     Ok(())
+}
+
+/// Equal blocks go as a stream with a piece for each peer in turn, so that no flow on an uplink falls behind the others.
+async fn in_step(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
+    let (call, place, size) = (work.call, work.place, work.size());
+    let pieces = stream::pieces(work, call.input_part(place).len, 1);
+    runner.post(Step::Copy { to: call.output_part(place), from: call.input_part(place) });
+    for (range, first) in pieces.iter().flat_map(|range| (1..size).step_by(WINDOW).map(move |it| (range.clone(), it))) {
+        for distance in first..size.min(first + WINDOW) {
+            let (to, from) = ((place + distance) % size, (place + size - distance) % size);
+            runner.post(Step::Pass { to, data: call.input_part(to).slice(range.clone()) });
+            runner.post(Step::Receive { from, data: call.output_part(from).slice(range.clone()) });
+        }
+        runner.flow().await?;
+    }
+    runner.finish().await
 }
