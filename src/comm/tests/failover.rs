@@ -51,13 +51,19 @@ fn calls_do_not_notice_connections_that_break_at_any_moment() {
     {
         hasty(setup).run(3, |comm| {
             let (engine, (running, stopped)) = (comm.group.engine.clone(), channel::<()>());
-            let mut rng = fastrand::Rng::with_seed(comm.rank() as u64);
+            let (mut rng, (stepped, steps_taken)) = (fastrand::Rng::with_seed(comm.rank() as u64), channel::<()>());
             let breaker = std::thread::spawn(move || {
-                while stopped.recv_timeout(Duration::from_micros(rng.u64(..40_000))) == Err(RecvTimeoutError::Timeout) {
+                let mut pause = 40_000;
+                while stopped.recv_timeout(Duration::from_micros(rng.u64(..pause))) == Err(RecvTimeoutError::Timeout) {
                     engine.break_connections();
+                    // On a slow machine, breaks could come faster than connections are made.
+                    pause = if steps_taken.try_iter().count() > 0 { 40_000 } else { pause + pause / 2 };
                 }
             });
-            steps(comm, |comm, count| comm.rank() < 2 || count < 12 || comm.counters().reconnections < 30);
+            steps(comm, |comm, count| {
+                stepped.send(()).unwrap();
+                comm.rank() < 2 || count < 12 || comm.counters().reconnections < 30
+            });
             drop(running);
             breaker.join().unwrap();
         });
