@@ -38,6 +38,8 @@ pub(super) struct Gauge {
     nominal: f64,
     /// The rate that it is given work by, which may be a guess.
     rate: f64,
+    /// Whether that is still what the port claims.
+    is_claimed: bool,
     /// The best that it has really shown since that was last taken, and before, as shares of the nominal rate.
     peaks: (Option<f64>, f64),
     /// The bytes that it held at the last look, and has been given since.
@@ -60,6 +62,7 @@ impl Gauge {
         Self {
             nominal,
             rate: nominal,
+            is_claimed: true,
             peaks: (None, 1.0),
             held,
             offered,
@@ -101,8 +104,9 @@ impl Gauge {
             (self.raised, self.rate) = (now, self.rate.max((self.rate * 1.1).min(self.nominal)));
         }
         if self.sample.0 >= SAMPLE.0 && self.sample.1 >= SAMPLE.1 {
-            self.rate +=
-                (self.sample.1 * WEIGHT.0).clamp(WEIGHT.1, WEIGHT.2) * (self.sample.0 / self.sample.1 - self.rate);
+            let is_first = std::mem::take(&mut self.is_claimed);
+            let weight = if is_first { 1.0 } else { (self.sample.1 * WEIGHT.0).clamp(WEIGHT.1, WEIGHT.2) };
+            self.rate += weight * (self.sample.0 / self.sample.1 - self.rate);
             let share = self.sample.0 / self.sample.1 / self.nominal;
             (self.peaks.0, self.sample) = (Some(self.peaks.0.map_or(share, |peak| peak.max(share))), (0.0, 0.0));
         }
@@ -116,6 +120,15 @@ pub(super) fn level(gauges: &mut [Gauge], path: usize) {
     let others = gauges.iter().enumerate().filter(|other| other.0 != path);
     if let Some(form) = others.map(|(_, gauge)| gauge.rate / gauge.nominal).reduce(f64::max) {
         (gauges[path].rate, gauges[path].peaks) = (form * gauges[path].nominal, (None, form));
+    }
+}
+
+/// Once one path has been measured, the others are taken to fall as far short of their claims, until they are too.
+pub(super) fn drop_claims(gauges: &mut [Gauge]) {
+    let forms = gauges.iter().filter(|it| !it.is_claimed).map(|it| it.rate / it.nominal);
+    if let Some(form) = forms.reduce(f64::max) {
+        let claimed = gauges.iter_mut().filter(|it| it.is_claimed);
+        claimed.for_each(|it| (it.rate, it.is_claimed) = (form * it.nominal, false));
     }
 }
 

@@ -102,6 +102,7 @@ impl Wire {
         let (links, now) = (&mut self.links[peer.links.clone()], (self.clock)());
         let in_use = peer.gauges.iter_mut().zip(links).filter(|(gauge, _)| !gauge.is_out);
         in_use.for_each(|(gauge, link)| gauge.look(link.backlog(rank), now));
+        steering::drop_claims(&mut peer.gauges);
         let pieces = steering::pieces(&peer.gauges, lead, left, longest, is_eager);
         if !self.steered.contains(&rank) {
             self.steered.push(rank);
