@@ -95,12 +95,12 @@ pub use crate::bootstrap::launched;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use crate::collective::simulator::forecast::{ClusterShape, Forecast, StageShown};
-#[doc(hidden)]
-pub use crate::comm::Repeated;
 pub use crate::comm::{
     Call, Comm, Job, NeighbourRanks, Neighbours, Request, Scope, Started, Status, Storage, Waitable, scope, wait_all,
     wait_any,
 };
+#[doc(hidden)]
+pub use crate::comm::{Claim, Letter, Mailbox, Outgoing, Repeated, Ticket, Wanted};
 pub use crate::convertor::local::{copy, reduce};
 pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;

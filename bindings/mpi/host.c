@@ -3,7 +3,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef OPEN_MPI
+#ifdef MPI_ABI_VERSION
+const int zcoll_host_has_standard_abi = 1;
+#else
+const int zcoll_host_has_standard_abi = 0;
+#endif
+
+#if defined(OPEN_MPI) && !defined(MPI_ABI_VERSION)
 // Its handles are addresses in a library that may be loaded later than this one, or never.
 void *zcoll_host_object(const char *name);
 #undef OMPI_PREDEFINED_GLOBAL
@@ -21,13 +27,15 @@ int PMPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __buil
 const int zcoll_host_handle_size = sizeof(MPI_Datatype);
 const int zcoll_host_status_size = sizeof(MPI_Status);
 const int zcoll_host_status_error = offsetof(MPI_Status, MPI_ERROR);
+const int zcoll_host_status_source = offsetof(MPI_Status, MPI_SOURCE);
+const int zcoll_host_status_tag = offsetof(MPI_Status, MPI_TAG);
 
 #define K(name) take(table, #name, (intptr_t)MPI_##name);
 
 void zcoll_host_constants(void (*take)(void *, const char *, intptr_t), void *table) {
     K(IN_PLACE) K(STATUS_IGNORE) K(ERR_OTHER) K(COMM_NULL) K(COMM_SELF) K(COMM_WORLD) K(DATATYPE_NULL)
     K(STATUSES_IGNORE) K(ERR_IN_STATUS) K(REQUEST_NULL) K(PROC_NULL) K(UNDEFINED) K(CART) K(GRAPH) K(DIST_GRAPH)
-    K(INFO_NULL)
+    K(INFO_NULL) K(ANY_SOURCE) K(ANY_TAG) K(TAG_UB) K(ERR_TRUNCATE) K(MESSAGE_NULL) K(ERRORS_RETURN) K(THREAD_MULTIPLE)
 
     K(OP_NULL) K(REPLACE) K(NO_OP) K(SUM) K(PROD) K(MIN) K(MAX) K(LAND) K(LOR) K(LXOR) K(BAND) K(BOR) K(BXOR)
     K(MINLOC) K(MAXLOC)

@@ -2,6 +2,7 @@
 
 mod call;
 mod embedding;
+mod mailbox;
 mod messages;
 mod neighbours;
 mod operation;
@@ -25,6 +26,7 @@ use std::time::Duration;
 pub use self::call::Call;
 use self::call::Work;
 pub use self::embedding::Job;
+pub use self::mailbox::{Claim, Letter, Mailbox, Outgoing, Ticket, Wanted};
 pub use self::messages::Status;
 pub use self::neighbours::{NeighbourRanks, Neighbours};
 use self::queue::Queue;

@@ -10,7 +10,7 @@ use super::{CommState, Engine, Summary};
 use crate::error::{Error, Result, warn};
 
 /// The low bits of a context tell a communicator's kinds of traffic apart.
-const KINDS_OF_TRAFFIC: u64 = 4;
+const KINDS_OF_TRAFFIC: u64 = 8;
 
 /// It lives as long as the communicator or any request on it.
 pub(crate) struct Group {
@@ -100,6 +100,11 @@ impl Group {
 
     pub fn window_context(&self) -> u64 {
         self.comm_state.context + 3
+    }
+
+    /// Of the messages that a matched probe has set aside.
+    pub fn claimed_context(&self) -> u64 {
+        self.comm_state.context + 4
     }
 
     pub fn as_owner(&self) -> Arc<dyn crate::transport::shm::Owner> {

@@ -217,7 +217,7 @@ impl Health {
     }
 
     /// For an error of the device or the process.
-    pub(super) fn fail_all(&self, error: &Error) {
+    pub fn fail_all(&self, error: &Error) {
         let all: Vec<_> = self.state.lock().open.values().cloned().collect();
         all.iter().for_each(|comm_state| drop(self.fail(comm_state, error.clone())));
     }

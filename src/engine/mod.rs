@@ -94,6 +94,19 @@ impl Engine {
         self.health.progress_waker.has_provider.store(true, std::sync::atomic::Ordering::Relaxed);
     }
 
+    /// Has the progress thread move the transfers on whenever the program leaves them alone for a while.
+    pub fn keep_watch(&self) {
+        if !self.health.progress_waker.keeps_watch.swap(true, std::sync::atomic::Ordering::SeqCst) {
+            self.health.wake_here();
+        }
+    }
+
+    /// Whether a blocking call may poll with the endpoint locked: a poll is a few loads, and nothing else needs a turn.
+    #[inline]
+    pub fn may_poll_locked(&self) -> bool {
+        !(self.services.are_any() || self.tasks.have_background() || self.crowded || self.registry.routes.network > 0)
+    }
+
     /// Whether this is a forked child's copy, which may only be leaked.
     #[inline]
     pub fn is_inherited(&self) -> bool {

@@ -37,6 +37,9 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// And otherwise this.
 const LONGEST_DEAF_SLEEP: Duration = Duration::from_millis(1);
 
+/// While it keeps watch, it takes over once the program has given the transfers no turn for this long.
+const WATCH: Duration = Duration::from_millis(4);
+
 /// Gives the transfers and the services a turn, unless another thread is. Returns whether anything happened.
 #[inline]
 pub(super) fn turn(endpoint: &Mutex<Endpoint>, services: &Services, health: &Health, is_callers: bool) -> bool {
@@ -130,6 +133,14 @@ impl Duties {
                 progress_waker
                     .rest(Activity::Napping, true, || (!self.has_calls()).then(|| std::thread::park_timeout(NAP)));
                 busy = Instant::now();
+            } else if progress_waker.keeps_watch.load(SeqCst) {
+                progress_waker
+                    .rest(Activity::Parked, true, || (!self.has_calls()).then(|| std::thread::park_timeout(WATCH)));
+                let is_left_alone =
+                    self.endpoint.try_lock().is_some_and(|mut it| !std::mem::take(&mut it.has_had_turn));
+                if is_left_alone && self.turn(false) {
+                    (serves_until, glance) = (Instant::now() + AWAKE, GLANCE);
+                }
             } else {
                 progress_waker.rest(Activity::Parked, true, || (!self.has_calls()).then(std::thread::park));
             }

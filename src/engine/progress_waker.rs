@@ -38,6 +38,8 @@ pub(super) struct ProgressWaker {
     class: Mutex<Option<(libc::pid_t, bool)>>,
     /// Whether any communicator has an offload provider, which wakes nobody.
     pub has_provider: AtomicBool,
+    /// Whether the program may wait in another library, with transfers under way that no task stands for.
+    pub keeps_watch: AtomicBool,
 }
 
 /// While it lives, the thread's id is good.
@@ -53,8 +55,8 @@ impl Drop for OnDuty<'_> {
 /// For any thread.
 impl ProgressWaker {
     pub fn new(rank: usize, waker: Arc<Waker>) -> Self {
-        let (thread, state, is_called, callers, class, has_provider) = Default::default();
-        Self { rank, waker, thread, state, is_called, callers, class, has_provider }
+        let (thread, state, is_called, callers, class, has_provider, keeps_watch) = Default::default();
+        Self { rank, waker, thread, state, is_called, callers, class, has_provider, keeps_watch }
     }
 
     /// Has it serve other ranks for a while.

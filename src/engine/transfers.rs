@@ -66,7 +66,7 @@ impl<'a> Transfers<'a> {
     }
 
     /// Most operations have one transfer, and there may be very many operations.
-    fn keep(&mut self, handle: Handle, peer: Option<usize>, is_receive: bool) {
+    pub fn keep(&mut self, handle: Handle, peer: Option<usize>, is_receive: bool) {
         if self.pending.capacity() == 0 {
             self.pending.reserve_exact(1);
         }
@@ -98,13 +98,10 @@ impl<'a> Transfers<'a> {
         self.keep(endpoint.receive(envelope, payload, fold), peer, true);
     }
 
-    /// How often a blocking call may poll within [`receive_soon`](Self::receive_soon). It holds the endpoint meanwhile,
-    /// so it does that only where a poll is a few loads, and nothing else of this rank's needs a turn.
+    /// How often a blocking call may poll within [`receive_soon`](Self::receive_soon).
     #[inline]
     pub fn polls_to_spare(&self) -> u32 {
-        let engine = &self.group.engine;
-        let is_busy = engine.services.are_any() || engine.tasks.have_background();
-        if is_busy || engine.crowded || engine.registry.routes.network > 0 { 0 } else { SPARE_POLLS }
+        if self.group.engine.may_poll_locked() { SPARE_POLLS } else { 0 }
     }
 
     /// Receives a short message with no transfer, if it comes within so many polls. Returns whether it has.

@@ -48,8 +48,8 @@ impl Table {
         peer.inflows.iter_mut().filter(is_its_own).for_each(|inflow| inflow.taker = taker);
         let mut left = first.header.len as usize - first.payload.len() - first.rest;
         // A message that is whole in its first packet names no transfer.
-        let has_pieces = left > 0;
-        for Early { path, at, bytes, len, .. } in peer.early.extract_if(.., |it| has_pieces && it.source == source) {
+        let pieces = (left > 0 && !peer.early.is_empty()).then(|| peer.early.remove(&source)).flatten();
+        for Early { path, at, bytes, len } in pieces.unwrap_or_default() {
             self.give(taker, at, &bytes, tally);
             left -= len;
             if bytes.len() < len {
@@ -83,8 +83,9 @@ impl Table {
                 let path = link - peer.links.start;
                 match peer.inflows[path] {
                     Inflow { taker: Taker::Unexpected, .. } => self.matcher.extend(rank, payload),
-                    Inflow { taker: Taker::Early, .. } => {
-                        let early = peer.early.iter_mut().rfind(|early| early.path == path);
+                    Inflow { taker: Taker::Early(source), .. } => {
+                        let early =
+                            peer.early.get_mut(&source).and_then(|all| all.iter_mut().rfind(|it| it.path == path));
                         append(&mut early.expect("it stays until it has a taker").bytes, payload)
                     }
                     Inflow { taker, at, .. } => self.give(taker, at, payload, tally),
@@ -161,8 +162,8 @@ impl Table {
                 None => {
                     let mut bytes = Vec::with_capacity(len);
                     append(&mut bytes, payload);
-                    peer.early.push(Early { source: header.source, path, at, bytes, len });
-                    Taker::Early
+                    peer.early.entry(header.source).or_default().push(Early { path, at, bytes, len });
+                    Taker::Early(header.source)
                 }
             },
             _ => {

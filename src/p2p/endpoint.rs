@@ -9,10 +9,10 @@ use super::failover::{Supervisor, Timing, Watchdog};
 use super::matching::Unexpected;
 use super::packet::*;
 use super::peer::Taker;
-use super::table::{Handle, Table};
+use super::table::{Handle, Table, find};
 use super::transfer::Phase;
 use super::wire::Wire;
-use super::{Envelope, Fold, Keys, Mail, Payload, Receipt, Remote, Tag, index};
+use super::{Envelope, Fold, Keys, Mail, Manner, Payload, Receipt, Remote, Tag, index};
 use crate::datatype::Region;
 use crate::datatype::signature::compatible;
 use crate::error::{Error, Result};
@@ -50,13 +50,27 @@ impl Endpoint {
     /// Starts a send. There is no handle if it finished on the spot.
     #[inline(always)]
     pub fn send(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: Keys) -> Option<Handle> {
+        self.send_as(Manner::Plain, peer, envelope, region, keys)
+    }
+
+    #[inline(always)]
+    pub fn send_as(
+        &mut self,
+        manner: Manner,
+        peer: usize,
+        envelope: Envelope,
+        region: &Region,
+        keys: Keys,
+    ) -> Option<Handle> {
         let header = envelope.header(EAGER, region.len());
-        let sent = if self.table.turns.is_clear(peer) { self.wire.send_short(peer, header, region) } else { None };
+        let sent =
+            if self.table.turns.is_clear(peer) { self.wire.send_short(peer, header, region, manner) } else { None };
         // After an error a transfer is made, which tries again and so gets the error itself.
         match sent.and_then(Result::ok) {
             Some(Sent::Gone) => None,
             sent => {
-                Some(self.start_send(envelope, Payload { region: region.clone(), keys }, sent == Some(Sent::WithLink)))
+                let payload = Payload { region: region.clone(), keys };
+                Some(self.start_send(manner, envelope, payload, sent == Some(Sent::WithLink)))
             }
         }
     }
@@ -69,15 +83,12 @@ impl Endpoint {
             state.starved = None;
             return self.send(peer, envelope, region, keys);
         }
-        let handle = self.table.insert(envelope, true, Payload { region: region.clone(), keys }, None);
-        self.table.transfers[index(handle.0)].is_piece = true;
-        self.table.activate(handle.0, &mut self.wire);
-        Some(handle)
+        Some(self.start_send(Manner::Piece, envelope, Payload { region: region.clone(), keys }, false))
     }
 
-    fn start_send(&mut self, envelope: Envelope, payload: Payload, is_with_link: bool) -> Handle {
+    fn start_send(&mut self, manner: Manner, envelope: Envelope, payload: Payload, is_with_link: bool) -> Handle {
         let Self { wire, table, .. } = self;
-        let handle = table.insert(envelope, true, payload, None);
+        let handle = table.insert(manner, envelope, true, payload, None);
         if is_with_link {
             table.transfers[index(handle.0)].phase = Phase::Draining;
         }
@@ -87,8 +98,13 @@ impl Endpoint {
 
     #[inline]
     pub fn receive(&mut self, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
+        self.receive_as(Manner::Plain, envelope, payload, fold)
+    }
+
+    #[inline]
+    pub fn receive_as(&mut self, manner: Manner, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
         let Self { wire, table, .. } = self;
-        let handle = table.insert(envelope, false, payload, fold);
+        let handle = table.insert(manner, envelope, false, payload, fold);
         if let Some(Unexpected { peer, header, payload, rest }) = table.matcher.post(&envelope, index(handle.0)) {
             let start = Start { peer, header: &header, payload: &payload, rest };
             table.begin(index(handle.0), start, &mut wire.peers, &wire.tally);
@@ -128,12 +144,22 @@ impl Endpoint {
         Some((Receipt { peer: *peer, tag: header.tag, len: header.len as usize }, header.signature))
     }
 
+    /// Gives that message another context and tag, so that only a receive with those takes it.
+    pub fn readdress(&mut self, wanted: &Envelope, context: u64, tag: u64) {
+        self.table.matcher.readdress(wanted, context, tag);
+    }
+
+    /// Sets the tag in the receipt of a receive that has been matched.
+    pub fn restore_tag(&mut self, handle: Handle, tag: u64) {
+        self.table.transfers[index(handle.0)].side.receipt.tag = tag;
+    }
+
     /// Starts to write or read a peer's memory by its first path, with no part for the peer to play. If that path is
     /// lost, the receipt has no bytes, though some may have been moved.
     pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Handle {
         let Self { wire, table, .. } = self;
         let envelope = Envelope { peer: Some(peer), context: 0, tag: Tag::Any, signature: 0 };
-        let (handle, mut mover) = (table.insert(envelope, writes, payload, None), table.spares.mover(1));
+        let (handle, mut mover) = (table.insert(Manner::Plain, envelope, writes, payload, None), table.spares.mover(1));
         mover.exposed = Some(remote);
         table.transfers[index(handle.0)].phase = Phase::Moving(mover);
         table.activate(handle.0, wire);
@@ -194,6 +220,14 @@ impl Endpoint {
     /// Takes back a receive that has not been matched, and returns whether it could.
     pub fn withdraw(&mut self, handle: Handle) -> bool {
         self.table.withdraw(handle.0).then(|| self.table.remove(handle)).is_some()
+    }
+
+    /// Ends a receive with [`Receipt::CANCELLED`], if it is still there and has not been matched.
+    pub fn cancel(&mut self, handle: Handle) {
+        if find(&mut self.table.transfers, handle.0).is_some() && self.table.withdraw(handle.0) {
+            let transfer = &mut self.table.transfers[index(handle.0)];
+            (transfer.phase, transfer.side.receipt) = (Phase::Done, Receipt::CANCELLED);
+        }
     }
 
     /// Makes a transfer wind down. It is finished once neither this device nor the peer's can touch its memory.

@@ -88,12 +88,8 @@ impl Matcher {
     /// The earliest message for a receive. If there is none, the receive is queued.
     pub fn post(&mut self, wanted: &Envelope, transfer: usize) -> Option<Unexpected> {
         let pattern = Pattern::of(wanted);
-        if let Some(found) = self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.header)) {
-            return take_out(&mut self.unexpected, found);
-        } else if !self.takers.is_empty()
-            && let Some(&(_, serial)) = self.takers.range(pattern.entries()).next()
-        {
-            return self.remove_later(serial);
+        if let found @ Some(_) = self.take(pattern) {
+            return found;
         }
         if self.posted.len() < FEW && self.more_posted.is_empty() {
             self.posted.push_back((pattern, transfer));
@@ -103,6 +99,22 @@ impl Matcher {
             self.serial_of.insert(transfer, self.serial);
         }
         None
+    }
+
+    #[inline(always)]
+    fn take(&mut self, pattern: Pattern) -> Option<Unexpected> {
+        match self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.header)) {
+            Some(found) => take_out(&mut self.unexpected, found),
+            None if self.takers.is_empty() => None,
+            None => self.remove_later(self.takers.range(pattern.entries()).next()?.1),
+        }
+    }
+
+    /// Gives the earliest message for a receive another context and tag.
+    pub fn readdress(&mut self, wanted: &Envelope, target: u64, tag: u64) {
+        if let Some(early) = self.take(Pattern::of(wanted)) {
+            self.keep(Unexpected { header: Header { target, tag, ..early.header }, ..early });
+        }
     }
 
     /// Gives `take` the earliest message for a receive, if that is among the first few, and drops it if it is taken.
@@ -142,15 +154,19 @@ impl Matcher {
         let mut kept = (payload.len() + rest > 0).then(|| self.spare.pop()).flatten().unwrap_or_default();
         kept.reserve_exact(payload.len() + rest);
         append(&mut kept, payload);
-        let early = Unexpected { peer, header: *header, payload: kept, rest };
+        self.keep(Unexpected { peer, header: *header, payload: kept, rest });
+        None
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, early: Unexpected) {
         if self.unexpected.len() < FEW && self.more_unexpected.is_empty() {
             self.unexpected.push_back(early);
         } else {
             self.serial += 1;
+            self.takers.extend(Pattern::taking(early.peer, &early.header).map(|pattern| (pattern, self.serial)));
             self.more_unexpected.insert(self.serial, early);
-            self.takers.extend(Pattern::taking(peer, header).map(|pattern| (pattern, self.serial)));
         }
-        None
     }
 
     #[cold]

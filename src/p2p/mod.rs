@@ -1,13 +1,14 @@
 //! Messages between two ranks, over all the paths between them.
 //!
 //! A short message goes at once, if the receiver has room for it. Any other is announced, and moves when it has been
-//! matched: as a stream of packets, or by reads and writes where the links have them. Whatever starts a message goes
-//! on the **lead** path, which keeps messages in order. The pieces of a long one go on any. When a path breaks,
-//! [`failover`] carries on over the others.
+//! matched: as a stream of packets, by reads and writes where the links have them, or within a node as a loan.
+//! Whatever starts a message goes on the **lead** path, which keeps messages in order. The pieces of a long one go on
+//! any. When a path breaks, [`failover`] carries on over the others.
 //!
 //! Nothing here waits, runs a user's code, or knows a link by more than its traits. Ranks are those of the job.
 
 mod arrivals;
+mod borrower;
 mod endpoint;
 mod failover;
 mod keys;
@@ -64,6 +65,22 @@ pub(crate) enum Tag {
     Next(u64),
 }
 
+/// Which rules a transfer keeps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Manner {
+    Plain,
+    /// It is one of many pieces, none of which is worth a round trip.
+    Piece,
+    /// MPI's. A send of up to [`BUFFERED`] bytes never waits for its receive, and a longer one may be lent. A receive
+    /// takes a message of any length, and drops what it has no room for.
+    Standard,
+    /// Like a standard send, but it ends only once it has been matched.
+    Synchronous,
+}
+
+/// No MPI library sends a longer message unasked by default, so no program counts on more.
+const BUFFERED: usize = 64 << 10;
+
 /// Memory to send or to receive into.
 #[derive(Clone)]
 pub(crate) struct Payload {
@@ -92,4 +109,9 @@ pub(crate) struct Receipt {
     pub peer: usize,
     pub tag: u64,
     pub len: usize,
+}
+
+impl Receipt {
+    /// That of a receive which was cancelled.
+    pub const CANCELLED: Self = Self { peer: usize::MAX, tag: 0, len: 0 };
 }

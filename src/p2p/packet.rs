@@ -3,7 +3,8 @@
 /// A message that goes unasked: `target` is its context, with its `tag`, `len` and `signature`. If the payload is not
 /// all of it, `source` is the sender's transfer, and the rest comes in `PIECE`s.
 pub(super) const EAGER: u32 = 1;
-/// Announces a stream as `EAGER` describes a message. `source` is the sender's transfer.
+/// Announces a stream as `EAGER` describes a message. `source` is the sender's transfer. The payload is empty, or a
+/// loan of the stream, which the receiver may read and answer with `DONE`.
 pub(super) const REQUEST: u32 = 2;
 /// Asks transfer `target` for its stream, for `source`.
 pub(super) const CLEAR: u32 = 3;

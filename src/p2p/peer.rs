@@ -1,5 +1,6 @@
 //! What a rank knows of one other: its paths, its credits, and the bytes under way from it. None of this does I/O.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::transport::{Abilities, Header, Peers, Routes};
 
 /// The bytes of eager messages that one rank may have unreceived at another. Past that it announces
-/// them, and they wait in its own memory. It has room for the longest, with a few short ones ahead.
+/// them, and they wait in its own memory. It has room for the longest, with a few short ones ahead. Only
+/// [standard](super::Manner::Standard) sends go beyond it.
 const WINDOW: usize = 260 << 10;
 /// What a message costs beyond its payload, so that empty ones are bounded too.
 const OVERHEAD: usize = 128;
@@ -32,8 +34,8 @@ pub(super) enum Taker {
     Nobody,
     /// To the message that it starts, which waits for its receive.
     Unexpected,
-    /// To the latest of the early pieces of its path.
-    Early,
+    /// To the latest of the early pieces of this transfer of the sender's on its path.
+    Early(u64),
     /// To a transfer, if that is still there.
     Transfer(u64),
 }
@@ -49,8 +51,6 @@ pub(super) struct Inflow {
 
 /// A piece of an eager message that has not been matched, and may not even have come.
 pub(super) struct Early {
-    /// The sender's transfer.
-    pub source: u64,
     pub path: usize,
     pub at: usize,
     pub bytes: Vec<u8>,
@@ -87,7 +87,8 @@ pub(super) struct Peer {
     pub starved: Option<Duration>,
     /// The packets that have come whole, and the marked writes.
     pub packets_in: u64,
-    pub early: Vec<Early>,
+    /// By the sender's transfer.
+    pub early: HashMap<u64, Vec<Early>>,
     pub expected: Vec<Expected>,
 }
 
@@ -111,7 +112,7 @@ impl Peer {
     /// The credits for the next packet to return.
     #[inline]
     pub fn credits(&self) -> u32 {
-        self.owed as u32
+        self.owed.min(u32::MAX as usize) as u32
     }
 
     /// Whether so many credits are owed that they are worth a packet of their own.
@@ -123,7 +124,7 @@ impl Peer {
     /// Notes a packet that has gone, and has returned what was owed.
     #[inline]
     pub fn note_sent(&mut self, header: &Header) {
-        (self.owed, self.spent) = (0, self.spent + cost(header));
+        (self.owed, self.spent) = (self.owed - header.credits as usize, self.spent + cost(header));
     }
 
     /// Notes the start of a packet.

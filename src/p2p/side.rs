@@ -27,6 +27,11 @@ impl Side {
         Header { kind, target: self.remote, source: self.own, ..Header::default() }
     }
 
+    /// Whether the message is longer than its receive.
+    pub fn is_cut(&self) -> bool {
+        self.receipt.len > self.payload.region.len()
+    }
+
     pub fn unit(&self) -> usize {
         self.fold.as_ref().map_or(1, |fold| fold.reducer.unit)
     }
@@ -35,9 +40,10 @@ impl Side {
     #[inline]
     pub fn store(&self, at: usize, incoming: Place, len: usize, tally: &Tally) -> Result<()> {
         tally.staged_bytes.add(len);
-        let to = (&self.payload.region, at);
+        let (to, room) = ((&self.payload.region, at), self.payload.region.len());
         match &self.fold {
-            None => copy(to, incoming, len),
+            None if at >= room => {}
+            None => copy(to, incoming, len.min(room - at)),
             Some(fold) if fold.incoming_first => combine(&fold.reducer, to, incoming, (&fold.own, at), len)?,
             Some(fold) => combine(&fold.reducer, to, (&fold.own, at), incoming, len)?,
         }

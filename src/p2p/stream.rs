@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::packet::{DATA, EAGER, PIECE, REQUEST};
 use super::side::Side;
 use super::wire::Wire;
+use super::{BUFFERED, Manner};
 use crate::convertor::Elements;
 use crate::counters::Tally;
 use crate::error::Result;
@@ -18,7 +19,7 @@ const COPIED_BACK: usize = 128 << 10;
 
 /// Whether a link that can is to work on the runs themselves.
 fn is_direct(side: &Side, policy: &Policy) -> bool {
-    side.fold.is_none() && policy.reach(side.payload.region.layout()) > Reach::Staged
+    side.fold.is_none() && !side.is_cut() && policy.reach(side.payload.region.layout()) > Reach::Staged
 }
 
 #[derive(Default)]
@@ -32,15 +33,21 @@ pub(super) struct Sender {
     is_direct: bool,
     /// Whether the links have been asked for its memory.
     has_asked: bool,
+    is_lent: bool,
     /// Whether the stream may go: it is eager, or the receiver has asked for it.
     pub is_cleared: bool,
 }
 
 impl Sender {
     /// Starts the first packet, and returns whether there was room. `header` describes the message.
-    pub fn start(&mut self, side: &Side, wire: &mut Wire, header: Header) -> Result<bool> {
+    pub fn start(&mut self, side: &Side, wire: &mut Wire, header: Header, manner: Manner) -> Result<bool> {
         let (peer, len, link) = (side.receipt.peer, side.receipt.len, wire.abilities(side.receipt.peer));
-        let is_eager = len <= wire.policy.eager_limit.min(link.longest) && wire.peers.of(peer).affords(len);
+        let is_eager = match manner {
+            _ if len > wire.policy.eager_limit => false,
+            Manner::Synchronous => false,
+            Manner::Standard if len <= BUFFERED => true,
+            _ => len <= link.longest && wire.peers.of(peer).affords(len),
+        };
         let is_direct = link.takes_runs && is_direct(side, &wire.policy);
         let mut open = std::mem::take(&mut self.open);
         match wire.paths(peer) {
@@ -49,6 +56,14 @@ impl Sender {
         }
         *self = Self { open, is_eager, is_direct, is_cleared: is_eager, ..Self::default() };
         let (_, lead) = wire.lead(peer);
+        let may_lend = len > BUFFERED && !is_eager && matches!(manner, Manner::Standard | Manner::Synchronous);
+        if let Some(loan) =
+            wire.link((peer, lead)).loans().filter(|_| may_lend).and_then(|it| it.lend(&side.payload.region))
+        {
+            let (header, loan) = (Header { source: side.own, ..header }, bytemuck::bytes_of(&loan));
+            self.is_lent = true;
+            return wire.send((peer, lead), header, loan.len(), &mut |room| room.copy_from_slice(loan));
+        }
         let (kind, first) =
             if is_eager { (EAGER, wire.pieces(peer, len, link.longest, true)[lead]) } else { (REQUEST, 0) };
         self.start_on(side, wire, lead, Header { kind, source: side.own, ..header }, first)
@@ -72,6 +87,11 @@ impl Sender {
         if self.is_direct { &wire.tally.zero_copy_bytes } else { &wire.tally.staged_bytes }.add(taken);
         self.open[path].start += taken;
         self.taken += taken;
+    }
+
+    /// The receiver has read the loan.
+    pub fn note_read(&mut self, side: &Side) {
+        (self.is_cleared, self.is_lent, self.dealt, self.taken) = (true, false, side.receipt.len, side.receipt.len);
     }
 
     pub fn is_finished(&self, side: &Side) -> bool {
@@ -100,9 +120,10 @@ impl Sender {
         Ok((self.dealt, self.taken) != start)
     }
 
-    /// Leaves the links all that they need to end the packets under way, so that others can follow those.
+    /// Leaves the links all that they need to end the packets under way, so that others can follow those. Recalls a loan.
     pub fn hand_over(&mut self, side: &Side, wire: &mut Wire) {
         let peer = side.receipt.peer;
+        wire.link((peer, 0)).loans().filter(|_| self.is_lent).into_iter().for_each(|loans| loans.recall());
         for path in 0..self.open.len() {
             let rest = self.open[path].clone();
             if !rest.is_empty() {

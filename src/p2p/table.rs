@@ -9,7 +9,7 @@ use super::matching::Matcher;
 use super::transfer::{Phase, Spares, Transfer};
 use super::turns::Turns;
 use super::wire::Path;
-use super::{Envelope, Fold, Mail, Payload, index};
+use super::{Envelope, Fold, Mail, Manner, Payload, index};
 use crate::error::Error;
 use crate::transport::Header;
 
@@ -42,7 +42,14 @@ pub(super) struct Table {
 
 impl Table {
     #[inline]
-    pub fn insert(&mut self, envelope: Envelope, sending: bool, payload: Payload, fold: Option<Fold>) -> Handle {
+    pub fn insert(
+        &mut self,
+        manner: Manner,
+        envelope: Envelope,
+        sending: bool,
+        payload: Payload,
+        fold: Option<Fold>,
+    ) -> Handle {
         self.serial = self.serial.wrapping_add(1);
         let fold = fold.map(|fold| match self.spare_folds.pop() {
             Some(mut spare) => {
@@ -53,7 +60,7 @@ impl Table {
         });
         let entry = self.transfers.vacant_entry();
         let handle = u64::from(self.serial) << 32 | entry.key() as u64;
-        entry.insert(Transfer::new(envelope, sending, payload, fold, handle));
+        entry.insert(Transfer::new(manner, envelope, sending, payload, fold, handle));
         Handle(handle)
     }
 

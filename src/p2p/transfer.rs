@@ -1,12 +1,13 @@
 //! One side of one message, from its announcement to its last byte.
 
+use super::borrower::Borrower;
 use super::mover::Mover;
 use super::offerer::{self, Offerer};
 use super::packet::*;
 use super::side::Side;
 use super::stream::{Receiver, Sender};
 use super::wire::{Path, Wire};
-use super::{Envelope, Fold, Payload, Receipt, Tag};
+use super::{Envelope, Fold, Keys, Manner, Payload, Receipt, Tag};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::datatype::signature::{Signature, begins, compatible};
@@ -27,6 +28,7 @@ pub(super) enum Phase {
     },
     Sending(Box<Sender>),
     Receiving(Receiver),
+    Borrowing(Borrower),
     Offering(Box<Offerer>),
     Moving(Box<Mover>),
     /// Everything is with the link, which still needs polling to send it.
@@ -79,8 +81,7 @@ pub(super) struct Transfer {
     pub phase: Phase,
     /// Whether it is among those that take turns.
     pub is_waiting: bool,
-    /// Whether it is one of many pieces, none of which is worth a round trip.
-    pub is_piece: bool,
+    pub manner: Manner,
 }
 
 impl Envelope {
@@ -110,7 +111,14 @@ impl Envelope {
 
 impl Transfer {
     #[inline]
-    pub fn new(envelope: Envelope, sending: bool, payload: Payload, fold: Option<Box<Fold>>, own: u64) -> Self {
+    pub fn new(
+        manner: Manner,
+        envelope: Envelope,
+        sending: bool,
+        payload: Payload,
+        fold: Option<Box<Fold>>,
+        own: u64,
+    ) -> Self {
         let receipt = Receipt { peer: envelope.peer.unwrap_or(usize::MAX), tag: 0, len: payload.region.len() };
         let side = Side { sending, payload, fold, receipt, own, remote: 0, error: None };
         Self {
@@ -118,7 +126,7 @@ impl Transfer {
             side,
             phase: if sending { Phase::Announcing } else { Phase::Posted },
             is_waiting: false,
-            is_piece: false,
+            manner,
         }
     }
 
@@ -128,15 +136,22 @@ impl Transfer {
         let side = &mut self.side;
         (side.receipt, side.remote) = (Receipt { peer, tag: header.tag, len: header.len as usize }, header.source);
         self.phase = Phase::Done;
-        if let Err(error) = self.envelope.admit(peer, header, side.payload.region.len()) {
+        if side.is_cut() {
+            side.payload.keys = Keys::None;
+        }
+        if self.manner != Manner::Standard
+            && let Err(error) = self.envelope.admit(peer, header, side.payload.region.len())
+        {
             side.error = Some(error.into());
         } else if header.kind == EAGER && payload.len() == side.receipt.len {
             side.error =
                 Region::lend(payload, |bytes| side.store(0, (bytes, 0), payload.len(), tally)).err().map(Box::new);
         } else if header.kind == ANNOUNCE {
             self.phase = Phase::Matched { piece: bytemuck::pod_read_unaligned(payload) };
+        } else if header.kind == REQUEST {
+            self.phase = Borrower::new(side, payload).map_or(Phase::Receiving(Receiver::new(true)), Phase::Borrowing);
         } else {
-            self.phase = Phase::Receiving(Receiver::new(header.kind == REQUEST));
+            self.phase = Phase::Receiving(Receiver::new(false));
             self.take(0, payload, tally);
         }
     }
@@ -185,6 +200,7 @@ impl Transfer {
         }
         match (&mut self.phase, header.kind) {
             (Phase::Sending(sender), CLEAR) => (sender.is_cleared, side.remote) = (true, header.source),
+            (Phase::Sending(sender), DONE) => sender.note_read(side),
             (Phase::Moving(mover), OFFER) => mover.take_offer(path, header, payload),
             (Phase::Offering(offerer), DONE) => offerer.dealt_with(path, header.len as usize),
             (Phase::Offering(offerer), REFUSE) => offerer.release(path),
@@ -241,11 +257,13 @@ impl Transfer {
     fn step(&mut self, wire: &mut Wire, spares: &mut Spares) -> Result<Step> {
         let side = &self.side;
         let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
-        let is_spread = self.is_piece && wire.steers(peer) && !wire.abilities(peer).moves_memory;
+        let is_piece = self.manner == Manner::Piece;
+        let is_spread = is_piece && wire.steers(peer) && !wire.abilities(peer).moves_memory;
         let next = match &mut self.phase {
-            Phase::Announcing if self.is_piece && wire.expects_credits(peer, len) => None,
+            Phase::Announcing if is_piece && wire.expects_credits(peer, len) => None,
             Phase::Announcing => {
-                match (!is_spread).then(|| wire.send_short(peer, self.envelope.header(EAGER, len), region)).flatten() {
+                let header = self.envelope.header(EAGER, len);
+                match (!is_spread).then(|| wire.send_short(peer, header, region, self.manner)).flatten() {
                     Some(sent) => (sent? != Sent::Not).then_some(Phase::Draining),
                     None if wire.abilities(peer).moves_memory && len > 0 => {
                         let piece = offerer::piece(side, wire);
@@ -256,7 +274,7 @@ impl Transfer {
                     }
                     None => {
                         let mut sender = spares.senders.pop().unwrap_or_default();
-                        if sender.start(side, wire, self.envelope.header(REQUEST, len))? {
+                        if sender.start(side, wire, self.envelope.header(REQUEST, len), self.manner)? {
                             Some(Phase::Sending(sender))
                         } else {
                             spares.senders.push(sender);
@@ -289,6 +307,13 @@ impl Transfer {
             Phase::Receiving(receiver) => {
                 receiver.is_finished(side).then_some(if len > 0 { Phase::Done } else { Phase::Draining })
             }
+            Phase::Borrowing(borrower) if borrower.is_finished(side) => {
+                wire.send_empty((peer, 0), side.header(DONE))?.then_some(Phase::Done)
+            }
+            Phase::Borrowing(borrower) => match borrower.advance(side, wire) {
+                true => return Ok(if borrower.is_finished(side) { Step::Again } else { Step::Yield }),
+                false => Some(Phase::Receiving(Receiver::new(true))),
+            },
             Phase::Offering(offerer) if offerer.is_finished(side) => Some(Phase::Done),
             Phase::Offering(offerer) => return offerer.advance(side, wire).map(Step::again_if),
             Phase::Moving(mover) if mover.is_finished(side) => {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::packet::CREDIT;
 use super::peer::Directory;
 use super::steering::{self, Gauge};
+use super::{BUFFERED, Manner};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::error::Result;
@@ -138,9 +139,16 @@ impl Wire {
 
     /// Sends a short message whole and unasked. It is `None` if the message is not one that may go so.
     #[inline(always)]
-    pub(super) fn send_short(&mut self, rank: usize, mut header: Header, region: &Region) -> Option<Result<Sent>> {
+    pub(super) fn send_short(
+        &mut self,
+        rank: usize,
+        mut header: Header,
+        region: &Region,
+        manner: Manner,
+    ) -> Option<Result<Sent>> {
         let (len, peer) = (region.len(), self.peers.of(rank));
-        if len >= peer.short || !peer.affords(len) {
+        let may_go = peer.affords(len) || (manner == Manner::Standard && len <= BUFFERED);
+        if len >= peer.short || !may_go || manner == Manner::Synchronous {
             return None;
         }
         header.credits = peer.credits();

@@ -23,6 +23,7 @@ pub(crate) use self::failover::{Attempt, Condition, Failover, Kept, Missing, PRE
 use self::pool::{Pool, Slot};
 pub(crate) use self::rails::{MOST_PATHS, Rails, Routes};
 pub(crate) use self::remote::{Chain, Hold, LONGEST_SLOT, RemoteMemory, Room, WorkRequest};
+pub(crate) use self::shm::{Loan, Loans};
 pub(crate) use self::staging::{Staged, Staging};
 use crate::datatype::Region;
 use crate::error::Result;
@@ -175,6 +176,11 @@ pub(crate) trait Link: Send {
     }
 
     fn remote(&mut self) -> Option<&mut dyn RemoteMemory> {
+        None
+    }
+
+    /// A link has these if its peers may be able to read this process's memory.
+    fn loans(&mut self) -> Option<&mut Loans> {
         None
     }
 

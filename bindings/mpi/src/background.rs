@@ -14,7 +14,8 @@ use crate::mode::{Mode, SETUP};
 use crate::operand::rooms;
 use crate::ops::Reduction;
 use crate::plan::Plan;
-use crate::requests::{self, Entry, Phase, Request};
+use crate::requests::{self, Collective, Entry, Phase, Request, Work};
+use crate::slots::Slot;
 use crate::stats::{Outcome, Reason, Row};
 use crate::{Inside, repack};
 
@@ -37,15 +38,25 @@ unsafe fn entry(
     plan: Plan,
     (comm, transport): (&Arc<Handle>, &'static str),
     (request, copies): (Request, Option<Box<Copies>>),
-    own_comm: Option<Box<Comm>>,
-) -> Result<Box<Entry>> {
+    own_comm: Option<Comm>,
+) -> Result<Entry> {
     let (form, phase) =
         if own_comm.is_some() { (Form::Persistent, Phase::Inactive) } else { (Form::Started, Phase::Running) };
     let (row, comm) = (Row::Call(plan.kind, form, Outcome::Handled(transport)), Arc::downgrade(comm));
-    let mut entry = Box::new(Entry { request, copies, own_comm, comm, row, bytes: plan.len(), phase });
+    let mut call = Box::new(Collective { request, copies, own_comm, comm });
     // SAFETY: the handles are still valid.
-    entry.copies.iter_mut().try_for_each(|copies| unsafe { copies.hold_types(host) })?;
-    Ok(entry)
+    call.copies.iter_mut().try_for_each(|copies| unsafe { copies.hold_types(host) })?;
+    Ok(Entry { work: Work::Collective(call), row, bytes: plan.len(), phase })
+}
+
+/// Puts an entry in an empty slot, stores the handle at `out`, and returns the call's code.
+unsafe fn give(slot: &Slot, entry: Entry, out: Pointer) -> c_int {
+    // SAFETY: the slot is the caller's, who vouches for the room.
+    unsafe {
+        *slot.entry() = Some(entry);
+        set_handle_at(out, 0, slot.handle());
+    }
+    0
 }
 
 /// The host's file layer may start a call from within any of its waits. So that all ranks decide alike, this one is
@@ -80,8 +91,7 @@ pub unsafe fn start(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c
                     if let Some(Err(error)) = outcome {
                         entry.phase = Phase::Done(Some(error.into()));
                     }
-                    set_handle_at(out, 0, requests::insert(host, None, entry)?);
-                    Ok(0)
+                    Ok(give(Slot::take(host)?, entry, out))
                 });
                 Ok((*transport, code))
             },
@@ -102,7 +112,7 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
             let plan = admit_to_background(Plan::new(host, call, place, rooms)?, out)?;
             let prepared = state.comm.dup().and_then(|comm| {
                 let made = plan.make(host, &mut state.parts, |call| comm.prepare([], |[]| Ok(call)))?;
-                entry(host, plan, (handle, transport), made, Some(comm.into()))
+                entry(host, plan, (handle, transport), made, Some(comm))
             });
             let for_a_handle = || {
                 let code = repack::run(host, call, (Form::Persistent, out), on_host);
@@ -110,10 +120,10 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
                 code
             };
             let made = prepared.and_then(|entry| match for_a_handle() {
-                0 if zcoll_host_is_open_mpi != 0 => requests::insert(host, Some(handle_at(out, 0)), entry).map(|_| 0),
+                0 if zcoll_host_is_open_mpi != 0 => Ok(give(Slot::enter(handle_at(out, 0), true), entry, out)),
                 0 => {
                     (host.mpi.Request_free)(out);
-                    requests::insert(host, None, entry).map(|handle| set_handle_at(out, 0, handle)).map(|()| 0)
+                    Ok(give(Slot::take(host)?, entry, out))
                 }
                 code => Ok(code),
             });

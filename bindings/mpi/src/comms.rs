@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use zcoll::{Comm, Job, Op};
 
 use crate::host::{Handle, Host, Pointer, ask, clean, make, with_handle};
+use crate::messages::channels;
 use crate::mode::SETUP;
 use crate::neighbourhood::Neighbourhood;
 use crate::parts::RecentParts;
@@ -160,6 +161,7 @@ extern "C" fn copy(_: Handle, _: c_int, _: Pointer, _: Pointer, value: Pointer, 
 
 /// `MPI_Finalize` starts with the attributes of `MPI_COMM_SELF`. Ours was set first, and so goes after the program's.
 unsafe extern "C" fn delete(comm: Handle, _: c_int, _: Pointer, _: Pointer) -> c_int {
+    channels::close(comm);
     let removed = TABLE.lock().remove(&clean(comm));
     if let Some(address) = removed {
         FREED.fetch_add(1, Relaxed);
@@ -175,6 +177,7 @@ unsafe extern "C" fn delete(comm: Handle, _: c_int, _: Pointer, _: Pointer) -> c
 unsafe fn enter(host: &Host, comm: Handle, has_attribute: bool, entry: Entry) {
     static KEY: OnceLock<Option<c_int>> = OnceLock::new();
     let (mut boxed, mpi) = (Box::new(Err(Reason::NotSetUp)), &host.mpi);
+    channels::open(host, comm, entry.as_ref().map(|attached| &attached.state.comm).map_err(|why| *why));
     fill(&mut boxed, entry);
     TABLE.lock().insert(clean(comm), Box::into_raw(boxed).expose_provenance());
     // SAFETY: the host is running, and the handle is valid.

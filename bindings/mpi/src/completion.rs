@@ -1,15 +1,18 @@
 //! `MPI_Wait` and `MPI_Test` in all their forms, on lists that mix zcoll's requests with the host's.
 
 use std::ffi::c_int;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::host::{
-    Handle, Host, Pointer, handle_at, set_handle_at, with_handle, zcoll_host_status_error, zcoll_host_status_size,
-};
+use crate::host::{Failure, Handle, Host, Pointer, handle_at, set_handle_at, with_handle};
+use crate::messages::channels::Channel;
+use crate::messages::orphans;
 use crate::mode::SETUP;
-use crate::requests::{self, Entry, Phase};
+use crate::requests::{Entry, Phase, Work};
+use crate::slots::{self, Slot};
+use crate::status::Statuses;
 use crate::{progress, repack, stats};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,30 +23,30 @@ pub enum Manner {
     Peek,
 }
 
-/// While it waits for any of a list, it looks at the others this often.
+/// While it waits for any of several collectives, it looks at the others this often.
 const ROUND: Duration = Duration::from_micros(20);
+const AT_ONCE: Option<Duration> = Some(Duration::ZERO);
+
+/// One of zcoll's requests, and its index in a list.
+#[derive(Clone, Copy)]
+struct Ours(usize, &'static Slot);
 
 /// A list in which some of zcoll's requests are active.
 pub struct Mixed<'a> {
     pub host: &'static Host,
     list: Pointer,
     len: c_int,
-    /// With their indices.
-    ours: SmallVec<[(usize, &'a mut Entry); 2]>,
+    ours: &'a [Ours],
+    /// Whether it has any of the host's.
+    has_others: bool,
 }
 
-/// Those of zcoll's requests in a list that `is_wanted`.
+/// The entry of a handle, if that is zcoll's. One thread at a time uses a request, which the program sees to.
 #[inline]
-unsafe fn find<'a>(list: Pointer, len: c_int, is_wanted: impl Fn(&Entry) -> bool) -> Option<Mixed<'a>> {
-    let host = (requests::are_any() && !list.is_null()).then(Host::found)??;
-    let mut ours = SmallVec::new();
-    // SAFETY: the program's promises, one of which is that no other thread is using these requests.
-    unsafe {
-        requests::find((0..len).map(|index| handle_at(list, index as usize)), |index, entry| {
-            ours.extend(is_wanted(&*entry).then(|| (index, &mut *entry)))
-        });
-    }
-    (!ours.is_empty()).then_some(Mixed { host, list, len, ours })
+unsafe fn find<'a>(handle: Handle) -> Option<(&'static Slot, &'a mut Entry)> {
+    let slot = slots::are_any().then(|| Slot::find(handle))??;
+    // SAFETY: the program's promises.
+    Some((slot, unsafe { slot.entry() }.as_mut()?))
 }
 
 /// Completes requests by `here` if any is zcoll's, and otherwise on the host. That also refuses a null among the `outputs`.
@@ -55,10 +58,21 @@ pub unsafe fn among(
     on_host: impl Fn() -> c_int,
     here: impl FnOnce(Mixed) -> c_int,
 ) -> c_int {
+    let may_be_ours = slots::are_any() && !list.is_null() && !outputs.contains(&std::ptr::null_mut());
+    let (mut ours, mut has_others) = (SmallVec::<[Ours; 32]>::new(), false);
     // SAFETY: the program's promises.
     unsafe {
-        repack::around(list, len, false, || match find(list, len, |entry| !matches!(entry.phase, Phase::Inactive)) {
-            Some(mixed) if !outputs.contains(&std::ptr::null_mut()) => here(mixed),
+        let host = Host::found().filter(|_| may_be_ours);
+        for (index, host) in (0..len.max(0) as usize).map_while(|index| Some((index, host?))) {
+            let handle = handle_at(list, index);
+            match (handle != host.request_null).then(|| find(handle)) {
+                Some(Some((slot, entry))) if !matches!(entry.phase, Phase::Inactive) => ours.push(Ours(index, slot)),
+                Some(None) => has_others = true,
+                _ => {}
+            }
+        }
+        repack::around(list, len, false, || match host {
+            Some(host) if !ours.is_empty() => here(Mixed { host, list, len, ours: &ours, has_others }),
             _ if SETUP.keeps_stats => stats::time_wait(list, len, &on_host),
             _ => on_host(),
         })
@@ -73,97 +87,185 @@ pub unsafe fn start_all(list: Pointer, len: c_int, on_host: impl Fn() -> c_int) 
 unsafe fn start_each(list: Pointer, len: c_int, on_host: impl Fn() -> c_int) -> c_int {
     // SAFETY: the program's promises.
     unsafe {
-        let Some(Mixed { host, ours, .. }) = find(list, len, |_| true) else {
+        let handles = (0..if list.is_null() { 0 } else { len }).map(|index| handle_at(list, index as usize));
+        let Some(host) = Host::found().filter(|_| handles.clone().any(|handle| find(handle).is_some())) else {
             return stats::time_start(list, len, &on_host);
         };
-        let mut ours = ours.into_iter().peekable();
-        let mut start = |index| match ours.next_if(|next| next.0 == index) {
-            Some((_, entry)) => entry.restart(host).map_or_else(|error| host.raise(entry.report(host, &error)), |()| 0),
-            None => with_handle(handle_at(list, index), |one| stats::time_start(one, 1, &|| (host.mpi.Start)(one))),
+        let start = |(index, handle)| match find(handle) {
+            Some((slot, entry)) => {
+                entry.restart(host, slot).map_or_else(|error| host.raise_code(entry.report(host, &error)), |()| 0)
+            }
+            None => with_handle(handle, |one| {
+                let code = stats::time_start(one, 1, &|| (host.mpi.Start)(one));
+                // Open MPI may put another request in its place.
+                set_handle_at(list, index, handle_at(one, 0));
+                code
+            }),
         };
-        (0..len as usize).map(&mut start).find(|&code| code != 0).unwrap_or(0)
+        handles.enumerate().map(start).find(|&code| code != 0).unwrap_or(0)
     }
 }
 
-/// The standard forbids freeing a collective's active request. Such a one is waited for.
+/// Messages go on without their request. The standard forbids freeing a collective's active one, which is waited for.
 pub unsafe fn free(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
     // SAFETY: the program's promises.
     unsafe {
-        let Some(mut mixed) = find(list, 1, |_| true) else {
+        let Some((host, (slot, entry))) =
+            Host::found().zip((!list.is_null()).then(|| find(handle_at(list, 0))).flatten())
+        else {
             return repack::around(list, 1, false, || stats::forget(list, &on_host));
         };
-        if mixed.ours[0].1.own_comm.is_none() {
-            let no_status = std::ptr::without_provenance_mut(mixed.host.no_status);
-            return mixed.one(Manner::Wait, &mut 0, no_status);
+        let is_collective = matches!(entry.work, Work::Collective(_));
+        let failure =
+            (is_collective && entry.settle(host, None) && !entry.is_persistent()).then(|| entry.failure(host));
+        if let Some(Entry { work: Work::Messages(exchange, _), phase: Phase::Running, .. }) = slot.entry().take() {
+            orphans::adopt(host, exchange);
         }
-        mixed.ours.remove(0).1.settle(mixed.host, None);
-        requests::remove(handle_at(list, 0));
-        on_host()
+        if slot.give_back() {
+            return on_host();
+        }
+        set_handle_at(list, 0, host.request_null);
+        failure.flatten().map_or(0, |failure| host.raise_code(failure))
     }
 }
 
-impl Manner {
-    fn limit(self) -> Option<Duration> {
-        (self != Self::Wait).then_some(Duration::ZERO)
+/// As in the hosts, only a receive is ever cancelled.
+pub unsafe fn cancel(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
+    // SAFETY: the program's promises.
+    unsafe {
+        let Some(slot) = (slots::are_any() && !list.is_null()).then(|| Slot::find(handle_at(list, 0))).flatten() else {
+            return on_host();
+        };
+        slot.receive.get().into_iter().for_each(|(channel, ticket)| (*channel).mailbox.cancel(ticket));
+    }
+    0
+}
+
+impl Ours {
+    #[inline]
+    unsafe fn entry<'a>(self) -> &'a mut Entry {
+        // SAFETY: the program's promises, and no reference outlives a statement.
+        unsafe { self.1.entry() }.as_mut().expect("a list has no request twice")
+    }
+
+    /// That of messages which are under way.
+    #[inline]
+    unsafe fn channel<'a>(self) -> Option<&'a Arc<Channel>> {
+        // SAFETY: the program's promises.
+        match unsafe { self.entry() } {
+            Entry { work: Work::Messages(exchange, _), phase: Phase::Running, .. } => exchange.channel(),
+            _ => None,
+        }
     }
 }
 
 impl Mixed<'_> {
-    /// Ends the `nth` of zcoll's, which is over, and returns the communicator that is owed its error.
+    /// Ends a request that is over, and writes its status if there is one.
     #[inline]
-    unsafe fn retire(&mut self, nth: usize, manner: Manner) -> Option<Handle> {
-        let (index, entry) = self.ours.remove(nth);
-        let failed =
-            if let Phase::Done(Some(error)) = &entry.phase { Some(entry.report(self.host, error)) } else { None };
-        match manner {
-            Manner::Peek => {}
-            _ if entry.own_comm.is_some() => entry.phase = Phase::Inactive,
-            // SAFETY: the list has the entry's handle, and nothing refers to the entry any more.
-            _ => unsafe {
-                requests::remove(handle_at(self.list, index));
-                set_handle_at(self.list, index, self.host.request_null);
-            },
+    unsafe fn retire(
+        &self,
+        ours @ Ours(index, slot): Ours,
+        manner: Manner,
+        status: Option<Pointer>,
+    ) -> Option<Failure> {
+        // SAFETY: the program's promises.
+        unsafe {
+            let entry = ours.entry();
+            status.into_iter().for_each(|status| entry.status(self.host).write(self.host, status));
+            let failure = entry.failure(self.host);
+            match manner {
+                Manner::Peek => {}
+                _ if entry.is_persistent() => entry.phase = Phase::Inactive,
+                _ => {
+                    slot.give_back();
+                    set_handle_at(self.list, index, self.host.request_null);
+                }
+            }
+            failure
         }
-        failed
     }
 
     /// The same for a call that completes one request. It returns the call's code.
     #[inline]
-    unsafe fn give(&mut self, nth: usize, manner: Manner, status: Pointer) -> c_int {
+    unsafe fn give(&self, ours: Ours, manner: Manner, status: Pointer) -> c_int {
+        orphans::sweep_some(self.host);
+        // SAFETY: the program's promises.
+        unsafe { self.retire(ours, manner, Some(status)) }.map_or(0, |failure| self.host.raise_code(failure))
+    }
+
+    /// Ends requests that are over, each with the place of its status. Returns the code of the call, given the host's.
+    #[inline]
+    unsafe fn give_all(
+        &self,
+        over: impl Iterator<Item = (usize, Ours)>,
+        manner: Manner,
+        (statuses, of_others): (Option<Statuses>, impl Iterator<Item = usize>),
+        code: c_int,
+    ) -> c_int {
+        let mut first = None;
+        orphans::sweep_some(self.host);
         // SAFETY: the program's promises.
         unsafe {
-            self.clear(status);
-            self.retire(nth, manner).map_or(0, |comm| self.host.raise(comm))
+            if let Some(all) = statuses.filter(|_| code == 0) {
+                of_others.for_each(|place| all.set_error(place, 0));
+            }
+            for (place, ours) in over {
+                let failure = self.retire(ours, manner, statuses.map(|all| all.at(place)));
+                statuses.into_iter().for_each(|all| all.set_error(place, failure.map_or(0, |it| it.1)));
+                first = first.or(failure);
+            }
         }
+        first.map_or(code, |failure| {
+            self.host.raise_code(failure);
+            self.host.constant("ERR_IN_STATUS") as c_int
+        })
     }
 
-    /// Has the host write an empty status.
-    #[inline]
-    unsafe fn clear(&self, status: Pointer) {
-        if status.addr() != self.host.no_status {
-            // SAFETY: the program's promises.
-            with_handle(self.host.request_null, |none| unsafe { (self.host.mpi.Test)(none, &mut 0, status) });
-        }
-    }
-
-    fn status_at(&self, statuses: Pointer, place: usize) -> Option<Pointer> {
-        let is_wanted = statuses.addr() != self.host.constant("STATUSES_IGNORE") as usize;
-        is_wanted.then(|| statuses.wrapping_byte_add(place * zcoll_host_status_size as usize))
-    }
-
-    /// The code of a call that has filled `len` statuses, given the host's and the places of zcoll's failures.
-    unsafe fn verdict(&self, code: c_int, failures: &[(usize, Handle)], statuses: Pointer, len: usize) -> c_int {
-        let Some(&(_, comm)) = failures.first() else { return code };
-        let in_status = self.host.constant("ERR_IN_STATUS") as c_int;
+    /// Gives the messages a turn, as a test has to.
+    unsafe fn turn(&self) {
+        let mut last: Option<&Arc<Channel>> = None;
         // SAFETY: the program's promises.
-        let set = |place, code| unsafe {
-            let field = self.status_at(statuses, place).map(|it| it.byte_add(zcoll_host_status_error as usize));
-            field.into_iter().for_each(|field| *field.cast() = code)
-        };
-        (0..len).filter(|_| code != in_status).for_each(|place| set(place, 0));
-        failures.iter().for_each(|failure| set(failure.0, self.host.constant("ERR_OTHER") as c_int));
-        self.host.raise(comm);
-        in_status
+        for channel in self.ours.iter().filter_map(|ours| unsafe { ours.channel() }) {
+            if last.replace(channel).is_none_or(|last| !last.mailbox.shares_turns(&channel.mailbox)) {
+                channel.mailbox.turn();
+            }
+        }
+    }
+
+    /// Waits for all of zcoll's, or tests them. Returns whether they are over.
+    #[inline]
+    unsafe fn settle(&self, manner: Manner) -> bool {
+        // SAFETY: the program's promises.
+        unsafe {
+            let limit = AT_ONCE.filter(|_| manner != Manner::Wait).inspect(|_| self.turn());
+            self.ours.iter().all(|ours| ours.entry().settle(self.host, limit))
+        }
+    }
+
+    /// Waits until `look` has a value, or tests once.
+    unsafe fn until<T>(&self, manner: Manner, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        // SAFETY: the program's promises.
+        unsafe {
+            if manner != Manner::Wait {
+                self.turn();
+                return look();
+            }
+            let Some((first, channel)) = self.ours.iter().find_map(|&ours| Some((ours, ours.channel()?.clone())))
+            else {
+                return std::iter::repeat_with(look).find_map(|found| found.or_else(|| self.pause()));
+            };
+            let (start, row) = (SETUP.keeps_stats.then(Instant::now), first.entry().row);
+            let found = look().unwrap_or_else(|| stats::uncounted(|| channel.mailbox.turn_until(look)));
+            start.into_iter().for_each(|start| stats::record(row, 0, 0, start.elapsed()));
+            Some(found)
+        }
+    }
+
+    unsafe fn pause<T>(&self) -> Option<T> {
+        progress::turn();
+        // SAFETY: the program's promises.
+        unsafe { self.ours[0].entry().settle(self.host, Some(ROUND)) };
+        None
     }
 
     /// A program that only tests has to keep the host going too.
@@ -175,68 +277,70 @@ impl Mixed<'_> {
     }
 
     #[inline]
-    pub unsafe fn one(mut self, manner: Manner, flag: *mut c_int, status: Pointer) -> c_int {
+    pub unsafe fn one(self, manner: Manner, flag: *mut c_int, status: Pointer) -> c_int {
         // SAFETY: the program's promises.
         unsafe {
-            if !self.ours[0].1.settle(self.host, manner.limit()) {
+            if !self.settle(manner) {
                 return self.not_yet(flag);
             }
             *flag = 1;
-            self.give(0, manner, status)
+            self.give(self.ours[0], manner, status)
         }
     }
 
-    pub unsafe fn all(
-        mut self,
-        manner: Manner,
-        flag: *mut c_int,
-        statuses: Pointer,
-        on_host: &dyn Fn() -> c_int,
-    ) -> c_int {
+    #[inline]
+    pub unsafe fn all(self, manner: Manner, flag: *mut c_int, statuses: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
+        let statuses = Statuses::new(self.host, statuses);
+        let needs_host = self.has_others || (statuses.is_some() && self.ours.len() < self.len as usize);
         // SAFETY: the program's promises.
         unsafe {
-            if !self.ours.iter_mut().all(|(_, entry)| entry.settle(self.host, manner.limit())) {
+            if !self.settle(manner) {
                 return self.not_yet(flag);
             }
-            let (code, mut failures) = (stats::time_wait(self.list, self.len, on_host), Vec::new());
-            while let Some(nth) = self.ours.len().checked_sub(1).filter(|_| *flag != 0) {
-                let index = self.ours[nth].0;
-                failures.extend(self.retire(nth, manner).map(|comm| (index, comm)));
+            *flag = 1;
+            let code = if needs_host { stats::time_wait(self.list, self.len, on_host) } else { 0 };
+            if *flag == 0 {
+                return code;
             }
-            self.verdict(code, &failures, statuses, self.len as usize)
+            let others = 0..if needs_host { self.len as usize } else { 0 };
+            self.give_all(self.ours.iter().map(|&ours| (ours.0, ours)), manner, (statuses, others), code)
         }
     }
 
     /// `test` looks at the host's requests.
     pub unsafe fn any(
-        mut self,
+        self,
         manner: Manner,
         (index, flag): (*mut c_int, *mut c_int),
         status: Pointer,
         test: &dyn Fn() -> c_int,
     ) -> c_int {
-        let (host, undefined) = (self.host, self.host.constant("UNDEFINED") as c_int);
+        let host = self.host;
         // SAFETY: the program's promises.
         unsafe {
-            loop {
-                if let Some(nth) = self.ours.iter_mut().position(|(_, entry)| entry.settle(host, Some(Duration::ZERO)))
-                {
-                    (*index, *flag) = (self.ours[nth].0 as c_int, 1);
-                    return self.give(nth, manner, status);
+            let look = || match self.ours.iter().find(|ours| ours.entry().settle(host, AT_ONCE)) {
+                Some(&ours) => Some(Ok(ours)),
+                None => {
+                    let code = self.has_others.then(|| stats::time_wait(self.list, self.len, test))?;
+                    (code != 0 || (*flag != 0 && *index != host.undefined)).then_some(Err(code))
                 }
-                let code = stats::time_wait(self.list, self.len, test);
-                if code != 0 || (*flag != 0 && *index != undefined) {
-                    return code;
-                } else if manner != Manner::Wait {
-                    return self.not_yet(flag);
+            };
+            match self.until(manner, look) {
+                Some(Ok(ours)) => {
+                    (*index, *flag) = (ours.0 as c_int, 1);
+                    self.give(ours, manner, status)
                 }
-                self.pause();
+                Some(Err(code)) => code,
+                None => {
+                    *index = host.undefined;
+                    self.not_yet(flag)
+                }
             }
         }
     }
 
     pub unsafe fn some(
-        mut self,
+        self,
         manner: Manner,
         (count, indices): (*mut c_int, *mut c_int),
         statuses: Pointer,
@@ -244,32 +348,18 @@ impl Mixed<'_> {
     ) -> c_int {
         // SAFETY: the program's promises.
         unsafe {
-            loop {
-                let (code, mut failures) = (stats::time_wait(self.list, self.len, test), Vec::new());
+            let look = || {
+                *count = 0;
+                let code = if self.has_others { stats::time_wait(self.list, self.len, test) } else { 0 };
+                let over = self.ours.iter().filter(|ours| ours.entry().settle(self.host, AT_ONCE)).count();
                 // The host gives a negative count if it has no active request.
-                let mut done = (*count).max(0) as usize;
-                for nth in (0..self.ours.len()).rev() {
-                    if self.ours[nth].1.settle(self.host, Some(Duration::ZERO)) {
-                        *indices.add(done) = self.ours[nth].0 as c_int;
-                        self.status_at(statuses, done).into_iter().for_each(|status| self.clear(status));
-                        failures.extend(self.retire(nth, manner).map(|comm| (done, comm)));
-                        done += 1;
-                    }
-                }
-                *count = done as c_int;
-                if code != 0 || done > 0 {
-                    return self.verdict(code, &failures, statuses, done);
-                } else if manner != Manner::Wait {
-                    return self.not_yet(count);
-                }
-                self.pause();
-            }
+                (code != 0 || *count > 0 || over > 0).then_some((code, (*count).max(0) as usize, over))
+            };
+            let Some((code, others, over)) = self.until(manner, look) else { return self.not_yet(count) };
+            *count = (others + over) as c_int;
+            let over = (others..).zip(self.ours.iter().copied().filter(|ours| !ours.entry().is_running()));
+            let over = over.inspect(|(place, ours)| *indices.add(*place) = ours.0 as c_int);
+            self.give_all(over, manner, (Statuses::new(self.host, statuses), 0..others), code)
         }
-    }
-
-    unsafe fn pause(&mut self) {
-        progress::turn();
-        // SAFETY: the program's promises.
-        unsafe { self.ours[0].1.settle(self.host, Some(ROUND)) };
     }
 }

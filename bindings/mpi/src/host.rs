@@ -9,19 +9,24 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::{loaded, say};
 
-/// A pointer in Open MPI and an `int` in MPICH. Either is passed in a whole register.
+/// A pointer in Open MPI and in the standard ABI, and an `int` in MPICH. Either is passed in a whole register.
 pub type Handle = usize;
 pub type Pointer = *mut c_void;
 pub type CopyAttribute = extern "C" fn(Handle, c_int, Pointer, Pointer, Pointer, &mut c_int) -> c_int;
 pub type DeleteAttribute = unsafe extern "C" fn(Handle, c_int, Pointer, Pointer) -> c_int;
+/// The communicator whose handler is owed an error, and the error's code.
+pub type Failure = (Handle, c_int);
 type Callback = extern "C" fn() -> c_int;
 type Constants = HashMap<String, isize>;
 
 unsafe extern "C" {
     pub safe static zcoll_host_is_open_mpi: c_int;
+    safe static zcoll_host_has_standard_abi: c_int;
     safe static zcoll_host_handle_size: c_int;
     pub safe static zcoll_host_status_size: c_int;
     pub safe static zcoll_host_status_error: c_int;
+    pub safe static zcoll_host_status_source: c_int;
+    pub safe static zcoll_host_status_tag: c_int;
     fn zcoll_host_constants(take: unsafe extern "C" fn(&mut Constants, *const c_char, isize), table: Pointer);
 }
 
@@ -147,6 +152,19 @@ functions! {
     Allgather(*const c_void, c_int, Handle, Pointer, c_int, Handle, Handle);
     Iallreduce(*const c_void, Pointer, c_int, Handle, Handle, Handle, Pointer);
     Abort(Handle, c_int);
+    Query_thread(&mut c_int);
+    Comm_get_attr(Handle, c_int, &mut *const c_int, &mut c_int);
+    Comm_dup(Handle, Pointer);
+    Comm_free(Pointer);
+    Comm_set_errhandler(Handle, Handle);
+    Barrier(Handle);
+    Gather(*const c_void, c_int, Handle, Pointer, c_int, Handle, c_int, Handle);
+    Gatherv(*const c_void, c_int, Handle, Pointer, *const c_int, *const c_int, Handle, c_int, Handle);
+    Isend(*const c_void, c_int, Handle, c_int, c_int, Handle, Pointer);
+    Mprobe(c_int, c_int, Handle, Pointer, Pointer);
+    Mrecv(Pointer, c_int, Handle, Pointer, Pointer);
+    Status_set_elements_x(Pointer, Handle, i64);
+    Status_set_cancelled(Pointer, c_int);
     @large
     Type_get_envelope_c(Handle, &mut i64, &mut i64, &mut i64, &mut i64, &mut c_int);
     Type_get_contents_c(Handle, i64, i64, i64, i64, *mut c_int, *mut i64, *mut i64, Pointer);
@@ -162,9 +180,13 @@ pub struct Host {
     pub type_null: Handle,
     pub request_null: Handle,
     pub no_status: usize,
+    pub no_statuses: usize,
     pub byte: Handle,
     /// `MPI_PROC_NULL`.
     pub nobody: c_int,
+    pub any_source: c_int,
+    pub any_tag: c_int,
+    pub undefined: c_int,
 }
 
 static HOST: OnceLock<Option<Host>> = OnceLock::new();
@@ -180,14 +202,12 @@ fn is_the_one_built_for() -> bool {
         };
     }
     let version = String::from_utf8_lossy(&version);
-    let (family, fits) = match zcoll_host_is_open_mpi {
-        0 => (
-            "MPICH",
-            zcoll_host_handle_size == 4 && ["MPICH", "Intel(R) MPI"].iter().any(|name| version.contains(name)),
-        ),
-        _ => ("Open MPI", loaded::object(c"ompi_mpi_comm_world").is_some()),
+    let has_standard_abi = loaded::find(&["libmpi_abi.so"]).is_some();
+    let (family, fits) = match (zcoll_host_has_standard_abi, zcoll_host_is_open_mpi) {
+        (1, _) => ("the standard ABI", has_standard_abi),
+        (_, 1) => ("Open MPI", !has_standard_abi && loaded::object(c"ompi_mpi_comm_world").is_some()),
+        _ => ("MPICH", !has_standard_abi && ["MPICH", "Intel(R) MPI"].iter().any(|name| version.contains(name))),
     };
-    let fits = fits && loaded::find(&["libmpi_abi.so"]).is_none();
     if !fits {
         let found = version.split(['\n', ',', '\0']).next().unwrap_or_default();
         say(format_args!(
@@ -250,8 +270,10 @@ impl Host {
         let [comm_null, comm_self, comm_world, type_null, request_null, byte] =
             ["COMM_NULL", "COMM_SELF", "COMM_WORLD", "DATATYPE_NULL", "REQUEST_NULL", "BYTE"]
                 .map(|name| clean(constants[name] as Handle));
-        let [in_place, no_status] = ["IN_PLACE", "STATUS_IGNORE"].map(|name| constants[name] as usize);
-        let nobody = constants["PROC_NULL"] as c_int;
+        let [in_place, no_status, no_statuses] =
+            ["IN_PLACE", "STATUS_IGNORE", "STATUSES_IGNORE"].map(|name| constants[name] as usize);
+        let [nobody, any_source, any_tag, undefined] =
+            ["PROC_NULL", "ANY_SOURCE", "ANY_TAG", "UNDEFINED"].map(|name| constants[name] as c_int);
         Some(Self {
             mpi,
             constants,
@@ -262,8 +284,12 @@ impl Host {
             type_null,
             request_null,
             no_status,
+            no_statuses,
             byte,
             nobody,
+            any_source,
+            any_tag,
+            undefined,
         })
     }
 
@@ -277,9 +303,12 @@ impl Host {
         self.constants.get(name).map_or(0, |&value| clean(value as Handle))
     }
 
-    /// Calls a communicator's error handler, and returns the code.
+    /// Calls a communicator's error handler with `MPI_ERR_OTHER`, and returns that.
     pub fn raise(&self, comm: Handle) -> c_int {
-        let code = self.constant("ERR_OTHER") as c_int;
+        self.raise_code((comm, self.constant("ERR_OTHER") as c_int))
+    }
+
+    pub fn raise_code(&self, (comm, code): Failure) -> c_int {
         // SAFETY: the communicator is one on which a call has just been made.
         unsafe { (self.mpi.Comm_call_errhandler)(comm, code) };
         code

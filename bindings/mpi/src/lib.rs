@@ -1,7 +1,8 @@
-//! Runs the collectives of an unmodified MPI program on zcoll. `docs/mpi.md` is the manual.
+//! Runs the collectives and messages of an unmodified MPI program on zcoll. `docs/mpi.md` is the manual.
 //!
 //! Whatever is decided about a call is decided alike on all its ranks. So a call goes to the host
-//! only for its kind, its communicator, or a reduction's op and type, and never for a layout.
+//! only for its kind, its communicator, or a reduction's op and type, and never for a layout. A communicator's messages
+//! are all zcoll's or all the host's, since two libraries cannot share the matching.
 //!
 //! The program's promises to MPI are the contract of every `unsafe` function here: handles are
 //! valid, and buffers and arrays are as long as their counts and types say.
@@ -19,20 +20,25 @@ mod host;
 mod import;
 mod lifetime;
 mod loaded;
+mod messages;
 mod mode;
 mod narrow;
 mod neighbourhood;
 mod operand;
 mod ops;
+mod own;
 mod pack;
 mod parts;
 mod plan;
 mod progress;
 mod repack;
 mod repeats;
+mod report;
 mod requests;
 mod sections;
+mod slots;
 mod stats;
+mod status;
 mod types;
 mod verify;
 

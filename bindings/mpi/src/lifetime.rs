@@ -5,11 +5,12 @@
 
 use std::ffi::c_int;
 use std::ptr::without_provenance_mut;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::host::{Handle, Host, ask};
 use crate::mode::{Mode, SETUP};
-use crate::{Inside, comms, progress, requests, say, stats};
+use crate::{Inside, comms, messages, own, progress, report, say, slots};
 
 /// Each rank adds it. Any other sum has met a non-blocking call of a rank that lacks the library.
 const ANSWER: u64 = 0x007a_636f_6c6c;
@@ -19,22 +20,22 @@ fn patience(size: c_int) -> Duration {
     given.unwrap_or(Duration::from_secs(10 + size as u64 / 100))
 }
 
-/// Whether all ranks answer in time.
-fn all_answer(host: &Host, world: Handle, size: c_int, limit: Duration) -> bool {
+/// How many ranks keep figures, if all answer in time.
+fn all_answer(host: &Host, world: Handle, size: c_int, limit: Duration) -> Option<u64> {
     // The host may use these for as long as the request is unfinished.
-    let (own, sum, request) = Box::leak(Box::new((ANSWER, 0u64, 0 as Handle)));
+    let (own, sum, request) = Box::leak(Box::new(([ANSWER, SETUP.keeps_stats.into()], [0u64; 2], 0 as Handle)));
     let (own, sum, request) = (std::ptr::from_mut(own), std::ptr::from_mut(sum), std::ptr::from_mut(request).cast());
     let (start, no_status) = (Instant::now(), without_provenance_mut(host.no_status));
     // SAFETY: the host is running, and the buffers and the request are never freed.
     unsafe {
-        (host.mpi.Iallreduce)(own.cast(), sum.cast(), 1, host.handle("UINT64_T"), host.handle("SUM"), world, request);
+        (host.mpi.Iallreduce)(own.cast(), sum.cast(), 2, host.handle("UINT64_T"), host.handle("SUM"), world, request);
         while ask(|is_done| (host.mpi.Test)(request, is_done, no_status)) == Some(0) {
             if start.elapsed() > limit {
-                return false;
+                return None;
             }
             std::thread::yield_now();
         }
-        *sum == ANSWER.wrapping_mul(size as u64)
+        ((*sum)[0] == ANSWER.wrapping_mul(size as u64)).then_some((*sum)[1])
     }
 }
 
@@ -45,7 +46,9 @@ pub fn after_start(code: c_int) -> c_int {
         // SAFETY: the host is running.
         let size = ask(|size| unsafe { (host.mpi.Comm_size)(world, size) }).unwrap_or(1);
         let limit = patience(size);
-        if size > 1 && !all_answer(host, world, size, limit) {
+        let counting = all_answer(host, world, size, limit);
+        report::IS_OF_ALL.store(counting == Some(size as u64), Relaxed);
+        if counting.is_none() {
             say(format_args!(
                 "this library is on only some ranks: not all {size} answered within {} s of MPI_Init. Give every \
                  rank the same LD_PRELOAD and ZCOLL_MPI, or if they have them, set ZCOLL_STARTUP_TIMEOUT",
@@ -56,17 +59,24 @@ pub fn after_start(code: c_int) -> c_int {
             // SAFETY: the host is running.
             unsafe { (host.mpi.Abort)(world, 1) };
         }
+        own::start(host);
         // SAFETY: every rank is here.
         Inside::enter().into_iter().for_each(|_inside| unsafe { comms::start(host) });
     }
     code
 }
 
-/// Gives the host back its requests. Later calls go straight to it.
-pub fn stop(host: &Host) {
+/// Gives the host back its handles. Later calls go straight to it.
+///
+/// The progress thread goes on with buffered and freed sends until every rank is here, when none can still want one.
+pub fn stop(host: &'static Host) {
+    own::meet(host);
+    messages::orphans::sweep(host, usize::MAX);
     host.stop();
+    report::gather(host);
     progress::finish(host);
-    requests::finish(host);
+    slots::finish(host);
+    own::finish(host, messages::probes::take_spare_handles());
 }
 
 /// The program's callbacks may still make calls while the host finalises. So this library stops after them, or
@@ -76,7 +86,7 @@ pub fn finalise(on_host: impl FnOnce() -> c_int) -> c_int {
     Host::get().into_iter().for_each(stop);
     comms::leave_all();
     if is_first {
-        stats::print();
+        report::print();
     }
     code
 }

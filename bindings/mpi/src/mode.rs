@@ -16,6 +16,9 @@ pub enum Mode {
     Verify,
 }
 
+/// The bit for all of point-to-point, among those for the kinds of call.
+const MESSAGES: u32 = 1 << 31;
+
 pub struct Setup {
     pub mode: Mode,
     /// A bit for each kind of call to take.
@@ -49,12 +52,13 @@ fn parse(text: &str) -> Result<(Mode, u32), String> {
             (_, Some(&kind)) => kinds |= 1 << kind as u32,
             ("on" | "1" | "true" | "yes", _) => mode = Mode::On,
             ("off" | "0" | "false" | "no", _) => mode = Mode::Off,
+            ("collectives", _) => kinds |= !MESSAGES,
             ("profile", _) => mode = Mode::Profile,
             ("verify", _) => mode = Mode::Verify,
             _ => {
                 let names = Kind::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
                 return Err(format!(
-                    "ZCOLL_MPI has `{word}`, but takes on, off, profile or verify, and any of {names}"
+                    "ZCOLL_MPI has `{word}`, but takes on, off, profile or verify, and collectives or any of {names}"
                 ));
             }
         }
@@ -80,9 +84,18 @@ impl Setup {
 
     #[inline]
     pub fn admits(&self, kind: Kind) -> Result<(), Reason> {
-        match self.kinds >> kind as u32 & 1 {
-            1 => Ok(()),
-            _ => Err(if self.mode == Mode::Off { Reason::Off } else { Reason::NotListed }),
+        self.admits_any(1 << kind as u32)
+    }
+
+    pub fn admits_messages(&self) -> Result<(), Reason> {
+        self.admits_any(MESSAGES)
+    }
+
+    #[inline]
+    fn admits_any(&self, kinds: u32) -> Result<(), Reason> {
+        match self.kinds & kinds {
+            0 => Err(if self.mode == Mode::Off { Reason::Off } else { Reason::NotListed }),
+            _ => Ok(()),
         }
     }
 }

@@ -38,6 +38,7 @@ pub trait Argument: Copy {
 
 impl Argument for c_int {}
 impl Argument for Handle {}
+impl Argument for isize {}
 impl Argument for Pointer {}
 impl Argument for *const c_void {}
 impl Argument for *const c_int {}

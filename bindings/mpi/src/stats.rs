@@ -1,17 +1,16 @@
-//! What was done with each call, and the table that shows it.
+//! What was done with each call on this rank.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::fmt::Write;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use crate::call::{Form, Kind};
-use crate::host::{Handle, Host, Pointer, ask, handle_at};
-use crate::mode::{Mode, SETUP};
+use crate::host::{Handle, Host, Pointer, handle_at};
+use crate::mode::SETUP;
 
 /// Why a call went to the host.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +27,10 @@ pub enum Reason {
     NoVerbs,
     NoStart,
     NotSetUp,
+    Late,
+    Alone,
+    Window,
+    Partitioned,
     NoProgress,
     OwnOp,
     Verify,
@@ -47,39 +50,40 @@ pub enum Outcome {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Row {
     Call(Kind, Form, Outcome),
-    /// One of the host's point-to-point calls, or its waits.
-    Message(&'static str),
+    Message(&'static str, Outcome),
 }
 
 impl Row {
     pub fn name(self) -> String {
         match self {
             Self::Call(kind, form, _) => kind.name_as(form),
-            Self::Message(name) => name.into(),
+            Self::Message(name, _) => name.into(),
         }
     }
 }
 
 /// Calls, bytes and time.
-static TABLE: Mutex<BTreeMap<Row, (usize, usize, Duration)>> = Mutex::new(BTreeMap::new());
-/// The requests of collectives that the host has, with their rows and bytes.
+pub static TABLE: Mutex<BTreeMap<Row, (usize, usize, Duration)>> = Mutex::new(BTreeMap::new());
+/// The requests that the host has, with their rows and bytes.
 static WATCHED: Mutex<BTreeMap<Handle, (Row, usize)>> = Mutex::new(BTreeMap::new());
 pub static MISMATCHES: AtomicU64 = AtomicU64::new(0);
-static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = {
-    extern "C" fn start_clock() {
-        LazyLock::force(&START);
-    }
-    start_clock
-};
+thread_local! {
+    static IS_UNCOUNTED: Cell<bool> = const { Cell::new(false) };
+}
 
 pub fn record(row: Row, calls: usize, bytes: usize, time: Duration) {
     let mut table = TABLE.lock();
     let sums = table.entry(row).or_default();
-    *sums = (sums.0 + calls, sums.1 + bytes, sums.2 + time);
+    *sums = (sums.0 + calls, sums.1 + bytes, sums.2 + if IS_UNCOUNTED.get() { Duration::ZERO } else { time });
+}
+
+/// Does work whose time the caller records as a whole.
+#[inline]
+pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
+    let (before, value) = (IS_UNCOUNTED.replace(true), work());
+    IS_UNCOUNTED.set(before);
+    value
 }
 
 /// Charges a row with the starts of a request and the waits for it.
@@ -96,37 +100,20 @@ unsafe fn watched(list: Pointer, len: c_int) -> Vec<(usize, Handle, Row, usize)>
     handles.filter_map(|(index, it)| watched.get(&it).map(|&(row, bytes)| (index, it, row, bytes))).collect()
 }
 
-fn timed(call: impl Fn() -> c_int) -> (c_int, Duration) {
+pub fn timed(call: impl Fn() -> c_int) -> (c_int, Duration) {
     let start = Instant::now();
     (call(), start.elapsed())
 }
 
-/// `sent` is a count and a type.
-#[inline]
-pub unsafe fn time_message(name: &'static str, sent: Option<(i64, Handle)>, on_host: impl Fn() -> c_int) -> c_int {
-    let Some(host) = (SETUP.mode == Mode::Profile).then(Host::get).flatten() else { return on_host() };
-    let (code, time) = timed(on_host);
-    // SAFETY: the call has found the type valid.
-    let bytes = |(count, of)| Some(count * ask(|size| unsafe { (host.mpi.Type_size_x)(of, size) })?);
-    let bytes: Option<i64> = sent.filter(|sent| code == 0 && sent.0 > 0).and_then(bytes);
-    record(Row::Message(name), 1, bytes.unwrap_or(0) as usize, time);
-    code
-}
-
-/// The time is a collective's only if the list has nothing else.
+/// The requests that are watched share the time.
 pub unsafe fn time_wait(list: Pointer, len: c_int, on_host: &dyn Fn() -> c_int) -> c_int {
     let Some(host) = SETUP.keeps_stats.then(Host::get).flatten() else { return on_host() };
     // SAFETY: the program's promises.
     unsafe {
-        let (before, is_null) = (watched(list, len), |index| handle_at(list, index) == host.request_null);
-        let is_pure = !before.is_empty() && (0..len as usize).filter(|&index| !is_null(index)).count() == before.len();
-        let (code, time) = timed(on_host);
-        if is_pure {
-            before.iter().for_each(|request| record(request.2, 0, 0, time / before.len() as u32));
-        } else if SETUP.mode == Mode::Profile {
-            record(Row::Message("wait or test"), 1, 0, time);
-        }
-        before.iter().filter(|request| is_null(request.0)).for_each(|request| _ = WATCHED.lock().remove(&request.1));
+        let (before, (code, time)) = (watched(list, len), timed(on_host));
+        before.iter().for_each(|request| record(request.2, 0, 0, time / before.len() as u32));
+        let ended = before.iter().filter(|request| handle_at(list, request.0) == host.request_null);
+        ended.for_each(|request| _ = WATCHED.lock().remove(&request.1));
         code
     }
 }
@@ -139,9 +126,6 @@ pub unsafe fn time_start(list: Pointer, len: c_int, on_host: &dyn Fn() -> c_int)
     // SAFETY: the program's promises.
     let (requests, (code, time)) = (unsafe { watched(list, len) }, timed(on_host));
     requests.iter().for_each(|&(_, _, row, bytes)| record(row, 1, bytes, time / len as u32));
-    if requests.is_empty() && SETUP.mode == Mode::Profile {
-        record(Row::Message("start"), 1, 0, time);
-    }
     code
 }
 
@@ -155,7 +139,7 @@ pub unsafe fn forget(request: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
 }
 
 impl Reason {
-    fn words(self) -> &'static str {
+    pub fn words(self) -> &'static str {
         match self {
             Self::Off => "ZCOLL_MPI is off",
             Self::NotListed => "ZCOLL_MPI does not list it",
@@ -167,49 +151,17 @@ impl Reason {
             Self::NoVerbs => "the nodes have no RC verbs between them",
             Self::NoStart => "zcoll could not start",
             Self::NotSetUp => "the communicator has had no blocking collective",
+            Self::Late => "the ranks had not agreed on zcoll when the communicator was made",
+            Self::Alone => "MPI_COMM_SELF",
+            Self::Window => "an access to a window",
+            Self::Partitioned => "a partitioned send",
             Self::NoProgress => "ZCOLL_PROGRESS is off",
             Self::OwnOp => "the program's op cannot run in the background",
-            Self::Verify => "only blocking calls are verified",
+            Self::Verify => "only blocking collectives are verified",
             Self::Op => "zcoll lacks this op on this type",
             Self::Layout => "the type cannot be imported",
             Self::Section => "mpi_f08 may have described an array section wrongly",
             Self::Arguments => "an argument is not valid",
         }
     }
-}
-
-pub fn print() {
-    if !SETUP.keeps_stats {
-        return;
-    }
-    let (mut rows, run) = (String::new(), START.elapsed().as_secs_f64());
-    // The calls and bytes of the collectives.
-    let (mut handled, mut passed, mut seconds, mut takeable, mut messages) = ([0; 2], [0; 2], 0.0, 0.0, 0.0);
-    for (&row, &(calls, bytes, time)) in TABLE.lock().iter() {
-        let (time, mut other) = (time.as_secs_f64(), [0; 2]);
-        let (sums, total, path) = match row {
-            Row::Message(_) => (&mut other, &mut messages, "host: point-to-point".into()),
-            Row::Call(_, _, Outcome::Handled(transport)) => (&mut handled, &mut seconds, format!("zcoll, {transport}")),
-            Row::Call(_, _, Outcome::Passed(why)) => (&mut passed, &mut seconds, format!("host: {}", why.words())),
-        };
-        if !matches!(row, Row::Call(Kind::Pack | Kind::Unpack, ..)) {
-            *sums = [sums[0] + calls, sums[1] + bytes];
-        }
-        *total += time;
-        takeable += if matches!(row, Row::Call(_, _, Outcome::Passed(Reason::Profile))) { time } else { 0.0 };
-        let _ = write!(rows, "\n  {:<26}{calls:>10}{time:>12.6}{bytes:>16}  {path}", row.name());
-    }
-    let extra = match SETUP.mode {
-        Mode::Profile => {
-            format!(" could_take={:.1}% point_to_point={:.1}%", 100.0 * takeable / run, 100.0 * messages / run)
-        }
-        Mode::Verify => format!(" mismatches={}", MISMATCHES.load(Relaxed)),
-        _ => String::new(),
-    };
-    let ([handled, handled_bytes], [passed, passed_bytes]) = (handled, passed);
-    let heading = format!("  {:<26}{:>10}{:>12}{:>16}  path", "on rank 0", "calls", "seconds", "bytes");
-    crate::say(format_args!(
-        "handled={handled} passed={passed} seconds={seconds:.3} run={run:.3}{extra} \
-         handled_bytes={handled_bytes} passed_bytes={passed_bytes}\n{heading}{rows}"
-    ));
 }

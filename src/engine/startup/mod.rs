@@ -285,7 +285,7 @@ impl Engine {
             network: links.len(),
             spares,
         });
-        links.push(Box::new(ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots)));
+        links.push(Box::new(ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots)?));
         let (policy, start, services) = (Policy::new(&settings), Instant::now(), Arc::<Services>::default());
         let wire = Wire::new(links, routes.clone(), policy, tally, packets_out, Box::new(move || start.elapsed()));
         let timing = Timing { beat: settings.stall / 2, limit: settings.reconnect_timeout };

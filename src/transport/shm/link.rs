@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::Waker;
 use super::ring::{self, Ring};
+use super::{Loans, Waker};
 use crate::error::Result;
 use crate::memory::Segment;
 use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost};
@@ -20,13 +20,15 @@ pub(crate) struct ShmLink {
     slots: usize,
     outgoing: Peers<Ring>,
     incoming: Vec<(usize, Ring)>,
+    loans: Loans,
 }
 
 impl ShmLink {
     /// The rank's rings together have about `slots` slots.
-    pub fn new(control: Arc<Control>, waker: Arc<Waker>, node_size: usize, slots: usize) -> Self {
+    pub fn new(control: Arc<Control>, waker: Arc<Waker>, node_size: usize, slots: usize) -> Result<Self> {
         let slots = (slots / (node_size - 1).max(1)).max(FEWEST_SLOTS);
-        Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming: Vec::new() }
+        let loans = Loans::new(crate::bootstrap::net::random()?);
+        Ok(Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming: Vec::new(), loans })
     }
 }
 
@@ -62,6 +64,10 @@ impl Link for ShmLink {
             self.waker.wake_for(peer);
         }
         Ok(sent)
+    }
+
+    fn loans(&mut self) -> Option<&mut Loans> {
+        Some(&mut self.loans)
     }
 
     fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {

@@ -73,6 +73,7 @@ macro_rules! both_widths {
 
 mod collectives;
 mod communicators;
+mod counted;
 mod messages;
 mod requests;
 mod types;

@@ -1,7 +1,7 @@
-//! Starting, completing and freeing requests.
+//! Starting, completing, cancelling and freeing requests.
 
 use crate::completion::Manner::{Peek, Test, Wait};
-use crate::completion::{among, free, start_all};
+use crate::completion::{among, cancel, free, start_all};
 use crate::host::{Handle, Pointer, with_handle};
 
 export!("", Wait(list: Pointer, status: Pointer), on_host =>
@@ -41,3 +41,4 @@ export!("", Request_get_status_some(n: c_int, list: Pointer, count: *mut c_int, 
 export!("", Start(list: Pointer), on_host => start_all(list, 1, on_host));
 export!("", Startall(n: c_int, list: Pointer), on_host => start_all(list, n, on_host));
 export!("", Request_free(list: Pointer), on_host => free(list, on_host));
+export!("", Cancel(list: Pointer), on_host => cancel(list, on_host));

@@ -1,0 +1,105 @@
+//! Whether zcoll carries a communicator's messages. That is settled for good as the communicator is made.
+//!
+//! The table is apart from that of the collectives, since any number of threads may use an entry at once.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::ptr::null;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use zcoll::{Comm, Mailbox};
+
+use crate::comms::Place;
+use crate::host::{Handle, Host, ask, clean};
+use crate::mode::{Mode, SETUP};
+use crate::stats::Reason;
+
+/// It lasts as long as the communicator, or any request on it.
+pub struct Channel {
+    pub mailbox: Mailbox,
+    pub size: usize,
+    pub highest_tag: c_int,
+    pub transport: &'static str,
+    comm: Handle,
+    is_freed: AtomicBool,
+}
+
+type Entry = Result<Arc<Channel>, Reason>;
+
+static TABLE: Mutex<BTreeMap<Handle, Box<Entry>>> = Mutex::new(BTreeMap::new());
+/// Goes up whenever a communicator is freed, after which its handle may mean another.
+static FREED: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static LAST: Cell<(Handle, u64, *const Entry)> = const { Cell::new((0, u64::MAX, null())) };
+}
+
+impl Channel {
+    fn new(host: &Host, comm: Handle, of: &Comm) -> Self {
+        let mut bound = null();
+        // SAFETY: the host is running, and the attribute is an integer of its own.
+        let (level, bound) = unsafe {
+            (host.mpi.Comm_get_attr)(host.comm_world, host.constant("TAG_UB") as c_int, &mut bound, &mut 0);
+            (ask(|level| (host.mpi.Query_thread)(level)), bound.as_ref())
+        };
+        Self {
+            mailbox: of.mailbox(level == Some(host.constant("THREAD_MULTIPLE") as c_int)),
+            size: of.size(),
+            highest_tag: bound.copied().unwrap_or(c_int::MAX),
+            transport: of.fabric().name(),
+            comm,
+            is_freed: false.into(),
+        }
+    }
+
+    /// The communicator whose handler gets its errors.
+    pub fn comm(&self, host: &Host) -> Handle {
+        if self.is_freed.load(Relaxed) { host.comm_self } else { self.comm }
+    }
+}
+
+/// Enters a communicator that has just been made, with what its ranks have agreed on.
+pub fn open(host: &Host, comm: Handle, agreed: Result<&Comm, Reason>) {
+    let entry = SETUP.admits_messages().and(match (agreed, SETUP.mode) {
+        (Err(Reason::NotSetUp), _) if clean(comm) == host.comm_self => Err(Reason::Alone),
+        (Err(Reason::NotSetUp), _) => Err(Reason::Late),
+        (Ok(_), Mode::Profile) => Err(Reason::Profile),
+        (Ok(_), Mode::Verify) => Err(Reason::Verify),
+        (agreed, _) => agreed,
+    });
+    let entry = Box::new(entry.map(|of| Arc::new(Channel::new(host, clean(comm), of))));
+    TABLE.lock().insert(clean(comm), entry);
+}
+
+pub fn close(comm: Handle) {
+    let entry = TABLE.lock().remove(&clean(comm));
+    FREED.fetch_add(1, Relaxed);
+    entry.iter().flat_map(|entry| entry.iter()).for_each(|channel| channel.is_freed.store(true, Relaxed));
+}
+
+/// The result lasts until the communicator is freed.
+#[inline(always)]
+pub unsafe fn find<'a>(comm: Handle) -> Result<&'a Arc<Channel>, Reason> {
+    let (comm, last) = (clean(comm), LAST.get());
+    let entry = if (last.0, last.1) == (comm, FREED.load(Relaxed)) { last.2 } else { look_up(comm)? };
+    // SAFETY: no communicator has been freed since the entry was found.
+    unsafe { &*entry }.as_ref().map_err(|why| *why)
+}
+
+#[cold]
+fn look_up(comm: Handle) -> Result<*const Entry, Reason> {
+    SETUP.admits_messages()?;
+    let freed = FREED.load(Relaxed);
+    let entry = std::ptr::from_ref(&**TABLE.lock().get(&comm).ok_or(Reason::Foreign)?);
+    LAST.set((comm, freed, entry));
+    Ok(entry)
+}
+
+/// The same reason, told more closely. It asks the host, so it is only for a call that the host has found valid.
+pub unsafe fn explain(host: &Host, comm: Handle, why: Reason) -> Reason {
+    // SAFETY: the handle is valid.
+    if why == Reason::Late && unsafe { Place::read(host, comm) }.is_none() { Reason::Intercommunicator } else { why }
+}
