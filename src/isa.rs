@@ -53,6 +53,32 @@ pub(crate) fn prefetch_to_write(line: *const u8) {
     let _ = line;
 }
 
+/// Starts to fetch a line for reading.
+#[inline]
+pub(crate) fn prefetch(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = line;
+}
+
+/// Whether the cores pass lines to each other through one cache, as Intel's do. A ring that stays in their own caches is
+/// then the quickest, by a third, and stores that bypass them never pay.
+pub(crate) fn has_one_last_cache() -> bool {
+    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 has the instruction.
+        return unsafe { std::arch::x86_64::__cpuid(0) }.ebx.to_le_bytes() == *b"Genu";
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    });
+    *IS_INTEL
+}
+
 /// The bytes of the cache at level 2 or 3, or a common size where the system does not say.
 pub(crate) fn cache_size(level: usize) -> usize {
     let text =

@@ -4,16 +4,16 @@
 //! message that is too long for its receive is cut. A transfer has no task: it goes on in any call, and otherwise on the
 //! progress thread.
 
+use std::ffi::c_void;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-use parking_lot::MutexGuard;
 
 use super::Comm;
 use super::messages::no_rank;
 use crate::datatype::signature::ANY;
-use crate::datatype::{Region, View, ViewMut};
-use crate::engine::{Group, Pending, Transfers, Wait, Waiting};
+use crate::datatype::{Datatype, Region};
+use crate::engine::{Group, Locked, Pending, Transfers, Wait, Waiting};
 use crate::error::{Error, Result};
 use crate::memory::Access;
 use crate::p2p::{Endpoint, Envelope, Handle, Keys, Manner, Payload, Receipt, Tag};
@@ -32,16 +32,23 @@ pub struct Mailbox {
 /// A send or a receive that is under way. It is good until its mailbox has given its outcome.
 #[doc(hidden)]
 #[derive(Clone, Copy)]
-pub struct Ticket(Handle);
+pub struct Ticket(NonZeroU64);
 
-#[doc(hidden)]
-pub struct Outgoing<'a> {
-    pub data: View<'a>,
-    pub to: usize,
-    pub tag: u32,
-    /// Whether it ends only once it has been matched.
-    pub is_synchronous: bool,
+/// A handle's bits are never all set, so its complement leaves an `Option` no larger.
+impl Ticket {
+    #[inline(always)]
+    fn new(handle: Handle) -> Self {
+        Self(NonZeroU64::new(!handle.0).unwrap_or(NonZeroU64::MIN))
+    }
+
+    #[inline(always)]
+    fn handle(self) -> Handle {
+        Handle(!self.0.get())
+    }
 }
+
+/// A type, the address of its offset 0, and a count.
+type Memory<'a> = (&'a Datatype, *mut c_void, usize);
 
 /// Which message a receive takes.
 #[doc(hidden)]
@@ -61,7 +68,7 @@ pub struct Claim(u64, u32);
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Letter {
-    pub source: u32,
+    pub source: usize,
     pub tag: u32,
     /// Its whole length, which may be more than there was room for.
     pub len: usize,
@@ -72,7 +79,7 @@ pub struct Letter {
 impl From<Receipt> for Letter {
     #[inline]
     fn from(Receipt { peer, tag, len }: Receipt) -> Self {
-        Self { source: (tag >> 32) as u32, tag: tag as u32, len, is_cancelled: peer == Receipt::CANCELLED.peer }
+        Self { source: (tag >> 32) as usize, tag: tag as u32, len, is_cancelled: peer == Receipt::CANCELLED.peer }
     }
 }
 
@@ -87,7 +94,7 @@ impl Comm {
 
 impl Mailbox {
     #[inline(always)]
-    fn endpoint(&self) -> MutexGuard<'_, Endpoint> {
+    fn endpoint(&self) -> Locked<'_, Endpoint> {
         self.group.engine.endpoint.lock()
     }
 
@@ -108,106 +115,136 @@ impl Mailbox {
 
     #[inline(always)]
     fn keys(&self, peer: Option<usize>, region: &Region, access: Access) -> Keys {
-        let registry = &self.group.engine.registry;
-        match region.len() <= registry.longest_copied {
+        match region.len() <= self.group.engine.registry.longest_copied {
             true => Keys::None,
-            false => registry.register(registry.links_to(peer), region, None, access).0,
-        }
-    }
-
-    /// Starts a send and a receive, and returns a ticket for each. A short send is over at once, and has none.
-    ///
-    /// # Safety
-    /// Each view's memory stays borrowed until this mailbox has given the outcome of its ticket, or the job has been left.
-    #[inline(always)]
-    pub unsafe fn start(
-        &self,
-        send: Option<Outgoing>,
-        receive: Option<(ViewMut, Wanted)>,
-    ) -> Result<[Option<Ticket>; 2]> {
-        self.post(send, receive).map(|posted| posted.1)
-    }
-
-    /// Sends and receives, and waits for both.
-    #[inline(always)]
-    pub fn exchange(&self, send: Option<Outgoing>, receive: Option<(ViewMut, Wanted)>) -> Result<Letter> {
-        let (endpoint, [send, receive]) = self.post(send, receive)?;
-        match (send, receive) {
-            (None, None) => Ok(Letter::default()),
-            (Some(only), None) | (None, Some(only)) => self.wait_with(endpoint, only),
-            (Some(send), Some(receive)) => {
-                let received = self.wait_with(endpoint, receive);
-                self.wait(send).and(received)
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn post(
-        &self,
-        send: Option<Outgoing>,
-        receive: Option<(ViewMut, Wanted)>,
-    ) -> Result<(MutexGuard<'_, Endpoint>, [Option<Ticket>; 2])> {
-        self.group.check()?;
-        let to = send.as_ref().map(|send| self.job_rank(send.to)).transpose()?;
-        let wanted = receive.as_ref().map(|receive| self.envelope(receive.1)).transpose()?;
-        let sent_keys = send.as_ref().map(|send| self.keys(to, &send.data.message.region, Access::Read));
-        let room_keys =
-            receive.as_ref().zip(wanted).map(|(it, of)| self.keys(of.peer, &it.0.message.region, Access::Write));
-        let (mut endpoint, mut tickets) = (self.endpoint(), [None; 2]);
-        if let (Some(Outgoing { data, tag, is_synchronous, .. }), Some(peer), Some(keys)) = (send, to, sent_keys) {
-            let tag = Tag::Is((self.group.rank as u64) << 32 | u64::from(tag));
-            let envelope = Envelope { peer: to, context: self.group.tagged_context(), tag, signature: ANY };
-            let manner = if is_synchronous { Manner::Synchronous } else { Manner::Standard };
-            tickets[0] = endpoint.send_as(manner, peer, envelope, &data.message.region, keys).map(Ticket);
-        }
-        if let (Some((room, which)), Some(envelope), Some(keys)) = (receive, wanted, room_keys) {
-            let handle =
-                endpoint.receive_as(Manner::Standard, envelope, Payload { region: room.message.region, keys }, None);
-            if let Wanted::Claimed(Claim(own, _)) = which {
-                endpoint.restore_tag(handle, own);
-            }
-            tickets[1] = Some(Ticket(handle));
-        }
-        Ok((endpoint, tickets))
-    }
-
-    /// Waits for a ticket's outcome.
-    #[inline]
-    pub fn wait(&self, ticket: Ticket) -> Result<Letter> {
-        self.wait_with(self.endpoint(), ticket)
-    }
-
-    #[inline]
-    fn wait_with(&self, mut endpoint: MutexGuard<Endpoint>, ticket: Ticket) -> Result<Letter> {
-        let mut polls = None;
-        let outcome = loop {
-            if let Ok(outcome) = endpoint.take(ticket.0) {
-                break Ok(Some(outcome));
-            }
-            match polls.get_or_insert_with(|| if self.group.engine.may_poll_locked() { POLLS } else { 0 }) {
-                0 => break Ok(None),
-                left => *left -= 1,
-            }
-            endpoint.has_had_turn = true;
-            match endpoint.progress() {
-                Ok(true) => {}
-                Ok(false) => std::hint::spin_loop(),
-                Err(error) => break Err(error),
-            }
-        };
-        drop(endpoint);
-        match outcome {
-            Ok(Some(outcome)) => self.conclude(outcome),
-            rest => self.wait_long(ticket, rest.err()),
+            false => self.register(peer, region, access),
         }
     }
 
     #[inline(never)]
-    fn wait_long(&self, ticket: Ticket, fault: Option<Error>) -> Result<Letter> {
+    fn register(&self, peer: Option<usize>, region: &Region, access: Access) -> Keys {
+        let registry = &self.group.engine.registry;
+        registry.register(registry.links_to(peer), region, None, access).0
+    }
+
+    /// Starts a send. A short one is over at once and has no ticket, unless it is to end only once it has been matched.
+    ///
+    /// # Safety
+    /// As for [`Datatype::view_raw`], until this mailbox has given the outcome of the ticket or the job has been left.
+    #[inline(always)]
+    pub unsafe fn send(
+        &self,
+        (of, origin, count): Memory,
+        to: usize,
+        tag: u32,
+        is_synchronous: bool,
+    ) -> Result<Option<Ticket>> {
+        self.group.check()?;
+        let (peer, tag) = (self.job_rank(to)?, (self.group.rank as u64) << 32 | u64::from(tag));
+        let manner = if is_synchronous { Manner::Synchronous } else { Manner::Standard };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match of.as_run(count) {
+                Some((at, len)) => Ok(self.send_region(
+                    &Region::contiguous(origin.wrapping_byte_offset(at).cast(), len),
+                    peer,
+                    tag,
+                    manner,
+                )),
+                None => self.send_layout((of, origin, count), peer, tag, manner),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn send_layout(
+        &self,
+        (of, origin, count): Memory,
+        peer: usize,
+        tag: u64,
+        manner: Manner,
+    ) -> Result<Option<Ticket>> {
+        // SAFETY: the promise of `send`.
+        unsafe { of.lend(origin, count, 0, |region| Ok(self.send_region(region, peer, tag, manner))) }
+    }
+
+    #[inline(always)]
+    fn send_region(&self, region: &Region, peer: usize, tag: u64, manner: Manner) -> Option<Ticket> {
+        let envelope =
+            Envelope { peer: Some(peer), context: self.group.tagged_context(), tag: Tag::Is(tag), signature: ANY };
+        let keys = self.keys(Some(peer), region, Access::Read);
+        self.endpoint().send_as(manner, peer, envelope, region, keys).map(Ticket::new)
+    }
+
+    /// Starts a receive.
+    ///
+    /// # Safety
+    /// As for [`Datatype::view_raw_mut`], until this mailbox has given the outcome of the ticket or the job has been left.
+    #[inline(always)]
+    pub unsafe fn receive(&self, (of, origin, count): Memory, wanted: Wanted) -> Result<Ticket> {
+        self.group.check()?;
+        match of.as_run(count) {
+            // The usual case never puts its region in memory before it is in its place.
+            Some((at, len)) if len <= self.group.engine.registry.longest_copied => {
+                // SAFETY: the caller's promise.
+                let region = unsafe { Region::contiguous(origin.wrapping_byte_offset(at).cast(), len) };
+                Ok(self.post(self.envelope(wanted)?, Payload { region, keys: Keys::None }, wanted))
+            }
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.receive_layout((of, origin, count), wanted) },
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn receive_layout(&self, (of, origin, count): Memory, wanted: Wanted) -> Result<Ticket> {
+        let (envelope, layout) = (self.envelope(wanted)?, of.layout(count)?);
+        layout.check_disjoint()?;
+        // SAFETY: the promise of `receive`.
+        let region = unsafe { Region::new(origin.expose_provenance(), layout, true) };
+        Ok(self.post(envelope, Payload { keys: self.keys(envelope.peer, &region, Access::Write), region }, wanted))
+    }
+
+    #[inline(always)]
+    fn post(&self, envelope: Envelope, payload: Payload, wanted: Wanted) -> Ticket {
+        let mut endpoint = self.endpoint();
+        let handle = endpoint.receive_as(Manner::Standard, envelope, payload, None);
+        if let Wanted::Claimed(Claim(own, _)) = wanted {
+            endpoint.restore_tag(handle, own);
+        }
+        Ticket::new(handle)
+    }
+
+    /// Waits for a ticket's outcome.
+    #[inline(always)]
+    pub fn wait(&self, ticket: Ticket) -> Result<Letter> {
+        let mut endpoint = self.endpoint();
+        if !endpoint.has_succeeded(ticket.handle())
+            && let Err(fault) = self.poll_for(&mut endpoint, ticket)
+        {
+            drop(endpoint);
+            return self.wait_long(ticket, fault);
+        }
+        Ok(endpoint.take_receipt(ticket.handle()).into())
+    }
+
+    /// Polls for a moment, if that may be done under the lock. It fails unless the transfer has then succeeded.
+    fn poll_for(&self, endpoint: &mut Endpoint, ticket: Ticket) -> Result<(), Option<Box<Error>>> {
+        endpoint.has_had_turn = true;
+        for _ in 0..if self.group.engine.may_poll_locked() { POLLS } else { 0 } {
+            if !endpoint.progress().map_err(|error| Some(error.into()))? {
+                std::hint::spin_loop();
+            } else if endpoint.has_succeeded(ticket.handle()) {
+                return Ok(());
+            }
+        }
+        Err(None)
+    }
+
+    #[inline(never)]
+    fn wait_long(&self, ticket: Ticket, fault: Option<Box<Error>>) -> Result<Letter> {
         let engine = &self.group.engine;
         fault.into_iter().for_each(|error| engine.health.fail_all(&error));
-        let look = || self.endpoint().take(ticket.0).map_or_else(|peer| self.awaiting(peer), Wait::Ready);
+        let look = || self.endpoint().take(ticket.handle()).map_or_else(|peer| self.awaiting(peer), Wait::Ready);
         match engine.block_on(self.group.until(Waiting::In("a send or a receive"), look)) {
             Ok(outcome) => self.conclude(outcome),
             Err(error) => Err(self.abandon(ticket, error)),
@@ -231,9 +268,9 @@ impl Mailbox {
     /// Stops a transfer of a communicator that has failed.
     #[cold]
     fn abandon(&self, ticket: Ticket, error: Error) -> Error {
-        let outcome = self.endpoint().take(ticket.0);
+        let outcome = self.endpoint().take(ticket.handle());
         if let Err(peer) = outcome {
-            Transfers::new(&self.group, &mut Pending::default(), 0).keep(ticket.0, peer, false);
+            Transfers::new(&self.group, &mut Pending::default(), 0).keep(ticket.handle(), peer, false);
         }
         error
     }
@@ -241,7 +278,7 @@ impl Mailbox {
     /// A ticket's outcome, if it has one by now. Nothing is given a turn.
     #[inline]
     pub fn look(&self, ticket: Ticket) -> Option<Result<Letter>> {
-        let outcome = self.endpoint().take(ticket.0);
+        let outcome = self.endpoint().take(ticket.handle());
         match outcome {
             Ok(outcome) => Some(self.conclude(outcome)),
             Err(_) => self.group.check().err().map(|error| Err(self.abandon(ticket, error))),
@@ -267,7 +304,7 @@ impl Mailbox {
 
     /// Ends a receive, unless it has been matched. The ticket may be one that is no longer good.
     pub fn cancel(&self, ticket: Ticket) {
-        self.endpoint().cancel(ticket.0);
+        self.endpoint().cancel(ticket.handle());
     }
 
     /// The first message with this source and tag, which with `claims` no other probe or receive then finds.

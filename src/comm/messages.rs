@@ -2,12 +2,10 @@
 
 use std::borrow::Borrow;
 
-use parking_lot::MutexGuard;
-
 use super::NeighbourRanks;
 use crate::collective::Operand;
 use crate::datatype::{Element, Region};
-use crate::engine::{Group, Pending, Signal, Transfers, Wait, Waiting};
+use crate::engine::{Group, Locked, Pending, Signal, Transfers, Wait, Waiting};
 use crate::error::{Error, Result};
 use crate::memory::Access;
 use crate::p2p::{Endpoint, Keys, Payload, Receipt, Tag};
@@ -182,7 +180,7 @@ fn exchange<'a>(
 #[inline(always)]
 fn keys(
     group: &Group,
-    endpoint: &mut MutexGuard<Endpoint>,
+    endpoint: &mut Locked<Endpoint>,
     (of, index, region): (&Operand, usize, &Region),
     rank: usize,
     access: Access,
@@ -190,6 +188,6 @@ fn keys(
     if region.len() <= group.engine.registry.longest_copied {
         Keys::None
     } else {
-        MutexGuard::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), region, access))
+        Locked::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), region, access))
     }
 }

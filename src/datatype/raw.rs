@@ -61,15 +61,28 @@ impl Datatype {
         }
     }
 
-    /// Gives `work` a region of at least `len` bytes.
+    /// The offset and the length of `count` instances, if it takes no compiling to see that they are one run.
     #[inline(always)]
-    unsafe fn lend(
+    pub(crate) fn as_run(&self, count: usize) -> Option<(isize, usize)> {
+        match self.size().checked_mul(count)? {
+            len if self.0.is_plain && len <= isize::MAX as usize / 2 => Some((0, len)),
+            len if count == 1 && self.compiled().shape().is_none() => Some((self.compiled().first, len)),
+            _ => None,
+        }
+    }
+
+    /// Gives `work` a region of at least `len` bytes.
+    ///
+    /// # Safety
+    /// As for [`view_raw`](Self::view_raw), while the region or any clone of it is used.
+    #[inline(always)]
+    pub(crate) unsafe fn lend<T>(
         &self,
         origin: *const c_void,
         count: usize,
         len: usize,
-        work: impl FnOnce(&Region) -> Result<()>,
-    ) -> Result<()> {
+        work: impl FnOnce(&Region) -> Result<T>,
+    ) -> Result<T> {
         let repeated = if count == 1 { None } else { Some(self.layout(count)?) };
         let layout = repeated.as_ref().unwrap_or_else(|| self.compiled());
         if len > layout.size() {

@@ -112,7 +112,7 @@ impl Group {
     }
 
     /// Fails if the communicator has.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         if self.comm_state.error.get().is_some() || self.engine.is_inherited() { Err(self.failure()) } else { Ok(()) }
     }

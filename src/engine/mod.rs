@@ -1,6 +1,7 @@
 //! What the communicators of a rank share: the links, progress, waiting and liveness.
 
 mod agreement;
+mod biased;
 mod call;
 mod descriptor_exchange;
 mod group;
@@ -25,6 +26,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+pub(crate) use self::biased::{Lock, Locked};
 pub(crate) use self::call::{Kind, Summary};
 pub(crate) use self::group::{Group, Unfinished};
 pub(crate) use self::health::CommState;
@@ -78,7 +80,7 @@ pub(crate) struct Engine {
     pub port: Option<startup::Port>,
     pub registry: registry::Registry,
     tasks: Arc<task::Tasks>,
-    pub endpoint: Arc<Mutex<Endpoint>>,
+    pub endpoint: Arc<Lock<Endpoint>>,
     /// After the endpoint, so that the queue pairs are gone before a window lets go of its memory.
     pub services: Arc<services::Services>,
     process: Process,
@@ -97,6 +99,7 @@ impl Engine {
     /// Has the progress thread move the transfers on whenever the program leaves them alone for a while.
     pub fn keep_watch(&self) {
         if !self.health.progress_waker.keeps_watch.swap(true, std::sync::atomic::Ordering::SeqCst) {
+            biased::nominate(&self.endpoint);
             self.health.wake_here();
         }
     }
@@ -124,7 +127,10 @@ impl Engine {
         self.services.leave();
         self.drive(false, None, || {
             // The lock may be held by the very call that the process is exiting from.
-            let left = self.endpoint.try_lock_for(wait::PATIENCE).map_or(0, |mut links| links.undelivered(&gone));
+            let start = Instant::now();
+            let mut tries = std::iter::repeat_with(|| self.endpoint.try_lock().ok_or_else(std::thread::yield_now));
+            let locked = tries.find(|tried| tried.is_ok() || start.elapsed() > wait::PATIENCE).and_then(Result::ok);
+            let left = locked.map_or(0, |mut links| links.undelivered(&gone));
             if left != last {
                 (last, since) = (left, Instant::now());
             }

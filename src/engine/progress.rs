@@ -10,14 +10,13 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
-use parking_lot::Mutex;
 
-use super::Health;
 use super::poller::Poller;
 use super::progress_waker::{Activity, ProgressWaker};
 use super::services::Services;
 use super::task::Tasks;
 use super::wait::{ADVANCED, AUDIENCE, Audience};
+use super::{Health, Lock, biased};
 use crate::error::{Context, Result, warn};
 use crate::p2p::Endpoint;
 
@@ -42,7 +41,7 @@ const WATCH: Duration = Duration::from_millis(4);
 
 /// Gives the transfers and the services a turn, unless another thread is. Returns whether anything happened.
 #[inline]
-pub(super) fn turn(endpoint: &Mutex<Endpoint>, services: &Services, health: &Health, is_callers: bool) -> bool {
+pub(super) fn turn(endpoint: &Lock<Endpoint>, services: &Services, health: &Health, is_callers: bool) -> bool {
     let Some(mut locked) = endpoint.try_lock() else { return false };
     if !is_callers {
         locked.hurry();
@@ -57,7 +56,7 @@ pub(super) fn turn(endpoint: &Mutex<Endpoint>, services: &Services, health: &Hea
 
 /// What the thread works on.
 pub(super) struct Duties {
-    pub endpoint: Arc<Mutex<Endpoint>>,
+    pub endpoint: Arc<Lock<Endpoint>>,
     pub services: Arc<Services>,
     pub tasks: Arc<Tasks>,
     pub health: Arc<Health>,
@@ -102,8 +101,12 @@ impl Duties {
         let progress_waker = self.health.progress_waker.clone();
         let _on_duty = progress_waker.report();
         let (mut busy, mut serves_until, mut naps) = (Instant::now(), Instant::now(), NAPS);
-        let mut glance = GLANCE;
+        let (mut glance, mut keeps_watch) = (GLANCE, false);
         while !stop.load(SeqCst) {
+            if !keeps_watch && progress_waker.keeps_watch.load(SeqCst) {
+                keeps_watch = true;
+                biased::allow(&self.endpoint);
+            }
             let (now, is_called) = (Instant::now(), progress_waker.take_call());
             if progress_waker.resume() {
                 (busy, naps) = (now, 0);
@@ -133,7 +136,7 @@ impl Duties {
                 progress_waker
                     .rest(Activity::Napping, true, || (!self.has_calls()).then(|| std::thread::park_timeout(NAP)));
                 busy = Instant::now();
-            } else if progress_waker.keeps_watch.load(SeqCst) {
+            } else if keeps_watch {
                 progress_waker
                     .rest(Activity::Parked, true, || (!self.has_calls()).then(|| std::thread::park_timeout(WATCH)));
                 let is_left_alone =

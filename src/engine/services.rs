@@ -57,7 +57,7 @@ impl Services {
     }
 
     /// Hands out the mail and gives each service a turn, unless another thread is. Returns whether anything happened.
-    pub(super) fn turn(&self, endpoint: &Mutex<Endpoint>, has_mail: bool) -> bool {
+    pub(super) fn turn(&self, endpoint: &super::Lock<Endpoint>, has_mail: bool) -> bool {
         let Some(mut desk) = self.desk.try_lock() else { return false };
         let Desk { services, mail } = &mut *desk;
         if has_mail {

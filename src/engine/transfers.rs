@@ -1,9 +1,7 @@
 //! The transfers that an operation has in flight. None outlives this guard.
 
-use parking_lot::MutexGuard;
-
 use super::wait::PATIENCE;
-use super::{Group, Wait, Waiting};
+use super::{Group, Locked, Wait, Waiting};
 use crate::datatype::Region;
 use crate::error::{Error, Result};
 use crate::p2p::{Endpoint, Envelope, Fold, Handle, Keys, Payload, Receipt, Remote, Tag};
@@ -46,7 +44,7 @@ impl<'a> Transfers<'a> {
 
     /// For starting several transfers at once. Each release of the lock waits for the stores before it.
     #[inline(always)]
-    pub fn endpoint(&self) -> MutexGuard<'a, Endpoint> {
+    pub fn endpoint(&self) -> Locked<'a, Endpoint> {
         self.group.engine.endpoint.lock()
     }
 
@@ -108,7 +106,7 @@ impl<'a> Transfers<'a> {
     #[inline(always)]
     pub fn receive_soon(
         &self,
-        endpoint: &mut MutexGuard<Endpoint>,
+        endpoint: &mut Locked<Endpoint>,
         (from, tag, signature): (usize, u32, u64),
         region: &Region,
         polls: &mut u32,
@@ -124,7 +122,7 @@ impl<'a> Transfers<'a> {
                 match endpoint.progress() {
                     Ok(true) => break,
                     Ok(false) => std::hint::spin_loop(),
-                    Err(error) => return MutexGuard::unlocked(endpoint, || (health.fail_all(&error), false).1),
+                    Err(error) => return Locked::unlocked(endpoint, || (health.fail_all(&error), false).1),
                 }
             }
         }

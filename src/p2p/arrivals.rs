@@ -70,7 +70,7 @@ impl Table {
     pub fn arrive(&mut self, link: usize, arrival: Arrival, policy: &Policy, peers: &mut Directory, tally: &Tally) {
         match arrival {
             Arrival::Packet { peer, header, payload, rest } => {
-                self.open(link, Start { peer, header: &header, payload, rest }, peers, tally)
+                self.open(link, Start { peer, header, payload, rest }, peers, tally)
             }
             other => self.go_on(link, other, policy, peers, tally),
         }

@@ -62,9 +62,8 @@ impl Endpoint {
         region: &Region,
         keys: Keys,
     ) -> Option<Handle> {
-        let header = envelope.header(EAGER, region.len());
         let sent =
-            if self.table.turns.is_clear(peer) { self.wire.send_short(peer, header, region, manner) } else { None };
+            if self.table.turns.is_clear(peer) { self.wire.send_short(peer, &envelope, region, manner) } else { None };
         // After an error a transfer is made, which tries again and so gets the error itself.
         match sent.and_then(Result::ok) {
             Some(Sent::Gone) => None,
@@ -96,24 +95,32 @@ impl Endpoint {
         handle
     }
 
-    #[inline]
     pub fn receive(&mut self, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
         self.receive_as(Manner::Plain, envelope, payload, fold)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive_as(&mut self, manner: Manner, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
-        let Self { wire, table, .. } = self;
-        let handle = table.insert(manner, envelope, false, payload, fold);
-        if let Some(Unexpected { peer, header, payload, rest }) = table.matcher.post(&envelope, index(handle.0)) {
-            let start = Start { peer, header: &header, payload: &payload, rest };
-            table.begin(index(handle.0), start, &mut wire.peers, &wire.tally);
-            table.matcher.recycle(payload);
-            if header.kind != EAGER {
-                table.advance_all(wire);
-            }
+        let handle = self.table.insert(manner, envelope, false, payload, fold);
+        if let Some(early) = self.table.matcher.post(&envelope, index(handle.0)) {
+            self.take_early(handle, early);
         }
         handle
+    }
+
+    #[inline(never)]
+    fn take_early(&mut self, handle: Handle, Unexpected { peer, header, payload, rest }: Unexpected) {
+        let Self { wire, table, .. } = self;
+        table.begin(
+            index(handle.0),
+            Start { peer, header: &header, payload: &payload, rest },
+            &mut wire.peers,
+            &wire.tally,
+        );
+        table.matcher.recycle(payload);
+        if header.kind != EAGER {
+            table.advance_all(wire);
+        }
     }
 
     /// Receives a message with no transfer, if it has come whole and fits the region exactly. Returns whether it has.
@@ -215,6 +222,20 @@ impl Endpoint {
         let outcome = transfer.side.error.take().map_or(Ok(transfer.side.receipt), |error| Err(*error));
         self.table.remove(handle);
         Ok(outcome)
+    }
+
+    #[inline(always)]
+    pub fn has_succeeded(&self, handle: Handle) -> bool {
+        let transfer = &self.table.transfers[index(handle.0)];
+        matches!(transfer.phase, Phase::Done) && transfer.side.error.is_none()
+    }
+
+    /// [`take`](Self::take) for one that has.
+    #[inline(always)]
+    pub fn take_receipt(&mut self, handle: Handle) -> Receipt {
+        let receipt = self.table.transfers[index(handle.0)].side.receipt;
+        self.table.remove(handle);
+        receipt
     }
 
     /// Takes back a receive that has not been matched, and returns whether it could.

@@ -86,8 +86,21 @@ fn take_out<T>(queue: &mut VecDeque<T>, index: usize) -> Option<T> {
 
 impl Matcher {
     /// The earliest message for a receive. If there is none, the receive is queued.
+    #[inline(always)]
     pub fn post(&mut self, wanted: &Envelope, transfer: usize) -> Option<Unexpected> {
         let pattern = Pattern::of(wanted);
+        if self.unexpected.is_empty()
+            && self.takers.is_empty()
+            && self.posted.len() < FEW
+            && self.more_posted.is_empty()
+        {
+            self.posted.push_back((pattern, transfer));
+            return None;
+        }
+        self.search_or_post(pattern, transfer)
+    }
+
+    fn search_or_post(&mut self, pattern: Pattern, transfer: usize) -> Option<Unexpected> {
         if let found @ Some(_) = self.take(pattern) {
             return found;
         }
@@ -142,7 +155,15 @@ impl Matcher {
     }
 
     /// The earliest receive for a message. If there is none, the message is kept.
+    #[inline(always)]
     pub fn arrive(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
+        match self.posted.front() {
+            Some((pattern, _)) if pattern.takes(peer, header) => self.posted.pop_front().map(|oldest| oldest.1),
+            _ => self.search_or_keep(peer, header, payload, rest),
+        }
+    }
+
+    fn search_or_keep(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
         if let Some(found) = self.posted.iter().position(|(pattern, _)| pattern.takes(peer, header)) {
             return take_out(&mut self.posted, found).map(|(_, transfer)| transfer);
         }

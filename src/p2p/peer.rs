@@ -227,7 +227,7 @@ impl Directory {
     }
 
     /// The message with this first packet is no longer unexpected.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, rank: usize, header: &Header) {
         let peer = self.of(rank);
         peer.owed += cost(header);

@@ -58,7 +58,7 @@ impl Sender {
         let (_, lead) = wire.lead(peer);
         let may_lend = len > BUFFERED && !is_eager && matches!(manner, Manner::Standard | Manner::Synchronous);
         if let Some(loan) =
-            wire.link((peer, lead)).loans().filter(|_| may_lend).and_then(|it| it.lend(&side.payload.region))
+            wire.link((peer, lead)).loans().filter(|_| may_lend).and_then(|it| it.lend(peer, &side.payload.region))
         {
             let (header, loan) = (Header { source: side.own, ..header }, bytemuck::bytes_of(&loan));
             self.is_lent = true;
@@ -123,7 +123,7 @@ impl Sender {
     /// Leaves the links all that they need to end the packets under way, so that others can follow those. Recalls a loan.
     pub fn hand_over(&mut self, side: &Side, wire: &mut Wire) {
         let peer = side.receipt.peer;
-        wire.link((peer, 0)).loans().filter(|_| self.is_lent).into_iter().for_each(|loans| loans.recall());
+        wire.link((peer, 0)).loans().filter(|_| self.is_lent).into_iter().for_each(|loans| loans.recall(peer));
         for path in 0..self.open.len() {
             let rest = self.open[path].clone();
             if !rest.is_empty() {

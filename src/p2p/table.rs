@@ -15,7 +15,7 @@ use crate::transport::Header;
 
 /// Names a transfer. The upper half is a serial number, so a late packet finds no newer transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Handle(pub(super) u64);
+pub(crate) struct Handle(pub u64);
 
 #[inline]
 pub(super) fn find(transfers: &mut Slab<Transfer>, handle: u64) -> Option<&mut Transfer> {
@@ -41,7 +41,7 @@ pub(super) struct Table {
 }
 
 impl Table {
-    #[inline]
+    #[inline(always)]
     pub fn insert(
         &mut self,
         manner: Manner,

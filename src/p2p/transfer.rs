@@ -81,6 +81,8 @@ pub(super) struct Transfer {
     pub phase: Phase,
     /// Whether it is among those that take turns.
     pub is_waiting: bool,
+    /// Whether it got anywhere in its last turn.
+    pub has_moved: bool,
     pub manner: Manner,
 }
 
@@ -110,7 +112,7 @@ impl Envelope {
 }
 
 impl Transfer {
-    #[inline]
+    #[inline(always)]
     pub fn new(
         manner: Manner,
         envelope: Envelope,
@@ -126,16 +128,32 @@ impl Transfer {
             side,
             phase: if sending { Phase::Announcing } else { Phase::Posted },
             is_waiting: false,
+            has_moved: false,
             manner,
         }
     }
 
     /// Gives a receive the first packet of its message.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, peer: usize, header: &Header, payload: &[u8], tally: &Tally) {
         let side = &mut self.side;
         (side.receipt, side.remote) = (Receipt { peer, tag: header.tag, len: header.len as usize }, header.source);
-        self.phase = Phase::Done;
+        // What it replaces holds nothing.
+        std::mem::forget(std::mem::replace(&mut self.phase, Phase::Done));
+        if self.manner == Manner::Standard
+            && header.kind == EAGER
+            && payload.len() == side.receipt.len
+            && !side.is_cut()
+        {
+            tally.staged_bytes.add(payload.len());
+            side.payload.region.unpack(0, payload);
+        } else {
+            self.check_and_begin(peer, header, payload, tally);
+        }
+    }
+
+    fn check_and_begin(&mut self, peer: usize, header: &Header, payload: &[u8], tally: &Tally) {
+        let side = &mut self.side;
         if side.is_cut() {
             side.payload.keys = Keys::None;
         }
@@ -262,8 +280,7 @@ impl Transfer {
         let next = match &mut self.phase {
             Phase::Announcing if is_piece && wire.expects_credits(peer, len) => None,
             Phase::Announcing => {
-                let header = self.envelope.header(EAGER, len);
-                match (!is_spread).then(|| wire.send_short(peer, header, region, self.manner)).flatten() {
+                match (!is_spread).then(|| wire.send_short(peer, &self.envelope, region, self.manner)).flatten() {
                     Some(sent) => (sent? != Sent::Not).then_some(Phase::Draining),
                     None if wire.abilities(peer).moves_memory && len > 0 => {
                         let piece = offerer::piece(side, wire);

@@ -5,10 +5,10 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::index;
 use super::table::{Table, find};
 use super::transfer::Phase;
 use super::wire::Wire;
+use super::{Manner, index};
 
 /// The most waiting transfers that are tried in one turn.
 const TRIED: usize = 64;
@@ -67,6 +67,7 @@ impl Table {
         let Some(transfer) = find(&mut self.transfers, handle) else { return false };
         let (peer, was_in_line) = (transfer.side.receipt.peer, matches!(transfer.phase, Phase::Announcing));
         let moved = transfer.advance(wire, &mut self.spares, &mut self.replies);
+        transfer.has_moved = moved;
         if transfer.needs_turns() && !std::mem::replace(&mut transfer.is_waiting, true) {
             self.turns.waiting.push_back(handle);
         }
@@ -92,6 +93,11 @@ impl Table {
 
     pub fn advance_all(&mut self, wire: &mut Wire) -> bool {
         let mut moved = false;
+        // A halo's messages often share cache lines, so none is always the first to get the room that comes free.
+        let first = self.turns.waiting.front().and_then(|&handle| find(&mut self.transfers, handle));
+        if first.is_some_and(|it| it.manner == Manner::Standard && std::mem::take(&mut it.has_moved)) {
+            self.turns.waiting.rotate_left(1);
+        }
         for _ in 0..self.turns.waiting.len().min(TRIED) {
             let Some(handle) = self.turns.waiting.pop_front() else { break };
             if let Some(transfer) = find(&mut self.transfers, handle) {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::packet::CREDIT;
+use super::packet::{CREDIT, EAGER};
 use super::peer::Directory;
 use super::steering::{self, Gauge};
-use super::{BUFFERED, Manner};
+use super::{BUFFERED, Envelope, Manner};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::error::Result;
@@ -142,7 +142,7 @@ impl Wire {
     pub(super) fn send_short(
         &mut self,
         rank: usize,
-        mut header: Header,
+        envelope: &Envelope,
         region: &Region,
         manner: Manner,
     ) -> Option<Result<Sent>> {
@@ -151,7 +151,9 @@ impl Wire {
         if len >= peer.short || !may_go || manner == Manner::Synchronous {
             return None;
         }
-        header.credits = peer.credits();
+        let mut header = envelope.header(EAGER, len);
+        // One store of both halves can be passed on to a load of the whole word.
+        *bytemuck::cast_mut::<_, [u64; 6]>(&mut header).first_mut()? = bytemuck::cast([EAGER, peer.credits()]);
         let sent = self.links[peer.lead_link].send_short(rank, &header, region);
         if let Ok(Sent::Gone | Sent::WithLink) = sent {
             peer.note_sent(&header);

@@ -23,7 +23,7 @@ pub(crate) use self::failover::{Attempt, Condition, Failover, Kept, Missing, PRE
 use self::pool::{Pool, Slot};
 pub(crate) use self::rails::{MOST_PATHS, Rails, Routes};
 pub(crate) use self::remote::{Chain, Hold, LONGEST_SLOT, RemoteMemory, Room, WorkRequest};
-pub(crate) use self::shm::{Loan, Loans};
+pub(crate) use self::shm::Loan;
 pub(crate) use self::staging::{Staged, Staging};
 use crate::datatype::Region;
 use crate::error::Result;
@@ -47,7 +47,7 @@ const HEADER: usize = size_of::<Header>();
 /// Something that a link has to report.
 pub(crate) enum Arrival<'a> {
     /// A packet, or the start of a long one. Its `rest` comes before any other packet on that path.
-    Packet { peer: usize, header: Header, payload: &'a [u8], rest: usize },
+    Packet { peer: usize, header: &'a Header, payload: &'a [u8], rest: usize },
     /// The next bytes of a long packet.
     More { peer: usize, payload: &'a [u8] },
     /// The link can put the next bytes of a long packet in their place itself. If `read` is not
@@ -180,7 +180,7 @@ pub(crate) trait Link: Send {
     }
 
     /// A link has these if its peers may be able to read this process's memory.
-    fn loans(&mut self) -> Option<&mut Loans> {
+    fn loans(&mut self) -> Option<&mut dyn Loans> {
         None
     }
 
@@ -188,6 +188,18 @@ pub(crate) trait Link: Send {
     fn failover(&mut self) -> Option<&mut dyn Failover> {
         None
     }
+}
+
+/// Letting a peer read a message where it lies, with no registration.
+pub(crate) trait Loans {
+    /// `None` if the region cannot be lent.
+    fn lend(&mut self, peer: usize, region: &Region) -> Option<Loan>;
+
+    /// Makes every read of an earlier loan to the peer fail, also one that is under way.
+    fn recall(&mut self, peer: usize);
+
+    /// Copies a range of a loan to the same range of a region of one run. After `false`, that range may hold anything.
+    fn read(&mut self, peer: usize, loan: &Loan, to: &Region, range: Range<usize>) -> bool;
 }
 
 /// State for each peer that has been talked to. The others cost a pointer each.

@@ -9,7 +9,7 @@ use crate::call::{Call, Form};
 use crate::comms::{self, Attached, State};
 use crate::copies::Copies;
 use crate::dispatch::{account, fail};
-use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at, zcoll_host_is_open_mpi};
+use crate::host::{Handle, Host, Pointer, handle_at, zcoll_host_is_open_mpi};
 use crate::mode::{Mode, SETUP};
 use crate::operand::rooms;
 use crate::ops::Reduction;
@@ -43,20 +43,10 @@ unsafe fn entry(
     let (form, phase) =
         if own_comm.is_some() { (Form::Persistent, Phase::Inactive) } else { (Form::Started, Phase::Running) };
     let (row, comm) = (Row::Call(plan.kind, form, Outcome::Handled(transport)), Arc::downgrade(comm));
-    let mut call = Box::new(Collective { request, copies, own_comm, comm });
+    let mut call = Box::new(Collective { request, copies, own_comm, comm, row, bytes: plan.len() });
     // SAFETY: the handles are still valid.
     call.copies.iter_mut().try_for_each(|copies| unsafe { copies.hold_types(host) })?;
-    Ok(Entry { work: Work::Collective(call), row, bytes: plan.len(), phase })
-}
-
-/// Puts an entry in an empty slot, stores the handle at `out`, and returns the call's code.
-unsafe fn give(slot: &Slot, entry: Entry, out: Pointer) -> c_int {
-    // SAFETY: the slot is the caller's, who vouches for the room.
-    unsafe {
-        *slot.entry() = Some(entry);
-        set_handle_at(out, 0, slot.handle());
-    }
-    0
+    Ok(Entry { work: Work::Collective(call), phase })
 }
 
 /// The host's file layer may start a call from within any of its waits. So that all ranks decide alike, this one is
@@ -91,7 +81,7 @@ pub unsafe fn start(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c
                     if let Some(Err(error)) = outcome {
                         entry.phase = Phase::Done(Some(error.into()));
                     }
-                    Ok(give(Slot::take(host)?, entry, out))
+                    Ok(Slot::take(host)?.fill(entry, out))
                 });
                 Ok((*transport, code))
             },
@@ -120,10 +110,10 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
                 code
             };
             let made = prepared.and_then(|entry| match for_a_handle() {
-                0 if zcoll_host_is_open_mpi != 0 => Ok(give(Slot::enter(handle_at(out, 0), true), entry, out)),
+                0 if zcoll_host_is_open_mpi != 0 => Ok(Slot::enter(handle_at(out, 0), true).fill(entry, out)),
                 0 => {
                     (host.mpi.Request_free)(out);
-                    Ok(give(Slot::take(host)?, entry, out))
+                    Ok(Slot::take(host)?.fill(entry, out))
                 }
                 code => Ok(code),
             });

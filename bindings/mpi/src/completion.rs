@@ -12,7 +12,7 @@ use crate::messages::orphans;
 use crate::mode::SETUP;
 use crate::requests::{Entry, Phase, Work};
 use crate::slots::{self, Slot};
-use crate::status::Statuses;
+use crate::status::{Status, Statuses};
 use crate::{progress, repack, stats};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,9 +27,9 @@ pub enum Manner {
 const ROUND: Duration = Duration::from_micros(20);
 const AT_ONCE: Option<Duration> = Some(Duration::ZERO);
 
-/// One of zcoll's requests, and its index in a list.
+/// One of zcoll's requests, and its index in a list. A send that has ended as it started has no slot.
 #[derive(Clone, Copy)]
-struct Ours(usize, &'static Slot);
+struct Ours(usize, Option<&'static Slot>);
 
 /// A list in which some of zcoll's requests are active.
 pub struct Mixed<'a> {
@@ -63,12 +63,17 @@ pub unsafe fn among(
     // SAFETY: the program's promises.
     unsafe {
         let host = Host::found().filter(|_| may_be_ours);
-        for (index, host) in (0..len.max(0) as usize).map_while(|index| Some((index, host?))) {
-            let handle = handle_at(list, index);
-            match (handle != host.request_null).then(|| find(handle)) {
-                Some(Some((slot, entry))) if !matches!(entry.phase, Phase::Inactive) => ours.push(Ours(index, slot)),
-                Some(None) => has_others = true,
-                _ => {}
+        if let Some(host) = host {
+            for index in 0..len.max(0) as usize {
+                match handle_at(list, index) {
+                    handle if handle == slots::finished() => ours.push(Ours(index, None)),
+                    handle if handle == host.request_null => {}
+                    handle => match find(handle) {
+                        Some((_, Entry { phase: Phase::Inactive, .. })) => {}
+                        Some((slot, _)) => ours.push(Ours(index, Some(slot))),
+                        None => has_others = true,
+                    },
+                }
             }
         }
         repack::around(list, len, false, || match host {
@@ -110,16 +115,24 @@ unsafe fn start_each(list: Pointer, len: c_int, on_host: impl Fn() -> c_int) -> 
 pub unsafe fn free(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
     // SAFETY: the program's promises.
     unsafe {
-        let Some((host, (slot, entry))) =
-            Host::found().zip((!list.is_null()).then(|| find(handle_at(list, 0))).flatten())
+        let Some((host, handle)) = Host::found().filter(|_| !list.is_null()).map(|host| (host, handle_at(list, 0)))
         else {
+            return on_host();
+        };
+        if handle == slots::finished() {
+            set_handle_at(list, 0, host.request_null);
+            return 0;
+        }
+        let Some((slot, entry)) = find(handle) else {
             return repack::around(list, 1, false, || stats::forget(list, &on_host));
         };
         let is_collective = matches!(entry.work, Work::Collective(_));
         let failure =
             (is_collective && entry.settle(host, None) && !entry.is_persistent()).then(|| entry.failure(host));
-        if let Some(Entry { work: Work::Messages(exchange, _), phase: Phase::Running, .. }) = slot.entry().take() {
-            orphans::adopt(host, exchange);
+        if let Some(Entry { work: Work::Messages { exchange, channel, .. }, phase: Phase::Running }) =
+            slot.entry().take()
+        {
+            orphans::adopt(host, channel, exchange);
         }
         if slot.give_back() {
             return on_host();
@@ -142,18 +155,24 @@ pub unsafe fn cancel(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
 }
 
 impl Ours {
-    #[inline]
-    unsafe fn entry<'a>(self) -> &'a mut Entry {
+    #[inline(always)]
+    unsafe fn entry<'a>(self) -> Option<&'a mut Entry> {
         // SAFETY: the program's promises, and no reference outlives a statement.
-        unsafe { self.1.entry() }.as_mut().expect("a list has no request twice")
+        unsafe { self.1?.entry() }.as_mut()
+    }
+
+    #[inline(always)]
+    unsafe fn settle(self, host: &Host, limit: Option<Duration>) -> bool {
+        // SAFETY: the program's promises.
+        unsafe { if let Some(entry) = self.entry() { entry.settle(host, limit) } else { true } }
     }
 
     /// That of messages which are under way.
     #[inline]
     unsafe fn channel<'a>(self) -> Option<&'a Arc<Channel>> {
         // SAFETY: the program's promises.
-        match unsafe { self.entry() } {
-            Entry { work: Work::Messages(exchange, _), phase: Phase::Running, .. } => exchange.channel(),
+        match unsafe { self.entry() }? {
+            Entry { work: Work::Messages { channel, .. }, phase: Phase::Running } => Some(channel),
             _ => None,
         }
     }
@@ -161,7 +180,7 @@ impl Ours {
 
 impl Mixed<'_> {
     /// Ends a request that is over, and writes its status if there is one.
-    #[inline]
+    #[inline(always)]
     unsafe fn retire(
         &self,
         ours @ Ours(index, slot): Ours,
@@ -171,13 +190,15 @@ impl Mixed<'_> {
         // SAFETY: the program's promises.
         unsafe {
             let entry = ours.entry();
-            status.into_iter().for_each(|status| entry.status(self.host).write(self.host, status));
-            let failure = entry.failure(self.host);
-            match manner {
-                Manner::Peek => {}
-                _ if entry.is_persistent() => entry.phase = Phase::Inactive,
+            if let Some(status) = status {
+                entry.as_ref().map_or(Status::empty(self.host), |it| it.status(self.host)).write(self.host, status);
+            }
+            let failure = entry.as_ref().and_then(|entry| entry.failure(self.host));
+            match entry {
+                _ if manner == Manner::Peek => {}
+                Some(entry) if entry.is_persistent() => entry.phase = Phase::Inactive,
                 _ => {
-                    slot.give_back();
+                    slot.map(|slot| slot.give_back());
                     set_handle_at(self.list, index, self.host.request_null);
                 }
             }
@@ -233,12 +254,17 @@ impl Mixed<'_> {
     }
 
     /// Waits for all of zcoll's, or tests them. Returns whether they are over.
-    #[inline]
+    #[inline(always)]
     unsafe fn settle(&self, manner: Manner) -> bool {
         // SAFETY: the program's promises.
         unsafe {
             let limit = AT_ONCE.filter(|_| manner != Manner::Wait).inspect(|_| self.turn());
-            self.ours.iter().all(|ours| ours.entry().settle(self.host, limit))
+            for ours in self.ours {
+                if !ours.settle(self.host, limit) {
+                    return false;
+                }
+            }
+            true
         }
     }
 
@@ -254,7 +280,7 @@ impl Mixed<'_> {
             else {
                 return std::iter::repeat_with(look).find_map(|found| found.or_else(|| self.pause()));
             };
-            let (start, row) = (SETUP.keeps_stats.then(Instant::now), first.entry().row);
+            let (start, row) = (SETUP.keeps_stats.then(Instant::now), first.entry()?.row());
             let found = look().unwrap_or_else(|| stats::uncounted(|| channel.mailbox.turn_until(look)));
             start.into_iter().for_each(|start| stats::record(row, 0, 0, start.elapsed()));
             Some(found)
@@ -264,7 +290,7 @@ impl Mixed<'_> {
     unsafe fn pause<T>(&self) -> Option<T> {
         progress::turn();
         // SAFETY: the program's promises.
-        unsafe { self.ours[0].entry().settle(self.host, Some(ROUND)) };
+        unsafe { self.ours[0].settle(self.host, Some(ROUND)) };
         None
     }
 
@@ -276,7 +302,7 @@ impl Mixed<'_> {
         0
     }
 
-    #[inline]
+    #[inline(always)]
     pub unsafe fn one(self, manner: Manner, flag: *mut c_int, status: Pointer) -> c_int {
         // SAFETY: the program's promises.
         unsafe {
@@ -288,7 +314,7 @@ impl Mixed<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub unsafe fn all(self, manner: Manner, flag: *mut c_int, statuses: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
         let statuses = Statuses::new(self.host, statuses);
         let needs_host = self.has_others || (statuses.is_some() && self.ours.len() < self.len as usize);
@@ -318,7 +344,7 @@ impl Mixed<'_> {
         let host = self.host;
         // SAFETY: the program's promises.
         unsafe {
-            let look = || match self.ours.iter().find(|ours| ours.entry().settle(host, AT_ONCE)) {
+            let look = || match self.ours.iter().find(|ours| ours.settle(host, AT_ONCE)) {
                 Some(&ours) => Some(Ok(ours)),
                 None => {
                     let code = self.has_others.then(|| stats::time_wait(self.list, self.len, test))?;
@@ -351,13 +377,14 @@ impl Mixed<'_> {
             let look = || {
                 *count = 0;
                 let code = if self.has_others { stats::time_wait(self.list, self.len, test) } else { 0 };
-                let over = self.ours.iter().filter(|ours| ours.entry().settle(self.host, AT_ONCE)).count();
+                let over = self.ours.iter().filter(|ours| ours.settle(self.host, AT_ONCE)).count();
                 // The host gives a negative count if it has no active request.
                 (code != 0 || *count > 0 || over > 0).then_some((code, (*count).max(0) as usize, over))
             };
             let Some((code, others, over)) = self.until(manner, look) else { return self.not_yet(count) };
             *count = (others + over) as c_int;
-            let over = (others..).zip(self.ours.iter().copied().filter(|ours| !ours.entry().is_running()));
+            let over = (others..)
+                .zip(self.ours.iter().copied().filter(|ours| !ours.entry().is_some_and(|entry| entry.is_running())));
             let over = over.inspect(|(place, ours)| *indices.add(*place) = ours.0 as c_int);
             self.give_all(over, manner, (Statuses::new(self.host, statuses), 0..others), code)
         }

@@ -17,7 +17,7 @@ static FOUND: AtomicBool = AtomicBool::new(false);
 
 /// [`is_in_use`] as of this tick of the coarse clock, since asking the loader takes a lock. A tick is at most 10 ms,
 /// which is less than a runtime takes to start and hand out memory.
-#[inline]
+#[inline(always)]
 pub fn may_have_memory() -> bool {
     static ASKED: AtomicU64 = AtomicU64::new(0);
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };

@@ -60,6 +60,7 @@ pub fn after_start(code: c_int) -> c_int {
             unsafe { (host.mpi.Abort)(world, 1) };
         }
         own::start(host);
+        slots::start(host);
         // SAFETY: every rank is here.
         Inside::enter().into_iter().for_each(|_inside| unsafe { comms::start(host) });
     }

@@ -1,13 +1,14 @@
 //! The requests of the calls that zcoll has taken.
 
 use std::ffi::c_int;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use zcoll::{Comm, Error, Result};
 
 use crate::copies::Copies;
 use crate::host::{Failure, Handle, Host, Pointer};
+use crate::messages::channels::Channel;
 use crate::messages::{Exchange, Kept};
 use crate::mode::SETUP;
 use crate::slots::Slot;
@@ -19,15 +20,18 @@ pub type Request = zcoll::Request<Vec<u8>, 0>;
 /// Only the thread that the program lets complete or start it has it.
 pub struct Entry {
     pub work: Work,
-    pub row: Row,
-    pub bytes: usize,
     pub phase: Phase,
 }
 
 pub enum Work {
     Collective(Box<Collective>),
-    /// The latest run of a message call, and what a persistent one starts again.
-    Messages(Exchange, Option<Box<Kept>>),
+    /// A persistent call has what it starts again in `kept`.
+    Messages {
+        exchange: Exchange,
+        channel: Arc<Channel>,
+        name: &'static str,
+        kept: Option<Box<Kept>>,
+    },
 }
 
 pub struct Collective {
@@ -38,6 +42,8 @@ pub struct Collective {
     pub own_comm: Option<Comm>,
     /// The host's communicator, until that is freed.
     pub comm: Weak<Handle>,
+    pub row: Row,
+    pub bytes: usize,
 }
 
 pub enum Phase {
@@ -69,7 +75,7 @@ impl Entry {
     pub fn is_persistent(&self) -> bool {
         match &self.work {
             Work::Collective(call) => call.own_comm.is_some(),
-            Work::Messages(_, kept) => kept.is_some(),
+            Work::Messages { kept, .. } => kept.is_some(),
         }
     }
 
@@ -85,50 +91,68 @@ impl Entry {
         }
         let start = SETUP.keeps_stats.then(Instant::now);
         // SAFETY: the program's promises.
-        unsafe {
+        let bytes = unsafe {
             match &mut self.work {
                 Work::Collective(call) => {
                     call.copies.iter_mut().try_for_each(|copies| copies.refill(host))?;
                     call.own_comm.iter_mut().try_for_each(|comm| call.request.start(comm))?;
+                    call.bytes
                 }
-                Work::Messages(exchange, kept) => {
-                    *exchange = kept.as_ref().expect("it is persistent").start(host)?;
-                    slot.receive.set(exchange.receive());
+                Work::Messages { exchange, channel, kept, .. } => {
+                    let kept = kept.as_ref().expect("it is persistent");
+                    kept.start(host, channel, exchange)?;
+                    slot.receive.set(exchange.ticket().map(|ticket| (Arc::as_ptr(channel), ticket)));
+                    kept.len()
                 }
             }
-        }
+        };
         self.phase = Phase::Running;
-        start.into_iter().for_each(|start| stats::record(self.row, 1, self.bytes, start.elapsed()));
+        start.into_iter().for_each(|start| stats::record(self.row(), 1, bytes, start.elapsed()));
         Ok(())
+    }
+
+    pub fn row(&self) -> Row {
+        match &self.work {
+            Work::Collective(call) => call.row,
+            Work::Messages { channel, name, .. } => channel.row(name),
+        }
     }
 
     /// Returns whether the call is over. A collective is waited for as long as `limit` says. With any limit, messages
     /// are only looked at.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn settle(&mut self, host: &Host, limit: Option<Duration>) -> bool {
-        if !self.is_running() {
-            return true;
+        // SAFETY: the program's promises.
+        unsafe {
+            match &mut self.work {
+                _ if !matches!(self.phase, Phase::Running) => true,
+                Work::Messages { exchange, channel, .. } if !channel.keeps_stats => {
+                    self.phase.note(exchange.settle(host, channel, limit.is_none()))
+                }
+                _ => self.settle_and_count(host, limit),
+            }
         }
+    }
+
+    #[inline(never)]
+    unsafe fn settle_and_count(&mut self, host: &Host, limit: Option<Duration>) -> bool {
         let start = SETUP.keeps_stats.then(Instant::now);
         // SAFETY: the program's promises.
         let outcome = unsafe {
             match &mut self.work {
                 Work::Collective(call) => call.settle(host, limit),
-                Work::Messages(exchange, _) => exchange.settle(host, limit.is_none()),
+                Work::Messages { exchange, channel, .. } => exchange.settle(host, channel, limit.is_none()),
             }
         };
-        if let Some(outcome) = outcome {
-            self.phase = Phase::Done(outcome.err().map(Box::new));
-        }
-        start.into_iter().for_each(|start| stats::record(self.row, 0, 0, start.elapsed()));
-        !self.is_running()
+        start.into_iter().for_each(|start| stats::record(self.row(), 0, 0, start.elapsed()));
+        self.phase.note(outcome)
     }
 
     #[inline]
     pub fn status(&self, host: &Host) -> Status {
         match &self.work {
             Work::Collective(_) => Status::empty(host),
-            Work::Messages(exchange, _) => exchange.status,
+            Work::Messages { exchange, .. } => exchange.status,
         }
     }
 
@@ -137,7 +161,7 @@ impl Entry {
     pub fn failure(&self, host: &Host) -> Option<Failure> {
         match (&self.phase, &self.work) {
             (Phase::Done(Some(error)), _) => Some(self.report(host, error)),
-            (_, Work::Messages(exchange, _)) => exchange.truncation(host),
+            (_, Work::Messages { exchange, channel, .. }) => exchange.truncation(host, channel),
             _ => None,
         }
     }
@@ -145,12 +169,24 @@ impl Entry {
     /// Prints an error.
     #[cold]
     pub fn report(&self, host: &Host, error: &Error) -> Failure {
-        crate::say(format_args!("the MPI call {} has failed: {error}", self.row.name()));
+        crate::say(format_args!("the MPI call {} has failed: {error}", self.row().name()));
         let comm = match &self.work {
-            Work::Collective(call) => call.comm.upgrade().map(|comm| *comm),
-            Work::Messages(_, Some(kept)) => Some(kept.channel.comm(host)),
-            Work::Messages(exchange, _) => exchange.channel().map(|channel| channel.comm(host)),
+            Work::Collective(call) => call.comm.upgrade().map_or(host.comm_self, |comm| *comm),
+            Work::Messages { channel, .. } => channel.comm(host),
         };
-        (comm.unwrap_or(host.comm_self), host.constant("ERR_OTHER") as c_int)
+        (comm, host.constant("ERR_OTHER") as c_int)
+    }
+}
+
+impl Phase {
+    /// Takes the outcome of a running call, and returns whether it has one.
+    #[inline(always)]
+    fn note(&mut self, outcome: Option<Result<()>>) -> bool {
+        match outcome {
+            Some(Ok(())) => *self = Self::Done(None),
+            Some(Err(error)) => *self = Self::Done(Some(error.into())),
+            None => return false,
+        }
+        true
     }
 }

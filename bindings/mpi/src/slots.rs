@@ -6,6 +6,7 @@
 
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::HashMap;
+use std::ffi::c_int;
 use std::hash::BuildHasherDefault;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,7 +16,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHasher;
 use zcoll::{Error, Result, Ticket};
 
-use crate::host::{Handle, Host, make, with_handle};
+use crate::host::{Handle, Host, Pointer, make, set_handle_at, with_handle};
 use crate::messages::channels::Channel;
 use crate::requests::Entry;
 
@@ -48,6 +49,7 @@ struct Table {
 static TABLE: Mutex<Table> =
     Mutex::new(Table { slots: HashMap::with_hasher(BuildHasherDefault::new()), spare: Vec::new(), bare: Vec::new() });
 static RECENT: [AtomicPtr<Slot>; RECENT_LEN] = [const { AtomicPtr::new(null_mut()) }; RECENT_LEN];
+static FINISHED: AtomicUsize = AtomicUsize::new(usize::MAX);
 static ARE_ANY: AtomicBool = AtomicBool::new(false);
 
 struct Spare(Vec<&'static Slot>);
@@ -67,11 +69,25 @@ pub fn are_any() -> bool {
     ARE_ANY.load(Relaxed)
 }
 
+/// The one handle of all sends that have ended as they started.
+#[inline]
+pub fn finished() -> Handle {
+    FINISHED.load(Relaxed)
+}
+
+/// Makes that handle, as the host starts.
+pub fn start(host: &Host) {
+    Slot::take(host).into_iter().for_each(|slot| FINISHED.store(slot.handle(), Relaxed));
+}
+
 impl Slot {
     /// An empty one.
-    #[inline]
+    #[inline(always)]
     pub fn take(host: &Host) -> Result<&'static Self> {
-        SPARE.try_with(|spare| spare.borrow_mut().0.pop()).ok().flatten().map_or_else(|| Self::take_shared(host), Ok)
+        match SPARE.try_with(|spare| spare.borrow_mut().0.pop()) {
+            Ok(Some(slot)) => Ok(slot),
+            _ => Self::take_shared(host),
+        }
     }
 
     #[cold]
@@ -127,6 +143,17 @@ impl Slot {
         unsafe { &mut *self.entry.get() }
     }
 
+    /// Puts an entry in an empty one, stores the handle at `out`, and returns the call's code.
+    #[inline(always)]
+    pub unsafe fn fill(&self, entry: Entry, out: Pointer) -> c_int {
+        // SAFETY: the slot is the caller's, who vouches for the room.
+        unsafe {
+            self.entry.get().write(Some(entry));
+            set_handle_at(out, 0, self.handle());
+        }
+        0
+    }
+
     /// Empties it. Returns whether the host has yet to free the handle.
     #[inline]
     pub unsafe fn give_back(&'static self) -> bool {
@@ -155,6 +182,7 @@ impl Slot {
 
 /// Gives the host the handles that are not in use, before it is finalised. No slot is taken after that.
 pub fn finish(host: &Host) {
+    FINISHED.store(usize::MAX, Relaxed);
     // SAFETY: no other thread is in a call.
     let unused = Vec::from_iter(TABLE.lock().slots.extract_if(|_, slot| unsafe { slot.entry() }.is_none()));
     for (handle, slot) in unused {

@@ -10,7 +10,8 @@ use crate::host::{
 
 #[derive(Clone, Copy)]
 pub struct Status {
-    source: c_int,
+    /// It is as wide as a letter's, so that no load has to wait for two stores.
+    source: isize,
     tag: c_int,
     bytes: usize,
     is_cancelled: bool,
@@ -26,13 +27,13 @@ impl Status {
     /// That of a send or a collective.
     #[inline]
     pub fn empty(host: &Host) -> Self {
-        Self { source: host.any_source, tag: host.any_tag, bytes: 0, is_cancelled: false }
+        Self { source: host.any_source as isize, tag: host.any_tag, bytes: 0, is_cancelled: false }
     }
 
     /// That of a receive from `MPI_PROC_NULL`.
     #[inline]
     pub fn from_nobody(host: &Host) -> Self {
-        Self { source: host.nobody, ..Self::empty(host) }
+        Self { source: host.nobody as isize, ..Self::empty(host) }
     }
 
     /// Of a message, as much of which as fits in `room` has been received.
@@ -40,7 +41,7 @@ impl Status {
     pub fn of(host: &Host, Letter { source, tag, len, is_cancelled }: Letter, room: usize) -> Self {
         match is_cancelled {
             true => Self { is_cancelled, ..Self::empty(host) },
-            false => Self { source: source as c_int, tag: tag as c_int, bytes: len.min(room), is_cancelled },
+            false => Self { source: source as isize, tag: tag as c_int, bytes: len.min(room), is_cancelled },
         }
     }
 
@@ -50,7 +51,7 @@ impl Status {
         if status.addr() != host.no_status && !status.is_null() {
             // SAFETY: the program's promises.
             unsafe {
-                set(status, zcoll_host_status_source, self.source);
+                set(status, zcoll_host_status_source, self.source as c_int);
                 set(status, zcoll_host_status_tag, self.tag);
                 (host.mpi.Status_set_cancelled)(status, self.is_cancelled.into());
                 (host.mpi.Status_set_elements_x)(status, host.byte, self.bytes as i64);

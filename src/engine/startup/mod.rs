@@ -290,7 +290,7 @@ impl Engine {
         let wire = Wire::new(links, routes.clone(), policy, tally, packets_out, Box::new(move || start.elapsed()));
         let timing = Timing { beat: settings.stall / 2, limit: settings.reconnect_timeout };
         let endpoint = Endpoint::new(rank, wire, inbox, health.clone(), timing);
-        let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(Mutex::new(endpoint)));
+        let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(super::Lock::new(endpoint)));
         let place_on_host = shape.is_here[..rank].iter().filter(|&&is_here| is_here).count();
         let duties = Duties {
             endpoint: endpoint.clone(),

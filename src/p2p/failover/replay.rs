@@ -53,7 +53,7 @@ impl Endpoint {
             // The path of an offer has gone, but its credits still count.
             header.kind = if header.kind == OFFER { CREDIT } else { header.kind };
             if (1..PROBE).contains(&header.kind) {
-                table.arrive(link, Arrival::Packet { peer, header, payload, rest: 0 }, policy, peers, tally);
+                table.arrive(link, Arrival::Packet { peer, header: &header, payload, rest: 0 }, policy, peers, tally);
             }
             stream = after;
         }

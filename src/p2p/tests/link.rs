@@ -130,7 +130,7 @@ impl Link for FakeLink {
             self.received += u64::from(!matches!(item, Item::Acknowledgement | Item::Broken));
             match item {
                 Item::Packet { header, payload, rest } => {
-                    report(Arrival::Packet { peer, header, payload: &payload, rest })
+                    report(Arrival::Packet { peer, header: &header, payload: &payload, rest })
                 }
                 Item::More(payload) => report(Arrival::More { peer, payload: &payload }),
                 Item::Written(mark) => report(Arrival::Written { peer, mark }),

@@ -1,16 +1,24 @@
 //! Packets between the ranks of a node, and from a rank to itself. A sender makes its ring to a
 //! peer on first use.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
+use super::loans::Lender;
 use super::ring::{self, Ring};
-use super::{Loans, Waker};
+use super::{Loan, Waker};
+use crate::datatype::Region;
 use crate::error::Result;
-use crate::memory::Segment;
+use crate::isa::has_one_last_cache;
+use crate::memory::{Segment, fence};
 use crate::transport::control::{Control, Event, Notice, Subject, descriptor_lost};
-use crate::transport::{Abilities, Arrival, Fill, Header, Link, Peers};
+use crate::transport::{Abilities, Arrival, Fill, Header, Link, Loans, Peers, Sent};
 
 const FEWEST_SLOTS: usize = 4;
+/// A ring each way then stays in the level-2 cache, beside a halo's data.
+const CACHED_SLOTS: usize = 16;
 /// The most packets read from one peer before the others, and this rank's own sends, get a turn.
 const BURST: usize = 4;
 
@@ -20,15 +28,65 @@ pub(crate) struct ShmLink {
     slots: usize,
     outgoing: Peers<Ring>,
     incoming: Vec<(usize, Ring)>,
-    loans: Loans,
+    lender: Lender,
+    /// Whether each peer that has lent can be read.
+    is_readable: BTreeMap<usize, bool>,
 }
 
 impl ShmLink {
     /// The rank's rings together have about `slots` slots.
     pub fn new(control: Arc<Control>, waker: Arc<Waker>, node_size: usize, slots: usize) -> Result<Self> {
         let slots = (slots / (node_size - 1).max(1)).max(FEWEST_SLOTS);
-        let loans = Loans::new(crate::bootstrap::net::random()?);
-        Ok(Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming: Vec::new(), loans })
+        let slots = if has_one_last_cache() { slots.min(CACHED_SLOTS) } else { slots };
+        let (lender, (incoming, is_readable)) = (Lender::new(crate::bootstrap::net::random()?), Default::default());
+        Ok(Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming, lender, is_readable })
+    }
+
+    #[inline(always)]
+    fn ring_to(&mut self, peer: usize) -> Result<&mut Ring> {
+        self.outgoing.get_or_make(peer, || {
+            let (segment, descriptor) = Segment::create(ring::bytes_for(self.slots))?;
+            if peer == self.control.rank {
+                self.incoming.push((peer, Ring::new(Segment::open(&descriptor)?)));
+            } else {
+                self.control.pass(peer, Notice::new(Subject::Ring, 0, ()), descriptor);
+            }
+            Ok(Ring::new(segment))
+        })
+    }
+
+    #[inline(always)]
+    fn write(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Option<&Ring>> {
+        let sent = self.ring_to(peer)?.try_write(header, len, fill);
+        if sent {
+            self.waker.wake_for(peer);
+        }
+        Ok(self.outgoing.get(peer).filter(|_| sent))
+    }
+}
+
+impl Loans for ShmLink {
+    fn lend(&mut self, peer: usize, region: &Region) -> Option<Loan> {
+        let recalls = self.ring_to(peer).ok()?.recalls().load(Relaxed);
+        self.lender.lend(region, recalls)
+    }
+
+    fn recall(&mut self, peer: usize) {
+        self.outgoing.get(peer).into_iter().for_each(|ring| _ = ring.recalls().fetch_add(1, SeqCst));
+        fence(SeqCst);
+    }
+
+    fn read(&mut self, peer: usize, loan: &Loan, to: &Region, range: Range<usize>) -> bool {
+        let is_read = *self.is_readable.entry(peer).or_insert_with(|| loan.is_readable()) && loan.read(to, range);
+        fence(Acquire);
+        is_read
+            && self.incoming.iter().any(|(from, ring)| *from == peer && ring.recalls().load(Acquire) == loan.recalls)
     }
 }
 
@@ -48,26 +106,18 @@ impl Link for ShmLink {
         Ok(())
     }
 
-    #[inline(always)]
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
-        let ring = self.outgoing.get_or_make(peer, || {
-            let (segment, descriptor) = Segment::create(ring::bytes_for(self.slots))?;
-            if peer == self.control.rank {
-                self.incoming.push((peer, Ring::new(Segment::open(&descriptor)?)));
-            } else {
-                self.control.pass(peer, Notice::new(Subject::Ring, 0, ()), descriptor);
-            }
-            Ok::<_, crate::Error>(Ring::new(segment))
-        })?;
-        let sent = ring.try_write(header, len, fill);
-        if sent {
-            self.waker.wake_for(peer);
-        }
-        Ok(sent)
+        Ok(self.write(peer, header, len, fill)?.is_some())
     }
 
-    fn loans(&mut self) -> Option<&mut Loans> {
-        Some(&mut self.loans)
+    /// A program's next message is often as long as its last.
+    fn send_short(&mut self, peer: usize, header: &Header, region: &Region) -> Result<Sent> {
+        let ring = self.write(peer, header, region.len(), |room| region.pack(0, room))?;
+        Ok(ring.inspect(|ring| ring.get_ready_for(region.len())).map_or(Sent::Not, |_| Sent::Gone))
+    }
+
+    fn loans(&mut self) -> Option<&mut dyn Loans> {
+        Some(self)
     }
 
     fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {

@@ -18,7 +18,7 @@ pub(crate) use self::board::Board;
 pub(crate) use self::cells::{Post, Stamp};
 pub(crate) use self::latch::{Latch, Refusal};
 pub(crate) use self::link::ShmLink;
-pub(crate) use self::loans::{Loan, Loans};
+pub(crate) use self::loans::Loan;
 pub(crate) use self::roster::Owner;
 pub(crate) use self::slot_pool::SlotPool;
 pub(crate) use self::slots::{LONGEST_POST, SLOT, slots_for, width_for};

@@ -1,97 +1,135 @@
 //! A ring of packets with one writer and one reader.
 //!
-//! A slot starts with its sequence number, in the cache line that also holds the header and the
-//! first bytes, so a small packet costs the reader one miss. The reader's count has its own line,
-//! which the writer looks at only when the ring seems full.
+//! Each packet takes a cell, which starts with its sequence number and also holds the header and a short payload. So a
+//! small packet costs the reader one miss. A longer payload takes the next slot as well. The reader's counts have their
+//! own line, which the writer looks at only when the ring seems full.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::LINE;
 use super::store_policy::StorePolicy;
-use crate::isa::prefetch_to_write;
-use crate::memory::Segment;
-use crate::transport::{Fill, HEADER, Header};
+use crate::isa::{prefetch, prefetch_to_write};
+use crate::memory::{Segment, Word};
+use crate::transport::{HEADER, Header};
 
 pub(crate) const CAPACITY: usize = 16 << 10;
+/// The line more keeps the slots' first lines out of each other's cache sets.
 const SLOT: usize = LINE + CAPACITY;
-/// The sequence number has the upper bits of a slot's first word, and the length the lower.
+const CELLS: u64 = 64;
+/// The reader's counts come first, and then the writer's count of recalls.
+const CELLS_AT: usize = 2 * LINE;
+const SLOTS_AT: usize = CELLS_AT + CELLS as usize * LINE;
+const INLINE_AT: usize = 8 + HEADER;
+/// The sequence number has the upper bits of a cell's first word, and the length the lower.
 const LEN_BITS: u32 = 16;
+/// Past this much of a payload, the processor has seen the pattern.
+const PREFETCHED: usize = 1 << 10;
 
 pub(crate) fn bytes_for(slots: usize) -> usize {
-    LINE + slots * SLOT
+    SLOTS_AT + slots * SLOT
 }
 
 /// One end of a ring. Each ring has one end that only writes and one that only reads.
 pub(crate) struct Ring {
     segment: Segment,
-    slots: u64,
-    /// The packets written or read, and where the next one's slot is.
-    count: u64,
-    at: usize,
-    /// For the writer, the reader's count when last seen.
-    seen: u64,
+    slots: usize,
+    /// The cells and the slots that have been written or read, and the index of the next slot.
+    counts: [u64; 2],
+    slot: usize,
+    /// For the writer, the reader's counts when last seen.
+    seen: [u64; 2],
     policy: StorePolicy,
 }
 
-/// A short payload follows the header. A long one starts on a line of its own.
-fn payload_offset(len: usize) -> usize {
-    if 8 + HEADER + len <= LINE { 8 + HEADER } else { LINE }
+#[inline(always)]
+fn takes_slot(len: usize) -> bool {
+    INLINE_AT + len > LINE
 }
 
 impl Ring {
     pub fn new(segment: Segment) -> Self {
-        Self {
-            slots: ((segment.len() - LINE) / SLOT) as u64,
-            segment,
-            count: 0,
-            at: LINE,
-            seen: 0,
-            policy: StorePolicy::default(),
-        }
+        let (slots, (counts, slot, seen, policy)) = ((segment.len() - SLOTS_AT) / SLOT, Default::default());
+        Self { segment, slots, counts, slot, seen, policy }
     }
 
-    fn step(&mut self) {
-        self.count += 1;
-        self.at = if self.at + 2 * SLOT > self.segment.len() { LINE } else { self.at + SLOT };
+    /// How often the writer has recalled what it had lent to the reader.
+    pub fn recalls(&self) -> &Word {
+        &self.segment.words::<1>(LINE)[0]
     }
 
     #[inline(always)]
-    pub fn try_write(&mut self, header: &Header, len: usize, fill: Fill) -> bool {
+    fn cell_at(&self) -> usize {
+        CELLS_AT + (self.counts[0] % CELLS) as usize * LINE
+    }
+
+    #[inline(always)]
+    fn payload(&self, len: usize) -> *mut u8 {
+        let at = if takes_slot(len) { SLOTS_AT + self.slot * SLOT } else { self.cell_at() + INLINE_AT };
+        self.segment.as_ptr().wrapping_add(at)
+    }
+
+    #[inline(always)]
+    fn step(&mut self, len: usize) {
+        self.counts[0] += 1;
+        if takes_slot(len) {
+            (self.counts[1], self.slot) =
+                (self.counts[1] + 1, if self.slot + 1 == self.slots { 0 } else { self.slot + 1 });
+        }
+    }
+
+    #[inline(always)]
+    fn is_full(&self, len: usize) -> bool {
+        self.counts[0] - self.seen[0] == CELLS
+            || (takes_slot(len) && self.counts[1] - self.seen[1] == self.slots as u64)
+    }
+
+    #[inline(always)]
+    pub fn try_write(&mut self, header: &Header, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         assert!(len <= CAPACITY);
-        if self.count - self.seen == self.slots {
-            self.seen = self.segment.words::<1>(0)[0].load(Acquire);
-            if self.count - self.seen == self.slots {
+        if self.is_full(len) {
+            self.seen = self.segment.words::<2>(0).each_ref().map(|count| count.load(Acquire));
+            if self.is_full(len) {
                 return false;
             }
         }
-        // SAFETY: the payload lies in the slot, which the reader has given back.
-        let slot =
-            unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr().add(self.at + payload_offset(len)), len) };
-        self.policy.deliver(self.at / SLOT, slot, None, fill);
-        let [first, rest @ ..] = self.segment.words::<{ 1 + HEADER / 8 }>(self.at);
-        rest.iter()
-            .zip(bytemuck::cast::<_, [u64; HEADER / 8]>(*header))
-            .for_each(|(word, value)| word.store(value, Relaxed));
-        first.store((self.count + 1) << LEN_BITS | len as u64, Release);
-        self.step();
-        prefetch_to_write(self.segment.as_ptr().wrapping_add(self.at));
+        // SAFETY: the payload lies in the cell or the slot, which the reader has given back.
+        let room = unsafe { std::slice::from_raw_parts_mut(self.payload(len), len) };
+        self.policy.deliver(self.slot, room, None, fill);
+        let [first, rest @ ..] = self.segment.words::<{ 1 + HEADER / 8 }>(self.cell_at());
+        // Field by field, since a wider load would have to wait for the stores that made the header.
+        let Header { kind, credits, target, source, tag, len: whole, signature } = *header;
+        let words = [bytemuck::cast([kind, credits]), target, source, tag, whole, signature];
+        rest.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        first.store((self.counts[0] + 1) << LEN_BITS | len as u64, Release);
+        self.step(len);
         true
     }
 
+    /// Starts to take the lines of the next slot from the reader, for a payload of this length.
+    #[inline(always)]
+    pub fn get_ready_for(&self, len: usize) {
+        if takes_slot(len) && !self.is_full(len) {
+            (0..len).step_by(LINE / 2).for_each(|at| prefetch_to_write(self.payload(len).wrapping_add(at)));
+        }
+    }
+
     /// Hands the next packet to `take`, if there is one.
-    #[inline]
-    pub fn try_read(&mut self, take: impl FnOnce(Header, &[u8])) -> bool {
-        let [first, rest @ ..] = self.segment.words::<{ 1 + HEADER / 8 }>(self.at);
-        let len = first.load(Acquire).wrapping_sub((self.count + 1) << LEN_BITS) as usize;
+    #[inline(always)]
+    pub fn try_read(&mut self, take: impl FnOnce(&Header, &[u8])) -> bool {
+        let (at, cell) = (self.cell_at(), self.segment.as_ptr().wrapping_add(self.cell_at()));
+        let len = self.segment.words::<1>(at)[0].load(Acquire).wrapping_sub((self.counts[0] + 1) << LEN_BITS) as usize;
         if len > CAPACITY {
             return false;
         }
-        // SAFETY: the payload lies in the slot, which the writer leaves alone until it is given back.
-        let payload =
-            unsafe { std::slice::from_raw_parts(self.segment.as_ptr().add(self.at + payload_offset(len)), len) };
-        take(bytemuck::cast(rest.each_ref().map(|word| word.load(Relaxed))), payload);
-        self.step();
-        self.segment.words::<1>(0)[0].store(self.count, Release);
+        // These misses then pass while the message is matched.
+        prefetch(cell.wrapping_add(LINE));
+        if takes_slot(len) {
+            (0..len.min(PREFETCHED)).step_by(LINE / 2).for_each(|at| prefetch(self.payload(len).wrapping_add(at)));
+        }
+        // SAFETY: both lie in the cell or the slot, which the writer leaves alone until it is given back.
+        unsafe { take(&*cell.add(8).cast(), std::slice::from_raw_parts(self.payload(len), len)) };
+        self.step(len);
+        self.segment.words::<2>(0).iter().zip(self.counts).for_each(|(word, count)| word.store(count, Release));
         true
     }
 }

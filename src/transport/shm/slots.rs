@@ -25,8 +25,11 @@ pub(crate) const FEWEST_POSTS: u64 = (FEWEST_SLOTS * SLOT / LONGEST_POST - 1) as
 ///
 /// They come to twice that cache. A slot has then left its readers' caches by the time that it is
 /// written again, which makes a message of 64 KiB up to three times as quick. On a large node the
-/// other ranks' slots push it out, so 64 do.
+/// other ranks' slots push it out, so 64 do. All that is for cores which may not share a cache.
 pub(crate) fn slots_for(cache: usize, node_size: usize) -> usize {
+    if crate::isa::has_one_last_cache() {
+        return FEWEST_SLOTS;
+    }
     let most = if node_size <= 8 { 256 } else { 64 };
     (2 * cache / SLOT).clamp(64, most)
 }

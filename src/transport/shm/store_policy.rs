@@ -7,6 +7,7 @@
 use std::time::Instant;
 
 use crate::convertor::{copy_bytes, copy_past_cache as bypass};
+use crate::isa::has_one_last_cache;
 
 /// A shorter payload is over before the choice matters.
 const SHORTEST: usize = 2 << 10;
@@ -46,8 +47,22 @@ impl StorePolicy {
     /// Puts a payload in slot number `index` of a ring. `fill` writes it, and `source` has it if it is one run.
     #[inline]
     pub fn deliver(&mut self, index: usize, slot: &mut [u8], source: Option<&[u8]>, fill: impl FnOnce(&mut [u8])) {
-        let class = (slot.len() / SHORTEST).checked_ilog2().filter(|_| cfg!(target_arch = "x86_64"));
-        let Some(choice) = class.and_then(|class| self.choices.get_mut(class as usize)) else { return fill(slot) };
+        if slot.len() < SHORTEST || !cfg!(target_arch = "x86_64") || has_one_last_cache() {
+            fill(slot)
+        } else {
+            self.choose_and_deliver(index, slot, source, fill)
+        }
+    }
+
+    #[inline(never)]
+    fn choose_and_deliver(
+        &mut self,
+        index: usize,
+        slot: &mut [u8],
+        source: Option<&[u8]>,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        let Some(choice) = self.choices.get_mut((slot.len() / SHORTEST).ilog2() as usize) else { return fill(slot) };
         let is_control = index < CONTROL_SLOTS;
         if !(is_control || choice.bypasses) {
             return fill(slot);
@@ -99,7 +114,7 @@ mod tests {
             let mut policy = StorePolicy { choices: [choice; 6], ..StorePolicy::default() };
             let mut slot = vec![0; 5020];
             let source = (way & 4 > 0).then_some(payload.as_slice());
-            policy.deliver(way & 8, &mut slot[way..][..5003], source, |room| room.copy_from_slice(&payload));
+            policy.choose_and_deliver(way & 8, &mut slot[way..][..5003], source, |room| room.copy_from_slice(&payload));
             assert_eq!(slot, [&vec![0; way][..], &payload, &vec![0; 17 - way]].concat());
         }
     }

@@ -99,7 +99,7 @@ impl Incoming {
             let payload = &after[..ready(after, len)];
             (self.rest, bytes) = (len - payload.len(), &after[payload.len()..]);
             if header.kind != 0 {
-                report(Arrival::Packet { peer, header, payload, rest: self.rest });
+                report(Arrival::Packet { peer, header: &header, payload, rest: self.rest });
             }
         }
         self.unreported.bytes().len() - bytes.len()

@@ -77,7 +77,8 @@ impl VerbsLink {
             return Some(Arrival::More { peer, payload: bytes });
         }
         let (header, payload) = bytes.split_first_chunk::<HEADER>()?;
-        let header: Header = bytemuck::pod_read_unaligned(header);
+        // Slots start on cache lines.
+        let header: &Header = bytemuck::from_bytes(header);
         (header.kind != 0).then(|| Arrival::Packet { peer, header, payload, rest: immediate.unwrap_or(0) as usize })
     }
 }

@@ -15,14 +15,15 @@ use zcoll::{Comm, Mailbox};
 use crate::comms::Place;
 use crate::host::{Handle, Host, ask, clean};
 use crate::mode::{Mode, SETUP};
-use crate::stats::Reason;
+use crate::stats::{Outcome, Reason, Row};
 
 /// It lasts as long as the communicator, or any request on it.
 pub struct Channel {
     pub mailbox: Mailbox,
     pub size: usize,
     pub highest_tag: c_int,
-    pub transport: &'static str,
+    transport: &'static str,
+    pub keeps_stats: bool,
     comm: Handle,
     is_freed: AtomicBool,
 }
@@ -50,9 +51,14 @@ impl Channel {
             size: of.size(),
             highest_tag: bound.copied().unwrap_or(c_int::MAX),
             transport: of.fabric().name(),
+            keeps_stats: SETUP.keeps_stats,
             comm,
             is_freed: false.into(),
         }
+    }
+
+    pub fn row(&self, name: &'static str) -> Row {
+        Row::Message(name, Outcome::Handled(self.transport))
     }
 
     /// The communicator whose handler gets its errors.

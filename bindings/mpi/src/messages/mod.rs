@@ -7,6 +7,7 @@ pub mod channels;
 mod exchange;
 pub mod orphans;
 pub mod probes;
+mod sides;
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -18,10 +19,10 @@ use self::channels::Channel;
 use self::exchange::Checked;
 pub use self::exchange::{Exchange, Kept};
 use crate::call::Form;
-use crate::host::{Failure, Handle, Host, Pointer, handle_at, set_handle_at};
+use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at};
 use crate::mode::SETUP;
 use crate::requests::{Entry, Phase, Work};
-use crate::slots::Slot;
+use crate::slots::{self, Slot};
 use crate::stats::{self, Outcome, Reason, Row};
 
 #[derive(Clone, Copy)]
@@ -67,66 +68,157 @@ pub unsafe fn make(call: Call, (form, out): (Form, Pointer), on_host: &dyn Fn() 
     let Some(host) = Host::get() else { return on_host() };
     // SAFETY: the program's promises.
     unsafe {
-        let taken = channels::find(call.comm).and_then(|channel| carry(host, channel, &call, (form, out)));
-        taken.unwrap_or_else(|why| pass(host, &Call { ..call }, (form, out), why, on_host))
+        let why = match channels::find(call.comm) {
+            Ok(channel) => match carry(host, channel, &call, (form, out)) {
+                Some(code) => return code,
+                None => Reason::Arguments,
+            },
+            Err(why) => why,
+        };
+        pass(host, &Call { ..call }, (form, out), why, on_host)
     }
 }
 
+/// Returns the call's code, or `None` if its arguments are not valid.
 #[inline(always)]
 unsafe fn carry(
     host: &'static Host,
     channel: &Arc<Channel>,
     call: &Call,
     (form, out): (Form, Pointer),
-) -> Result<c_int, Reason> {
-    let start = SETUP.keeps_stats.then(Instant::now);
-    let row = Row::Message(call.name, Outcome::Handled(channel.transport));
+) -> Option<c_int> {
+    if channel.keeps_stats {
+        // SAFETY: the program's promises.
+        return unsafe { carry_and_count(host, channel, &Call { ..*call }, (form, out)) };
+    }
+    // SAFETY: the program's promises.
+    unsafe { carry_out(host, channel, call, (form, out)) }
+}
+
+#[inline(never)]
+unsafe fn carry_and_count(
+    host: &'static Host,
+    channel: &Arc<Channel>,
+    call: &Call,
+    (form, out): (Form, Pointer),
+) -> Option<c_int> {
+    // SAFETY: the program's promises.
+    let (bytes, start, code) = unsafe {
+        (Checked::new(host, channel, call)?.len(), Instant::now(), carry_out(host, channel, call, (form, out)))
+    };
+    // A persistent call counts each time that it is started.
+    let calls = usize::from(form != Form::Persistent);
+    code.inspect(|_| stats::record(channel.row(call.name), calls, calls * bytes, start.elapsed()))
+}
+
+#[inline(always)]
+unsafe fn carry_out(
+    host: &'static Host,
+    channel: &Arc<Channel>,
+    call: &Call,
+    (form, out): (Form, Pointer),
+) -> Option<c_int> {
     // SAFETY: the program's promises.
     unsafe {
-        let checked = Checked::new(host, channel, call).filter(|_| form == Form::Blocking || !out.is_null());
-        let checked = checked.ok_or(Reason::Arguments)?;
+        let checked = Checked::new(host, channel, call)?;
         let outcome = match form {
-            Form::Blocking => checked.run(host, channel).map(|(status, is_cut)| {
-                status.write(host, out);
-                orphans::sweep_some(host);
-                if is_cut { host.raise_code(truncation(host, channel)) } else { 0 }
-            }),
-            _ => request(host, channel, &checked, (form, out), row).map(|()| 0),
+            Form::Blocking => run(host, channel, checked, out),
+            _ if out.is_null() => return None,
+            Form::Started => start(host, channel, checked, call.name, out),
+            Form::Persistent => prepare(host, channel, checked, call.name, out),
         };
-        if let Some(start) = start {
-            // A persistent call counts each time that it is started.
-            let calls = usize::from(form != Form::Persistent);
-            stats::record(row, calls, calls * checked.len(), start.elapsed());
+        match outcome {
+            Ok(code) => Some(code),
+            Err(error) => Some(fail(host, call.name, channel, error)),
         }
-        Ok(outcome.unwrap_or_else(|error| fail(host, call.name, channel, error)))
     }
 }
 
 #[inline(always)]
-unsafe fn request(
+unsafe fn run(host: &'static Host, channel: &Arc<Channel>, checked: Checked, status: Pointer) -> Result<c_int> {
+    // SAFETY: the program's promises.
+    unsafe {
+        let mut exchange = Exchange::new(host);
+        checked.start(host, channel, &mut exchange)?;
+        if let Some(Err(error)) = exchange.settle(host, channel, true) {
+            return Err(error);
+        }
+        exchange.status.write(host, status);
+        orphans::sweep_some(host);
+        Ok(exchange.truncation(host, channel).map_or(0, |failure| host.raise_code(failure)))
+    }
+}
+
+#[inline(always)]
+unsafe fn start(
     host: &'static Host,
     channel: &Arc<Channel>,
-    checked: &Checked,
-    (form, out): (Form, Pointer),
-    row: Row,
-) -> Result<()> {
-    let slot = Slot::take(host)?;
-    // SAFETY: the program's promises, and the slot is this thread's.
+    checked: Checked,
+    name: &'static str,
+    out: Pointer,
+) -> Result<c_int> {
+    // SAFETY: the program's promises.
     unsafe {
-        let entry = match form {
-            Form::Persistent => Kept::new(host, channel, *checked).map(|kept| {
-                let work = Work::Messages(checked.unstarted(host), Some(kept));
-                Entry { work, row, bytes: checked.len(), phase: Phase::Inactive }
-            }),
-            _ => checked.start(host, channel).map(|exchange| {
-                slot.receive.set(exchange.receive());
-                Entry { work: Work::Messages(exchange, None), row, bytes: 0, phase: Phase::Running }
-            }),
-        };
-        std::ptr::write(slot.entry(), Some(entry.inspect_err(|_| _ = slot.give_back())?));
-        set_handle_at(out, 0, slot.handle());
+        if checked.receive.is_none() {
+            let mut exchange = Exchange::new(host);
+            checked.start(host, channel, &mut exchange)?;
+            if exchange.is_sending() {
+                return keep_sending(host, channel, exchange, name, out);
+            }
+            set_handle_at(out, 0, slots::finished());
+            return Ok(0);
+        }
+        // It is started where it will stay, since copying it would wait for the stores that made it.
+        let slot = Slot::take(host)?;
+        slot.fill(running(Exchange::new(host), channel, name), out);
+        if let Some(Entry { work: Work::Messages { exchange, .. }, .. }) = slot.entry() {
+            if let Err(error) = checked.start(host, channel, exchange) {
+                slot.give_back();
+                set_handle_at(out, 0, host.request_null);
+                return Err(error);
+            }
+            slot.receive.set(exchange.ticket().map(|ticket| (Arc::as_ptr(channel), ticket)));
+        }
+        Ok(0)
     }
-    Ok(())
+}
+
+#[inline(always)]
+fn running(exchange: Exchange, channel: &Arc<Channel>, name: &'static str) -> Entry {
+    Entry { work: Work::Messages { channel: channel.clone(), exchange, name, kept: None }, phase: Phase::Running }
+}
+
+#[inline(never)]
+unsafe fn keep_sending(
+    host: &Host,
+    channel: &Arc<Channel>,
+    exchange: Exchange,
+    name: &'static str,
+    out: Pointer,
+) -> Result<c_int> {
+    match Slot::take(host) {
+        // SAFETY: the program's promises.
+        Ok(slot) => Ok(unsafe { slot.fill(running(exchange, channel, name), out) }),
+        Err(error) => {
+            orphans::adopt(host, channel.clone(), exchange);
+            Err(error)
+        }
+    }
+}
+
+unsafe fn prepare(
+    host: &'static Host,
+    channel: &Arc<Channel>,
+    checked: Checked,
+    name: &'static str,
+    out: Pointer,
+) -> Result<c_int> {
+    // SAFETY: the program's promises.
+    unsafe {
+        let (exchange, kept) = (Exchange::new(host), Some(Kept::new(host, checked)?));
+        let work = Work::Messages { exchange, channel: channel.clone(), name, kept };
+        Ok(Slot::take(host)?.fill(Entry { work, phase: Phase::Inactive }, out))
+    }
 }
 
 /// Gives a call to the host, and counts it.
@@ -164,9 +256,4 @@ pub unsafe fn pass(
 fn fail(host: &Host, name: &str, channel: &Channel, error: Error) -> c_int {
     crate::say(format_args!("the MPI call {name} has failed: {error}"));
     host.raise(channel.comm(host))
-}
-
-#[cold]
-fn truncation(host: &Host, channel: &Channel) -> Failure {
-    (channel.comm(host), host.constant("ERR_TRUNCATE") as c_int)
 }

@@ -9,12 +9,12 @@ use parking_lot::Mutex;
 use zcoll::{Claim, Error, Result};
 
 use super::channels::{self, Channel};
-use super::exchange::pattern;
+use super::sides::pattern;
 use super::{Call, Side, fail, pass};
 use crate::call::Form;
 use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at};
 use crate::mode::SETUP;
-use crate::stats::{self, Outcome, Reason, Row};
+use crate::stats::{self, Reason};
 use crate::status::Status;
 use crate::{own, progress};
 
@@ -43,16 +43,16 @@ pub unsafe fn probe(probe: Probe, on_host: impl Fn() -> c_int) -> c_int {
     // SAFETY: the program's promises.
     unsafe {
         let check = |channel: &Channel| pattern(host, channel, probe.from, probe.tag).filter(|_| has_outputs);
-        let (channel, wanted) =
-            match channels::find(probe.comm).and_then(|it| Ok((it, check(it).ok_or(Reason::Arguments)?))) {
-                Ok(taken) => taken,
-                Err(why) => {
-                    return pass(host, &Call::named("probe", probe.comm), (Form::Blocking, probe.status), why, &on_host);
-                }
-            };
+        let (channel, wanted) = match channels::find(probe.comm)
+            .and_then(|it| Ok((it, check(it).ok_or(Reason::Arguments)?)))
+        {
+            Ok(taken) => taken,
+            Err(why) => {
+                return pass(host, &Call::named("probe", probe.comm), (Form::Blocking, probe.status), why, &on_host);
+            }
+        };
         let (start, outcome) = (SETUP.keeps_stats.then(Instant::now), look(host, channel, wanted, &probe));
-        let row = Row::Message("probe", Outcome::Handled(channel.transport));
-        start.into_iter().for_each(|start| stats::record(row, 1, 0, start.elapsed()));
+        start.into_iter().for_each(|start| stats::record(channel.row("probe"), 1, 0, start.elapsed()));
         outcome.map_or_else(|error| fail(host, "probe", channel, error), |()| 0)
     }
 }
@@ -96,7 +96,7 @@ pub unsafe fn receive(
         let side = Side { data, count, of, peer: host.any_source, tag: host.any_tag };
         let name = if form == Form::Blocking { "recv" } else { "irecv" };
         let call = Call { receive: Some(side), claim: Some(claim), ..Call::named(name, channel.comm(host)) };
-        let Ok(code) = super::carry(host, &channel, &call, (form, out)) else {
+        let Some(code) = super::carry(host, &channel, &call, (form, out)) else {
             return fail(
                 host,
                 name,
