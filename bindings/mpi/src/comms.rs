@@ -198,8 +198,10 @@ fn fill(entry: &mut Entry, value: Entry) {
 pub unsafe fn start(host: &'static Host) {
     // SAFETY: the handles are valid.
     unsafe {
-        enter(host, host.comm_self, false, Err(Reason::NotSetUp));
         enter(host, host.comm_world, false, attach(host, host.comm_world, true));
+        // It is a part of the world's job, if that has one. A job of its own is left to its first blocking collective.
+        let own = if JOBS.lock().is_empty() { Err(Reason::NotSetUp) } else { attach(host, host.comm_self, true) };
+        enter(host, host.comm_self, false, own);
     }
 }
 

@@ -374,6 +374,10 @@ impl Mixed<'_> {
     ) -> c_int {
         // SAFETY: the program's promises.
         unsafe {
+            // A program counts on getting all that have come, and not only those that an earlier call happened to finish.
+            if manner == Manner::Wait {
+                self.turn();
+            }
             let look = || {
                 *count = 0;
                 let code = if self.has_others { stats::time_wait(self.list, self.len, test) } else { 0 };

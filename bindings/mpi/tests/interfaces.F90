@@ -1,4 +1,4 @@
-! Six collectives through one of Fortran's three interfaces, which -DF08, -DMODULE or neither picks.
+! Six collectives and two messages through one of Fortran's three interfaces, which -DF08, -DMODULE or neither picks.
 program interfaces
 #if defined(F08)
     use mpi_f08
@@ -16,8 +16,10 @@ program interfaces
     integer, asynchronous :: late(2)
 #if defined(F08)
     type(MPI_Request) :: requests(2)
+    type(MPI_Message) :: message
+    type(MPI_Status) :: status
 #else
-    integer :: requests(2)
+    integer :: requests(2), message, status(MPI_STATUS_SIZE)
 #endif
 
     call MPI_Init(code)
@@ -37,5 +39,16 @@ program interfaces
     call MPI_Ibcast(late, 2, MPI_INTEGER, 1, MPI_COMM_WORLD, requests(2), code)
     call MPI_Waitall(2, requests, MPI_STATUSES_IGNORE, code)
     if (any(late /= 1) .or. requests(2) /= MPI_REQUEST_NULL) error stop 'wrong request'
+    call MPI_Isend(late, 2, MPI_INTEGER, modulo(rank + 1, ranks), 7, MPI_COMM_WORLD, requests(1), code)
+    call MPI_Ssend_init(late, 1, MPI_INTEGER, modulo(rank + 1, ranks), 8, MPI_COMM_WORLD, requests(2), code)
+    call MPI_Start(requests(2), code)
+    call MPI_Mprobe(MPI_ANY_SOURCE, 8, MPI_COMM_WORLD, message, status, code)
+    call MPI_Mrecv(everyone, 2, MPI_INTEGER, message, status, code)
+    call MPI_Get_count(status, MPI_INTEGER, i, code)
+    if (i /= 1 .or. message /= MPI_MESSAGE_NULL) error stop 'wrong message'
+    call MPI_Recv(everyone, 2, MPI_INTEGER, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, status, code)
+    call MPI_Waitall(2, requests, MPI_STATUSES_IGNORE, code)
+    if (any(everyone(:2) /= 1) .or. requests(1) /= MPI_REQUEST_NULL) error stop 'wrong send'
+    call MPI_Request_free(requests(2), code)
     call MPI_Finalize(code)
 end program interfaces

@@ -1,6 +1,7 @@
 // What the standard says of point-to-point calls, and what programs count on beyond that. Each rank talks to its neighbours on a ring.
-// usage: messages [PART...]
+// usage: messages [/LIBRARY] [PART...]    The library is loaded once the ranks have agreed on zcoll.
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -11,6 +12,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #define EXPECT(condition) ((condition) ? 0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), MPI_Abort(MPI_COMM_WORLD, 1)))
 #define IGNORE MPI_STATUS_IGNORE
@@ -75,6 +77,13 @@ static void modes(void) {
         EXPECT(both[0] == MPI_REQUEST_NULL && both[1] == MPI_REQUEST_NULL);
     }
     MPI_Buffer_detach(&attached, &room), free(attached);
+}
+
+static void persistent(void) {
+    MPI_Request both[2];
+    MPI_Send_init(out, 100, MPI_INT, next, 0, ring, &both[0]), MPI_Recv_init(in, 100, MPI_INT, last, 0, ring, &both[1]);
+    for (int run = 0; run < 5; run++) MPI_Startall(2, both), MPI_Waitall(2, both, (MPI_Status[2]){0}), expect_data(100, 1, 1);
+    MPI_Request_free(&both[0]), MPI_Request_free(&both[1]);
 }
 
 static void synchronous(void) {
@@ -253,8 +262,8 @@ static void last_words(void) {
 
 #define PART(name) {#name, name}
 static const struct { const char *name; void (*run)(void); } parts[] = {
-    PART(modes), PART(synchronous), PART(exchanges), PART(errors), PART(early_sends), PART(probes), PART(cancelled_and_freed),
-    PART(beside_the_host), PART(threads), PART(forbidden_reads), PART(last_words),
+    PART(modes), PART(persistent), PART(synchronous), PART(exchanges), PART(errors), PART(early_sends), PART(probes),
+    PART(cancelled_and_freed), PART(beside_the_host), PART(threads), PART(forbidden_reads), PART(last_words),
 };
 
 int main(int argc, char **argv) {
@@ -262,6 +271,7 @@ int main(int argc, char **argv) {
     MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level), MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_split(MPI_COMM_WORLD, 0, -rank, &ring), MPI_Comm_rank(ring, &rank), MPI_Comm_size(ring, &size);
     next = (rank + 1) % size, last = (rank + size - 1) % size, fill();
+    if (argc > 1 && *argv[1] == '/') EXPECT(dlopen(argv[1], RTLD_NOW)), usleep(20000), argc--, argv++;
     for (size_t part = 0; part < sizeof parts / sizeof *parts; part++) {
         int is_wanted = argc == 1;
         for (int i = 1; i < argc; i++) is_wanted |= !strcmp(argv[i], parts[part].name);

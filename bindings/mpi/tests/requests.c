@@ -8,6 +8,10 @@
 
 #define WORLD MPI_COMM_WORLD
 #define EXPECT(condition) ((condition) ? 0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), MPI_Abort(WORLD, 1)))
+#ifdef MPI_ABI_VERSION
+#define MPI_Request_c2f MPI_Request_toint
+#define MPI_Request_f2c MPI_Request_fromint
+#endif
 enum { LONG = 1 << 20 };
 static int rank, size, sums[LONG];
 

@@ -70,7 +70,6 @@ impl Channel {
 /// Enters a communicator that has just been made, with what its ranks have agreed on.
 pub fn open(host: &Host, comm: Handle, agreed: Result<&Comm, Reason>) {
     let entry = SETUP.admits_messages().and(match (agreed, SETUP.mode) {
-        (Err(Reason::NotSetUp), _) if clean(comm) == host.comm_self => Err(Reason::Alone),
         (Err(Reason::NotSetUp), _) => Err(Reason::Late),
         (Ok(_), Mode::Profile) => Err(Reason::Profile),
         (Ok(_), Mode::Verify) => Err(Reason::Verify),
