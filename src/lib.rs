@@ -69,6 +69,9 @@ mod op;
 mod p2p;
 mod settings;
 mod sge;
+// For the command alone, and no promise to programs.
+#[doc(hidden)]
+pub mod status;
 mod transport;
 mod window;
 

@@ -29,6 +29,8 @@ pub(crate) enum Purpose {
     Control,
     /// Packets, on the path with this place. The number tells one attempt to connect it from another.
     Data(u8, u64),
+    /// A question from outside the job. It is under a key of its own, and may be asked again.
+    Question(u8),
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -68,6 +70,11 @@ impl Key {
         SipHasher24::new_with_key(&self.0).hash(&(rank as u32).to_le_bytes()).as_u128() as u64
     }
 
+    /// The key for questions, from which this one cannot be worked out.
+    pub fn for_questions(&self) -> Self {
+        Self(SipHasher24::new_with_key(&self.0).hash(b"questions").as_bytes())
+    }
+
     fn proof(&self, knock: &Knock, to: usize) -> [u8; 16] {
         let signed =
             [&knock.from[..], &knock.purpose, &knock.attempt, &knock.nonce, &(to as u32).to_le_bytes()].concat();
@@ -80,6 +87,7 @@ impl Key {
             Purpose::Startup => ([0; 4], 0),
             Purpose::Control => ([1, 0, 0, 0], 0),
             Purpose::Data(path, attempt) => ([2, path, 0, 0], attempt),
+            Purpose::Question(which) => ([3, which, 0, 0], 0),
         };
         let (from, attempt, nonce) = ((from as u32).to_le_bytes(), attempt.to_le_bytes(), nonce().to_le_bytes());
         let knock = Knock { from, purpose, attempt, nonce, proof: [0; 16] };
@@ -200,11 +208,14 @@ impl Gate {
     fn listen_to(&mut self, (socket, mut heard, since): (Socket, Vec<u8>, Instant), admitted: &mut Vec<Admitted>) {
         let outcome = (&socket).take((KNOCK - heard.len()) as u64).read_to_end(&mut heard);
         if let Ok(knock) = bytemuck::try_pod_read_unaligned::<Knock>(&heard) {
-            let genuine = u128::from_ne_bytes(knock.proof) == u128::from_ne_bytes(self.key.proof(&knock, self.rank));
             let data = Purpose::Data(knock.purpose[1], u64::from_le_bytes(knock.attempt));
-            let purposes = [Purpose::Startup, Purpose::Control, data];
-            match purposes.get(usize::from(knock.purpose[0])) {
-                Some(&purpose) if genuine && self.is_fresh(&knock) => {
+            let purposes = [Purpose::Startup, Purpose::Control, data, Purpose::Question(knock.purpose[1])];
+            let purpose = purposes.get(usize::from(knock.purpose[0]));
+            let is_question = matches!(purpose, Some(Purpose::Question(_)));
+            let key = if is_question { self.key.for_questions() } else { self.key };
+            let genuine = u128::from_ne_bytes(knock.proof) == u128::from_ne_bytes(key.proof(&knock, self.rank));
+            match purpose {
+                Some(&purpose) if genuine && (is_question || self.is_fresh(&knock)) => {
                     admitted.push(Admitted { socket, rank: u32::from_le_bytes(knock.from) as usize, purpose });
                 }
                 _ => tracing::info!("dropped a caller that does not hold the job's key"),
@@ -234,6 +245,16 @@ mod tests {
         });
         let summary = |gate: &mut Gate| gate.admit().iter().map(|each| (each.rank, each.purpose)).collect::<Vec<_>>();
         assert_eq!(summary(&mut gate), [(3, Purpose::Data(1, 7))]);
+
+        let askers = [
+            (key.for_questions(), Purpose::Control),
+            (key, Purpose::Question(0)),
+            (key.for_questions(), Purpose::Question(1)),
+        ];
+        let _askers = askers.map(|(key, purpose)| {
+            net::dial(&net::local_address(name), None).inspect(|caller| _ = caller.send(&key.knock(0, 5, purpose)))
+        });
+        assert_eq!(summary(&mut gate), [(0, Purpose::Question(1))]);
 
         // A caller that was slow to knock is still heard.
         callers[0].send(&key.knock(2, 5, Purpose::Control)).unwrap();

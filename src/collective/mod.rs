@@ -12,6 +12,7 @@ mod operand;
 mod outline;
 mod pipeline;
 mod plan;
+mod record;
 mod route;
 mod schedule;
 #[cfg(feature = "cli")]

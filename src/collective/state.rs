@@ -15,9 +15,9 @@ use super::schedule::Buf;
 use super::table::{self, OnBoard};
 use super::topology::Team;
 use super::work::Work;
-use super::{Operand, Plan, Topology};
+use super::{Operand, Plan, Topology, record};
 use crate::counters::Tally;
-use crate::engine::{Fabric, Group, Kind, Pending};
+use crate::engine::{Group, Kind, Pending};
 use crate::error::{Error, Result};
 use crate::offload::{self, Offload};
 use crate::transport::shm::{SLOT, Stamp};
@@ -147,7 +147,7 @@ impl State {
         let work = &only_stage(team, call);
         let algorithm = OnBoard::choose(work);
         if tracing::enabled!(tracing::Level::DEBUG) {
-            log(group, plan, std::iter::once(Method::OnBoard(algorithm)), None);
+            record::log(group, plan, std::iter::once(Method::OnBoard(algorithm)), None);
         }
         let is_uneven = matches!(call.kind, Kind::Gatherv | Kind::Scatterv | Kind::Alltoallv);
         if !is_uneven && algorithm != OnBoard::SingleRound {
@@ -163,6 +163,7 @@ impl State {
         Ok(match outcome {
             Ok(None) => {
                 self.seats[0].end_call();
+                record::on_board(group, plan, algorithm);
                 Rest::Nothing
             }
             Ok(Some(progress)) => Rest::Stage(stamp, algorithm, progress),
@@ -193,6 +194,7 @@ impl State {
             return Err(boards.fail(error).await);
         }
         self.seats[0].end_call();
+        record::on_board(group, plan, algorithm);
         Ok(())
     }
 
@@ -210,7 +212,7 @@ impl State {
             let call = of_word.as_ref().unwrap_or(&call);
             route.select(pass, word, call, topology, offloaded.as_ref().map(|offloaded| offloaded.task));
             if pass == Pass::Call && tracing::enabled!(tracing::Level::DEBUG) {
-                log(group, plan, route.stages.iter().map(|stage| stage.method), offloaded.as_ref());
+                record::log(group, plan, route.stages.iter().map(|stage| stage.method), offloaded.as_ref());
             }
             let needs_temps = route.spare + route.temp() > 0;
             let temps = needs_temps
@@ -226,6 +228,9 @@ impl State {
                 let pipeline = Pipeline { route, call, topology };
                 offload::unless_lost(group, has_provider, std::pin::pin!(pipeline.run(boards, messages))).await?;
             }
+            if pass == Pass::Call && group.engine.trace.is_some() {
+                record::trace(group, plan, route.stages.iter().map(|stage| stage.method), offloaded.as_ref());
+            }
             if let Some(temps) = temps {
                 word = if pass == Pass::Call { 0 } else { temps.word() };
                 group.engine.scratches.give(temps.into_scratch());
@@ -240,20 +245,4 @@ impl State {
         seats.iter_mut().for_each(Seat::end_call);
         Ok(())
     }
-}
-
-/// A line for each call: this rank's algorithms, its provider, and its path between nodes.
-#[cold]
-fn log(group: &Group, plan: &Plan, mut methods: impl Iterator<Item = Method> + Clone, offloaded: Option<&Offloaded>) {
-    let engine = &group.engine;
-    let names = methods.clone().filter(|method| !matches!(method, Method::Local(_))).map(Method::name);
-    let way = match offloaded {
-        _ if !methods.any(|method| matches!(method, Method::OnNetwork(..))) => "in shared memory".into(),
-        Some(offloaded) => format!("over {}, {}", engine.fabric.name(), offloaded.path(plan)),
-        None if matches!(engine.fabric, Fabric::Tcp { .. }) => "over tcp, staged, but for long runs".into(),
-        None if engine.port.is_none() => "over shm, staged".into(),
-        None => format!("over verbs, {}", engine.registry.path(plan.output.region())),
-    };
-    let (names, provider) = (names.collect::<Vec<_>>().join(" then "), offloaded.map_or("none", Offloaded::name));
-    tracing::debug!("rank {}: {}: algorithm {names}, provider {provider}, {way}", group.rank, plan.summary);
 }

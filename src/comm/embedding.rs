@@ -45,6 +45,7 @@ impl Comm {
         };
         let comm_state = Group::open(&engine, all[0][2]);
         let group = Group::new(engine, comm_state, all.iter().map(|theirs| theirs[1] as u32).collect());
+        group.set_name(&format!("group {:04x}", all[0][2] >> 48));
         // No rank may use the context before all have opened it.
         exchange([0; 3])?;
         Self::new(group, chosen).with_provider()

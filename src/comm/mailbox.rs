@@ -13,10 +13,11 @@ use super::Comm;
 use super::messages::no_rank;
 use crate::datatype::signature::ANY;
 use crate::datatype::{Datatype, Region};
-use crate::engine::{Group, Locked, Pending, Transfers, Wait, Waiting};
+use crate::engine::{Group, Locked, Note, Pending, Transfers, Wait, Waiting, Watch};
 use crate::error::{Error, Result};
 use crate::memory::Access;
 use crate::p2p::{Endpoint, Envelope, Handle, Keys, Manner, Payload, Receipt, Tag};
+use crate::status::clock;
 
 /// A wait begins with this many polls under one lock, which take a few microseconds.
 const POLLS: u32 = 128;
@@ -172,8 +173,30 @@ impl Mailbox {
     fn send_region(&self, region: &Region, peer: usize, tag: u64, manner: Manner) -> Option<Ticket> {
         let envelope =
             Envelope { peer: Some(peer), context: self.group.tagged_context(), tag: Tag::Is(tag), signature: ANY };
-        let keys = self.keys(Some(peer), region, Access::Read);
-        self.endpoint().send_as(manner, peer, envelope, region, keys).map(Ticket::new)
+        let (began, keys) = (self.began(), self.keys(Some(peer), region, Access::Read));
+        let ticket = self.endpoint().send_as(manner, peer, envelope, region, keys).map(Ticket::new);
+        self.group.note(Note { is_send: true, peer: Some(peer), tag: Some(tag as u32), len: region.len() });
+        self.trace("send", began, region.len(), peer);
+        ticket
+    }
+
+    /// The start of a call, if it is to be traced.
+    #[inline(always)]
+    fn began(&self) -> Option<u64> {
+        self.group.engine.trace.as_ref().map(|_| clock::ticks())
+    }
+
+    #[inline(always)]
+    fn trace(&self, call: &'static str, began: Option<u64>, len: usize, peer: usize) {
+        if let (Some(began), Some(trace)) = (began, &self.group.engine.trace) {
+            trace.message(&self.group, call, began, len, Some(peer).filter(|&peer| peer != Receipt::CANCELLED.peer));
+        }
+    }
+
+    /// The call that a ticket is of, and the rank of the job that it waits for if that is known.
+    fn describe(&self, ticket: Ticket) -> (&'static str, Option<usize>) {
+        let (is_send, peer) = self.endpoint().describe(ticket.handle());
+        (if is_send { "send" } else { "recv" }, peer)
     }
 
     /// Starts a receive.
@@ -206,6 +229,8 @@ impl Mailbox {
 
     #[inline(always)]
     fn post(&self, envelope: Envelope, payload: Payload, wanted: Wanted) -> Ticket {
+        let tag = if let Wanted::First(_, tag) = wanted { tag } else { None };
+        self.group.note(Note { is_send: false, peer: envelope.peer, tag, len: payload.region.len() });
         let mut endpoint = self.endpoint();
         let handle = endpoint.receive_as(Manner::Standard, envelope, payload, None);
         if let Wanted::Claimed(Claim(own, _)) = wanted {
@@ -217,6 +242,9 @@ impl Mailbox {
     /// Waits for a ticket's outcome.
     #[inline(always)]
     pub fn wait(&self, ticket: Ticket) -> Result<Letter> {
+        if self.group.engine.trace.is_some() {
+            return self.wait_long(ticket, None);
+        }
         let mut endpoint = self.endpoint();
         if !endpoint.has_succeeded(ticket.handle())
             && let Err(fault) = self.poll_for(&mut endpoint, ticket)
@@ -242,11 +270,11 @@ impl Mailbox {
 
     #[inline(never)]
     fn wait_long(&self, ticket: Ticket, fault: Option<Box<Error>>) -> Result<Letter> {
-        let engine = &self.group.engine;
+        let (engine, began, (call, _)) = (&self.group.engine, self.began(), self.describe(ticket));
         fault.into_iter().for_each(|error| engine.health.fail_all(&error));
         let look = || self.endpoint().take(ticket.handle()).map_or_else(|peer| self.awaiting(peer), Wait::Ready);
-        match engine.block_on(self.group.until(Waiting::In("a send or a receive"), look)) {
-            Ok(outcome) => self.conclude(outcome),
+        match engine.block_on(self.group.until(Waiting::In(call), look)) {
+            Ok(outcome) => self.conclude(call, began, outcome),
             Err(error) => Err(self.abandon(ticket, error)),
         }
     }
@@ -255,9 +283,13 @@ impl Mailbox {
         peer.or(self.is_threaded.then_some(self.group.engine.rank)).map_or(Wait::ForAnyone, Wait::For)
     }
 
+    /// A send's bytes are in the trace from its start.
     #[inline]
-    fn conclude(&self, outcome: Result<Receipt>) -> Result<Letter> {
-        outcome.map(Letter::from).map_err(|error| self.fail(error))
+    fn conclude(&self, call: &'static str, began: Option<u64>, outcome: Result<Receipt>) -> Result<Letter> {
+        let receipt = outcome.map_err(|error| self.fail(error))?;
+        let (call, len) = if call == "send" { ("end of send", 0) } else { (call, receipt.len) };
+        self.trace(call, began, len, receipt.peer);
+        Ok(receipt.into())
     }
 
     #[cold]
@@ -278,9 +310,10 @@ impl Mailbox {
     /// A ticket's outcome, if it has one by now. Nothing is given a turn.
     #[inline]
     pub fn look(&self, ticket: Ticket) -> Option<Result<Letter>> {
+        let (began, call) = self.began().map(|began| (began, self.describe(ticket).0)).unzip();
         let outcome = self.endpoint().take(ticket.handle());
         match outcome {
-            Ok(outcome) => Some(self.conclude(outcome)),
+            Ok(outcome) => Some(self.conclude(call.unwrap_or_default(), began, outcome)),
             Err(_) => self.group.check().err().map(|error| Err(self.abandon(ticket, error))),
         }
     }
@@ -291,8 +324,17 @@ impl Mailbox {
         self.group.engine.progress(true);
     }
 
-    /// Does that until `look` has a value.
-    pub fn turn_until<T>(&self, look: impl FnMut() -> Option<T>) -> T {
+    /// Does that until `look` has a value. Meanwhile the rank is shown as waiting for the ticket, which is still good.
+    pub fn turn_until<T>(&self, ticket: Option<Ticket>, mut look: impl FnMut() -> Option<T>) -> T {
+        let (mut watch, mut looks) = (Watch::new(&self.group), 0u32);
+        let (call, peer) = ticket.map_or(("recv", None), |ticket| self.describe(ticket));
+        let look = || {
+            looks = looks.wrapping_add(1);
+            if looks.is_multiple_of(16) || self.group.engine.crowded {
+                watch.look(Waiting::In(call), peer, clock::now());
+            }
+            look()
+        };
         self.group.engine.drive(true, None, look).expect("there is no time limit")
     }
 
@@ -328,6 +370,6 @@ impl Mailbox {
             return Ok(look());
         }
         let look = || look().map_or_else(|| self.awaiting(wanted.peer), Wait::Ready);
-        self.group.engine.block_on(self.group.until(Waiting::In("a probe"), look)).map(Some)
+        self.group.engine.block_on(self.group.until(Waiting::In("probe"), look)).map(Some)
     }
 }

@@ -5,10 +5,11 @@ use std::borrow::Borrow;
 use super::NeighbourRanks;
 use crate::collective::Operand;
 use crate::datatype::{Element, Region};
-use crate::engine::{Group, Locked, Pending, Signal, Transfers, Wait, Waiting};
+use crate::engine::{Group, Locked, Note, Pending, Signal, Transfers, Wait, Waiting};
 use crate::error::{Error, Result};
 use crate::memory::Access;
 use crate::p2p::{Endpoint, Keys, Payload, Receipt, Tag};
+use crate::status::clock;
 
 /// The mean bytes of the parts that an exchange receives with no transfers.
 const SHORT: usize = 1024;
@@ -106,6 +107,12 @@ impl<O: Borrow<Operand>> Messages<O> {
         let mut transfers = Transfers::new(group, pending, group.tagged_context());
         if let Some((room, from, tag)) = receive {
             let room: &Operand = room.borrow();
+            group.note(Note {
+                is_send: false,
+                peer: from.map(|rank| group.job_rank(rank)),
+                tag: *tag,
+                len: room.len(),
+            });
             let (tag, signature) =
                 (tag.map_or(Tag::Any, |tag| Tag::Is(tag.into())), room.message.signature.fingerprint());
             let keys = room.keys(group, *from, None, room.region(), Access::Write);
@@ -115,8 +122,36 @@ impl<O: Borrow<Operand>> Messages<O> {
             let data: &Operand = data.borrow();
             let keys = data.keys(group, Some(*to), None, data.region(), Access::Read);
             transfers.send(*to, Tag::Is((*tag).into()), data.message.signature.fingerprint(), data.region(), keys);
+            group.note(Note { is_send: true, peer: Some(group.job_rank(*to)), tag: Some(*tag), len: data.len() });
         }
         Ok(transfers)
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Tagged { send: None, .. } => "recv",
+            Self::Tagged { receive: None, .. } => "send",
+            Self::Tagged { .. } => "sendrecv",
+            Self::Neighbours { .. } => "neighbour exchange",
+        }
+    }
+
+    /// Enters it in the trace as it ends. A call that has not blocked has no start, and is shown as a moment.
+    #[inline]
+    pub fn trace(&self, group: &Group, began: Option<u64>, received: &Receipt) {
+        let Some(trace) = &group.engine.trace else { return };
+        let (len, peer) = match self {
+            Self::Tagged { send: Some((data, to, _)), .. } => (data.borrow().len(), Some(*to)),
+            Self::Tagged { .. } => (received.len, Some(received.peer)),
+            Self::Neighbours { sends, .. } => (sends.borrow().len(), None),
+        };
+        trace.message(
+            group,
+            self.name(),
+            began.unwrap_or_else(clock::ticks),
+            len,
+            peer.map(|rank| group.job_rank(rank)),
+        );
     }
 
     /// A task's lone receive that is unwanted before it has been matched ends with nothing.
@@ -133,7 +168,7 @@ impl<O: Borrow<Operand>> Messages<O> {
             }
             found
         };
-        if let Err((error, _)) = group.until(Waiting::In("a send or a receive"), look).await? {
+        if let Err((error, _)) = group.until(Waiting::In(self.name()), look).await? {
             return Err(Box::pin(group.fail_transfer(error)).await);
         }
         let receipt = receipt.filter(|_| matches!(self, Self::Tagged { .. }));
@@ -173,6 +208,9 @@ fn exchange<'a>(
         }
     }
     drop(endpoint);
+    edges.sends().first().into_iter().for_each(|&(to, _)| {
+        group.note(Note { is_send: true, peer: Some(group.job_rank(to)), tag: None, len: sends.len() })
+    });
     transfers
 }
 

@@ -130,6 +130,24 @@ impl Comm {
         self.group.set_timeout(limit);
     }
 
+    /// Names it in this rank's warnings, errors, trace and answers to `zcoll status`. The first 256 characters are kept.
+    ///
+    /// ```
+    /// let mut world = zcoll::Comm::world()?;
+    /// let row = world.split(0, 0)?;
+    /// row.set_name("row");
+    /// assert_eq!([world.name(), row.name()], ["world", "row"]);
+    /// # Ok::<(), zcoll::Error>(())
+    /// ```
+    pub fn set_name(&self, name: &str) {
+        self.group.set_name(name);
+    }
+
+    /// Until one is set, it is its parent's name and the number of the collective there that made it, such as `world/3`.
+    pub fn name(&self) -> String {
+        self.group.name()
+    }
+
     /// How this rank reaches other nodes.
     pub fn fabric(&self) -> &Fabric {
         &self.group.engine.fabric
@@ -158,11 +176,14 @@ impl Comm {
 
     fn run_messages(&mut self, messages: &messages::Messages) -> Result<Status> {
         messages.check(&self.group)?;
+        let began = self.group.engine.trace.as_ref().map(|_| crate::status::clock::ticks());
         let transfers = messages.start(&self.group, &mut self.pending, true)?;
-        if transfers.is_empty() {
-            return Ok(Status::default());
-        }
-        self.group.engine.block_on(messages.finish(&self.group, transfers, None)).map(Status::from)
+        let receipt = match transfers.is_empty() {
+            true => Default::default(),
+            false => self.group.engine.block_on(messages.finish(&self.group, transfers, None))?,
+        };
+        messages.trace(&self.group, began, &receipt);
+        Ok(receipt.into())
     }
 
     fn run_collective(&mut self, plan: &mut Plan) -> Result<()> {

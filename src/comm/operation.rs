@@ -166,7 +166,7 @@ fn serve_messages(
                     continue;
                 }
             };
-            let outcome = finishing.await;
+            let outcome = finishing.await.inspect(|receipt| messages.trace(&group, None, receipt));
             signal.finish(outcome);
         }
     }

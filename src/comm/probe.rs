@@ -34,7 +34,7 @@ impl Comm {
     ) -> Result<(Status, Option<Primitive>)> {
         let wanted = self.wanted(from.into(), tag.into())?;
         let look = || self.waiting(&wanted).map_or(wanted.peer.map_or(Wait::ForAnyone, Wait::For), Wait::Ready);
-        self.group.engine.block_on(self.group.until(Waiting::In("a probe"), look))
+        self.group.engine.block_on(self.group.until(Waiting::In("probe"), look))
     }
 
     /// [`probe`](Self::probe) that does not wait. It gives `None` if no such message has come yet.

@@ -10,6 +10,7 @@ use crate::datatype::signature::stream_len;
 use crate::datatype::signature::{Signature, compatible};
 use crate::error::Error;
 use crate::op::Op;
+use crate::status::clock;
 
 macro_rules! kinds {
     ($($kind:ident $name:literal,)*) => {
@@ -91,6 +92,20 @@ impl Summary {
         bytemuck::cast(*self)
     }
 
+    pub fn name(&self) -> &'static str {
+        KINDS.get(usize::from(self.kind)).map_or("an unknown call", |kind| kind.1)
+    }
+
+    /// Whether a rank with this place cannot finish it before all have begun it.
+    pub(super) fn needs_all(&self, place: Option<usize>) -> bool {
+        use Kind::*;
+        match KINDS.get(usize::from(self.kind)).map(|kind| kind.0) {
+            Some(Bcast | Scatter | Scatterv | Scan | Exscan | Local) | None => false,
+            Some(Reduce | Gather | Gatherv) => place == Some(self.root as usize),
+            _ => true,
+        }
+    }
+
     /// The error for two ranks' collectives of one number, from 1, that do not go together.
     pub(super) fn against(&self, other: &Self, number: u64, [a, b]: [usize; 2]) -> Error {
         Error::Mismatch(match self.is_like(other) {
@@ -115,7 +130,7 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(KINDS.get(usize::from(self.kind)).map_or("an unknown call", |kind| kind.1))?;
+        f.write_str(self.name())?;
         if self.bytes > 0 {
             write!(f, " of {}", Signature::describe(self.signature, self.bytes as usize))?;
         } else if self.op != NO_OP || self.kind == Kind::Bcast as u8 {
@@ -134,15 +149,24 @@ impl fmt::Display for Summary {
 /// More calls than a rank can get ahead of one that it sends to on a board.
 const REMEMBERED: u64 = 128;
 
+/// So many of a communicator's last collectives can be shown, and as many of its messages.
+const SHOWN: u64 = 16;
+
 /// The last calls on a communicator. One call at a time writes it, and the control thread reads it.
 pub(super) struct History {
     started: AtomicU64,
     calls: [[AtomicU64; 4]; REMEMBERED as usize],
+    /// When the last few began.
+    ticks: [AtomicU64; SHOWN as usize],
 }
 
 impl Default for History {
     fn default() -> Self {
-        Self { started: AtomicU64::new(0), calls: std::array::from_fn(|_| Default::default()) }
+        Self {
+            started: AtomicU64::new(0),
+            calls: std::array::from_fn(|_| Default::default()),
+            ticks: Default::default(),
+        }
     }
 }
 
@@ -192,8 +216,26 @@ impl History {
         let digest = mix(mix(before.wrapping_add(1), what), bytes.wrapping_add(counts));
         let entry = &self.calls[(number % REMEMBERED) as usize];
         entry.iter().zip([what, bytes, signature, digest]).for_each(|(word, value)| word.store(value, Release));
+        self.ticks[(number % SHOWN) as usize].store(clock::ticks(), Relaxed);
         self.started.store(number + 1, Release);
         digest
+    }
+
+    /// When the latest call began.
+    #[inline]
+    pub fn latest_ticks(&self) -> u64 {
+        self.ticks[(self.len().wrapping_sub(1) % SHOWN) as usize].load(Relaxed)
+    }
+
+    /// The last few in words, each with its start.
+    pub fn shown(&self) -> impl Iterator<Item = (u64, String)> {
+        let show = |number| {
+            Some((
+                self.ticks[(number % SHOWN) as usize].load(Relaxed),
+                format!("collective {}, {},", number + 1, self.get(number)?),
+            ))
+        };
+        (self.len().saturating_sub(SHOWN)..self.len()).filter_map(show)
     }
 
     /// The number of calls started.
@@ -207,5 +249,55 @@ impl History {
         let words = self.calls[(number % REMEMBERED) as usize].each_ref().map(|word| word.load(Acquire));
         // The entry is whole if the call that will overwrite it has not begun to.
         (number < started && self.len() - number < REMEMBERED).then(|| bytemuck::cast(words))
+    }
+}
+
+/// A send or a receive as it starts. `None` is any rank of the job, or any tag.
+pub(crate) struct Note {
+    pub is_send: bool,
+    pub peer: Option<usize>,
+    pub tag: Option<u32>,
+    pub len: usize,
+}
+
+/// A communicator's last sends and receives. Threads that write at once may spoil an entry, which is only ever shown.
+#[derive(Default)]
+pub(super) struct Notes {
+    count: AtomicU64,
+    entries: [[AtomicU64; 3]; SHOWN as usize],
+}
+
+impl Notes {
+    #[inline(always)]
+    pub fn record(&self, Note { is_send, peer, tag, len }: Note) {
+        let (number, whom) =
+            (self.count.load(Relaxed), [peer.map_or(u32::MAX, |it| it as u32), tag.unwrap_or(u32::MAX)]);
+        let words =
+            [clock::ticks(), u64::from(whom[0]) << 32 | u64::from(whom[1]), (len as u64) << 1 | u64::from(is_send)];
+        self.entries[(number % SHOWN) as usize].iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        self.count.store(number + 1, Relaxed);
+    }
+
+    pub fn latest_ticks(&self) -> u64 {
+        self.entries[(self.count.load(Relaxed).wrapping_sub(1) % SHOWN) as usize][0].load(Relaxed)
+    }
+
+    /// In words, each with its start.
+    pub fn shown(&self) -> impl Iterator<Item = (u64, String)> {
+        self.entries.iter().take(self.count.load(Relaxed) as usize).map(|entry| {
+            let [ticks, whom, what] = entry.each_ref().map(|word| word.load(Relaxed));
+            let name =
+                |kind, number: u32| if number == u32::MAX { format!("any {kind}") } else { format!("{kind} {number}") };
+            let (call, way) = if what & 1 == 1 { ("send of", "to") } else { ("recv of up to", "from") };
+            (
+                ticks,
+                format!(
+                    "{call} {} bytes {way} {} with {}",
+                    what >> 1,
+                    name("rank", (whom >> 32) as u32),
+                    name("tag", whom as u32)
+                ),
+            )
+        })
     }
 }

@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{CommState, Engine, Summary};
+use super::{CommState, Engine, Note, Summary};
 use crate::error::{Error, Result, warn};
 
 /// The low bits of a context tell a communicator's kinds of traffic apart.
 const KINDS_OF_TRAFFIC: u64 = 8;
+
+/// In characters.
+const LONGEST_NAME: usize = 256;
 
 /// It lives as long as the communicator or any request on it.
 pub(crate) struct Group {
@@ -39,7 +42,18 @@ impl Group {
     pub fn child(&self, comm_state: Arc<CommState>, members: Arc<[u32]>) -> Self {
         let child = Self::new(self.engine.clone(), comm_state, members);
         *child.timeout.lock() = *self.timeout.lock();
+        child.set_name(&format!("{}/{}", self.name(), self.comm_state.history.len()));
         child
+    }
+
+    pub fn name(&self) -> String {
+        self.comm_state.name.lock().clone()
+    }
+
+    pub fn set_name(&self, name: &str) {
+        let name: String = name.chars().take(LONGEST_NAME).collect();
+        self.engine.trace.iter().for_each(|trace| trace.name(self.comm_state.context, &name));
+        *self.comm_state.name.lock() = name;
     }
 
     pub fn set_timeout(&self, limit: Option<Duration>) {
@@ -143,6 +157,18 @@ impl Group {
     #[inline]
     pub fn begin(&self, call: &Summary) -> u64 {
         self.comm_state.history.record(call)
+    }
+
+    /// Records the start of a send or a receive.
+    #[inline(always)]
+    pub fn note(&self, note: Note) {
+        self.comm_state.notes.record(note);
+    }
+
+    /// When the latest collective began, in ticks.
+    #[inline]
+    pub fn began(&self) -> u64 {
+        self.comm_state.history.latest_ticks()
     }
 }
 

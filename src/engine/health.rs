@@ -13,11 +13,12 @@ use bytemuck::{Pod, Zeroable};
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
-use super::call::{History, Summary};
+use super::call::{History, Notes, Summary};
 use super::losses::Losses;
 use super::paths::{PROVIDER_LOST, Paths};
 use super::progress_waker::ProgressWaker;
 use super::survivors::Meetings;
+use super::waits::Waits;
 use crate::error::Error;
 use crate::transport::control::{Control, Event, Notice, Subject, fixed, unfixed};
 use crate::transport::shm::{Owner, Waker};
@@ -30,11 +31,11 @@ pub(crate) struct CommState {
     /// The job's rank of each of the communicator's.
     pub(super) members: OnceLock<Arc<[u32]>>,
     pub(super) error: OnceLock<Error>,
+    pub(super) name: Mutex<String>,
     pub(super) history: History,
+    pub(super) notes: Notes,
     /// The ranks that have closed it, and how many packets each had sent here by then.
     pub(super) closed: Mutex<HashMap<usize, u64>>,
-    /// The ranks that had yet to reach this rank's call when they last answered.
-    behind: Mutex<HashSet<usize>>,
     /// Whether the error has been given to a caller.
     pub(super) is_reported: AtomicBool,
     /// Whether this rank has begun to shrink it. Its failure then explains no later one.
@@ -70,6 +71,7 @@ pub(crate) struct Health {
     pub(super) paths: Paths,
     pub(super) meetings: Mutex<Meetings>,
     pub(super) progress_waker: Arc<ProgressWaker>,
+    pub(super) waits: Mutex<Waits>,
 }
 
 /// The number of a call, or `NO_CALL`, and what it is.
@@ -126,9 +128,9 @@ impl Health {
         packets_out: Arc<[AtomicU64]>,
         paths: Paths,
     ) -> Self {
-        let (state, meetings) = Default::default();
+        let (state, meetings, waits) = Default::default();
         let progress_waker = Arc::new(ProgressWaker::new(control.rank, waker.clone()));
-        Self { control, waker, inbox, packets_out, state, paths, meetings, progress_waker }
+        Self { control, waker, inbox, packets_out, state, paths, meetings, progress_waker, waits }
     }
 
     pub fn open(&self, context: u64) -> Arc<CommState> {
@@ -147,6 +149,7 @@ impl Health {
 
     pub fn close(&self, comm_state: &CommState) {
         self.state.lock().open.remove(&comm_state.context);
+        self.waits.lock().note_call(comm_state);
     }
 
     pub(super) fn is_open(&self, context: u64) -> bool {
@@ -159,11 +162,6 @@ impl Health {
 
     pub(super) fn shortage(&self) -> Option<Error> {
         self.state.lock().shortage.clone()
-    }
-
-    /// Whether a rank has not answered its last question, or had yet to reach the call.
-    pub(super) fn is_absent(&self, comm_state: &CommState, rank: usize) -> bool {
-        self.state.lock().asked.contains(&rank) || comm_state.behind.lock().contains(&rank)
     }
 
     pub(super) fn has_failed(&self, context: u64, members: &[u32]) -> bool {
@@ -255,6 +253,7 @@ impl Health {
             Event::Gone { rank, fate } => self.note_fate(rank, fate),
             Event::Touch { rank, is_lost } => self.note_touch(rank, is_lost),
             Event::Tick => return self.tick(),
+            Event::Question { which, socket } => return self.answer_question(which, &socket),
             Event::Notice { from, notice, descriptor } => self.read(from, notice, descriptor),
             Event::Shortage(error) => {
                 error.iter().for_each(|error| self.fail_all(error));
@@ -276,12 +275,7 @@ impl Health {
                 self.wake_here();
             }
             (Some(Subject::Waiting), comm_state) => self.answer(from, &notice, comm_state.as_deref()),
-            (Some(Subject::Alive), comm_state) => {
-                if let Some(mut behind) = comm_state.as_ref().map(|comm_state| comm_state.behind.lock()) {
-                    _ = if notice.value::<u8>() == 1 { behind.insert(from) } else { behind.remove(&from) };
-                }
-                self.state.lock().asked.remove(&from);
-            }
+            (Some(Subject::Alive), _) => _ = self.state.lock().asked.remove(&from),
             (Some(Subject::Wake), _) => self.wake_here(),
             (Some(Subject::NoOffload), _) => self.retire_providers(),
             (Some(Subject::Exited), _) => self.hear_of_exits(&notice),
@@ -324,8 +318,7 @@ impl Health {
             let sent = if self.broken_link(from).is_some() { 0 } else { self.packets_out[from].load(Relaxed) };
             self.control.send(from, Notice::new(Subject::Closed, context, sent));
         }
-        let is_behind = comm_state.is_none_or(|comm_state| comm_state.history.len() <= number);
-        self.control.send(from, Notice::new(Subject::Alive, context, u8::from(is_behind)));
+        self.control.send(from, Notice::new(Subject::Alive, context, ()));
     }
 }
 
@@ -336,6 +329,11 @@ impl super::Engine {
         self.control.crash();
         drop(self.threads.lock().take());
         (0..self.control.size()).for_each(|rank| self.health.note_fate(rank, crate::transport::control::Fate::Died));
+    }
+
+    /// Fails every communicator here, as if the word were still on its way to the others.
+    pub fn fail_quietly(&self) {
+        self.health.fail_here(&Error::Failed("a test".into()));
     }
 
     pub fn has_crashed(&self) -> bool {

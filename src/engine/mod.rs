@@ -1,6 +1,7 @@
 //! What the communicators of a rank share: the links, progress, waiting and liveness.
 
 mod agreement;
+mod answers;
 mod biased;
 mod call;
 mod descriptor_exchange;
@@ -18,8 +19,11 @@ mod stall;
 mod startup;
 mod survivors;
 mod task;
+mod trace;
 mod transfers;
 mod wait;
+mod waits;
+mod warning;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -27,7 +31,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 pub(crate) use self::biased::{Lock, Locked};
-pub(crate) use self::call::{Kind, Summary};
+pub(crate) use self::call::{Kind, Note, Summary};
 pub(crate) use self::group::{Group, Unfinished};
 pub(crate) use self::health::CommState;
 use self::health::Health;
@@ -43,6 +47,7 @@ pub(crate) use self::task::{Signal, Start, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
 pub use self::wait::Idle;
 pub(crate) use self::wait::{give_way, look_at};
+pub(crate) use self::waits::Watch;
 use crate::counters::Ledger;
 use crate::fork::Process;
 use crate::memory::Scratches;
@@ -87,7 +92,16 @@ pub(crate) struct Engine {
     /// It keeps the programs that this rank starts from taking its place.
     _claim: Option<std::os::fd::OwnedFd>,
     pub idle: Mutex<Option<wait::Hook>>,
-    threads: Mutex<Option<(progress::ProgressThread, Option<control::Thread>)>>,
+    pub trace: Option<Arc<trace::Trace>>,
+    threads: Mutex<Option<Threads>>,
+}
+
+/// What ends as the rank leaves the job, in this order.
+struct Threads {
+    _progress: progress::ProgressThread,
+    _writer: Option<trace::Writer>,
+    _published: Option<crate::status::directory::Published>,
+    _control: Option<control::Thread>,
 }
 
 impl Engine {

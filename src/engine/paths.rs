@@ -74,6 +74,21 @@ impl Health {
         }
     }
 
+    /// The paths that are lost or slow now, in words.
+    pub(super) fn faulty_paths(&self) -> Vec<String> {
+        let (Paths { nodes, changes, .. }, here) = (&self.paths, self.name_of(self.control.rank));
+        let describe = |((node, port), (change, _)): (&(u32, String), &(Change, bool))| {
+            let words = match change {
+                Change::Lost => "is lost",
+                Change::Slow => "is slow",
+                Change::Back => return None,
+            };
+            let host = self.control.host_of(nodes.iter().position(|each| each == node)?);
+            Some(format!("from {here} by {port} to {host} {words}"))
+        };
+        changes.lock().iter().filter_map(describe).take(64).collect()
+    }
+
     /// A provider has paths of its own, and nothing tells which. So the loss of any path ends the use of all providers.
     pub(super) fn retire_providers(&self) {
         if !self.paths.are_providers_retired.swap(true, Relaxed) {

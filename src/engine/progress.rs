@@ -15,7 +15,7 @@ use super::poller::Poller;
 use super::progress_waker::{Activity, ProgressWaker};
 use super::services::Services;
 use super::task::Tasks;
-use super::wait::{ADVANCED, AUDIENCE, Audience};
+use super::wait::{ADVANCED, AUDIENCE, Audience, MOVES};
 use super::{Health, Lock, biased};
 use crate::error::{Context, Result, warn};
 use crate::p2p::Endpoint;
@@ -36,8 +36,9 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// And otherwise this.
 const LONGEST_DEAF_SLEEP: Duration = Duration::from_millis(1);
 
-/// While it keeps watch, it takes over once the program has given the transfers no turn for this long.
-const WATCH: Duration = Duration::from_millis(4);
+/// While it keeps watch, it takes over once the program has given the transfers no turn for a whole pause. The pauses
+/// double from the first of these to the second while that does not happen, since each look interrupts the program.
+const WATCH: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(32));
 
 /// Gives the transfers and the services a turn, unless another thread is. Returns whether anything happened.
 #[inline]
@@ -101,7 +102,7 @@ impl Duties {
         let progress_waker = self.health.progress_waker.clone();
         let _on_duty = progress_waker.report();
         let (mut busy, mut serves_until, mut naps) = (Instant::now(), Instant::now(), NAPS);
-        let (mut glance, mut keeps_watch) = (GLANCE, false);
+        let (mut glance, mut keeps_watch, mut watch) = (GLANCE, false, WATCH.0);
         while !stop.load(SeqCst) {
             if !keeps_watch && progress_waker.keeps_watch.load(SeqCst) {
                 keeps_watch = true;
@@ -138,11 +139,12 @@ impl Duties {
                 busy = Instant::now();
             } else if keeps_watch {
                 progress_waker
-                    .rest(Activity::Parked, true, || (!self.has_calls()).then(|| std::thread::park_timeout(WATCH)));
+                    .rest(Activity::Parked, true, || (!self.has_calls()).then(|| std::thread::park_timeout(watch)));
                 let is_left_alone =
                     self.endpoint.try_lock().is_some_and(|mut it| !std::mem::take(&mut it.has_had_turn));
+                watch = WATCH.1.min(2 * watch);
                 if is_left_alone && self.turn(false) {
-                    (serves_until, glance) = (Instant::now() + AWAKE, GLANCE);
+                    (serves_until, glance, watch) = (Instant::now() + AWAKE, GLANCE, WATCH.0);
                 }
             } else {
                 progress_waker.rest(Activity::Parked, true, || (!self.has_calls()).then(std::thread::park));
@@ -158,6 +160,7 @@ impl Duties {
     fn turn(&self, with_tasks: bool) -> bool {
         AUDIENCE.set(if self.tasks.have_awaited() { Audience::Awaiter } else { Audience::Nobody });
         let moved = turn(&self.endpoint, &self.services, &self.health, false);
+        MOVES.set(MOVES.get().wrapping_add(moved.into()));
         let any_finished = with_tasks && self.tasks.drive();
         if any_finished {
             self.health.progress_waker.tell_callers();

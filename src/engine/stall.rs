@@ -5,16 +5,15 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::wait::{ADVANCED, AUDIENCE, Audience, INTERRUPTED, PATIENCE};
-use super::{Group, Unfinished};
-use crate::error::{Error, Result, warn};
+use super::{Group, Unfinished, Watch};
+use crate::error::{Error, Result};
+use crate::status::clock;
 use crate::transport::shm::Stamp;
 
-/// An operation reads the clock once in this many polls.
+/// An operation reads the clock once in this many polls. On a crowded host each may give the core away, and reads it.
 const POLLS_PER_CLOCK: u32 = 32;
-/// The most that one pause between looks counts as waiting, and how long before a warning the other ranks are asked.
-const NEARLY: Duration = Duration::from_millis(800);
-/// Up to this many ranks are all asked where they are, shortly before a warning or a timeout.
-const ROLL_CALL: usize = 256;
+/// The most that one pause between looks counts as waiting.
+const LONGEST_PAUSE: Duration = Duration::from_millis(800);
 
 /// What an operation found when it looked.
 pub(crate) enum Wait<T> {
@@ -39,30 +38,25 @@ struct Stall {
     /// Time in which nobody polled does not count, as when this rank computed or was stopped.
     waited: Duration,
     has_warned: bool,
+    /// The looks at which a warning or a timeout has been due, and left to other ranks.
+    put_off: u32,
     /// A rank that had left at the last look, and the packets that had come from it.
     left: Option<(usize, u64)>,
-}
-
-/// Words for some ranks of the job.
-fn name_ranks(ranks: &[usize]) -> String {
-    let shown: Vec<_> = ranks.iter().take(16).map(usize::to_string).collect();
-    match ranks.len() {
-        0 => "any other rank".into(),
-        1 => format!("rank {} of the job", shown[0]),
-        all if all == shown.len() => format!("ranks {} of the job", shown.join(", ")),
-        all => format!("ranks {} and {} more of the job", shown.join(", "), all - shown.len()),
-    }
 }
 
 impl Group {
     /// Waits until `look` is ready, the communicator has failed, or the rank waited for has left.
     #[inline]
     pub fn until<T>(&self, waiting: Waiting, mut look: impl FnMut() -> Wait<T>) -> impl Future<Output = Result<T>> {
-        let (mut polls, mut last_look, mut stall, mut unfinished) = (0u32, None, None, Unfinished::new(self));
+        let (mut polls, mut last_look, mut stall, mut unfinished) = (0u32, 0, None, Unfinished::new(self));
+        let mut watch = Watch::new(self);
         poll_fn(move |_| {
             unfinished.set(false);
             let awaited = match look() {
-                Wait::Ready(value) => return Poll::Ready(Ok(value)),
+                Wait::Ready(value) => {
+                    watch.end();
+                    return Poll::Ready(Ok(value));
+                }
                 Wait::For(rank) => Some(rank),
                 Wait::ForAnyone => None,
             };
@@ -75,11 +69,11 @@ impl Group {
             }
             polls = polls.wrapping_add(1);
             let minds_time = match AUDIENCE.get() {
-                Audience::Caller => polls.is_multiple_of(POLLS_PER_CLOCK),
+                Audience::Caller => polls.is_multiple_of(POLLS_PER_CLOCK) || self.engine.crowded,
                 audience => audience == Audience::Awaiter,
             };
             if minds_time {
-                self.look_into(&mut last_look, &mut stall, awaited, waiting)?;
+                self.look_into(&mut watch, &mut last_look, &mut stall, awaited, waiting)?;
             }
             unfinished.set(true);
             Poll::Pending
@@ -93,20 +87,23 @@ impl Group {
     #[cold]
     fn look_into(
         &self,
-        last_look: &mut Option<Instant>,
+        watch: &mut Watch,
+        last_look: &mut u64,
         stall: &mut Option<Box<Stall>>,
         awaited: Option<usize>,
         waiting: Waiting,
     ) -> Result<()> {
-        let (engine, now) = (&self.engine, Instant::now());
-        let elapsed = now - *last_look.get_or_insert(now);
+        let (engine, now) = (&self.engine, clock::now());
+        watch.look(waiting, awaited, now);
+        *last_look = if *last_look == 0 { now } else { *last_look };
+        let elapsed = Duration::from_nanos(now - *last_look);
         if elapsed < engine.settings.stall {
             return Ok(());
         }
         let stall = stall.get_or_insert_default();
-        (*last_look, stall.waited) = (Some(now), stall.waited + elapsed.min(NEARLY));
+        (*last_look, stall.waited) = (now, stall.waited + elapsed.min(LONGEST_PAUSE));
         stall.looks += 1;
-        self.mind_the_time(stall, awaited, waiting)?;
+        self.mind_the_time(stall, watch)?;
         let arrived = |rank| engine.endpoint.lock().packets_from(rank);
         let has_left = |rank| {
             let closed = self.comm_state.closed.lock().get(&rank).copied();
@@ -146,28 +143,19 @@ impl Group {
     }
 
     /// Warns or fails when the time for either has come.
-    fn mind_the_time(&self, stall: &mut Stall, awaited: Option<usize>, waiting: Waiting) -> Result<()> {
-        let (engine, history) = (&self.engine, &self.comm_state.history);
-        let warning = engine.settings.warn_after.filter(|_| !stall.has_warned);
-        let (timeout, limit) = self.timeout();
-        let Some(due) = warning.into_iter().chain(timeout).min() else { return Ok(()) };
-        let calls_roll = waiting == Waiting::Collective && self.size() <= ROLL_CALL;
-        if stall.waited < due {
-            if calls_roll && stall.waited + NEARLY >= due {
-                self.others().for_each(|rank| engine.health.ask(&self.comm_state, rank, true));
-            }
+    fn mind_the_time(&self, stall: &mut Stall, watch: &Watch) -> Result<()> {
+        let (warning, (timeout, limit)) =
+            (self.engine.settings.warn_after.filter(|_| !stall.has_warned), self.timeout());
+        if let Some(timeout) = timeout.filter(|&it| stall.waited >= it) {
+            watch.time_out(timeout, limit, stall.put_off).map_err(|error| self.fail(error))?;
+        } else if let Some(warning) = warning.filter(|&it| stall.waited >= it) {
+            stall.has_warned = watch.warn(warning, limit, stall.put_off);
+        } else {
+            stall.put_off = 0;
             return Ok(());
         }
-        let absent = |&rank: &usize| calls_roll && engine.health.is_absent(&self.comm_state, rank);
-        let mut ranks: Vec<_> = self.others().filter(absent).collect();
-        ranks.extend(awaited.filter(|_| ranks.is_empty()));
-        let call = match (waiting, history.get(history.len().wrapping_sub(1))) {
-            (Waiting::In(call), _) => call.to_owned(),
-            (_, call) => format!("collective {}, {},", history.len(), call.unwrap_or_default()),
-        };
-        let is_timeout = timeout == Some(due);
-        stall.has_warned = true;
-        engine.report_wait(&call, &ranks, due, is_timeout, limit).map_err(|error| self.fail(error))
+        stall.put_off += 1;
+        Ok(())
     }
 
     /// Fails the communicator over a message from another call, which had this stamp. The sender
@@ -189,25 +177,5 @@ impl Group {
                 theirs.against(&ours, history.len(), [self.rank_of(job_rank), self.rank])
             }),
         )
-    }
-}
-
-impl super::Engine {
-    /// Gives the warning for a long wait, or the error.
-    pub(super) fn report_wait(
-        &self,
-        call: &str,
-        ranks: &[usize],
-        waited: Duration,
-        is_timeout: bool,
-        limit: &str,
-    ) -> Result<()> {
-        let waited = humantime::format_duration(waited);
-        let text = format!("rank {} has waited {waited} in {call} for {}", self.rank, name_ranks(ranks));
-        if is_timeout {
-            return Err(Error::Timeout(format!("{text}; see what they are doing, or raise {limit}")));
-        }
-        warn(format_args!("{text}, and goes on waiting; {limit} can make this an error"));
-        Ok(())
     }
 }

@@ -195,7 +195,10 @@ impl Group {
             let timeout = timeout.filter(|&limit| start.elapsed() > limit);
             let waited = timeout.or(warning.take_if(|limit| start.elapsed() > *limit))?;
             let awaited: Vec<_> = agreement.awaited().map(|place| self.job_rank(place)).collect();
-            engine.report_wait("shrink", &awaited, waited, timeout.is_some(), name).err().map(Err)
+            engine
+                .report_wait(&engine.describe_wait("shrink", &awaited, waited), timeout.is_some(), name)
+                .err()
+                .map(Err)
         };
         let parts = engine.drive(true, None, look).expect("there is no time limit")?;
         let Some(comm_state) = shrinking.comm_state.take_if(|_| parts[self.rank] == Part::Stays) else {

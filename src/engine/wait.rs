@@ -39,6 +39,8 @@ thread_local! {
     pub(super) static ADVANCED: Cell<bool> = const { Cell::new(false) };
     /// Set for the one look that follows an [`Idle::Interrupt`].
     pub(super) static INTERRUPTED: Cell<bool> = const { Cell::new(false) };
+    /// Counts the turns in which anything has happened.
+    pub(super) static MOVES: Cell<u32> = const { Cell::new(0) };
     pub(super) static AUDIENCE: Cell<Audience> = const { Cell::new(Audience::Caller) };
 }
 
@@ -112,6 +114,9 @@ impl Engine {
     /// What another thread is driving is left to it.
     pub fn progress(&self, tasks: bool) -> bool {
         let moved = progress::turn(&self.endpoint, &self.services, &self.health, true);
+        if moved {
+            MOVES.set(MOVES.get().wrapping_add(1));
+        }
         moved | (tasks && self.tasks.drive()) | ADVANCED.take()
     }
 

@@ -224,6 +224,12 @@ impl Endpoint {
         Ok(outcome)
     }
 
+    /// Whether a transfer is a send, and its peer if that is known.
+    pub fn describe(&self, handle: Handle) -> (bool, Option<usize>) {
+        let side = &self.table.transfers[index(handle.0)].side;
+        (side.sending, Some(side.receipt.peer).filter(|&peer| peer != usize::MAX))
+    }
+
     #[inline(always)]
     pub fn has_succeeded(&self, handle: Handle) -> bool {
         let transfer = &self.table.transfers[index(handle.0)];

@@ -104,7 +104,9 @@ settings! {
     reconnect_timeout: Duration = "ZCOLL_RECONNECT_TIMEOUT", "20s", limited_time,
         "How long two ranks that both live try to reach each other, before one of them is lost";
     warn_after: Option<Duration> = "ZCOLL_WARN_AFTER", "60s", time,
-        "A wait this long gets one warning, with the call and the ranks waited for";
+        "A wait this long gets one warning for the whole job, which says who holds it up";
+    trace: Option<String> = "ZCOLL_TRACE", "off", |given: &str| text(given).map(|folder| (given != "off").then_some(folder)),
+        "A folder in which each rank records its calls, for `zcoll trace`";
     timeout: Option<Duration> = "ZCOLL_TIMEOUT", "off", time,
         "A wait this long is an error, which fails the communicator: `30`, `30s`, `5m` or `off`";
     progress: bool = "ZCOLL_PROGRESS", "on", switch,
@@ -112,7 +114,7 @@ settings! {
     progress_cpus: Option<Vec<usize>> = "ZCOLL_PROGRESS_CPUS", "auto", or_auto(cpus),
         "The CPUs, such as `62,63` or `60-63`, over which a host's ranks deal their progress threads. `auto` leaves each on its rank's";
     eager_limit: usize = "ZCOLL_EAGER_LIMIT", "256KiB", bytes(0..=256 << 10),
-        "The longest message sent before its receiver is ready. It is at most 16 KiB in shared memory, and 64 on verbs";
+        "The longest message sent before its receiver is ready. It is at most 16 KiB in shared memory, or 64 for an MPI program, and 64 on verbs";
     local_run: usize = "ZCOLL_LOCAL_RUN", "2KiB", bytes(1..=1 << 40),
         "The shortest mean run that goes into a scatter-gather list, for the device or for a socket";
     remote_run: usize = "ZCOLL_REMOTE_RUN", "16KiB", bytes(1..=1 << 40),
@@ -145,7 +147,7 @@ settings! {
         "`auto`, `off`, `ucc` or `multicast`. `auto` takes UCC if its in-network layer starts";
     ucc_library: String = "ZCOLL_UCC_LIBRARY", "libucc.so.1", text, "The name or path of UCC's library";
     mpi: String = "ZCOLL_MPI", "on", text,
-        "For the MPI library: `on`, `off`, `profile` or `verify`, and any collectives to keep to, such as `verify,bcast,allreduce`";
+        "For the MPI library: `on`, `off`, `profile` or `verify`, and `collectives` or some of them to keep to, such as `verify,bcast`";
     stats: bool = "ZCOLL_STATS", "0", switch, "For the MPI library: `1` prints what it has done, at finalize";
     log: tracing::Level = "ZCOLL_LOG", "warn",
         |text: &str| text.parse().map_err(|_| "error, warn, info, debug or trace"),

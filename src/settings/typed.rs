@@ -100,6 +100,7 @@ setters! {
     with_job_key(secret: &str) "ZCOLL_JOB_KEY" = plain(secret);
     with_startup_timeout(limit: Duration) "ZCOLL_STARTUP_TIMEOUT" = time(Some(limit));
     with_warn_after(wait: Option<Duration>) "ZCOLL_WARN_AFTER" = time(wait);
+    with_trace(folder: &Path) "ZCOLL_TRACE" = plain(folder.display());
     with_timeout(limit: Option<Duration>) "ZCOLL_TIMEOUT" = time(limit);
     with_progress(is_on: bool) "ZCOLL_PROGRESS" = plain(is_on);
     with_progress_cpus(cpus: &[usize]) "ZCOLL_PROGRESS_CPUS" = list(cpus);

@@ -61,7 +61,7 @@ impl<T: Pod + Element> Window<T> {
                 outcome => Wait::Ready(outcome.map(drop)),
             }
         };
-        group.engine.block_on(group.until(Waiting::In("the lock of a window"), look))?
+        group.engine.block_on(group.until(Waiting::In("window lock"), look))?
     }
 
     /// Flushes this rank's accesses to a rank, and releases its lock.

@@ -28,7 +28,7 @@ const UNFLUSHED: usize = 2 << 20;
 /// A packet holds a compare-and-swap whatever the eager limit.
 const SHORTEST_PACKET: usize = 256;
 
-const WAITING: Waiting = Waiting::In("an access to a window");
+const WAITING: Waiting = Waiting::In("window access");
 
 /// How a rank's window is reached.
 pub(super) enum Approach {

@@ -3,9 +3,11 @@
 mod files;
 mod jobs;
 mod plan;
+mod status;
 
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::ReentrantMutex;
 
 const ZCOLL: &str = env!("CARGO_BIN_EXE_zcoll");
 
@@ -29,10 +31,14 @@ impl Outcome {
     }
 }
 
+fn take_turn() -> impl Sized {
+    static ONE_AT_A_TIME: ReentrantMutex<()> = ReentrantMutex::new(());
+    ONE_AT_A_TIME.lock()
+}
+
 /// Runs a shell command in which `zcoll` is the one just built. Commands run one at a time, under a timeout.
 fn shell(folder: &std::path::Path, command: &str) -> Outcome {
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = take_turn();
     let path = format!("{}:{}", ZCOLL.trim_end_matches("/zcoll"), std::env::var("PATH").unwrap());
     let output = Command::new("timeout")
         .args(["100", "bash", "-c", command])

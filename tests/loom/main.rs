@@ -69,12 +69,12 @@ fn a_ring_hands_over_each_packet_and_then_its_slot() {
         let (mut writer, mut reader, written) = (Ring::new(segment.clone()), Ring::new(segment), payload.clone());
         let thread = spawn(move || {
             for number in [1, 2] {
-                wait(|| writer.try_write(&[number], 8, &mut |_| written.write(number)).then_some(()));
+                wait(|| writer.try_write(&[number], 200, |_| written.write(number)).then_some(()));
             }
         });
         for number in [1, 2] {
             wait(|| {
-                reader.try_read(|header, _| assert_eq!((header, payload.read()), ([number], number))).then_some(())
+                reader.try_read(|header, _| assert_eq!((*header, payload.read()), ([number], number))).then_some(())
             });
         }
         thread.join().unwrap();
@@ -153,6 +153,6 @@ fn a_latch_admits_one_at_a_time_and_nobody_once_it_is_closed() {
         });
         wait(|| (!matches!(Latch::at(&segment, 0).close(), Err(Refusal::HeldBy(_)))).then_some(()));
         let updates = window.read();
-        assert_eq!(updates, threads.map(|thread| u64::from(thread.join().unwrap())).iter().sum());
+        assert_eq!(updates, threads.map(|thread| u64::from(thread.join().unwrap())).iter().sum::<u64>());
     });
 }

@@ -19,13 +19,18 @@ pub mod convertor {
 }
 
 pub mod isa {
-    pub fn prefetch_to_write(_: *const u8) {}
+    pub fn prefetch(_: *const u8) {}
+
+    pub use prefetch as prefetch_to_write;
+
+    pub fn has_one_last_cache() -> bool {
+        false
+    }
 }
 
 pub mod transport {
     pub type Header = [u64; 1];
     pub const HEADER: usize = size_of::<Header>();
-    pub type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 }
 
 pub struct Mapping {
@@ -33,7 +38,7 @@ pub struct Mapping {
 }
 
 /// Loom's atomics are dear, so there are only this many at the start of each half of a segment.
-const WORDS: usize = 48;
+const WORDS: usize = 49;
 
 #[derive(Clone)]
 pub struct Segment(Arc<Memory>);

@@ -508,6 +508,9 @@ enum zcoll_status zcoll_comm_shrink(struct zcoll_comm *comm, struct zcoll_comm *
 // Like zcoll_comm_shrink(), which fails on the smaller side of a split network. This goes on there too.
 enum zcoll_status zcoll_comm_shrink_anyway(struct zcoll_comm *comm, struct zcoll_comm **out);
 
+// Names it in this rank's warnings, errors, trace and answers to `zcoll status`.
+enum zcoll_status zcoll_comm_set_name(struct zcoll_comm *comm, const char *name);
+
 // This process's rank, or 0 for NULL.
 size_t zcoll_comm_rank(const struct zcoll_comm *comm);
 

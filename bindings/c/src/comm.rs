@@ -84,6 +84,19 @@ pub unsafe extern "C" fn zcoll_comm_shrink_anyway(
     unsafe { create(out, || inner(comm)?.shrink_anyway().map(zcoll_comm)) }
 }
 
+/// Names it in this rank's warnings, errors, trace and answers to `zcoll status`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn zcoll_comm_set_name(
+    comm: Option<&mut zcoll_comm>,
+    name: *const std::ffi::c_char,
+) -> zcoll_status {
+    guard(|| {
+        // SAFETY: the crate's contract.
+        let name = unsafe { std::ffi::CStr::from_ptr(given(name.as_ref().map(|_| name), "the name")?) };
+        inner(comm).map(|comm| comm.set_name(&name.to_string_lossy()))
+    })
+}
+
 /// This process's rank, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn zcoll_comm_rank(comm: Option<&zcoll_comm>) -> usize {

@@ -293,6 +293,8 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Entry {
     match made {
         Ok(made) if !has_failed => {
             made.job().on_idle(progress::turn);
+            // SAFETY: the handle is valid.
+            unsafe { copy_name(host, comm, &made) };
             Ok(Attached::new(place, made, clean(comm), is_early))
         }
         Err(error) if error.is_lack_of_verbs() => Err(Reason::NoVerbs),
@@ -304,6 +306,25 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Entry {
             Err(Reason::NoStart)
         }
     }
+}
+
+/// Gives zcoll's communicator the name of the host's, if that has one.
+unsafe fn copy_name(host: &Host, from: Handle, to: &Comm) {
+    let mut name = [0; 1024];
+    // SAFETY: the handle is valid, and no MPI's names are as long as the room.
+    let len = ask(|len| unsafe { (host.mpi.Comm_get_name)(from, name.as_mut_ptr(), len) });
+    len.filter(|&len| len > 0).into_iter().for_each(|len| to.set_name(&String::from_utf8_lossy(&name[..len as usize])));
+}
+
+/// Passes on the code with which the host has named a communicator.
+pub unsafe fn after_naming(code: c_int, comm: Handle) -> c_int {
+    // SAFETY: the handle is valid, and its entry lives until the communicator is freed.
+    unsafe {
+        if let (0, Some(host), Ok(Ok(attached))) = (code, Host::get(), known(comm).map(|entry| &*entry)) {
+            copy_name(host, comm, &attached.state.comm);
+        }
+    }
+    code
 }
 
 pub fn is_first_in_world(host: &Host) -> bool {

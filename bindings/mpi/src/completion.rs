@@ -281,7 +281,10 @@ impl Mixed<'_> {
                 return std::iter::repeat_with(look).find_map(|found| found.or_else(|| self.pause()));
             };
             let (start, row) = (SETUP.keeps_stats.then(Instant::now), first.entry()?.row());
-            let found = look().unwrap_or_else(|| stats::uncounted(|| channel.mailbox.turn_until(look)));
+            let found = look().unwrap_or_else(|| {
+                let ticket = first.entry().and_then(|entry| entry.ticket());
+                stats::uncounted(|| channel.mailbox.turn_until(ticket, look))
+            });
             start.into_iter().for_each(|start| stats::record(row, 0, 0, start.elapsed()));
             Some(found)
         }

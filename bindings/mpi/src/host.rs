@@ -154,6 +154,7 @@ functions! {
     Abort(Handle, c_int);
     Query_thread(&mut c_int);
     Comm_get_attr(Handle, c_int, &mut *const c_int, &mut c_int);
+    Comm_get_name(Handle, *mut u8, &mut c_int);
     Comm_dup(Handle, Pointer);
     Comm_free(Pointer);
     Comm_set_errhandler(Handle, Handle);

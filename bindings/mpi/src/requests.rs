@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use zcoll::{Comm, Error, Result};
+use zcoll::{Comm, Error, Result, Ticket};
 
 use crate::copies::Copies;
 use crate::host::{Failure, Handle, Host, Pointer};
@@ -109,6 +109,11 @@ impl Entry {
         self.phase = Phase::Running;
         start.into_iter().for_each(|start| stats::record(self.row(), 1, bytes, start.elapsed()));
         Ok(())
+    }
+
+    /// That of a side of its messages which is under way.
+    pub fn ticket(&self) -> Option<Ticket> {
+        if let Work::Messages { exchange, .. } = &self.work { exchange.any_ticket() } else { None }
     }
 
     pub fn row(&self) -> Row {

@@ -153,6 +153,13 @@ impl Core {
         })
     }
 
+    fn set_name(&self, py: Python, name: &str) -> PyResult<()> {
+        self.with(py, |comm| {
+            comm.set_name(name);
+            Ok(())
+        })
+    }
+
     fn set_timeout(&self, py: Python, seconds: Option<f64>) -> PyResult<()> {
         let limit = limit(seconds)?;
         self.with(py, |comm| {

@@ -214,7 +214,7 @@ class AsOnGloo(unittest.TestCase):
         group.set_timeout(timedelta(seconds=600))
         options.timeout = timedelta(seconds=0.2)
         if rank == 0:
-            self.assertRaisesRegex(RuntimeError, "has waited 200ms", group.allreduce([ones], options).wait)
+            self.assertRaisesRegex(RuntimeError, "has waited 200ms.*\"group .*holds? the job up", group.allreduce([ones], options).wait)
         dist.barrier()
 
     def test_destroying_a_group_finishes_its_work(self) -> None:
@@ -224,6 +224,20 @@ class AsOnGloo(unittest.TestCase):
         dist.destroy_process_group(group)
         data += 1
         self.assertEqual(data.sum().item(), len(data))
+
+    def test_calls_show_in_the_profiler_and_the_flight_recorder(self) -> None:
+        ones, group = torch.ones(1), dist.new_group(group_desc="experts")
+        with torch.profiler.profile() as profile:
+            dist.broadcast(ones, 0, group)
+            time.sleep(0.2 * (rank > 0))
+            work = dist.all_reduce(ones, group=group, async_op=True)
+            assert work is not None
+            work.wait()
+            time.sleep(0.1)
+        events = {event.name: event.time_range.elapsed_us() for event in profile.events()}
+        self.assertIn("zcoll:broadcast", events)
+        self.assertGreater(events["zcoll:all_reduce"], 100_000 * (rank == 0))
+        self.assertRegex(torch._C._distributed_c10d._dump_fr_trace_json(backend="zcoll").decode(), "experts.*all_?reduce")
 
     def test_split_group(self) -> None:
         group, ranks = dist.split_group(None, [[size - 1, 0]]), [torch.zeros(1), torch.zeros(1)]

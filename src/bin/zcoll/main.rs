@@ -9,6 +9,8 @@ mod job;
 mod pack;
 mod plan;
 mod run;
+mod status;
+mod trace;
 mod tune;
 
 use std::process::ExitCode;
@@ -27,6 +29,10 @@ struct Cli {
 enum Command {
     /// Start ranks of a program on this host
     Run(run::Args),
+    /// Ask a running job what its ranks are doing, and which of them hold it up
+    Status(status::Args),
+    /// Turn what ZCOLL_TRACE has recorded into a timeline for Perfetto, and say where the time went
+    Trace(trace::Args),
     /// Show a layout's bounds, runs and compiled form, and the path that it would take
     Explain(explain::Args),
     /// Gather a layout's bytes from a raw file into a new one
@@ -52,6 +58,8 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Check(args) => check::main(&args),
         Command::Tune(args) => tune::main(&args),
         Command::Explain(args) => explain::main(&args).map(|()| ExitCode::SUCCESS),
+        Command::Status(args) => status::main(&args).map(|()| ExitCode::SUCCESS),
+        Command::Trace(args) => trace::main(&args).map(|()| ExitCode::SUCCESS),
         Command::Plan(args) => plan::main(&args).map(|()| ExitCode::SUCCESS),
         Command::Pack(args) => pack::pack(&args).map(|()| ExitCode::SUCCESS),
         Command::Unpack(args) => pack::unpack(&args).map(|()| ExitCode::SUCCESS),

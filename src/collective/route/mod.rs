@@ -51,6 +51,17 @@ pub(super) enum Method {
 }
 
 impl Method {
+    /// Equal only for those with one name.
+    #[inline(always)]
+    pub fn code(self) -> u64 {
+        match self {
+            Self::Local(_) => 0,
+            Self::OnNetwork(_, true) => 1,
+            Self::OnBoard(algorithm) => 2 + 2 * algorithm as u64,
+            Self::OnNetwork(algorithm, false) => 3 + 2 * algorithm as u64,
+        }
+    }
+
     pub fn name(self) -> String {
         let text = match self {
             Self::Local(local) => format!("{local:?}"),

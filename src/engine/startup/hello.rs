@@ -13,7 +13,7 @@ use crate::error::{Result, refuse};
 use crate::settings::{Settings, Transport};
 
 /// Raised whenever ranks of two builds could misread each other.
-const PROTOCOL: u64 = 6;
+const PROTOCOL: u64 = 7;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

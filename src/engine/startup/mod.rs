@@ -26,7 +26,8 @@ use super::progress::{Duties, ProgressThread};
 use super::registry::Registry;
 use super::services::Services;
 use super::task::Tasks;
-use super::{CommState, Engine, Group};
+use super::trace::Trace;
+use super::{CommState, Engine, Group, Threads};
 use crate::bootstrap::gate::Key;
 use crate::bootstrap::{Launch, net};
 use crate::counters::Ledger;
@@ -36,6 +37,7 @@ use crate::memory::Cache;
 use crate::p2p::{Endpoint, Timing, Wire};
 use crate::settings::{Settings, Transport};
 use crate::sge::Policy;
+use crate::status::directory::Directory;
 use crate::transport::control::{self, Address, Control, Event};
 use crate::transport::shm::{self, Arena, ShmLink, SlotPool, Waker};
 pub(crate) use crate::transport::verbs::Choice as Port;
@@ -83,8 +85,8 @@ pub(crate) type Devices<'a> = &'a dyn Fn() -> Result<Vec<Arc<dyn Hca>>>;
 /// Between looks for the arena.
 const PAUSE: Duration = Duration::from_micros(100);
 
-/// The address and port of a rank's TCP listener, or zeros.
-type Card = [u8; 18];
+/// The address and port of a rank's TCP listener, or zeros, and its process id.
+type Card = [u8; 22];
 
 fn listen(name: u64, shape: &Shape, settings: &Settings) -> Result<(Vec<Socket>, Card)> {
     if settings.transport == Transport::Shm && shape.several_nodes {
@@ -98,8 +100,9 @@ fn listen(name: u64, shape: &Shape, settings: &Settings) -> Result<(Vec<Socket>,
         let (listener, address) = net::listen_on(ip, settings.tcp_ports.clone())?;
         listeners.push(listener);
         card[..16].copy_from_slice(&net::as_v6(ip).octets());
-        card[16..].copy_from_slice(&address.port().to_ne_bytes());
+        card[16..18].copy_from_slice(&address.port().to_ne_bytes());
     }
+    card[18..].copy_from_slice(&std::process::id().to_ne_bytes());
     Ok((listeners, card))
 }
 
@@ -121,10 +124,11 @@ impl Channel {
     fn open(job: &mut Launch, key: Key, shape: &Shape, settings: &Settings, ledger: &Ledger) -> Result<Self> {
         let listening = listen(key.name_of(job.rank), shape, settings);
         let cards = job.exchange(listening.as_ref().map_or(&Card::default(), |listening| &listening.1))?;
-        let address = |(&[ip @ .., low, high], &is_local): (&Card, &bool)| Address {
+        let address = |(&[ip @ .., low, high, a, b, c, d], &is_local): (&Card, &bool)| Address {
             is_local,
             ip,
             port: u16::from_ne_bytes([low, high]),
+            pid: u32::from_ne_bytes([a, b, c, d]),
         };
         let addresses = cards.iter().zip(&shape.is_here).map(address).collect();
         let opened = listening.and_then(|(listeners, _)| {
@@ -301,7 +305,21 @@ impl Engine {
             is_crowded: shape.is_crowded,
             cpu: settings.progress_cpus.as_ref().map(|cpus| cpus[place_on_host % cpus.len()]),
         };
-        let threads = (ProgressThread::start(duties)?, thread);
+        let directory = Directory::of(&control);
+        let published = (size > 1).then(|| directory.publish()).transpose();
+        let published =
+            published.inspect_err(|cause| tracing::info!("`zcoll status` will not find this rank: {cause}"));
+        let (trace, writer) = settings
+            .trace
+            .as_deref()
+            .and_then(|folder| Trace::start(folder, directory, &control.host_of(rank)))
+            .unzip();
+        let threads = Threads {
+            _progress: ProgressThread::start(duties)?,
+            _writer: writer,
+            _published: published.ok().flatten(),
+            _control: thread,
+        };
         let known = health.clone();
         let is_gone = move |rank| known.is_gone(rank);
         let slot_pool = arena.map(|arena| SlotPool::new(arena, waker.clone(), rank, node_slots, is_gone));
@@ -330,9 +348,12 @@ impl Engine {
             endpoint,
             process: Process::current(),
             _claim: crate::bootstrap::claim(),
+            trace,
             idle: Mutex::default(),
             threads: Mutex::new(Some(threads)),
         };
-        Ok(Group::new(Arc::new(engine), world, (0..size as u32).collect()))
+        let world = Group::new(Arc::new(engine), world, (0..size as u32).collect());
+        world.set_name("world");
+        Ok(world)
     }
 }

@@ -38,6 +38,7 @@ pub(crate) struct Address {
     pub ip: [u8; 16],
     /// 0 if it has no TCP listener.
     pub port: u16,
+    pub pid: u32,
 }
 
 impl Address {
@@ -90,6 +91,11 @@ pub(crate) enum Event {
         from: usize,
         path: usize,
         attempt: Attempt,
+        socket: Socket,
+    },
+    /// Someone who holds the key for questions waits for an answer on this socket.
+    Question {
+        which: u8,
         socket: Socket,
     },
     /// A rank is no longer there.
@@ -175,6 +181,25 @@ impl Control {
     pub fn host_of(&self, rank: usize) -> String {
         let name = self.hosts.lock().get(&if self.is_local(rank) { self.rank } else { rank }).cloned();
         name.or_else(|| Some(self.address_of(rank)?.ip().to_string())).unwrap_or_default()
+    }
+
+    /// The names that are known of the hosts of this rank and of those next to it in the tree.
+    pub fn known_hosts(&self) -> Vec<(u32, String)> {
+        let (hosts, ranks) =
+            (self.hosts.lock(), [self.rank].into_iter().chain(peers::tree_neighbours(self.rank, self.size())));
+        ranks.filter_map(|rank| Some((rank as u32, hosts.get(&rank)?.clone()))).collect()
+    }
+
+    /// A rank's process id, and the name of its Unix socket or else its address on each rail.
+    pub fn listeners_of(&self, rank: usize) -> (u32, Option<u64>, Vec<SocketAddr>) {
+        let (Address { is_local, pid, .. }, rails) = (self.addresses[rank], 0..self.rails_to(rank));
+        let remote =
+            rails.filter(|_| !is_local).filter_map(|rail| self.address_on(rail, rank).or(self.address_of(rank)));
+        (pid, is_local.then(|| self.key.name_of(rank)), remote.collect())
+    }
+
+    pub fn key_for_questions(&self) -> Key {
+        self.key.for_questions()
     }
 
     pub fn is_local(&self, rank: usize) -> bool {

@@ -43,7 +43,7 @@ subjects! {
     Failover,
     /// The sender has been waiting for the receiver, in the call described.
     Waiting,
-    /// The answer to `Waiting` when nothing is wrong. It carries 1 if the sender has yet to reach that call.
+    /// The answer to `Waiting` when nothing is wrong.
     Alive,
     /// The answer to `Waiting` when the communicator has been dropped.
     Closed,

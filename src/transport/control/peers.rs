@@ -33,7 +33,7 @@ pub(super) struct Peers {
 }
 
 /// A rank's parent and children in the tree that spans the job.
-fn tree_neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+pub(super) fn tree_neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
     let parent = rank.checked_sub(1).map(|before| before / 2);
     parent.into_iter().chain(2 * rank + 1..size.min(2 * rank + 3))
 }

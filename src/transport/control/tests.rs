@@ -12,7 +12,8 @@ fn pair() -> [(Arc<Control>, Thread, Receiver<Event>); 2] {
     let (ports, mut ranks) = (listeners.each_ref().map(|each| each.1.port()), 0..);
     listeners.map(|(listener, _)| {
         let (rank, ip) = (ranks.next().unwrap(), Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets());
-        let addresses = (0..2).map(|other| Address { is_local: other == rank, ip, port: ports[other] }).collect();
+        let addresses =
+            (0..2).map(|other| Address { is_local: other == rank, ip, port: ports[other], pid: 0 }).collect();
         let (control, (report, events)) = (Control::new(rank, Key([7; 16]), addresses, LONG).unwrap(), channel());
         let thread = Thread::start(control.clone(), vec![listener], false, move |event| drop(report.send(event)));
         (control, thread.unwrap(), events)

@@ -144,6 +144,7 @@ impl<F: FnMut(Event)> Server<F> {
                 Purpose::Data(path, attempt) => {
                     (self.report)(Event::Stream { from, path: path.into(), attempt: Attempt(attempt), socket })
                 }
+                Purpose::Question(which) => (self.report)(Event::Question { which, socket }),
                 Purpose::Startup => {}
             }
         }

@@ -4,7 +4,7 @@
 //! small packet costs the reader one miss. A longer payload takes the next slot as well. The reader's counts have their
 //! own line, which the writer looks at only when the ring seems full.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::LINE;
 use super::store_policy::StorePolicy;
@@ -95,12 +95,13 @@ impl Ring {
         // SAFETY: the payload lies in the cell or the slot, which the reader has given back.
         let room = unsafe { std::slice::from_raw_parts_mut(self.payload(len), len) };
         self.policy.deliver(self.slot, room, None, fill);
-        let [first, rest @ ..] = self.segment.words::<{ 1 + HEADER / 8 }>(self.cell_at());
-        // Field by field, since a wider load would have to wait for the stores that made the header.
-        let Header { kind, credits, target, source, tag, len: whole, signature } = *header;
-        let words = [bytemuck::cast([kind, credits]), target, source, tag, whole, signature];
-        rest.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
-        first.store((self.counts[0] + 1) << LEN_BITS | len as u64, Release);
+        let (from, to) = (
+            std::ptr::from_ref(header).cast::<u64>(),
+            self.segment.as_ptr().wrapping_add(self.cell_at() + 8).cast::<u64>(),
+        );
+        // SAFETY: the cell has room for a header. A wider load would have to wait for the stores that made this one.
+        (0..HEADER / 8).for_each(|word| unsafe { to.add(word).write(from.add(word).read_volatile()) });
+        self.segment.words::<1>(self.cell_at())[0].store((self.counts[0] + 1) << LEN_BITS | len as u64, Release);
         self.step(len);
         true
     }

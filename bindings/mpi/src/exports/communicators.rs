@@ -32,6 +32,8 @@ export!("", Comm_idup(comm: Handle, new: Pointer, out: Pointer), on_host =>
 export!("", Comm_idup_with_info(comm: Handle, info: Handle, new: Pointer, out: Pointer), on_host =>
     dispatch::after_making(on_host(), Making::Started, comm, new));
 
+export!("", Comm_set_name(comm: Handle, name: Pointer), on_host => crate::comms::after_naming(on_host(), comm));
+
 export!("", Init(count: Pointer, arguments: Pointer), on_host => lifetime::after_start(on_host()));
 export!("", Init_thread(count: Pointer, arguments: Pointer, wanted: c_int, given: Pointer), on_host =>
     lifetime::after_start(on_host()));

@@ -130,6 +130,10 @@ impl Exchange {
         self.receive.ticket
     }
 
+    pub fn any_ticket(&self) -> Option<Ticket> {
+        self.receive.ticket.or(self.send.ticket)
+    }
+
     /// Sees out what is left of it after an error.
     #[cold]
     fn give_up(&mut self, channel: &Channel, error: Error) -> Error {

@@ -115,6 +115,10 @@ class Comm:
         """Makes the calls of every rank on this communicator raise `zcoll.Error`, with the reason."""
         self._core.abort(str(reason))
 
+    def set_name(self, name: str) -> None:
+        """Names it in this rank's warnings, errors, trace and answers to `zcoll status`."""
+        self._core.set_name(name)
+
     def set_timeout(self, seconds: float | None) -> None:
         """Makes a call that waits for longer raise `zcoll.Timeout`, here and on communicators made from this one."""
         self._core.set_timeout(seconds)

@@ -21,6 +21,7 @@ from .._call import Call
 from .._request import Request
 from .._zcoll import Core, Error
 from ._order import Order
+from ._profiler import is_profiling, profiled
 from ._store import Meeting
 from ._tensors import TensorCall
 from ._work import Message, Work, failure, seconds
@@ -36,6 +37,10 @@ def _only(tensors: Sequence[Any]) -> Any:
     if len(tensors) != 1:
         raise ValueError(f"zcoll takes one tensor from each rank here, and got {len(tensors)}; use a coalesced form")
     return tensors[0]
+
+
+def _name(name: str, description: str) -> str:
+    return f"{description} ({name})" if description not in ("", "undefined") else f"group {name}"
 
 
 def _settle(requests: list[Request]) -> None:
@@ -63,7 +68,7 @@ os.register_at_fork(after_in_child=_backends.clear)
 class Backend(_Base):  # type: ignore[misc]
     """One process group. Messages have a communicator of their own, so they need no place among the collectives."""
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, name: str) -> None:
         super().__init__(rank, size)
         # A group within a larger one uses its connections.
         largest = max((backend._core for backend in _backends), key=lambda core: core.size, default=None)
@@ -74,12 +79,14 @@ class Backend(_Base):  # type: ignore[misc]
         except Error as error:
             raise failure(error) from error
         self._messages.set_timeout(None)
+        for core in (self._core, self._messages):
+            core.set_name(name)
         self._in_messages, self._options = threading.RLock(), _Base.Options("zcoll", timeout)
         _backends.add(self)
 
     @classmethod
     def create(cls, group: Any, options: object) -> "Backend":
-        return cls(group.store, group.group_rank, group.group_size, group.timeout)
+        return cls(group.store, group.group_rank, group.group_size, group.timeout, _name(group.group_id, group.group_desc))
 
     def getBackendName(self) -> str:
         return "zcoll"
@@ -93,8 +100,8 @@ class Backend(_Base):  # type: ignore[misc]
         return True
 
     def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend | None":
-        own = self._core.rank
-        return Backend(store, ranks.index(own), len(ranks), opts._timeout) if own in ranks else None
+        own, name = self._core.rank, _name(opts.group_name, opts.group_desc)
+        return Backend(store, ranks.index(own), len(ranks), opts._timeout, name) if own in ranks else None
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """A rank that stays out of a new group has no part in making it."""
@@ -126,6 +133,9 @@ class Backend(_Base):  # type: ignore[misc]
         return call
 
     def _run(self, call: Call, tensors: list[Tensor], opts: Any) -> Work | None:
+        return profiled(call, self._begin, tensors, opts) if is_profiling() else self._begin(call, tensors, opts)
+
+    def _begin(self, call: Call, tensors: list[Tensor], opts: Any) -> Work | None:
         try:
             if not opts.asyncOp:
                 self._order.run(call, seconds(opts.timeout))
@@ -266,6 +276,9 @@ class Backend(_Base):  # type: ignore[misc]
         return self._run(call, [output], opts)
 
     def _message(self, call: Call, tensors: list[Tensor], limit: float | None) -> Message:
+        return profiled(call, self._post, tensors, limit) if is_profiling() else self._post(call, tensors, limit)
+
+    def _post(self, call: Call, tensors: list[Tensor], limit: float | None) -> Message:
         try:
             with self._in_messages:
                 return Message(Request(call).start(), tensors, limit or self._order.limit, self.abort)

@@ -1,0 +1,80 @@
+//! A call's algorithms and path in words, for the log and for the trace.
+
+use super::Plan;
+use super::host::Offloaded;
+use super::route::Method;
+use super::table::OnBoard;
+use crate::engine::{Fabric, Group};
+
+fn algorithms(methods: impl Iterator<Item = Method>) -> String {
+    Vec::from_iter(methods.filter(|method| !matches!(method, Method::Local(_))).map(Method::name)).join(" then ")
+}
+
+/// `detail` says why on verbs it is staged or not.
+fn path(
+    group: &Group,
+    plan: &Plan,
+    is_far: bool,
+    offloaded: Option<&Offloaded>,
+    detail: impl Fn() -> String,
+) -> String {
+    let engine = &group.engine;
+    match offloaded {
+        _ if !is_far => "in shared memory".into(),
+        Some(offloaded) => format!("over {}, {}", engine.fabric.name(), offloaded.path(plan)),
+        None if matches!(engine.fabric, Fabric::Tcp { .. }) => "over tcp, staged, but for long runs".into(),
+        None if engine.port.is_none() => "over shm, staged".into(),
+        None => format!("over verbs, {}", detail()),
+    }
+}
+
+fn is_far(mut methods: impl Iterator<Item = Method>) -> bool {
+    methods.any(|method| matches!(method, Method::OnNetwork(..)))
+}
+
+#[cold]
+pub(super) fn log(
+    group: &Group,
+    plan: &Plan,
+    methods: impl Iterator<Item = Method> + Clone,
+    offloaded: Option<&Offloaded>,
+) {
+    let way = path(group, plan, is_far(methods.clone()), offloaded, || {
+        group.engine.registry.path(plan.output.region()).to_string()
+    });
+    let (names, provider) = (algorithms(methods), offloaded.map_or("none", Offloaded::name));
+    tracing::debug!("rank {}: {}: algorithm {names}, provider {provider}, {way}", group.rank, plan.summary);
+}
+
+/// Of a call that has ended with one stage on one board.
+#[inline(always)]
+pub(super) fn on_board(group: &Group, plan: &Plan, algorithm: OnBoard) {
+    if group.engine.trace.is_some() {
+        trace(group, plan, std::iter::once(Method::OnBoard(algorithm)), None);
+    }
+}
+
+/// Of a call that has ended.
+#[inline(never)]
+pub(super) fn trace(
+    group: &Group,
+    plan: &Plan,
+    methods: impl Iterator<Item = Method> + Clone,
+    offloaded: Option<&Offloaded>,
+) {
+    let (Some(trace), is_far, name) = (&group.engine.trace, is_far(methods.clone()), plan.summary.name()) else {
+        return;
+    };
+    let is_zero_copy = is_far && group.engine.registry.path(plan.output.region()).is_zero_copy();
+    let provided = offloaded.map_or(0, |offloaded| offloaded.path(plan).len());
+    let first = [name.as_ptr().addr(), name.len(), is_zero_copy.into(), provided]
+        .into_iter()
+        .fold(0, |key, word| key << 5 ^ word as u64);
+    let key = methods
+        .clone()
+        .fold(first, |key, method| (key ^ method.code()).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29));
+    trace.collective(group, plan.len(), key | 1 << 63, &|| {
+        let way = path(group, plan, is_far, offloaded, || if is_zero_copy { "zero-copy" } else { "staged" }.into());
+        format!("{name}\t{}\t{way}", algorithms(methods.clone()))
+    });
+}

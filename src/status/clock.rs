@@ -1,0 +1,60 @@
+//! The two times in use: the host's monotonic clock, and a counter that is cheap enough to read in every call.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+/// Nanoseconds of the monotonic clock.
+#[inline]
+pub fn now() -> u64 {
+    nanoseconds(clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has this clock").into())
+}
+
+pub const fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos() as u64
+}
+
+/// It goes up at a steady rate, which only [`Reading`]s tell.
+#[inline(always)]
+pub(crate) fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: Linux lets every process read this register.
+    return unsafe {
+        let ticks;
+        std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nomem, nostack, preserves_flags));
+        ticks
+    };
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    now()
+}
+
+/// One moment on two clocks.
+#[derive(Clone, Copy)]
+pub struct Reading(pub u64, pub u64);
+
+/// The ticks and the time before any call.
+pub(crate) static FIRST: LazyLock<Reading> = LazyLock::new(Reading::now);
+
+impl Reading {
+    /// The best of a few tries, since the thread may lose its core between the two.
+    pub(crate) fn now() -> Self {
+        let tries = [(); 3].map(|()| (ticks(), now(), ticks()));
+        let (before, time, after) = tries.into_iter().min_by_key(|it| it.2.wrapping_sub(it.0)).unwrap_or_default();
+        Self(before.midpoint(after), time)
+    }
+
+    /// What the second clock shows when the first shows `value`, by the line through the readings on either side.
+    /// They are in order. With only one, the two clocks keep the same pace.
+    pub fn convert(readings: &[Self], value: u64) -> u64 {
+        let next = readings.partition_point(|it| it.0 <= value).min(readings.len().saturating_sub(1)).max(1);
+        let Some(&Self(from, to)) = readings.get(next - 1) else { return value };
+        let between = |a: u64, b: u64| a.wrapping_sub(b) as i64 as f64;
+        let later = readings.get(next).filter(|later| later.0 != from);
+        let pace = later.map_or(1.0, |later| between(later.1, to) / between(later.0, from));
+        to.saturating_add_signed((between(value, from) * pace) as i64)
+    }
+}
