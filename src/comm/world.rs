@@ -33,6 +33,7 @@ fn join(settings: Settings) -> Result<[Comm; 2]> {
     let origin = Comm::start_rank(&mut job, settings, &verbs::open_all)?;
     let (group, chosen) = (&origin.group, origin.chosen.clone());
     let first = Comm::new(Group::new(group.engine.clone(), group.reserve(0, 0), group.members.clone()), chosen);
+    first.set_name(&origin.name());
     job.agree(Ok(()))?;
     TO_CLOSE.get_or_init(|| origin.group.engine.clone());
     // SAFETY: the handler takes nothing, and does not unwind.
@@ -73,7 +74,7 @@ impl Comm {
                     "the job has started already, with another {name}; give the settings to the first call"
                 );
             }
-            return origin.dup();
+            return origin.dup().inspect(|world| world.set_name(&origin.name()));
         }
         let joined = settings.map_or_else(Settings::from_env, Ok).and_then(join);
         let [origin, first] = joined.inspect_err(|error| *kept = Some(Err(error.clone())))?;

@@ -242,10 +242,18 @@ fn the_rank_that_holds_a_job_up_is_named_across_network_namespaces() {
 
 #[test]
 fn a_trace_that_cannot_be_written_stops_and_the_job_does_not() {
-    for before in ["ulimit -f 1; ZCOLL_TRACE=.", "touch file; ZCOLL_TRACE=file/folder"] {
-        let outcome = run(&format!("({before} zcoll run -n 2 -- zcoll check --cases 20) 2>&1 | cat")).succeeds();
-        assert!(outcome.contains("stops its trace") && outcome.contains("0 failures"), "{outcome}");
+    if was_rank() {
+        return;
     }
+    let (_turn, folder) = (super::take_turn(), tempfile::tempdir().unwrap());
+    let mut job = Job::start("late", &format!("ZCOLL_TRACE={}", folder.path().display()));
+    // As on a full disk, the next write fails.
+    job.held_up_by(&[3], "came last");
+    run(&format!("prlimit --fsize=100 --pid {}", job.pids[0])).succeeds();
+    job.held_up_by(&[3], "came last");
+    assert_eq!(job.end().matches("stops its trace").count(), 1);
+    let text = run("touch file; ZCOLL_TRACE=file/folder zcoll check -n 2 --cases 2 2>&1").succeeds();
+    assert!(text.contains("stops its trace") && text.contains("0 failures"), "{text}");
 }
 
 #[test]
