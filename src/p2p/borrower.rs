@@ -14,9 +14,9 @@ pub(super) struct Borrower {
 
 impl Borrower {
     /// `None` unless the payload of a request is a loan, and the message fits into one run.
-    pub fn new(side: &Side, payload: &[u8]) -> Option<Self> {
+    pub fn new(side: &Side, payload: &[u8]) -> Option<Box<Self>> {
         let loan = bytemuck::try_pod_read_unaligned(payload).ok()?;
-        (!side.is_cut() && side.payload.region.layout().runs() == 1).then_some(Self { loan, read: 0 })
+        (!side.is_cut() && side.payload.region.layout().runs() == 1).then(|| Self { loan, read: 0 }.into())
     }
 
     pub fn is_finished(&self, side: &Side) -> bool {

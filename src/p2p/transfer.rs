@@ -28,7 +28,7 @@ pub(super) enum Phase {
     },
     Sending(Box<Sender>),
     Receiving(Receiver),
-    Borrowing(Borrower),
+    Borrowing(Box<Borrower>),
     Offering(Box<Offerer>),
     Moving(Box<Mover>),
     /// Everything is with the link, which still needs polling to send it.
