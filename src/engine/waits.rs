@@ -110,9 +110,7 @@ impl<'a> Watch<'a> {
 
     /// Notes that it is still waiting, for a rank of the job or for any.
     pub fn look(&mut self, waiting: Waiting, awaited: Option<usize>, now: u64) {
-        if self.key.is_none() && (self.since == 0 || now > self.since + LEFT) {
-            self.since = now;
-        }
+        self.since = if self.since == 0 { now } else { self.since };
         if now < self.since + LONG {
             return;
         }

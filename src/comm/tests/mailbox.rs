@@ -33,7 +33,11 @@ fn a_message_may_be_longer_or_shorter_than_its_receive_and_a_synchronous_one_wai
                     assert_eq!(letter, Letter { source: 1 - rank, tag: 5, len: 8 * len, is_cancelled: false });
                     let (apart, kept) = (apart as usize, len.min(room));
                     let expected = |at: usize| {
-                        if at % apart == 0 && at / apart < kept { (at / apart + 1 - rank) as f64 } else { -1.0 }
+                        if at.is_multiple_of(apart) && at / apart < kept {
+                            (at / apart + 1 - rank) as f64
+                        } else {
+                            -1.0
+                        }
                     };
                     assert!(got.iter().enumerate().all(|(at, &value)| value == expected(at)), "{len} into {room}");
                     comm.barrier().unwrap();
