@@ -115,6 +115,10 @@ impl Duties {
             let (serves, has_calls) = (is_called || now < serves_until, self.has_calls());
             // Otherwise the program's own messages would keep it serving, and taking the core from them, for ever.
             let is_needed = serves && self.endpoint.try_lock().is_some_and(|endpoint| !endpoint.has_had_turn);
+            // Its messages would also do that between its calls. The watch takes over again if the program stays away.
+            if keeps_watch && serves && !is_needed && !is_called {
+                serves_until = now;
+            }
             let moved = (serves || has_calls) && self.turn(has_calls);
             let is_mending = serves && self.endpoint.try_lock().is_some_and(|endpoint| endpoint.is_mending());
             if is_called || is_mending || (moved && is_needed) {

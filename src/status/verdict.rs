@@ -14,8 +14,9 @@ pub const STUCK: f64 = 0.5;
 /// Lateness is judged over at most this many nanoseconds, and by the waits of about this many ranks.
 const WINDOW: u64 = 600_000_000_000;
 const WITNESSES: usize = 512;
-/// A rank holds a moving job up if it has cost another this share of its time, in at least so many waits.
-const OFTEN: (f64, usize) = (0.05, 3);
+/// A rank holds a moving job up if it has cost another this share of its time, in at least so many waits, and
+/// if it has cost so many times as much as the median rank. Some rank has to come last.
+const OFTEN: (f64, usize, f64) = (0.05, 3, 4.0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
@@ -278,9 +279,9 @@ impl Report {
     }
 
     fn on_lateness(&self) -> Verdict {
-        let most = self.late.first().map_or(0.0, |worst| worst.cost);
-        let is_often =
-            |late: &&Late| late.times >= OFTEN.1 && late.most >= OFTEN.0 * self.window && 2.0 * late.cost >= most;
+        let [most, median] = [0, self.ranks.len() / 2].map(|nth| self.late.get(nth).map_or(0.0, |late| late.cost));
+        let least = (most / 2.0).max(OFTEN.2 * median);
+        let is_often = |late: &&Late| late.times >= OFTEN.1 && late.most >= OFTEN.0 * self.window && late.cost >= least;
         let holding_up = Vec::from_iter(BTreeSet::from_iter(self.late.iter().filter(is_often).map(|late| late.rank)));
         let Some(worst) = self.late.iter().find(is_often) else {
             return Verdict { holding_up, text: "no rank is holding the job up".into() };

@@ -214,7 +214,9 @@ class AsOnGloo(unittest.TestCase):
         group.set_timeout(timedelta(seconds=600))
         options.timeout = timedelta(seconds=0.2)
         if rank == 0:
-            self.assertRaisesRegex(RuntimeError, "has waited 200ms.*\"group .*holds? the job up", group.allreduce([ones], options).wait)
+            self.assertRaisesRegex(
+                RuntimeError, 'has waited 200ms.*"group .*process', group.allreduce([ones], options).wait
+            )
         dist.barrier()
 
     def test_destroying_a_group_finishes_its_work(self) -> None:
@@ -237,7 +239,9 @@ class AsOnGloo(unittest.TestCase):
         events = {event.name: event.time_range.elapsed_us() for event in profile.events()}
         self.assertIn("zcoll:broadcast", events)
         self.assertGreater(events["zcoll:all_reduce"], 100_000 * (rank == 0))
-        self.assertRegex(torch._C._distributed_c10d._dump_fr_trace_json(backend="zcoll").decode(), "experts.*all_?reduce")
+        self.assertRegex(
+            torch._C._distributed_c10d._dump_fr_trace_json(backend="zcoll").decode(), "experts.*all_?reduce"
+        )
 
     def test_split_group(self) -> None:
         group, ranks = dist.split_group(None, [[size - 1, 0]]), [torch.zeros(1), torch.zeros(1)]

@@ -55,7 +55,7 @@ pub fn describe(report: &Report, verdict: &Verdict) -> String {
     lines.extend(
         (!report.late.is_empty()).then(|| format!("\nLast to come, in the past {}:", words::time(report.window))),
     );
-    lines.extend(report.late.iter().take(LATE).map(|late| {
+    lines.extend(report.late.iter().take(LATE).filter(|late| late.cost > report.late[0].cost / 20.0).map(|late| {
         let (host, times) = (
             plain(&report.ranks[late.rank].host),
             if late.times == 1 { "once".into() } else { format!("{} times", late.times) },

@@ -86,7 +86,9 @@ class Backend(_Base):  # type: ignore[misc]
 
     @classmethod
     def create(cls, group: Any, options: object) -> "Backend":
-        return cls(group.store, group.group_rank, group.group_size, group.timeout, _name(group.group_id, group.group_desc))
+        return cls(
+            group.store, group.group_rank, group.group_size, group.timeout, _name(group.group_id, group.group_desc)
+        )
 
     def getBackendName(self) -> str:
         return "zcoll"
