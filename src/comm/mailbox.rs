@@ -324,7 +324,8 @@ impl Mailbox {
         self.group.engine.progress(true);
     }
 
-    /// Does that until `look` has a value. Meanwhile the rank is shown as waiting for the ticket, which is still good.
+    /// Does that until `look` has a value. Meanwhile the rank is shown as waiting for the ticket, which is still good, or
+    /// else for any rank.
     pub fn turn_until<T>(&self, ticket: Option<Ticket>, mut look: impl FnMut() -> Option<T>) -> T {
         let (mut watch, mut looks) = (Watch::new(&self.group), 0u32);
         let (call, peer) = ticket.map_or(("recv", None), |ticket| self.describe(ticket));

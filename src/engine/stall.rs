@@ -94,7 +94,8 @@ impl Group {
         waiting: Waiting,
     ) -> Result<()> {
         let (engine, now) = (&self.engine, clock::now());
-        watch.look(waiting, awaited, now);
+        // A wait for this rank itself is one that any of its threads or peers may end.
+        watch.look(waiting, awaited.filter(|&rank| rank != engine.rank), now);
         *last_look = if *last_look == 0 { now } else { *last_look };
         let elapsed = Duration::from_nanos(now - *last_look);
         if elapsed < engine.settings.stall {

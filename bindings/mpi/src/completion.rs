@@ -282,7 +282,8 @@ impl Mixed<'_> {
             };
             let (start, row) = (SETUP.keeps_stats.then(Instant::now), first.entry()?.row());
             let found = look().unwrap_or_else(|| {
-                let ticket = first.entry().and_then(|entry| entry.ticket());
+                let is_alone = self.ours.len() == 1 && !self.has_others;
+                let ticket = first.entry().filter(|_| is_alone).and_then(|entry| entry.ticket());
                 stats::uncounted(|| channel.mailbox.turn_until(ticket, look))
             });
             start.into_iter().for_each(|start| stats::record(row, 0, 0, start.elapsed()));
