@@ -5,7 +5,8 @@ use std::ffi::c_int;
 use zcoll::Letter;
 
 use crate::host::{
-    Host, Pointer, zcoll_host_status_error, zcoll_host_status_size, zcoll_host_status_source, zcoll_host_status_tag,
+    Handle, Host, Pointer, clean, zcoll_host_status_error, zcoll_host_status_size, zcoll_host_status_source,
+    zcoll_host_status_tag,
 };
 
 #[derive(Clone, Copy)]
@@ -57,6 +58,16 @@ impl Status {
                 (host.mpi.Status_set_elements_x)(status, host.byte, self.bytes as i64);
             }
         }
+    }
+}
+
+/// The status of a null request has `MPI_SUCCESS`, where Open MPI leaves what was there.
+pub unsafe fn clear_error_if_null(request: Handle, status: Pointer) {
+    if Host::get().is_some_and(|host| clean(request) == host.request_null && status.addr() != host.no_status)
+        && !status.is_null()
+    {
+        // SAFETY: the program's promises.
+        unsafe { set(status, zcoll_host_status_error, 0) };
     }
 }
 

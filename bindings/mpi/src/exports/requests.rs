@@ -3,13 +3,16 @@
 use crate::completion::Manner::{Peek, Test, Wait};
 use crate::completion::{among, cancel, free, start_all};
 use crate::host::{Handle, Pointer, with_handle};
+use crate::status;
 
 export!("", Wait(list: Pointer, status: Pointer), on_host =>
     among(list, 1, &[], on_host, |mixed| mixed.one(Wait, &mut 0, status)));
 export!("", Test(list: Pointer, flag: *mut c_int, status: Pointer), on_host =>
     among(list, 1, &[flag], on_host, |mixed| mixed.one(Test, flag, status)));
-export!("", Request_get_status(request: Handle, flag: *mut c_int, status: Pointer), on_host =>
-    with_handle(request, |list| among(list, 1, &[flag], on_host, |mixed| mixed.one(Peek, flag, status))));
+export!("", Request_get_status(request: Handle, flag: *mut c_int, status: Pointer), on_host => {
+    status::clear_error_if_null(request, status);
+    with_handle(request, |list| among(list, 1, &[flag], on_host, |mixed| mixed.one(Peek, flag, status)))
+});
 
 export!("", Waitall(n: c_int, list: Pointer, statuses: Pointer), on_host =>
     among(list, n, &[], on_host, |mixed| mixed.all(Wait, &mut 1, statuses, &on_host)));
