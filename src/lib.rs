@@ -103,7 +103,7 @@ pub use crate::comm::{
     wait_any,
 };
 #[doc(hidden)]
-pub use crate::comm::{Claim, Letter, Mailbox, Repeated, Ticket, Wanted};
+pub use crate::comm::{Letter, Mailbox, Repeated, Ticket, Wanted};
 pub use crate::convertor::local::{copy, reduce};
 pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;

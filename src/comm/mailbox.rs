@@ -51,19 +51,39 @@ impl Ticket {
 /// A type, the address of its offset 0, and a count.
 type Memory<'a> = (&'a Datatype, *mut c_void, usize);
 
-/// Which message a receive takes.
+/// Which message a receive takes. It is two words, so that it stays in registers.
 #[doc(hidden)]
 #[derive(Clone, Copy)]
-pub enum Wanted {
-    /// The first with this source and this tag, where `None` takes any.
-    First(Option<usize>, Option<u32>),
-    Claimed(Claim),
+pub struct Wanted {
+    /// A source in the upper half and a tag in the lower. Either is all ones if any will do.
+    whom: u64,
+    /// For a message that has been claimed and waits under that tag, its own. For any other, all ones.
+    own: u64,
 }
 
-/// A message that has been set aside: its own tag, and the one under which it waits.
-#[doc(hidden)]
-#[derive(Clone, Copy)]
-pub struct Claim(u64, u32);
+impl Wanted {
+    /// The first with this source and this tag, where `None` takes any. A tag has 31 bits.
+    #[inline(always)]
+    pub fn first(from: Option<usize>, tag: Option<u32>) -> Self {
+        let from = from.map_or(u64::MAX, |rank| rank.min(u32::MAX as usize - 1) as u64);
+        Self { whom: from << 32 | u64::from(tag.unwrap_or(u32::MAX)), own: u64::MAX }
+    }
+
+    #[inline(always)]
+    fn source(self) -> Option<usize> {
+        Some((self.whom >> 32) as usize).filter(|&rank| rank != u32::MAX as usize)
+    }
+
+    #[inline(always)]
+    fn tag(self) -> Option<u32> {
+        Some(self.whom as u32).filter(|&tag| tag != u32::MAX)
+    }
+
+    #[inline(always)]
+    fn is_claimed(self) -> bool {
+        self.own != u64::MAX
+    }
+}
 
 /// A message as its receive finds it. For a send it means nothing.
 #[doc(hidden)]
@@ -89,11 +109,17 @@ impl Comm {
     #[doc(hidden)]
     pub fn mailbox(&self, is_threaded: bool) -> Mailbox {
         self.group.engine.keep_watch();
+        clock::catch_up();
         Mailbox { group: self.group.clone(), is_threaded, claims: 0.into() }
     }
 }
 
 impl Mailbox {
+    /// Messages do not read the clock. `zcoll status` shows each as started when this was last called.
+    pub fn note_time() {
+        clock::catch_up();
+    }
+
     #[inline(always)]
     fn endpoint(&self) -> Locked<'_, Endpoint> {
         self.group.engine.endpoint.lock()
@@ -104,28 +130,25 @@ impl Mailbox {
         self.group.members.get(rank).map(|&rank| rank as usize).ok_or_else(|| no_rank(rank, &self.group))
     }
 
+    /// The rank of the job that a message is wanted from, unless any will do.
     #[inline(always)]
-    fn envelope(&self, wanted: Wanted) -> Result<Envelope> {
-        let (from, tag, context) = match wanted {
-            Wanted::First(from, tag) => (from, tag, self.group.tagged_context()),
-            Wanted::Claimed(Claim(own, tag)) => (Some((own >> 32) as usize), Some(tag), self.group.claimed_context()),
-        };
-        let tag = tag.map_or(Tag::Any, |tag| Tag::Is(tag.into()));
-        Ok(Envelope { peer: from.map(|rank| self.job_rank(rank)).transpose()?, context, tag, signature: ANY })
+    fn peer(&self, wanted: Wanted) -> Result<Option<usize>> {
+        Ok(if let Some(rank) = wanted.source() { Some(self.job_rank(rank)?) } else { None })
     }
 
     #[inline(always)]
+    fn envelope(&self, peer: Option<usize>, wanted: Wanted) -> Envelope {
+        let context = if wanted.is_claimed() { self.group.claimed_context() } else { self.group.tagged_context() };
+        Envelope { peer, context, tag: wanted.tag().map_or(Tag::Any, |tag| Tag::Is(tag.into())), signature: ANY }
+    }
+
+    #[inline]
     fn keys(&self, peer: Option<usize>, region: &Region, access: Access) -> Keys {
-        match region.len() <= self.group.engine.registry.longest_copied {
-            true => Keys::None,
-            false => self.register(peer, region, access),
-        }
-    }
-
-    #[inline(never)]
-    fn register(&self, peer: Option<usize>, region: &Region, access: Access) -> Keys {
         let registry = &self.group.engine.registry;
-        registry.register(registry.links_to(peer), region, None, access).0
+        match region.len() <= registry.longest_copied {
+            true => Keys::None,
+            false => registry.register(registry.links_to(peer), region, None, access).0,
+        }
     }
 
     /// Starts a send. A short one is over at once and has no ticket, unless it is to end only once it has been matched.
@@ -171,13 +194,34 @@ impl Mailbox {
 
     #[inline(always)]
     fn send_region(&self, region: &Region, peer: usize, tag: u64, manner: Manner) -> Option<Ticket> {
-        let envelope =
-            Envelope { peer: Some(peer), context: self.group.tagged_context(), tag: Tag::Is(tag), signature: ANY };
-        let (began, keys) = (self.began(), self.keys(Some(peer), region, Access::Read));
-        let ticket = self.endpoint().send_as(manner, peer, envelope, region, keys).map(Ticket::new);
-        self.group.note(Note { is_send: true, peer: Some(peer), tag: Some(tag as u32), len: region.len() });
+        let began = self.began();
+        let ticket = match region.len() <= self.group.engine.registry.longest_copied {
+            true => self.send_with(|| Keys::None, region, peer, tag, manner),
+            false => self.register_and_send(region, peer, tag, manner),
+        };
+        self.group.note_roughly(Note { is_send: true, peer: Some(peer), tag: Some(tag as u32), len: region.len() });
         self.trace("send", began, region.len(), peer);
         ticket
+    }
+
+    #[inline(never)]
+    fn register_and_send(&self, region: &Region, peer: usize, tag: u64, manner: Manner) -> Option<Ticket> {
+        let keys = self.keys(Some(peer), region, Access::Read);
+        self.send_with(|| keys, region, peer, tag, manner)
+    }
+
+    #[inline(always)]
+    fn send_with(
+        &self,
+        keys: impl FnOnce() -> Keys,
+        region: &Region,
+        peer: usize,
+        tag: u64,
+        manner: Manner,
+    ) -> Option<Ticket> {
+        let envelope =
+            Envelope { peer: Some(peer), context: self.group.tagged_context(), tag: Tag::Is(tag), signature: ANY };
+        self.endpoint().send_as(manner, peer, envelope, region, keys).map(Ticket::new)
     }
 
     /// The start of a call, if it is to be traced.
@@ -199,42 +243,57 @@ impl Mailbox {
         (if is_send { "send" } else { "recv" }, peer)
     }
 
-    /// Starts a receive.
+    /// Starts a receive. A caller that `stays` waits for it at once.
     ///
     /// # Safety
     /// As for [`Datatype::view_raw_mut`], until this mailbox has given the outcome of the ticket or the job has been left.
     #[inline(always)]
-    pub unsafe fn receive(&self, (of, origin, count): Memory, wanted: Wanted) -> Result<Ticket> {
+    pub unsafe fn receive(&self, (of, origin, count): Memory, wanted: Wanted, stays: bool) -> Result<Ticket> {
         self.group.check()?;
+        let peer = self.peer(wanted)?;
         match of.as_run(count) {
             // The usual case never puts its region in memory before it is in its place.
             Some((at, len)) if len <= self.group.engine.registry.longest_copied => {
                 // SAFETY: the caller's promise.
-                let region = unsafe { Region::contiguous(origin.wrapping_byte_offset(at).cast(), len) };
-                Ok(self.post(self.envelope(wanted)?, Payload { region, keys: Keys::None }, wanted))
+                let region = || unsafe { Region::contiguous(origin.wrapping_byte_offset(at).cast(), len) };
+                Ok(self.post(peer, wanted, len, || Payload { region: region(), keys: Keys::None }, stays))
             }
             // SAFETY: the caller's promise.
-            _ => unsafe { self.receive_layout((of, origin, count), wanted) },
+            _ => unsafe { self.receive_layout((of, origin, count), peer, wanted, stays) },
         }
     }
 
     #[inline(never)]
-    unsafe fn receive_layout(&self, (of, origin, count): Memory, wanted: Wanted) -> Result<Ticket> {
-        let (envelope, layout) = (self.envelope(wanted)?, of.layout(count)?);
+    unsafe fn receive_layout(
+        &self,
+        (of, origin, count): Memory,
+        peer: Option<usize>,
+        wanted: Wanted,
+        stays: bool,
+    ) -> Result<Ticket> {
+        let layout = of.layout(count)?;
         layout.check_disjoint()?;
         // SAFETY: the promise of `receive`.
         let region = unsafe { Region::new(origin.expose_provenance(), layout, true) };
-        Ok(self.post(envelope, Payload { keys: self.keys(envelope.peer, &region, Access::Write), region }, wanted))
+        let keys = self.keys(peer, &region, Access::Write);
+        Ok(self.post(peer, wanted, region.len(), || Payload { keys, region }, stays))
     }
 
     #[inline(always)]
-    fn post(&self, envelope: Envelope, payload: Payload, wanted: Wanted) -> Ticket {
-        let tag = if let Wanted::First(_, tag) = wanted { tag } else { None };
-        self.group.note(Note { is_send: false, peer: envelope.peer, tag, len: payload.region.len() });
+    fn post(
+        &self,
+        peer: Option<usize>,
+        wanted: Wanted,
+        len: usize,
+        payload: impl FnOnce() -> Payload,
+        stays: bool,
+    ) -> Ticket {
+        let tag = wanted.tag().filter(|_| !wanted.is_claimed());
+        self.group.note_roughly(Note { is_send: false, peer, tag, len });
         let mut endpoint = self.endpoint();
-        let handle = endpoint.receive_as(Manner::Standard, envelope, payload, None);
-        if let Wanted::Claimed(Claim(own, _)) = wanted {
-            endpoint.restore_tag(handle, own);
+        let handle = endpoint.receive_as(Manner::Standard, self.envelope(peer, wanted), payload, None, stays);
+        if wanted.is_claimed() {
+            endpoint.restore_tag(handle, wanted.own);
         }
         Ticket::new(handle)
     }
@@ -350,21 +409,26 @@ impl Mailbox {
         self.endpoint().cancel(ticket.handle());
     }
 
-    /// The first message with this source and tag, which with `claims` no other probe or receive then finds.
+    /// The first message with this source and tag, which with `claims` only a receive of what is returned then finds.
     pub fn probe(
         &self,
         (from, tag): (Option<usize>, Option<u32>),
         claims: bool,
         waits: bool,
-    ) -> Result<Option<(Letter, Option<Claim>)>> {
+    ) -> Result<Option<(Letter, Option<Wanted>)>> {
         self.group.check()?;
-        let wanted = self.envelope(Wanted::First(from, tag))?;
+        let first = Wanted::first(from, tag);
+        let wanted = self.envelope(self.peer(first)?, first);
         let look = || {
             let mut endpoint = self.endpoint();
             let (receipt, _) = endpoint.probe(&wanted)?;
-            let claim = claims.then(|| Claim(receipt.tag, self.claims.fetch_add(1, Relaxed)));
-            claim.inspect(|claim| endpoint.readdress(&wanted, self.group.claimed_context(), claim.1.into()));
-            Some((receipt.into(), claim))
+            let letter = Letter::from(receipt);
+            let claim = claims.then(|| {
+                let tag = self.claims.fetch_add(1, Relaxed) & i32::MAX as u32;
+                endpoint.readdress(&wanted, self.group.claimed_context(), tag.into());
+                Wanted { own: receipt.tag, ..Wanted::first(Some(letter.source), Some(tag)) }
+            });
+            Some((letter, claim))
         };
         if !waits {
             self.turn();

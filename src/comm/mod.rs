@@ -26,7 +26,7 @@ use std::time::Duration;
 pub use self::call::Call;
 use self::call::Work;
 pub use self::embedding::Job;
-pub use self::mailbox::{Claim, Letter, Mailbox, Ticket, Wanted};
+pub use self::mailbox::{Letter, Mailbox, Ticket, Wanted};
 pub use self::messages::Status;
 pub use self::neighbours::{NeighbourRanks, Neighbours};
 use self::queue::Queue;

@@ -40,8 +40,16 @@ struct Streak {
 
 #[inline(always)]
 fn this_thread() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI has each thread's block start with its own address.
+    return unsafe {
+        let block;
+        std::arch::asm!("mov {}, fs:0", out(reg) block, options(pure, readonly, nostack, preserves_flags));
+        block
+    };
+    #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: it takes nothing.
-    unsafe { libc::pthread_self() as usize }
+    return unsafe { libc::pthread_self() as usize };
 }
 
 fn membarrier(command: libc::c_int) -> bool {

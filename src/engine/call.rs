@@ -216,7 +216,7 @@ impl History {
         let digest = mix(mix(before.wrapping_add(1), what), bytes.wrapping_add(counts));
         let entry = &self.calls[(number % REMEMBERED) as usize];
         entry.iter().zip([what, bytes, signature, digest]).for_each(|(word, value)| word.store(value, Release));
-        self.ticks[(number % SHOWN) as usize].store(clock::ticks(), Relaxed);
+        self.ticks[(number % SHOWN) as usize].store(clock::stamp(), Relaxed);
         self.started.store(number + 1, Release);
         digest
     }
@@ -269,12 +269,12 @@ pub(super) struct Notes {
 
 impl Notes {
     #[inline(always)]
-    pub fn record(&self, Note { is_send, peer, tag, len }: Note) {
+    pub fn record(&self, Note { is_send, peer, tag, len }: Note, ticks: u64) {
         let (number, whom) =
             (self.count.load(Relaxed), [peer.map_or(u32::MAX, |it| it as u32), tag.unwrap_or(u32::MAX)]);
-        let words =
-            [clock::ticks(), u64::from(whom[0]) << 32 | u64::from(whom[1]), (len as u64) << 1 | u64::from(is_send)];
-        self.entries[(number % SHOWN) as usize].iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        let words = [ticks, u64::from(whom[0]) << 32 | u64::from(whom[1]), (len as u64) << 1 | u64::from(is_send)];
+        let entry = &self.entries[(number % SHOWN) as usize];
+        (0..words.len()).for_each(|word| entry[word].store(words[word], Relaxed));
         self.count.store(number + 1, Relaxed);
     }
 

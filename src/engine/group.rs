@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::{CommState, Engine, Note, Summary};
 use crate::error::{Error, Result, warn};
+use crate::status::clock;
 
 /// The low bits of a context tell a communicator's kinds of traffic apart.
 const KINDS_OF_TRAFFIC: u64 = 8;
@@ -162,7 +163,13 @@ impl Group {
     /// Records the start of a send or a receive.
     #[inline(always)]
     pub fn note(&self, note: Note) {
-        self.comm_state.notes.record(note);
+        self.comm_state.notes.record(note, clock::stamp());
+    }
+
+    /// The same, with a [rough](clock::rough_stamp) time.
+    #[inline(always)]
+    pub fn note_roughly(&self, note: Note) {
+        self.comm_state.notes.record(note, clock::rough_stamp());
     }
 
     /// When the latest collective began, in ticks.

@@ -47,7 +47,7 @@ pub(super) fn turn(endpoint: &Lock<Endpoint>, services: &Services, health: &Heal
     if !is_callers {
         locked.hurry();
     }
-    let outcome = locked.progress();
+    let outcome = locked.progress().map_err(Box::new);
     locked.has_had_turn = is_callers;
     let has_mail = !locked.mail().is_empty();
     drop(locked);

@@ -1,35 +1,85 @@
-//! A message that its receiver reads out of the sender's memory, which takes one copy where a stream takes two.
+//! A message that its receiver may read out of the sender's memory, with no part for the sender to play.
+//!
+//! Where a stream is quicker, the receiver asks for that, and reads only if the sender is not there to send it.
 
+use std::time::Duration;
+
+use super::packet::CLEAR;
 use super::side::Side;
 use super::wire::Wire;
-use crate::transport::Loan;
+use crate::counters::Tally;
+use crate::datatype::Region;
+use crate::error::Result;
+use crate::transport::{Header, Loan};
 
 /// The most that is read in one turn.
 const STEP: usize = 4 << 20;
+/// A sender that is in a call sends a packet every few microseconds. A waiting thread spins for longer than this.
+const PATIENCE: Duration = Duration::from_micros(15);
 
 pub(super) struct Borrower {
-    loan: Loan,
-    read: usize,
+    /// `None` once a read has failed.
+    loan: Option<Loan>,
+    /// The bytes that are in place, from the start on.
+    stored: usize,
+    has_asked: bool,
+    /// Whether it has stopped waiting for a stream.
+    pub is_reading: bool,
+    /// The count of the sender's packets, and since when it has been seen to stand.
+    quiet: Option<(u64, Duration)>,
 }
 
 impl Borrower {
     /// `None` unless the payload of a request is a loan, and the message fits into one run.
     pub fn new(side: &Side, payload: &[u8]) -> Option<Box<Self>> {
-        let loan = bytemuck::try_pod_read_unaligned(payload).ok()?;
-        (!side.is_cut() && side.payload.region.layout().runs() == 1).then(|| Self { loan, read: 0 }.into())
+        let loan = Some(bytemuck::try_pod_read_unaligned(payload).ok()?);
+        let fits = !side.is_cut() && side.payload.region.layout().runs() == 1;
+        fits.then(|| Self { loan, stored: 0, has_asked: false, is_reading: false, quiet: None }.into())
     }
 
     pub fn is_finished(&self, side: &Side) -> bool {
-        self.read == side.receipt.len
+        self.stored == side.receipt.len
     }
 
-    /// Reads some more. If it cannot, the whole message has to be asked for.
-    pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> bool {
-        let (peer, range) = (side.receipt.peer, self.read..side.receipt.len.min(self.read + STEP));
-        self.read = range.end;
-        let is_read =
-            wire.link((peer, 0)).loans().is_some_and(|it| it.read(peer, &self.loan, &side.payload.region, range));
-        wire.tally.zero_copy_received_bytes.add(if is_read && self.is_finished(side) { self.read } else { 0 });
-        is_read
+    /// Stores a packet of the stream, unless its bytes have been read already. Packets come in order.
+    pub fn take(&mut self, side: &Side, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
+        if at + payload.len() > self.stored {
+            Region::lend(payload, |bytes| side.store(at, (bytes, 0), payload.len(), tally))?;
+            self.stored = at + payload.len();
+        }
+        Ok(())
+    }
+
+    /// Asks for the stream or reads some more, and returns whether it did either.
+    pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
+        let path @ (peer, _) = (side.receipt.peer, 0);
+        let prefers_reading = wire.link(path).loans().is_some_and(|loans| loans.are_quickest());
+        self.is_reading = self.is_reading || prefers_reading || (self.has_asked && self.is_left_waiting(peer, wire));
+        if let Some(loan) = self.loan.filter(|_| self.is_reading) {
+            let range = self.stored..side.receipt.len.min(self.stored + STEP);
+            if wire.link(path).loans().is_some_and(|it| it.read(peer, &loan, &side.payload.region, range.clone())) {
+                self.stored = range.end;
+                wire.tally.zero_copy_received_bytes.add(range.len());
+            } else {
+                self.loan = None;
+            }
+            return Ok(true);
+        }
+        let asks = !self.has_asked && wire.send_empty(path, Header { len: 1, ..side.header(CLEAR) })?;
+        self.has_asked |= asks;
+        Ok(asks)
+    }
+
+    /// Whether only the stream can take it further.
+    pub fn is_waiting_for_stream(&self) -> bool {
+        self.has_asked && self.loan.is_none()
+    }
+
+    fn is_left_waiting(&mut self, peer: usize, wire: &mut Wire) -> bool {
+        wire.is_quiet && {
+            let (count, now) = (wire.peers.of(peer).packets_in, (wire.clock)());
+            self.quiet.take_if(|quiet| quiet.0 != count);
+            now > self.quiet.get_or_insert((count, now)).1 + PATIENCE
+        }
     }
 }

@@ -50,9 +50,10 @@ impl Endpoint {
     /// Starts a send. There is no handle if it finished on the spot.
     #[inline(always)]
     pub fn send(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: Keys) -> Option<Handle> {
-        self.send_as(Manner::Plain, peer, envelope, region, keys)
+        self.send_as(Manner::Plain, peer, envelope, region, || keys)
     }
 
+    /// What has to be dropped is made last, here and for a receive. Otherwise it would be built in memory and copied.
     #[inline(always)]
     pub fn send_as(
         &mut self,
@@ -60,16 +61,18 @@ impl Endpoint {
         peer: usize,
         envelope: Envelope,
         region: &Region,
-        keys: Keys,
+        keys: impl FnOnce() -> Keys,
     ) -> Option<Handle> {
-        let sent =
-            if self.table.turns.is_clear(peer) { self.wire.send_short(peer, &envelope, region, manner) } else { None };
-        // After an error a transfer is made, which tries again and so gets the error itself.
-        match sent.and_then(Result::ok) {
-            Some(Sent::Gone) => None,
-            sent => {
-                let payload = Payload { region: region.clone(), keys };
-                Some(self.start_send(manner, envelope, payload, sent == Some(Sent::WithLink)))
+        let sent = match self.table.turns.is_clear(peer) && self.wire.is_short(peer, region.len(), manner) {
+            // After an error a transfer is made, which tries again and so gets the error itself.
+            true => self.wire.send_short(peer, &envelope, region).unwrap_or(Sent::Not),
+            false => Sent::Not,
+        };
+        match sent {
+            Sent::Gone => None,
+            _ => {
+                let payload = Payload { region: region.clone(), keys: keys() };
+                Some(self.start_send(manner, envelope, payload, sent == Sent::WithLink))
             }
         }
     }
@@ -85,9 +88,10 @@ impl Endpoint {
         Some(self.start_send(Manner::Piece, envelope, Payload { region: region.clone(), keys }, false))
     }
 
+    #[inline(never)]
     fn start_send(&mut self, manner: Manner, envelope: Envelope, payload: Payload, is_with_link: bool) -> Handle {
         let Self { wire, table, .. } = self;
-        let handle = table.insert(manner, envelope, true, payload, None);
+        let handle = table.insert(manner, envelope, true, || payload, None);
         if is_with_link {
             table.transfers[index(handle.0)].phase = Phase::Draining;
         }
@@ -96,20 +100,28 @@ impl Endpoint {
     }
 
     pub fn receive(&mut self, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
-        self.receive_as(Manner::Plain, envelope, payload, fold)
+        self.receive_as(Manner::Plain, envelope, || payload, fold, true)
     }
 
+    /// Unless the caller `stays` to wait for it, a loan that has come already is read at once.
     #[inline(always)]
-    pub fn receive_as(&mut self, manner: Manner, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
+    pub fn receive_as(
+        &mut self,
+        manner: Manner,
+        envelope: Envelope,
+        payload: impl FnOnce() -> Payload,
+        fold: Option<Fold>,
+        stays: bool,
+    ) -> Handle {
         let handle = self.table.insert(manner, envelope, false, payload, fold);
         if let Some(early) = self.table.matcher.post(&envelope, index(handle.0)) {
-            self.take_early(handle, early);
+            self.take_early(handle, early, stays);
         }
         handle
     }
 
     #[inline(never)]
-    fn take_early(&mut self, handle: Handle, Unexpected { peer, header, payload, rest }: Unexpected) {
+    fn take_early(&mut self, handle: Handle, Unexpected { peer, header, payload, rest }: Unexpected, stays: bool) {
         let Self { wire, table, .. } = self;
         table.begin(
             index(handle.0),
@@ -118,6 +130,9 @@ impl Endpoint {
             &wire.tally,
         );
         table.matcher.recycle(payload);
+        if let Phase::Borrowing(borrower) = &mut table.transfers[index(handle.0)].phase {
+            borrower.is_reading = !stays;
+        }
         if header.kind != EAGER {
             table.advance_all(wire);
         }
@@ -142,7 +157,7 @@ impl Endpoint {
     /// Whether there is no transfer.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.table.transfers.is_empty()
+        self.table.is_empty()
     }
 
     /// The first message that is waiting for such a receive, and its fingerprint.
@@ -166,7 +181,8 @@ impl Endpoint {
     pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Handle {
         let Self { wire, table, .. } = self;
         let envelope = Envelope { peer: Some(peer), context: 0, tag: Tag::Any, signature: 0 };
-        let (handle, mut mover) = (table.insert(Manner::Plain, envelope, writes, payload, None), table.spares.mover(1));
+        let (handle, mut mover) =
+            (table.insert(Manner::Plain, envelope, writes, || payload, None), table.spares.mover(1));
         mover.exposed = Some(remote);
         table.transfers[index(handle.0)].phase = Phase::Moving(mover);
         table.activate(handle.0, wire);

@@ -24,27 +24,36 @@ pub(super) struct Unexpected {
 }
 
 /// What a receive takes: a context, and a source and a tag unless any will do. Only a user's tags pick messages.
+/// It is two words, so that it stays in registers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Pattern(u64, Option<u32>, Option<u32>);
+struct Pattern(u64, u64);
 
 impl Pattern {
-    #[inline]
+    /// The bits of the second word that have the tag, with a 1 above it. The rest have the source plus 1.
+    const TAG: u64 = (1 << 33) - 1;
+
+    #[inline(always)]
+    fn new(context: u64, peer: Option<usize>, tag: Option<u64>) -> Self {
+        Self(context, peer.map_or(0, |it| (it as u64 + 1) << 33) | tag.map_or(0, |it| 1 << 32 | it & 0xffff_ffff))
+    }
+
+    #[inline(always)]
     fn of(wanted: &Envelope) -> Self {
-        let tag = if let Tag::Is(tag) | Tag::Exact(tag) = wanted.tag { Some(tag as u32) } else { None };
-        Self(wanted.context, wanted.peer.map(|peer| peer as u32), tag)
+        let tag = if let Tag::Is(tag) | Tag::Exact(tag) = wanted.tag { Some(tag) } else { None };
+        Self::new(wanted.context, wanted.peer, tag)
     }
 
     /// Those that take a message.
+    #[inline(always)]
     fn taking(peer: usize, header: &Header) -> [Self; 4] {
-        let (peer, tag) = (Some(peer as u32), Some(header.tag as u32));
-        [(peer, tag), (peer, None), (None, tag), (None, None)].map(|(peer, tag)| Self(header.target, peer, tag))
+        let Self(context, both) = Self::new(header.target, Some(peer), Some(header.tag));
+        [Self(context, both), Self(context, both & !Self::TAG), Self(context, both & Self::TAG), Self(context, 0)]
     }
 
-    #[inline]
+    #[inline(always)]
     fn takes(self, peer: usize, header: &Header) -> bool {
-        self.0 == header.target
-            && self.1.is_none_or(|source| source as usize == peer)
-            && self.2.is_none_or(|tag| tag == header.tag as u32)
+        let [a, b, c, d] = Self::taking(peer, header);
+        self == a || self == b || self == c || self == d
     }
 
     /// Its entries in an index, oldest first.
@@ -53,9 +62,39 @@ impl Pattern {
     }
 }
 
+/// A short queue whose entries are written straight into place, where a `VecDeque` would copy them and stall.
+struct Line {
+    entries: [(Pattern, usize); FEW],
+    first: usize,
+    len: usize,
+}
+
+impl Line {
+    #[inline(always)]
+    fn at(&mut self, place: usize) -> &mut (Pattern, usize) {
+        &mut self.entries[(self.first + place) % FEW]
+    }
+
+    #[inline(always)]
+    fn push(&mut self, pattern: Pattern, transfer: usize) {
+        *self.at(self.len) = (pattern, transfer);
+        self.len += 1;
+    }
+
+    /// Takes out the first that `is_wanted`, and gives its transfer.
+    #[inline(always)]
+    fn take(&mut self, is_wanted: impl Fn(&(Pattern, usize)) -> bool) -> Option<usize> {
+        let found = (0..self.len).find(|&place| is_wanted(self.at(place)))?;
+        let transfer = self.at(found).1;
+        (0..found).rev().for_each(|place| *self.at(place + 1) = *self.at(place));
+        (self.first, self.len) = ((self.first + 1) % FEW, self.len - 1);
+        Some(transfer)
+    }
+}
+
 pub(super) struct Matcher {
     /// Receives that wait for a message, with their transfers.
-    posted: VecDeque<(Pattern, usize)>,
+    posted: Line,
     /// Later ones by pattern and serial number, and those numbers by transfer.
     more_posted: BTreeMap<(Pattern, u64), usize>,
     serial_of: HashMap<usize, u64>,
@@ -72,7 +111,8 @@ impl Default for Matcher {
     fn default() -> Self {
         let mut spare = Vec::with_capacity(FEW);
         spare.resize_with(FEW / 4, || Vec::with_capacity(SPARE_LEN));
-        let (posted, unexpected) = (VecDeque::with_capacity(FEW), VecDeque::with_capacity(FEW));
+        let posted = Line { entries: [(Pattern(0, 0), 0); FEW], first: 0, len: 0 };
+        let unexpected = VecDeque::with_capacity(FEW);
         let (more_posted, serial_of, more_unexpected, takers) = Default::default();
         Self { posted, more_posted, serial_of, unexpected, more_unexpected, takers, serial: 0, spare }
     }
@@ -89,23 +129,21 @@ impl Matcher {
     #[inline(always)]
     pub fn post(&mut self, wanted: &Envelope, transfer: usize) -> Option<Unexpected> {
         let pattern = Pattern::of(wanted);
-        if self.unexpected.is_empty()
-            && self.takers.is_empty()
-            && self.posted.len() < FEW
-            && self.more_posted.is_empty()
+        if self.unexpected.is_empty() && self.takers.is_empty() && self.posted.len < FEW && self.more_posted.is_empty()
         {
-            self.posted.push_back((pattern, transfer));
+            self.posted.push(pattern, transfer);
             return None;
         }
         self.search_or_post(pattern, transfer)
     }
 
+    #[inline(never)]
     fn search_or_post(&mut self, pattern: Pattern, transfer: usize) -> Option<Unexpected> {
         if let found @ Some(_) = self.take(pattern) {
             return found;
         }
-        if self.posted.len() < FEW && self.more_posted.is_empty() {
-            self.posted.push_back((pattern, transfer));
+        if self.posted.len < FEW && self.more_posted.is_empty() {
+            self.posted.push(pattern, transfer);
         } else {
             self.serial += 1;
             self.more_posted.insert((pattern, self.serial), transfer);
@@ -157,16 +195,12 @@ impl Matcher {
     /// The earliest receive for a message. If there is none, the message is kept.
     #[inline(always)]
     pub fn arrive(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
-        match self.posted.front() {
-            Some((pattern, _)) if pattern.takes(peer, header) => self.posted.pop_front().map(|oldest| oldest.1),
-            _ => self.search_or_keep(peer, header, payload, rest),
-        }
+        let found = self.posted.take(|(pattern, _)| pattern.takes(peer, header));
+        found.or_else(|| self.search_or_keep(peer, header, payload, rest))
     }
 
+    #[inline(never)]
     fn search_or_keep(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
-        if let Some(found) = self.posted.iter().position(|(pattern, _)| pattern.takes(peer, header)) {
-            return take_out(&mut self.posted, found).map(|(_, transfer)| transfer);
-        }
         if !self.more_posted.is_empty()
             && let Some(transfer) = self.take_later_receive(peer, header)
         {
@@ -217,9 +251,7 @@ impl Matcher {
 
     /// Takes back a receive, and returns whether it was still waiting.
     pub fn withdraw(&mut self, wanted: &Envelope, transfer: usize) -> bool {
-        let found = self.posted.iter().position(|posted| posted.1 == transfer);
-        found.and_then(|index| self.posted.remove(index)).is_some()
-            || self.withdraw_later(Pattern::of(wanted), transfer)
+        self.posted.take(|posted| posted.1 == transfer).is_some() || self.withdraw_later(Pattern::of(wanted), transfer)
     }
 
     fn withdraw_later(&mut self, pattern: Pattern, transfer: usize) -> bool {

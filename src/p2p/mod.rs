@@ -82,7 +82,7 @@ pub(crate) enum Manner {
 const BUFFERED: usize = 64 << 10;
 
 /// Memory to send or to receive into.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Payload {
     pub region: Region,
     pub keys: Keys,

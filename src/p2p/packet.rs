@@ -6,7 +6,7 @@ pub(super) const EAGER: u32 = 1;
 /// Announces a stream as `EAGER` describes a message. `source` is the sender's transfer. The payload is empty, or a
 /// loan of the stream, which the receiver may read and answer with `DONE`.
 pub(super) const REQUEST: u32 = 2;
-/// Asks transfer `target` for its stream, for `source`.
+/// Asks transfer `target` for its stream, for `source`. If `len` is 1 the receiver keeps the loan too, until its `DONE`.
 pub(super) const CLEAR: u32 = 3;
 /// The bytes of a stream from position `tag` on, for transfer `target`. It may take any path.
 pub(super) const DATA: u32 = 4;

@@ -33,9 +33,10 @@ pub(super) struct Sender {
     is_direct: bool,
     /// Whether the links have been asked for its memory.
     has_asked: bool,
+    /// Whether the receiver may still read its memory.
     is_lent: bool,
     /// Whether the stream may go: it is eager, or the receiver has asked for it.
-    pub is_cleared: bool,
+    is_cleared: bool,
 }
 
 impl Sender {
@@ -89,13 +90,23 @@ impl Sender {
         self.taken += taken;
     }
 
-    /// The receiver has read the loan.
+    /// The receiver has asked for the stream.
+    pub fn clear(&mut self, keeps_loan: bool) {
+        (self.is_cleared, self.is_lent) = (true, keeps_loan);
+    }
+
+    /// The receiver of a loan has all the bytes.
     pub fn note_read(&mut self, side: &Side) {
         (self.is_cleared, self.is_lent, self.dealt, self.taken) = (true, false, side.receipt.len, side.receipt.len);
     }
 
     pub fn is_finished(&self, side: &Side) -> bool {
-        self.is_cleared && self.taken == side.receipt.len
+        self.is_cleared && self.taken == side.receipt.len && !self.is_lent
+    }
+
+    /// Whether it may get further with no word from the receiver.
+    pub fn needs_turns(&self, side: &Side) -> bool {
+        self.is_cleared && (self.taken < side.receipt.len || !self.is_lent)
     }
 
     /// Sends some more, and returns whether it could.

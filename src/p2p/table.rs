@@ -3,13 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use slab::Slab;
-
 use super::matching::Matcher;
 use super::transfer::{Phase, Spares, Transfer};
 use super::turns::Turns;
 use super::wire::Path;
-use super::{Envelope, Fold, Mail, Manner, Payload, index};
+use super::{Envelope, Fold, Keys, Mail, Manner, Payload, Tag, index};
 use crate::error::Error;
 use crate::transport::Header;
 
@@ -17,14 +15,20 @@ use crate::transport::Header;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(pub u64);
 
+/// No transfer has this handle.
+const VACANT: u64 = u64::MAX;
+
 #[inline]
-pub(super) fn find(transfers: &mut Slab<Transfer>, handle: u64) -> Option<&mut Transfer> {
+pub(super) fn find(transfers: &mut [Transfer], handle: u64) -> Option<&mut Transfer> {
     transfers.get_mut(index(handle)).filter(|transfer| transfer.side.own == handle)
 }
 
 #[derive(Default)]
 pub(super) struct Table {
-    pub transfers: Slab<Transfer>,
+    /// A vacant place keeps a finished transfer that holds nothing, so a new one is written straight into it. A slab
+    /// would copy it there, and wait for the stores that had just made it.
+    pub transfers: Vec<Transfer>,
+    vacant: Vec<u32>,
     serial: u32,
     pub matcher: Matcher,
     pub spares: Spares,
@@ -47,7 +51,7 @@ impl Table {
         manner: Manner,
         envelope: Envelope,
         sending: bool,
-        payload: Payload,
+        payload: impl FnOnce() -> Payload,
         fold: Option<Fold>,
     ) -> Handle {
         self.serial = self.serial.wrapping_add(1);
@@ -58,10 +62,22 @@ impl Table {
             }
             None => Box::new(fold),
         });
-        let entry = self.transfers.vacant_entry();
-        let handle = u64::from(self.serial) << 32 | entry.key() as u64;
-        entry.insert(Transfer::new(manner, envelope, sending, payload, fold, handle));
+        let place = self.vacant.pop().unwrap_or_else(|| self.grow());
+        let (handle, room) = (u64::from(self.serial) << 32 | u64::from(place), &mut self.transfers[place as usize]);
+        std::mem::forget(std::mem::replace(room, Transfer::new(manner, envelope, sending, payload(), fold, handle)));
         Handle(handle)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        let envelope = Envelope { peer: None, context: 0, tag: Tag::Any, signature: 0 };
+        self.transfers.push(Transfer::new(Manner::Plain, envelope, false, Payload::default(), None, VACANT));
+        self.vacant.reserve(self.transfers.capacity());
+        self.transfers.len() as u32 - 1
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.vacant.len() == self.transfers.len()
     }
 
     /// Takes back a receive from the matcher, and returns whether it was still there.
@@ -79,7 +95,7 @@ impl Table {
 
     /// The transfers with a peer.
     pub fn with_peer(&mut self, peer: usize) -> impl Iterator<Item = &mut Transfer> {
-        self.transfers.iter_mut().map(|(_, transfer)| transfer).filter(move |it| it.side.receipt.peer == peer)
+        self.transfers.iter_mut().filter(move |it| it.side.receipt.peer == peer)
     }
 
     /// Fails some of the transfers with a peer.
@@ -94,14 +110,26 @@ impl Table {
     }
 
     /// Takes out a transfer that has finished or was never matched.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, handle: Handle) {
-        let side = &mut self.transfers[index(handle.0)].side;
+        let Transfer { side, phase, .. } = &mut self.transfers[index(handle.0)];
+        assert!(side.own == handle.0 && matches!(phase, Phase::Done | Phase::Posted));
+        (side.own, side.receipt.peer) = (VACANT, usize::MAX);
+        let is_bare = side.payload.region.layout().shape().is_none() && matches!(side.payload.keys, Keys::None);
+        if !(is_bare && side.fold.is_none() && side.error.is_none()) {
+            self.strip(index(handle.0));
+        }
+        self.vacant.push(handle.0 as u32);
+    }
+
+    #[inline(never)]
+    fn strip(&mut self, place: usize) {
+        let side = &mut self.transfers[place].side;
         if let Some(mut fold) = side.fold.take() {
             *fold = Fold::default();
             self.spare_folds.push(fold);
         }
-        self.transfers.remove(index(handle.0));
+        (side.payload, side.error) = (Payload::default(), None);
     }
 
     /// Gives the transfer to `act`, if it is still there, and then a turn.

@@ -176,9 +176,12 @@ impl Transfer {
 
     /// Gives a receive the bytes of its stream from `at` on.
     pub fn take(&mut self, at: usize, payload: &[u8], tally: &Tally) {
-        if let (Phase::Receiving(receiver), None) = (&mut self.phase, &self.side.error) {
-            self.side.error = receiver.take(&self.side, at, payload, tally).err().map(Box::new);
-        }
+        let outcome = match (&mut self.phase, &self.side.error) {
+            (Phase::Receiving(receiver), None) => receiver.take(&self.side, at, payload, tally),
+            (Phase::Borrowing(borrower), None) => borrower.take(&self.side, at, payload, tally),
+            _ => return,
+        };
+        self.side.error = outcome.err().map(Box::new);
     }
 
     /// Lets the link store the bytes of a receive from `at` on, and returns how many it did.
@@ -193,7 +196,8 @@ impl Transfer {
     pub fn needs_turns(&self) -> bool {
         match &self.phase {
             Phase::Done | Phase::Posted | Phase::Announced => false,
-            Phase::Sending(sender) => sender.is_cleared,
+            Phase::Sending(sender) => sender.needs_turns(&self.side),
+            Phase::Borrowing(borrower) => borrower.is_finished(&self.side) || !borrower.is_waiting_for_stream(),
             Phase::Receiving(receiver) => receiver.owes_answer,
             _ => true,
         }
@@ -217,7 +221,10 @@ impl Transfer {
             };
         }
         match (&mut self.phase, header.kind) {
-            (Phase::Sending(sender), CLEAR) => (sender.is_cleared, side.remote) = (true, header.source),
+            (Phase::Sending(sender), CLEAR) => {
+                side.remote = header.source;
+                sender.clear(header.len == 1)
+            }
             (Phase::Sending(sender), DONE) => sender.note_read(side),
             (Phase::Moving(mover), OFFER) => mover.take_offer(path, header, payload),
             (Phase::Offering(offerer), DONE) => offerer.dealt_with(path, header.len as usize),
@@ -279,25 +286,23 @@ impl Transfer {
         let is_spread = is_piece && wire.steers(peer) && !wire.abilities(peer).moves_memory;
         let next = match &mut self.phase {
             Phase::Announcing if is_piece && wire.expects_credits(peer, len) => None,
+            Phase::Announcing if !is_spread && wire.is_short(peer, len, self.manner) => {
+                (wire.send_short(peer, &self.envelope, region)? != Sent::Not).then_some(Phase::Draining)
+            }
+            Phase::Announcing if wire.abilities(peer).moves_memory && len > 0 => {
+                let piece = offerer::piece(side, wire);
+                let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
+                let lead = wire.lead(peer);
+                wire.send(lead, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
+                    .then_some(Phase::Announced)
+            }
             Phase::Announcing => {
-                match (!is_spread).then(|| wire.send_short(peer, &self.envelope, region, self.manner)).flatten() {
-                    Some(sent) => (sent? != Sent::Not).then_some(Phase::Draining),
-                    None if wire.abilities(peer).moves_memory && len > 0 => {
-                        let piece = offerer::piece(side, wire);
-                        let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
-                        let lead = wire.lead(peer);
-                        wire.send(lead, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
-                            .then_some(Phase::Announced)
-                    }
-                    None => {
-                        let mut sender = spares.senders.pop().unwrap_or_default();
-                        if sender.start(side, wire, self.envelope.header(REQUEST, len), self.manner)? {
-                            Some(Phase::Sending(sender))
-                        } else {
-                            spares.senders.push(sender);
-                            None
-                        }
-                    }
+                let mut sender = spares.senders.pop().unwrap_or_default();
+                if sender.start(side, wire, self.envelope.header(REQUEST, len), self.manner)? {
+                    Some(Phase::Sending(sender))
+                } else {
+                    spares.senders.push(sender);
+                    None
                 }
             }
             &mut Phase::Matched { piece } => match (offerer::should_pull(side, piece, wire), wire.paths(peer)) {
@@ -327,10 +332,10 @@ impl Transfer {
             Phase::Borrowing(borrower) if borrower.is_finished(side) => {
                 wire.send_empty((peer, 0), side.header(DONE))?.then_some(Phase::Done)
             }
-            Phase::Borrowing(borrower) => match borrower.advance(side, wire) {
-                true => return Ok(if borrower.is_finished(side) { Step::Again } else { Step::Yield }),
-                false => Some(Phase::Receiving(Receiver::new(true))),
-            },
+            Phase::Borrowing(borrower) => {
+                let moved = borrower.advance(side, wire)?;
+                return Ok(if borrower.is_finished(side) { Step::Again } else { Step::yield_if(moved) });
+            }
             Phase::Offering(offerer) if offerer.is_finished(side) => Some(Phase::Done),
             Phase::Offering(offerer) => return offerer.advance(side, wire).map(Step::again_if),
             Phase::Moving(mover) if mover.is_finished(side) => {

@@ -38,9 +38,13 @@ impl Turns {
     }
 
     /// Whether a new send would overtake none.
-    #[inline]
+    #[inline(always)]
     pub fn is_clear(&self, peer: usize) -> bool {
-        self.in_line == 0 || self.lines.get(&peer).is_none_or(VecDeque::is_empty)
+        self.in_line == 0 || self.has_no_line(peer)
+    }
+
+    fn has_no_line(&self, peer: usize) -> bool {
+        self.lines.get(&peer).is_none_or(VecDeque::is_empty)
     }
 
     fn join_line(&mut self, peer: usize, handle: u64) {

@@ -137,30 +137,27 @@ impl Wire {
         is_eager && self.peers.of(rank).should_wait(len, &self.clock)
     }
 
-    /// Sends a short message whole and unasked. It is `None` if the message is not one that may go so.
+    /// Whether a message may go whole and unasked.
     #[inline(always)]
-    pub(super) fn send_short(
-        &mut self,
-        rank: usize,
-        envelope: &Envelope,
-        region: &Region,
-        manner: Manner,
-    ) -> Option<Result<Sent>> {
-        let (len, peer) = (region.len(), self.peers.of(rank));
+    pub(super) fn is_short(&mut self, rank: usize, len: usize, manner: Manner) -> bool {
+        let peer = self.peers.of(rank);
         let may_go = peer.affords(len) || (manner == Manner::Standard && len <= BUFFERED);
-        if len >= peer.short || !may_go || manner == Manner::Synchronous {
-            return None;
-        }
-        let mut header = envelope.header(EAGER, len);
+        len < peer.short && may_go && manner != Manner::Synchronous
+    }
+
+    /// Sends one that may.
+    #[inline(always)]
+    pub(super) fn send_short(&mut self, rank: usize, envelope: &Envelope, region: &Region) -> Result<Sent> {
+        let (mut header, peer) = (envelope.header(EAGER, region.len()), self.peers.of(rank));
         // One store of both halves can be passed on to a load of the whole word.
-        *bytemuck::cast_mut::<_, [u64; 6]>(&mut header).first_mut()? = bytemuck::cast([EAGER, peer.credits()]);
-        let sent = self.links[peer.lead_link].send_short(rank, &header, region);
-        if let Ok(Sent::Gone | Sent::WithLink) = sent {
+        bytemuck::cast_mut::<_, [u64; 6]>(&mut header)[0] = bytemuck::cast([EAGER, peer.credits()]);
+        let sent = self.links[peer.lead_link].send_short(rank, &header, region)?;
+        if sent != Sent::Not {
             peer.note_sent(&header);
             self.count_packet(rank);
-            self.tally.staged_bytes.add(len);
+            self.tally.staged_bytes.add(region.len());
         }
-        Some(sent)
+        Ok(sent)
     }
 
     /// Sends a packet that is sure to arrive whole.

@@ -1,6 +1,7 @@
 //! The two times in use: the host's monotonic clock, and a counter that is cheap enough to read in every call.
 
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
@@ -30,6 +31,32 @@ pub(crate) fn ticks() -> u64 {
     };
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     now()
+}
+
+/// The latest stamp, or 0 if the process takes no rough ones.
+static LATEST: AtomicU64 = AtomicU64::new(0);
+
+/// The ticks, as the start of a call.
+#[inline(always)]
+pub(crate) fn stamp() -> u64 {
+    let now = ticks();
+    if LATEST.load(Relaxed) != 0 {
+        LATEST.store(now, Relaxed);
+    }
+    now
+}
+
+/// A stamp that only follows the latest, for a call so short that reading the counter would take a sixth of it.
+#[inline(always)]
+pub(crate) fn rough_stamp() -> u64 {
+    let next = LATEST.load(Relaxed) + 1;
+    LATEST.store(next, Relaxed);
+    next
+}
+
+/// Brings the rough stamps up to date.
+pub(crate) fn catch_up() {
+    LATEST.store(ticks(), Relaxed);
 }
 
 /// One moment on two clocks.

@@ -192,6 +192,9 @@ pub(crate) trait Link: Send {
 
 /// Letting a peer read a message where it lies, with no registration.
 pub(crate) trait Loans {
+    /// Whether reading one is quicker than a stream from a sender that has nothing else to do.
+    fn are_quickest(&self) -> bool;
+
     /// `None` if the region cannot be lent.
     fn lend(&mut self, peer: usize, region: &Region) -> Option<Loan>;
 

@@ -1,13 +1,12 @@
 //! `MPI_Wait` and `MPI_Test` in all their forms, on lists that mix zcoll's requests with the host's.
 
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
 use crate::host::{Failure, Handle, Host, Pointer, handle_at, set_handle_at, with_handle};
-use crate::messages::channels::Channel;
+use crate::messages::channels::Share;
 use crate::messages::orphans;
 use crate::mode::SETUP;
 use crate::requests::{Entry, Phase, Work};
@@ -169,7 +168,7 @@ impl Ours {
 
     /// That of messages which are under way.
     #[inline]
-    unsafe fn channel<'a>(self) -> Option<&'a Arc<Channel>> {
+    unsafe fn channel<'a>(self) -> Option<&'a Share> {
         // SAFETY: the program's promises.
         match unsafe { self.entry() }? {
             Entry { work: Work::Messages { channel, .. }, phase: Phase::Running } => Some(channel),
@@ -198,7 +197,9 @@ impl Mixed<'_> {
                 _ if manner == Manner::Peek => {}
                 Some(entry) if entry.is_persistent() => entry.phase = Phase::Inactive,
                 _ => {
-                    slot.map(|slot| slot.give_back());
+                    if let Some(slot) = slot {
+                        slot.give_back();
+                    }
                     set_handle_at(self.list, index, self.host.request_null);
                 }
             }
@@ -231,20 +232,37 @@ impl Mixed<'_> {
                 of_others.for_each(|place| all.set_error(place, 0));
             }
             for (place, ours) in over {
-                let failure = self.retire(ours, manner, statuses.map(|all| all.at(place)));
-                statuses.into_iter().for_each(|all| all.set_error(place, failure.map_or(0, |it| it.1)));
-                first = first.or(failure);
+                first = first.or(self.retire_in_list(ours, manner, statuses, place));
             }
         }
-        first.map_or(code, |failure| {
-            self.host.raise_code(failure);
-            self.host.constant("ERR_IN_STATUS") as c_int
-        })
+        first.map_or(code, |failure| self.raise_in_status(failure))
+    }
+
+    #[inline(always)]
+    unsafe fn retire_in_list(
+        &self,
+        ours: Ours,
+        manner: Manner,
+        statuses: Option<Statuses>,
+        place: usize,
+    ) -> Option<Failure> {
+        // SAFETY: the program's promises.
+        unsafe {
+            let failure = self.retire(ours, manner, statuses.map(|all| all.at(place)));
+            statuses.into_iter().for_each(|all| all.set_error(place, failure.map_or(0, |it| it.1)));
+            failure
+        }
+    }
+
+    #[cold]
+    fn raise_in_status(&self, failure: Failure) -> c_int {
+        self.host.raise_code(failure);
+        self.host.constant("ERR_IN_STATUS") as c_int
     }
 
     /// Gives the messages a turn, as a test has to.
     unsafe fn turn(&self) {
-        let mut last: Option<&Arc<Channel>> = None;
+        let mut last: Option<&Share> = None;
         // SAFETY: the program's promises.
         for channel in self.ours.iter().filter_map(|ours| unsafe { ours.channel() }) {
             if last.replace(channel).is_none_or(|last| !last.mailbox.shares_turns(&channel.mailbox)) {
@@ -324,7 +342,9 @@ impl Mixed<'_> {
         let needs_host = self.has_others || (statuses.is_some() && self.ours.len() < self.len as usize);
         // SAFETY: the program's promises.
         unsafe {
-            if !self.settle(manner) {
+            if manner == Manner::Wait && !needs_host {
+                return self.wait_and_give_all(statuses);
+            } else if !self.settle(manner) {
                 return self.not_yet(flag);
             }
             *flag = 1;
@@ -335,6 +355,24 @@ impl Mixed<'_> {
             let others = 0..if needs_host { self.len as usize } else { 0 };
             self.give_all(self.ours.iter().map(|&ours| (ours.0, ours)), manner, (statuses, others), code)
         }
+    }
+
+    /// Ends each request as soon as it is over, while the later messages are still on their way.
+    #[inline(always)]
+    unsafe fn wait_and_give_all(&self, statuses: Option<Statuses>) -> c_int {
+        let mut first = None;
+        orphans::sweep_some(self.host);
+        // SAFETY: the program's promises.
+        unsafe {
+            for &Ours(index, _) in self.ours.iter().filter(|ours| ours.1.is_none()) {
+                self.retire_in_list(Ours(index, None), Manner::Wait, statuses, index);
+            }
+            for &ours in self.ours.iter().filter(|ours| ours.1.is_some()) {
+                ours.settle(self.host, None);
+                first = first.or(self.retire_in_list(ours, Manner::Wait, statuses, ours.0));
+            }
+        }
+        first.map_or(0, |failure| self.raise_in_status(failure))
     }
 
     /// `test` looks at the host's requests.

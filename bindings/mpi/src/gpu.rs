@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
-use crate::loaded;
+use crate::{loaded, tick};
 
 /// The libraries of each runtime, and the paths of which a host with its driver has one. `/dev/dxg` is that of WSL.
 const RUNTIMES: [(&[&str], &[&str]); 3] = [
@@ -15,19 +15,16 @@ const RUNTIMES: [(&[&str], &[&str]); 3] = [
 
 static FOUND: AtomicBool = AtomicBool::new(false);
 
-/// [`is_in_use`] as of this tick of the coarse clock, since asking the loader takes a lock. A tick is at most 10 ms,
-/// which is less than a runtime takes to start and hand out memory.
+/// [`is_in_use`] as of this [`tick`], since asking the loader takes a lock.
 #[inline(always)]
 pub fn may_have_memory() -> bool {
-    static ASKED: AtomicU64 = AtomicU64::new(0);
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: it writes the time that it is given.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
-    let tick = (now.tv_sec as u64) << 32 | now.tv_nsec as u64;
-    if ASKED.load(Acquire) != tick {
-        is_in_use();
-        ASKED.store(tick, Release);
-    }
+    tick::catch_up();
+    was_found()
+}
+
+/// The same, for a call that has caught up already.
+#[inline(always)]
+pub fn was_found() -> bool {
     FOUND.load(Relaxed)
 }
 

@@ -39,6 +39,7 @@ mod sections;
 mod slots;
 mod stats;
 mod status;
+mod tick;
 mod types;
 mod verify;
 

@@ -1,14 +1,14 @@
 //! The requests of the calls that zcoll has taken.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use zcoll::{Comm, Error, Result, Ticket};
 
 use crate::copies::Copies;
 use crate::host::{Failure, Handle, Host, Pointer};
-use crate::messages::channels::Channel;
+use crate::messages::channels::Share;
 use crate::messages::{Exchange, Kept};
 use crate::mode::SETUP;
 use crate::slots::Slot;
@@ -28,7 +28,7 @@ pub enum Work {
     /// A persistent call has what it starts again in `kept`.
     Messages {
         exchange: Exchange,
-        channel: Arc<Channel>,
+        channel: Share,
         name: &'static str,
         kept: Option<Box<Kept>>,
     },
@@ -101,7 +101,7 @@ impl Entry {
                 Work::Messages { exchange, channel, kept, .. } => {
                     let kept = kept.as_ref().expect("it is persistent");
                     kept.start(host, channel, exchange)?;
-                    slot.receive.set(exchange.ticket().map(|ticket| (Arc::as_ptr(channel), ticket)));
+                    slot.receive.set(exchange.ticket().map(|ticket| (&raw const **channel, ticket)));
                     kept.len()
                 }
             }

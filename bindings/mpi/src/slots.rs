@@ -155,7 +155,7 @@ impl Slot {
     }
 
     /// Empties it. Returns whether the host has yet to free the handle.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn give_back(&'static self) -> bool {
         self.receive.set(None);
         // SAFETY: the caller has the request to itself.

@@ -25,9 +25,8 @@ fn a_message_may_be_longer_or_shorter_than_its_receive_and_a_synchronous_one_wai
                                 && mailbox.probe((None, None), false, false).unwrap().is_none()
                         );
                         comm.barrier().unwrap();
-                        let receive = mailbox
-                            .receive((&spaced, got.as_mut_ptr().cast(), 1), Wanted::Claimed(claim.unwrap()))
-                            .unwrap();
+                        let receive =
+                            mailbox.receive((&spaced, got.as_mut_ptr().cast(), 1), claim.unwrap(), true).unwrap();
                         mailbox.wait(send).and_then(|_| mailbox.wait(receive)).unwrap()
                     };
                     assert_eq!(letter, Letter { source: 1 - rank, tag: 5, len: 8 * len, is_cancelled: false });
@@ -66,9 +65,43 @@ fn a_send_that_has_failed_is_not_read_from_memory_that_has_been_used_again() {
             mailbox.probe((None, None), false, true).unwrap();
             (0..2).for_each(|_| _ = has_failed.wait());
             // SAFETY: the buffer outlives the wait.
-            let outcome = unsafe { mailbox.receive(memory, Wanted::First(None, None)) }.and_then(|it| mailbox.wait(it));
+            let outcome =
+                unsafe { mailbox.receive(memory, Wanted::first(None, None), false) }.and_then(|it| mailbox.wait(it));
             has_failed.wait();
             assert!(outcome.is_err());
         }
+    });
+}
+
+#[test]
+fn a_long_message_is_whole_wherever_its_sender_leaves_off_and_its_buffer_is_then_free() {
+    Setup::shm().run(2, |mut comm| {
+        let (mailbox, word, mut rng) = (comm.mailbox(false), Datatype::of::<u64>(), fastrand::Rng::with_seed(1));
+        for round in 0..60 {
+            let len = rng.usize(9_000..[20_000, 700_000][round % 2]);
+            let (turns, away) = (rng.usize(..12), Duration::from_micros(rng.u64(..300)));
+            let (sent, mut got) = (Vec::from_iter((0..len).map(|it| (it * 64 + round) as u64)), vec![0; len]);
+            if comm.rank() == 0 {
+                let mut data = sent;
+                comm.barrier().unwrap();
+                // SAFETY: the buffer outlives the wait.
+                let ticket = unsafe { mailbox.send((&word, data.as_mut_ptr().cast(), len), 1, 0, false) };
+                (0..turns).for_each(|_| mailbox.turn());
+                std::thread::sleep(away);
+                mailbox.wait(ticket.unwrap().unwrap()).unwrap();
+                data.iter_mut().rev().for_each(|word| *word = 0);
+                std::hint::black_box(data);
+            } else {
+                let (room, any) = ((&word, got.as_mut_ptr().cast(), len), Wanted::first(None, None));
+                // SAFETY: the buffer outlives the wait.
+                let ticket = unsafe { mailbox.receive(room, any, true) }.unwrap();
+                comm.barrier().unwrap();
+                mailbox.wait(ticket).unwrap();
+                assert!(got == sent, "round {round}");
+            }
+        }
+        // An emulator may lack the system call, and then all is streamed.
+        let read = comm.counters().zero_copy_received_bytes;
+        assert!(comm.rank() == 0 || read > 0 || cfg!(target_arch = "aarch64"));
     });
 }

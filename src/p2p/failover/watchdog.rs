@@ -250,9 +250,8 @@ impl Endpoint {
 
     /// Closes up to `excess` of a link's connections that have been idle since the `last` beat, the least recently used first.
     fn make_room(&mut self, link: usize, mut excess: usize, last: Duration) {
-        let moving =
-            self.table.transfers.iter().filter(|(_, it)| matches!(it.phase, Phase::Moving(_) | Phase::Offering(_)));
-        let (moving, mut idle) = (HashSet::<_>::from_iter(moving.map(|(_, it)| it.side.receipt.peer)), Vec::new());
+        let moving = self.table.transfers.iter().filter(|it| matches!(it.phase, Phase::Moving(_) | Phase::Offering(_)));
+        let (moving, mut idle) = (HashSet::<_>::from_iter(moving.map(|it| it.side.receipt.peer)), Vec::new());
         let failover = self.wire.links[link].failover().expect("it has asked for room");
         for &rank in self.wire.peers.known().iter().filter(|&&rank| failover.is_connected(rank)) {
             let course = &self.wire.peers.get(rank).expect("it is known").course;

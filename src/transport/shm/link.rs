@@ -19,6 +19,8 @@ use crate::transport::{Abilities, Arrival, Fill, Header, Link, Loans, Peers, Sen
 const FEWEST_SLOTS: usize = 4;
 /// A ring each way then stays in the level-2 cache, beside a halo's data.
 const CACHED_SLOTS: usize = 16;
+/// For cores with several last caches. In a longer ring, messages that share cache lines drift too far apart.
+const MOST_SLOTS: usize = 32;
 /// The most packets read from one peer before the others, and this rank's own sends, get a turn.
 const BURST: usize = 4;
 
@@ -37,7 +39,7 @@ impl ShmLink {
     /// The rank's rings together have about `slots` slots.
     pub fn new(control: Arc<Control>, waker: Arc<Waker>, node_size: usize, slots: usize) -> Result<Self> {
         let slots = (slots / (node_size - 1).max(1)).max(FEWEST_SLOTS);
-        let slots = if has_one_last_cache() { slots.min(CACHED_SLOTS) } else { slots };
+        let slots = slots.min(if has_one_last_cache() { CACHED_SLOTS } else { MOST_SLOTS });
         let (lender, (incoming, is_readable)) = (Lender::new(crate::bootstrap::net::random()?), Default::default());
         Ok(Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming, lender, is_readable })
     }
@@ -56,22 +58,21 @@ impl ShmLink {
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        peer: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> Result<Option<&Ring>> {
-        let sent = self.ring_to(peer)?.try_write(header, len, fill);
-        if sent {
+    fn write(&mut self, peer: usize, work: impl FnOnce(&mut Ring) -> bool) -> Result<bool> {
+        let is_sent = work(self.ring_to(peer)?);
+        if is_sent {
             self.waker.wake_for(peer);
         }
-        Ok(self.outgoing.get(peer).filter(|_| sent))
+        Ok(is_sent)
     }
 }
 
 impl Loans for ShmLink {
+    /// On AMD's cores a stream takes two thirds of the time, and under half if it goes only one way.
+    fn are_quickest(&self) -> bool {
+        has_one_last_cache()
+    }
+
     fn lend(&mut self, peer: usize, region: &Region) -> Option<Loan> {
         let recalls = self.ring_to(peer).ok()?.recalls().load(Relaxed);
         self.lender.lend(region, recalls)
@@ -107,13 +108,17 @@ impl Link for ShmLink {
     }
 
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
-        Ok(self.write(peer, header, len, fill)?.is_some())
+        self.write(peer, |ring| ring.try_write(header, len, fill))
     }
 
     /// A program's next message is often as long as its last.
     fn send_short(&mut self, peer: usize, header: &Header, region: &Region) -> Result<Sent> {
-        let ring = self.write(peer, header, region.len(), |room| region.pack(0, room))?;
-        Ok(ring.inspect(|ring| ring.get_ready_for(region.len())).map_or(Sent::Not, |_| Sent::Gone))
+        let is_sent = self.write(peer, |ring| {
+            let is_sent = ring.try_write(header, region.len(), |room| region.pack(0, room));
+            ring.get_ready_for(region.len());
+            is_sent
+        })?;
+        Ok(if is_sent { Sent::Gone } else { Sent::Not })
     }
 
     fn loans(&mut self) -> Option<&mut dyn Loans> {

@@ -12,11 +12,11 @@ macro_rules! sends {
     ($($name:ident $started:ident $init:ident $manner:ident;)*) => {
         both_widths! {$(
             $name(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, comm: Handle), on_host =>
-                make(send("send", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Blocking, null_mut()), &on_host);
+                make(send("send", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Blocking, null_mut()), on_host);
             $started(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, comm: Handle, out: Pointer), on_host =>
-                make(send("isend", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Started, out), &on_host);
+                make(send("isend", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Started, out), on_host);
             $init(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, comm: Handle, out: Pointer), on_host =>
-                make(send("send_init", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Persistent, out), &on_host);
+                make(send("send_init", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Persistent, out), on_host);
         )*}
     };
 }
@@ -38,7 +38,7 @@ macro_rules! receives {
         both_widths! {$(
             $name(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, comm: Handle, out: Pointer), on_host => {
                 let receive = Some(Side { data, count: n.into(), of, peer, tag });
-                make(Call { receive, ..Call::named($row, comm) }, ($form, out), &on_host)
+                make(Call { receive, ..Call::named($row, comm) }, ($form, out), on_host)
             };
         )*}
     };
@@ -59,12 +59,12 @@ macro_rules! exchanges {
             ), on_host => {
                 let sending = send($row, comm, Standard, Side { data, count: n.into(), of, peer, tag });
                 let receive = Some(Side { data: room, count: m.into(), of: got, peer: from, tag: its });
-                make(Call { receive, ..sending }, ($form, out), &on_host)
+                make(Call { receive, ..sending }, ($form, out), on_host)
             };
             $replacing(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, from: c_int, its: c_int, comm: Handle, out: Pointer), on_host => {
                 let side = Side { data, count: n.into(), of, peer, tag };
                 let receive = Some(Side { peer: from, tag: its, ..side });
-                make(Call { receive, ..send($row, comm, Replacing, side) }, ($form, out), &on_host)
+                make(Call { receive, ..send($row, comm, Replacing, side) }, ($form, out), on_host)
             };
             $matched(room: Pointer, n: Count, of: Handle, message: Pointer, out: Pointer), on_host =>
                 probes::receive((room, n.into(), of), message, ($form, out), on_host);

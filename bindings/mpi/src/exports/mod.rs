@@ -36,7 +36,7 @@ macro_rules! export {
             #[inline(never)]
             unsafe extern "C-unwind" fn body($($argument: $type),*) -> c_int {
                 // SAFETY: the program's promises.
-                let $on_host = || unsafe { HOSTS.unwrap_or(by_int_form)($($argument),*) };
+                let $on_host = move || unsafe { HOSTS.unwrap_or(by_int_form)($($argument),*) };
                 #[allow(unused_unsafe, clippy::macro_metavars_in_unsafe, clippy::useless_conversion)]
                 // SAFETY: the program's promises.
                 unsafe { $body }

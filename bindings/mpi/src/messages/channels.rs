@@ -5,7 +5,9 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::ops::Deref;
 use std::ptr::null;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -28,7 +30,30 @@ pub struct Channel {
     is_freed: AtomicBool,
 }
 
-type Entry = Result<Arc<Channel>, Reason>;
+/// A share in a channel. Each request has one, and an atomic count would be an eighth of a short message's time.
+#[derive(Clone)]
+pub enum Share {
+    Threaded(Arc<Channel>),
+    /// The program makes one call at a time.
+    Serial(Rc<Channel>),
+}
+
+// SAFETY: a serial one is cloned and dropped only in the program's calls, which it keeps apart and in order.
+unsafe impl Send for Share {}
+
+impl Deref for Share {
+    type Target = Channel;
+
+    #[inline(always)]
+    fn deref(&self) -> &Channel {
+        match self {
+            Self::Threaded(channel) => channel,
+            Self::Serial(channel) => channel,
+        }
+    }
+}
+
+type Entry = Result<Share, Reason>;
 
 static TABLE: Mutex<BTreeMap<Handle, Box<Entry>>> = Mutex::new(BTreeMap::new());
 /// Goes up whenever a communicator is freed, after which its handle may mean another.
@@ -39,22 +64,24 @@ thread_local! {
 }
 
 impl Channel {
-    fn new(host: &Host, comm: Handle, of: &Comm) -> Self {
+    fn share(host: &Host, comm: Handle, of: &Comm) -> Share {
         let mut bound = null();
         // SAFETY: the host is running, and the attribute is an integer of its own.
         let (level, bound) = unsafe {
             (host.mpi.Comm_get_attr)(host.comm_world, host.constant("TAG_UB") as c_int, &mut bound, &mut 0);
             (ask(|level| (host.mpi.Query_thread)(level)), bound.as_ref())
         };
-        Self {
-            mailbox: of.mailbox(level == Some(host.constant("THREAD_MULTIPLE") as c_int)),
+        let is_threaded = level == Some(host.constant("THREAD_MULTIPLE") as c_int);
+        let channel = Self {
+            mailbox: of.mailbox(is_threaded),
             size: of.size(),
             highest_tag: bound.copied().unwrap_or(c_int::MAX),
             transport: of.fabric().name(),
             keeps_stats: SETUP.keeps_stats,
             comm,
             is_freed: false.into(),
-        }
+        };
+        if is_threaded { Share::Threaded(channel.into()) } else { Share::Serial(channel.into()) }
     }
 
     pub fn row(&self, name: &'static str) -> Row {
@@ -75,7 +102,7 @@ pub fn open(host: &Host, comm: Handle, agreed: Result<&Comm, Reason>) {
         (Ok(_), Mode::Verify) => Err(Reason::Verify),
         (agreed, _) => agreed,
     });
-    let entry = Box::new(entry.map(|of| Arc::new(Channel::new(host, clean(comm), of))));
+    let entry = Box::new(entry.map(|of| Channel::share(host, clean(comm), of)));
     TABLE.lock().insert(clean(comm), entry);
 }
 
@@ -87,7 +114,7 @@ pub fn close(comm: Handle) {
 
 /// The result lasts until the communicator is freed.
 #[inline(always)]
-pub unsafe fn find<'a>(comm: Handle) -> Result<&'a Arc<Channel>, Reason> {
+pub unsafe fn find<'a>(comm: Handle) -> Result<&'a Share, Reason> {
     let (comm, last) = (clean(comm), LAST.get());
     let entry = if (last.0, last.1) == (comm, FREED.load(Relaxed)) { last.2 } else { look_up(comm)? };
     // SAFETY: no communicator has been freed since the entry was found.

@@ -1,14 +1,13 @@
 //! A send, a receive or both, from the start to the status.
 
-use std::sync::Arc;
+use zcoll::{Error, Result, Ticket};
 
-use zcoll::{Error, Result, Ticket, Wanted};
-
-use super::channels::Channel;
+use super::channels::{Channel, Share};
 use super::sides::{Receiving, Sending, Started};
 use super::{Call, Manner, orphans};
 use crate::host::{Failure, Host};
 use crate::status::Status;
+use crate::tick;
 use crate::types::Held;
 
 #[derive(Clone, Copy)]
@@ -28,7 +27,7 @@ impl Checked {
             let mut receive =
                 if let Some(side) = &call.receive { Some(Receiving::new(host, channel, side)?) } else { None };
             if let (Some(receive), Some(claim)) = (&mut receive, call.claim) {
-                receive.wanted = Some(Wanted::Claimed(claim));
+                receive.wanted = Some(claim);
             }
             Some(Self { send, receive })
         }
@@ -41,7 +40,14 @@ impl Checked {
 
     /// Starts it as `exchange`, which is new. The send comes first, since its receiver may be waiting.
     #[inline(always)]
-    pub unsafe fn start(self, host: &'static Host, channel: &Arc<Channel>, exchange: &mut Exchange) -> Result<()> {
+    pub unsafe fn start(
+        self,
+        host: &'static Host,
+        channel: &Share,
+        exchange: &mut Exchange,
+        is_blocking: bool,
+    ) -> Result<()> {
+        tick::catch_up();
         // SAFETY: the program's promises.
         unsafe {
             if let Some(send) = self.send {
@@ -55,7 +61,7 @@ impl Checked {
                 if receive.wanted.is_none() {
                     exchange.status = Status::from_nobody(host);
                 }
-                if let Err(error) = receive.start(host, channel, &mut exchange.receive) {
+                if let Err(error) = receive.start(host, channel, &mut exchange.receive, is_blocking) {
                     return Err(exchange.give_up(channel, error));
                 }
             }
@@ -87,10 +93,10 @@ impl Kept {
         self.checked.len()
     }
 
-    pub unsafe fn start(&self, host: &'static Host, channel: &Arc<Channel>, exchange: &mut Exchange) -> Result<()> {
+    pub unsafe fn start(&self, host: &'static Host, channel: &Share, exchange: &mut Exchange) -> Result<()> {
         *exchange = Exchange::new(host);
         // SAFETY: the program's promises.
-        unsafe { self.checked.start(host, channel, exchange) }
+        unsafe { self.checked.start(host, channel, exchange, false) }
     }
 }
 

@@ -10,12 +10,11 @@ pub mod probes;
 mod sides;
 
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::time::Instant;
 
-use zcoll::{Claim, Error, Result};
+use zcoll::{Error, Result, Wanted};
 
-use self::channels::Channel;
+use self::channels::{Channel, Share};
 use self::exchange::Checked;
 pub use self::exchange::{Exchange, Kept};
 use crate::call::Form;
@@ -52,7 +51,7 @@ pub struct Call {
     pub send: Option<Side>,
     pub manner: Manner,
     pub receive: Option<Side>,
-    pub claim: Option<Claim>,
+    pub claim: Option<Wanted>,
 }
 
 impl Call {
@@ -64,7 +63,7 @@ impl Call {
 
 /// A blocking call has its status at `out`, and another the room for its request.
 #[inline(always)]
-pub unsafe fn make(call: Call, (form, out): (Form, Pointer), on_host: &dyn Fn() -> c_int) -> c_int {
+pub unsafe fn make(call: Call, (form, out): (Form, Pointer), on_host: impl Fn() -> c_int + Copy) -> c_int {
     let Some(host) = Host::get() else { return on_host() };
     // SAFETY: the program's promises.
     unsafe {
@@ -75,18 +74,13 @@ pub unsafe fn make(call: Call, (form, out): (Form, Pointer), on_host: &dyn Fn() 
             },
             Err(why) => why,
         };
-        pass(host, &Call { ..call }, (form, out), why, on_host)
+        pass(host, &Call { ..call }, (form, out), why, &move || on_host())
     }
 }
 
 /// Returns the call's code, or `None` if its arguments are not valid.
 #[inline(always)]
-unsafe fn carry(
-    host: &'static Host,
-    channel: &Arc<Channel>,
-    call: &Call,
-    (form, out): (Form, Pointer),
-) -> Option<c_int> {
+unsafe fn carry(host: &'static Host, channel: &Share, call: &Call, (form, out): (Form, Pointer)) -> Option<c_int> {
     if channel.keeps_stats {
         // SAFETY: the program's promises.
         return unsafe { carry_and_count(host, channel, &Call { ..*call }, (form, out)) };
@@ -98,7 +92,7 @@ unsafe fn carry(
 #[inline(never)]
 unsafe fn carry_and_count(
     host: &'static Host,
-    channel: &Arc<Channel>,
+    channel: &Share,
     call: &Call,
     (form, out): (Form, Pointer),
 ) -> Option<c_int> {
@@ -112,12 +106,7 @@ unsafe fn carry_and_count(
 }
 
 #[inline(always)]
-unsafe fn carry_out(
-    host: &'static Host,
-    channel: &Arc<Channel>,
-    call: &Call,
-    (form, out): (Form, Pointer),
-) -> Option<c_int> {
+unsafe fn carry_out(host: &'static Host, channel: &Share, call: &Call, (form, out): (Form, Pointer)) -> Option<c_int> {
     // SAFETY: the program's promises.
     unsafe {
         let checked = Checked::new(host, channel, call)?;
@@ -135,11 +124,11 @@ unsafe fn carry_out(
 }
 
 #[inline(always)]
-unsafe fn run(host: &'static Host, channel: &Arc<Channel>, checked: Checked, status: Pointer) -> Result<c_int> {
+unsafe fn run(host: &'static Host, channel: &Share, checked: Checked, status: Pointer) -> Result<c_int> {
     // SAFETY: the program's promises.
     unsafe {
         let mut exchange = Exchange::new(host);
-        checked.start(host, channel, &mut exchange)?;
+        checked.start(host, channel, &mut exchange, true)?;
         if let Some(Err(error)) = exchange.settle(host, channel, true) {
             return Err(error);
         }
@@ -152,7 +141,7 @@ unsafe fn run(host: &'static Host, channel: &Arc<Channel>, checked: Checked, sta
 #[inline(always)]
 unsafe fn start(
     host: &'static Host,
-    channel: &Arc<Channel>,
+    channel: &Share,
     checked: Checked,
     name: &'static str,
     out: Pointer,
@@ -161,7 +150,7 @@ unsafe fn start(
     unsafe {
         if checked.receive.is_none() {
             let mut exchange = Exchange::new(host);
-            checked.start(host, channel, &mut exchange)?;
+            checked.start(host, channel, &mut exchange, false)?;
             if exchange.is_sending() {
                 return keep_sending(host, channel, exchange, name, out);
             }
@@ -172,26 +161,26 @@ unsafe fn start(
         let slot = Slot::take(host)?;
         slot.fill(running(Exchange::new(host), channel, name), out);
         if let Some(Entry { work: Work::Messages { exchange, .. }, .. }) = slot.entry() {
-            if let Err(error) = checked.start(host, channel, exchange) {
+            if let Err(error) = checked.start(host, channel, exchange, false) {
                 slot.give_back();
                 set_handle_at(out, 0, host.request_null);
                 return Err(error);
             }
-            slot.receive.set(exchange.ticket().map(|ticket| (Arc::as_ptr(channel), ticket)));
+            slot.receive.set(exchange.ticket().map(|ticket| (&raw const **channel, ticket)));
         }
         Ok(0)
     }
 }
 
 #[inline(always)]
-fn running(exchange: Exchange, channel: &Arc<Channel>, name: &'static str) -> Entry {
+fn running(exchange: Exchange, channel: &Share, name: &'static str) -> Entry {
     Entry { work: Work::Messages { channel: channel.clone(), exchange, name, kept: None }, phase: Phase::Running }
 }
 
 #[inline(never)]
 unsafe fn keep_sending(
     host: &Host,
-    channel: &Arc<Channel>,
+    channel: &Share,
     exchange: Exchange,
     name: &'static str,
     out: Pointer,
@@ -208,7 +197,7 @@ unsafe fn keep_sending(
 
 unsafe fn prepare(
     host: &'static Host,
-    channel: &Arc<Channel>,
+    channel: &Share,
     checked: Checked,
     name: &'static str,
     out: Pointer,

@@ -1,26 +1,25 @@
 //! Sends and receives that no request stands for: buffered sends, and those whose request was freed.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
 use super::Exchange;
-use super::channels::Channel;
+use super::channels::Share;
 use crate::host::Host;
 
-static ALL: Mutex<VecDeque<(Arc<Channel>, Exchange)>> = Mutex::new(VecDeque::new());
+static ALL: Mutex<VecDeque<(Share, Exchange)>> = Mutex::new(VecDeque::new());
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// Keeps one until it is over. A program may make nothing but these, so they get a turn.
-pub fn adopt(host: &Host, channel: Arc<Channel>, exchange: Exchange) {
+pub fn adopt(host: &Host, channel: Share, exchange: Exchange) {
     channel.mailbox.turn();
     keep_unless_over(host, channel, exchange);
     sweep_some(host);
 }
 
-fn keep_unless_over(host: &Host, channel: Arc<Channel>, mut exchange: Exchange) {
+fn keep_unless_over(host: &Host, channel: Share, mut exchange: Exchange) {
     // SAFETY: the program keeps the buffers until it knows that the messages have arrived.
     match unsafe { exchange.settle(host, &channel, false) } {
         None => {

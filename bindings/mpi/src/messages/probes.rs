@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use zcoll::{Claim, Error, Result};
+use zcoll::{Error, Result, Wanted};
 
-use super::channels::{self, Channel};
+use super::channels::{self, Channel, Share};
 use super::sides::pattern;
 use super::{Call, Side, fail, pass};
 use crate::call::Form;
@@ -20,7 +19,7 @@ use crate::{own, progress};
 
 /// A message goes by the handle of one of the host's, so that it converts to Fortran.
 struct Claims {
-    by_handle: BTreeMap<Handle, (Arc<Channel>, Claim)>,
+    by_handle: BTreeMap<Handle, (Share, Wanted)>,
     spare: Vec<Handle>,
 }
 
@@ -57,7 +56,7 @@ pub unsafe fn probe(probe: Probe, on_host: impl Fn() -> c_int) -> c_int {
     }
 }
 
-unsafe fn look(host: &Host, channel: &Arc<Channel>, wanted: (Option<usize>, Option<u32>), probe: &Probe) -> Result<()> {
+unsafe fn look(host: &Host, channel: &Share, wanted: (Option<usize>, Option<u32>), probe: &Probe) -> Result<()> {
     let found = channel.mailbox.probe(wanted, probe.message.is_some(), probe.flag.is_none())?;
     // SAFETY: the program's promises.
     unsafe {

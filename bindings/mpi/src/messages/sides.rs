@@ -56,7 +56,7 @@ impl Data {
     #[inline(always)]
     unsafe fn datatype(self, host: &Host) -> Option<&'static Datatype> {
         // SAFETY: the handle is still valid.
-        if gpu::may_have_memory() { None } else { unsafe { self.block().datatype(host, Flavour::Bytes) } }
+        if gpu::was_found() { None } else { unsafe { self.block().datatype(host, Flavour::Bytes) } }
     }
 
     /// Takes the type under a handle that the program cannot free.
@@ -171,18 +171,24 @@ impl Receiving {
     pub unsafe fn new(host: &Host, channel: &Channel, side: &Side) -> Option<Self> {
         let is_from_nobody = side.peer == host.nobody;
         let (from, tag) = pattern(host, channel, if is_from_nobody { 0 } else { side.peer }, side.tag)?;
-        let wanted = if is_from_nobody { None } else { Some(Wanted::First(from, tag)) };
+        let wanted = if is_from_nobody { None } else { Some(Wanted::first(from, tag)) };
         // SAFETY: the program's promises.
         Some(Self { room: unsafe { Data::new(host, side) }?, wanted })
     }
 
     #[inline(always)]
-    pub unsafe fn start(self, host: &'static Host, channel: &Channel, started: &mut Started) -> Result<()> {
+    pub unsafe fn start(
+        self,
+        host: &'static Host,
+        channel: &Channel,
+        started: &mut Started,
+        is_blocking: bool,
+    ) -> Result<()> {
         let (Some(wanted), room) = (self.wanted, self.room) else { return Ok(()) };
         // SAFETY: the program's promises.
         unsafe {
             if let Some(of) = room.datatype(host) {
-                match channel.mailbox.receive((of, room.base, room.count), wanted) {
+                match channel.mailbox.receive((of, room.base, room.count), wanted, is_blocking) {
                     Ok(ticket) => {
                         started.ticket = Some(ticket);
                         return Ok(());
@@ -201,7 +207,7 @@ impl Receiving {
         unsafe {
             let mut copies = Copies::new(host, Primitive::Byte, [None, Some(room.operand())], true)?;
             copies.hold_types(host)?;
-            let ticket = channel.mailbox.receive(whole(copies.described()[1]), wanted)?;
+            let ticket = channel.mailbox.receive(whole(copies.described()[1]), wanted, false)?;
             Ok(Started { ticket: Some(ticket), copies: Some(copies) })
         }
     }
