@@ -7,7 +7,7 @@ use super::call::Work;
 use super::messages::Messages;
 use super::queue::Queue;
 use super::{Call, Comm, Status};
-use crate::collective::{Operand, Plan};
+use crate::collective::{Operand, Plan, State};
 use crate::engine::{Group, Pending, Signal, Start, Task};
 use crate::error::{Error, Result, refuse};
 use crate::offload::Lease;
@@ -50,12 +50,23 @@ impl Operation {
         Ok(Self { task, plan, outcome: None, group, how })
     }
 
-    /// The task, which is made if there is none yet.
-    pub fn task(&mut self, comm: &Comm) -> &mut Task {
+    /// Makes the task now, so that no start has to allocate.
+    pub fn prepare(&mut self, comm: &Comm) {
+        self.task(comm, false);
+    }
+
+    /// The task, which is made if there is none yet. A running collective takes some KiB, and any number may be queued
+    /// behind it, so those allocate theirs for each turn.
+    fn task(&mut self, comm: &Comm, is_queued: bool) -> &mut Task {
         self.task.get_or_insert_with(|| {
             let plan = self.plan.clone().expect("only a collective starts out with no task");
             let (group, queue) = (comm.group.clone(), comm.queue.clone());
-            Task::new(&comm.group.engine, plan.has_closure(), |signal| serve_collective(plan, group, queue, signal))
+            let (engine, has_closure) = (&comm.group.engine, plan.has_closure());
+            if is_queued {
+                Task::new(engine, has_closure, |signal| serve_collective(plan, group, queue, signal, run_on_heap))
+            } else {
+                Task::new(engine, has_closure, |signal| serve_collective(plan, group, queue, signal, State::run))
+            }
         })
     }
 
@@ -78,7 +89,7 @@ impl Operation {
         if self.is_running() {
             refuse!(Argument, "the request has been started already; wait for it before starting it again");
         }
-        let (mut ticket, how) = (0, self.how);
+        let (mut ticket, mut is_queued, how) = (0, false, self.how);
         if let Some(plan) = &self.plan {
             let mut state = comm.state.take().or_else(|| comm.queue.take_if_idle());
             if let Some(idle) = state.as_mut().filter(|_| how == Start::Short) {
@@ -91,9 +102,10 @@ impl Operation {
                     }
                 }
             }
+            is_queued = state.is_none();
             ticket = comm.queue.ticket(state);
         }
-        self.task(comm).start(ticket, how);
+        self.task(comm, is_queued).start(ticket, how);
         Ok(())
     }
 
@@ -136,12 +148,22 @@ impl Drop for Operation {
     }
 }
 
-async fn serve_collective(plan: Arc<Plan>, group: Arc<Group>, queue: Arc<Queue>, signal: Arc<Signal>) {
+async fn run_on_heap(state: &mut State, group: &Group, plan: &Plan) -> Result<()> {
+    Box::pin(state.run(group, plan)).await
+}
+
+async fn serve_collective(
+    plan: Arc<Plan>,
+    group: Arc<Group>,
+    queue: Arc<Queue>,
+    signal: Arc<Signal>,
+    run: impl AsyncFn(&mut State, &Group, &Plan) -> Result<()>,
+) {
     loop {
         let ticket = signal.started().await;
         let outcome = async {
             let mut state = queue.take(&group, ticket, Some(&signal)).await?;
-            state.run(&group, &plan).await.map_err(|error| group.fail(error))?;
+            run(&mut state, &group, &plan).await.map_err(|error| group.fail(error))?;
             queue.give(&group, state);
             Ok(Receipt::default())
         };

@@ -205,7 +205,7 @@ impl Comm {
     ) -> Request<B, N> {
         let mut request = self.describe(buffers, describe);
         if let Ok(operation) = &mut request.operation {
-            operation.task(self);
+            operation.prepare(self);
         }
         request
     }

@@ -179,6 +179,32 @@ fn a_panic_in_a_scope_stops_its_calls_before_their_buffers_are_free() {
 }
 
 #[test]
+fn collectives_that_wait_their_turn_are_small_and_can_be_started_again() {
+    const COUNT: usize = 1000;
+    for setup in Setup::all() {
+        setup.run(2, |mut comm| {
+            let (rank, mut sums) = (comm.rank(), Vec::with_capacity(COUNT));
+            comm.barrier().unwrap();
+            (rank == 1).then(|| comm.recv(&mut 0u8, 0, 0).unwrap());
+            let ((), bytes) = crate::allocations::growth(|| {
+                sums.extend((0..COUNT).map(|at| comm.start([vec![at]], |[data]| Ok(Call::allreduce(data, Op::Sum)))));
+            });
+            if rank == 0 {
+                comm.send(&0u8, 1, 0).unwrap();
+                assert!(bytes / (COUNT as isize) < 1024, "{} bytes each", bytes / COUNT as isize);
+            }
+            for sum in &mut sums {
+                sum.wait().and_then(|_| sum.start(&mut comm)).unwrap();
+            }
+            for (at, mut sum) in sums.into_iter().enumerate() {
+                sum.wait().unwrap();
+                assert_eq!(sum.into_buffers(), [[4 * at]]);
+            }
+        });
+    }
+}
+
+#[test]
 fn tens_of_thousands_of_messages_are_small_and_match_in_any_order() {
     // It is just under a power of two, so that no table is counted half empty.
     const COUNT: u32 = 32_000;
