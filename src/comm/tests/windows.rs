@@ -94,6 +94,8 @@ fn long_runs_go_by_rdma_unless_the_window_cannot_be_registered() {
             let (mut window, target) = (zeros(&mut comm, 64 * 8192), Target::new(1, 0).with(&rows));
             let (data, mut room) = (filled(&narrow, |i| i as f64), filled(&narrow, |_| 0.0));
             let before = comm.counters();
+            // The target serves accesses in the background, so none may start before it has read its counters.
+            comm.barrier().unwrap();
             if comm.rank() == 0 {
                 window.put(narrow.view(&data).unwrap(), target).unwrap();
                 window.get(narrow.view_mut(&mut room).unwrap(), target).unwrap();
