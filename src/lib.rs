@@ -103,7 +103,7 @@ pub use crate::comm::{
     wait_any,
 };
 #[doc(hidden)]
-pub use crate::comm::{Letter, Mailbox, Repeated, Ticket, Wanted};
+pub use crate::comm::{Letter, Mailbox, Observer, Repeated, Ticket, Wanted};
 pub use crate::convertor::local::{copy, reduce};
 pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;
@@ -112,6 +112,8 @@ pub use crate::datatype::{
     Primitive, View, ViewMut, datatype_once, field_of, struct_of,
 };
 pub use crate::engine::{Fabric, Idle};
+#[doc(hidden)]
+pub use crate::engine::{Party, Sought};
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::grid::{Grid, Halo};
 pub use crate::isa::kernels;
@@ -119,6 +121,11 @@ pub use crate::layout::{Cursor, Layout, Run};
 pub use crate::memory::Buffer;
 pub use crate::offload::{ProviderInfo, providers};
 pub use crate::op::{Op, UserOp};
+#[doc(hidden)]
+pub use crate::p2p::WaitCount;
+#[cfg(feature = "log")]
+#[doc(hidden)]
+pub use crate::settings::log_to_stderr;
 pub use crate::settings::{Family, Offloading, Setting, Settings, Transport};
 pub use crate::sge::{Flattener, Path, Sge};
 pub use crate::transport::verbs::{Device, Gid, Port, devices};

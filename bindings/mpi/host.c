@@ -19,9 +19,9 @@ const int zcoll_host_is_open_mpi = 1;
 const int zcoll_host_is_open_mpi = 0;
 
 // Who commits a type shows whether the Fortran layer has made it for an array section.
-int zcoll_type_commit(MPI_Datatype *type, void *caller);
-int MPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __builtin_return_address(0)); }
-int PMPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __builtin_return_address(0)); }
+int zcoll_type_commit(MPI_Datatype *type, void *caller, int is_profiled);
+int MPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __builtin_return_address(0), 0); }
+int PMPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __builtin_return_address(0), 1); }
 #endif
 
 const int zcoll_host_handle_size = sizeof(MPI_Datatype);
@@ -36,6 +36,7 @@ void zcoll_host_constants(void (*take)(void *, const char *, intptr_t), void *ta
     K(IN_PLACE) K(STATUS_IGNORE) K(ERR_OTHER) K(COMM_NULL) K(COMM_SELF) K(COMM_WORLD) K(DATATYPE_NULL)
     K(STATUSES_IGNORE) K(ERR_IN_STATUS) K(REQUEST_NULL) K(PROC_NULL) K(UNDEFINED) K(CART) K(GRAPH) K(DIST_GRAPH)
     K(INFO_NULL) K(ANY_SOURCE) K(ANY_TAG) K(TAG_UB) K(ERR_TRUNCATE) K(MESSAGE_NULL) K(ERRORS_RETURN) K(THREAD_MULTIPLE)
+    K(ERR_TYPE) K(GROUP_NULL)
 
     K(OP_NULL) K(REPLACE) K(NO_OP) K(SUM) K(PROD) K(MIN) K(MAX) K(LAND) K(LOR) K(LXOR) K(BAND) K(BOR) K(BXOR)
     K(MINLOC) K(MAXLOC)
@@ -49,7 +50,10 @@ void zcoll_host_constants(void (*take)(void *, const char *, intptr_t), void *ta
     K(AINT) K(OFFSET) K(COUNT) K(UNSIGNED_CHAR) K(UNSIGNED_SHORT) K(UNSIGNED) K(UNSIGNED_LONG) K(UNSIGNED_LONG_LONG)
     K(UINT8_T) K(UINT16_T) K(UINT32_T) K(UINT64_T) K(FLOAT) K(DOUBLE) K(C_BOOL) K(CXX_BOOL) K(C_FLOAT_COMPLEX)
     K(C_DOUBLE_COMPLEX) K(CXX_FLOAT_COMPLEX) K(CXX_DOUBLE_COMPLEX) K(FLOAT_INT) K(DOUBLE_INT) K(LONG_INT) K(2INT)
-    K(SHORT_INT) K(INTEGER) K(REAL) K(DOUBLE_PRECISION) K(COMPLEX) K(DOUBLE_COMPLEX) K(2INTEGER)
+    K(SHORT_INT) K(INTEGER) K(REAL) K(DOUBLE_PRECISION) K(COMPLEX) K(DOUBLE_COMPLEX) K(2INTEGER) K(LOGICAL)
+#ifdef MPI_LOGICAL4
+    K(LOGICAL1) K(LOGICAL2) K(LOGICAL4) K(LOGICAL8)
+#endif
 #ifdef MPI_INTEGER8
     K(INTEGER1) K(INTEGER2) K(INTEGER4) K(INTEGER8) K(REAL4) K(REAL8) K(COMPLEX8) K(COMPLEX16)
 #endif

@@ -73,6 +73,12 @@ impl Job {
         *self.engine.idle.lock() = Some(Arc::new(hook));
     }
 
+    /// Gives the job's transfers a turn, and returns whether they can get no further until another rank acts.
+    #[doc(hidden)]
+    pub fn is_at_rest(&self) -> bool {
+        !self.engine.progress(true) && self.engine.endpoint.lock().is_at_rest()
+    }
+
     /// Sees that what this rank has sent has arrived, and tells the others that it is leaving in
     /// good order. It is for a process that will exit without dropping its communicators, and
     /// [`Comm::world`] arranges it by itself. Later calls on them fail.

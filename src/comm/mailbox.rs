@@ -13,19 +13,21 @@ use super::Comm;
 use super::messages::no_rank;
 use crate::datatype::signature::ANY;
 use crate::datatype::{Datatype, Region};
-use crate::engine::{Group, Locked, Note, Pending, Transfers, Wait, Waiting, Watch};
+use crate::engine::{Group, Locked, Note, Pending, Sought, Transfers, Wait, Waiting};
 use crate::error::{Error, Result};
 use crate::memory::Access;
-use crate::p2p::{Endpoint, Envelope, Handle, Keys, Manner, Payload, Receipt, Tag};
+use crate::p2p::{Endpoint, Envelope, Handle, Keys, Manner, Payload, Receipt, Tag, WaitCount};
 use crate::status::clock;
 
 /// A wait begins with this many polls under one lock, which take a few microseconds.
 const POLLS: u32 = 128;
+/// The most turns that are spent on what has arrived already. They empty any ring, and a sender may never let up.
+const CATCHING_UP: usize = 64;
 
 #[doc(hidden)]
 pub struct Mailbox {
     group: Arc<Group>,
-    /// Whether a thread may wait for a message that another has yet to send.
+    /// Whether a thread may wait for a message that another thread has yet to send, or will cancel.
     is_threaded: bool,
     claims: AtomicU32,
 }
@@ -50,6 +52,9 @@ impl Ticket {
 
 /// A type, the address of its offset 0, and a count.
 type Memory<'a> = (&'a Datatype, *mut c_void, usize);
+
+/// A message that a probe has found, and how to receive it if it has been claimed.
+type Probed = (Letter, Option<Wanted>);
 
 /// Which message a receive takes. It is two words, so that it stays in registers.
 #[doc(hidden)]
@@ -105,10 +110,10 @@ impl From<Receipt> for Letter {
 }
 
 impl Comm {
-    /// Its messages go here from now on.
+    /// Its messages go here from now on. All of a process's jobs count their waits in one place.
     #[doc(hidden)]
-    pub fn mailbox(&self, is_threaded: bool) -> Mailbox {
-        self.group.engine.keep_watch();
+    pub fn mailbox(&self, is_threaded: bool, waits: &'static WaitCount) -> Mailbox {
+        self.group.engine.keep_watch(waits);
         clock::catch_up();
         Mailbox { group: self.group.clone(), is_threaded, claims: 0.into() }
     }
@@ -237,10 +242,15 @@ impl Mailbox {
         }
     }
 
-    /// The call that a ticket is of, and the rank of the job that it waits for if that is known.
-    fn describe(&self, ticket: Ticket) -> (&'static str, Option<usize>) {
-        let (is_send, peer) = self.endpoint().describe(ticket.handle());
-        (if is_send { "send" } else { "recv" }, peer)
+    /// The call that a ticket is of, and the rank of the job that it waits for and its tag, if those are known.
+    pub fn describe(&self, ticket: Ticket) -> (&'static str, Option<usize>, Option<u32>) {
+        let (is_send, peer, tag) = self.endpoint().describe(ticket.handle());
+        (if is_send { "send" } else { "recv" }, peer, tag)
+    }
+
+    /// The rank in the job of a rank of the communicator.
+    pub fn rank_in_job(&self, rank: usize) -> Option<usize> {
+        self.group.members.get(rank).map(|&rank| rank as usize)
     }
 
     /// Starts a receive. A caller that `stays` waits for it at once.
@@ -329,17 +339,22 @@ impl Mailbox {
 
     #[inline(never)]
     fn wait_long(&self, ticket: Ticket, fault: Option<Box<Error>>) -> Result<Letter> {
-        let (engine, began, (call, _)) = (&self.group.engine, self.began(), self.describe(ticket));
+        let (engine, began, (call, _, tag)) = (&self.group.engine, self.began(), self.describe(ticket));
         fault.into_iter().for_each(|error| engine.health.fail_all(&error));
-        let look = || self.endpoint().take(ticket.handle()).map_or_else(|peer| self.awaiting(peer), Wait::Ready);
-        match engine.block_on(self.group.until(Waiting::In(call), look)) {
+        let look = || match self.endpoint().take(ticket.handle()) {
+            Ok(Ok(receipt)) if receipt.peer != Receipt::CANCELLED.peer => Wait::Received(Ok(receipt), receipt.peer),
+            Ok(outcome) => Wait::Ready(outcome),
+            Err(Some(peer)) if call == "send" => Wait::For(peer),
+            Err(peer) => self.awaiting(peer),
+        };
+        match engine.block_on(self.group.until(Waiting::Message(call, tag), look)) {
             Ok(outcome) => self.conclude(call, began, outcome),
             Err(error) => Err(self.abandon(ticket, error)),
         }
     }
 
     fn awaiting<T>(&self, peer: Option<usize>) -> Wait<T> {
-        peer.or(self.is_threaded.then_some(self.group.engine.rank)).map_or(Wait::ForAnyone, Wait::For)
+        if self.is_threaded { Wait::UnlessEnded(peer) } else { peer.map_or(Wait::ForAnyone, Wait::For) }
     }
 
     /// A send's bytes are in the trace from its start.
@@ -383,19 +398,46 @@ impl Mailbox {
         self.group.engine.progress(true);
     }
 
-    /// Does that until `look` has a value. Meanwhile the rank is shown as waiting for the ticket, which is still good, or
-    /// else for any rank.
-    pub fn turn_until<T>(&self, ticket: Option<Ticket>, mut look: impl FnMut() -> Option<T>) -> T {
-        let (mut watch, mut looks) = (Watch::new(&self.group), 0u32);
-        let (call, peer) = ticket.map_or(("recv", None), |ticket| self.describe(ticket));
+    /// Does that until `look` has a value, which comes with the rank of the job that it is from if that is known.
+    pub fn turn_until<T>(
+        &self,
+        look: impl FnMut() -> Option<(T, Option<usize>)>,
+        sought: impl Fn() -> Sought,
+    ) -> Result<T> {
+        self.group.wait_among(look, sought)
+    }
+
+    /// Makes a test with such a `look`. A run of tests that find nothing is a wait, and can time out.
+    #[inline]
+    pub fn test<T>(
+        &self,
+        look: impl FnOnce() -> Option<(T, Option<usize>)>,
+        sought: impl FnOnce() -> Sought,
+    ) -> Result<Option<T>> {
+        self.group.poll(look, sought)
+    }
+
+    /// Waits until all of the communicator's sends and receives have finished. Their tickets stay good.
+    pub fn wait_for_all(&self, call: &'static str) -> Result<()> {
         let look = || {
-            looks = looks.wrapping_add(1);
-            if looks.is_multiple_of(16) || self.group.engine.crowded {
-                watch.look(Waiting::In(call), peer, clock::now());
+            let endpoint = self.endpoint();
+            match endpoint.unfinished_in([self.group.tagged_context(), self.group.claimed_context()]) {
+                Some(handle) => self.awaiting(endpoint.describe(handle).1),
+                None => Wait::Ready(()),
             }
-            look()
         };
-        self.group.engine.drive(true, None, look).expect("there is no time limit")
+        self.group.engine.block_on(self.group.until(Waiting::In(call), look))
+    }
+
+    /// Marks a receive as one whose request has been freed, and returns whether it has been matched.
+    pub fn orphan(&self, ticket: Ticket) -> bool {
+        self.endpoint().orphan(ticket.handle())
+    }
+
+    /// Takes in what has arrived, and returns whether any such receive of the job has been matched since the last call.
+    pub fn has_matched_orphan(&self) -> bool {
+        (0..CATCHING_UP).take_while(|_| self.group.engine.progress(false)).count();
+        self.endpoint().has_matched_orphan()
     }
 
     /// Whether a turn of one is a turn of the other.
@@ -409,32 +451,48 @@ impl Mailbox {
         self.endpoint().cancel(ticket.handle());
     }
 
-    /// The first message with this source and tag, which with `claims` only a receive of what is returned then finds.
-    pub fn probe(
+    /// The first message for such a receive and its sender's rank in the job, if one has come. With `claims`, only a
+    /// receive of what is returned then finds it.
+    fn find(&self, wanted: &Envelope, claims: bool) -> Option<(Probed, usize)> {
+        let mut endpoint = self.endpoint();
+        let (receipt, _) = endpoint.probe(wanted)?;
+        let letter = Letter::from(receipt);
+        let claim = claims.then(|| {
+            let tag = self.claims.fetch_add(1, Relaxed) & i32::MAX as u32;
+            endpoint.readdress(wanted, self.group.claimed_context(), tag.into());
+            Wanted { own: receipt.tag, ..Wanted::first(Some(letter.source), Some(tag)) }
+        });
+        Some(((letter, claim), receipt.peer))
+    }
+
+    fn probed_for(&self, from: Option<usize>, tag: Option<u32>) -> Result<Envelope> {
+        self.group.check()?;
+        let first = Wanted::first(from, tag);
+        Ok(self.envelope(self.peer(first)?, first))
+    }
+
+    /// Waits for the first message with this source and tag.
+    pub fn probe(&self, (from, tag): (Option<usize>, Option<u32>), claims: bool) -> Result<Probed> {
+        let wanted = self.probed_for(from, tag)?;
+        let look = || match self.find(&wanted, claims) {
+            Some((found, source)) => Wait::Received(found, source),
+            None => self.awaiting(wanted.peer),
+        };
+        self.group.engine.block_on(self.group.until(Waiting::Message("probe", tag), look))
+    }
+
+    /// The same without waiting. If there is no such message it runs `idle`, which counts as time in the probe.
+    pub fn try_probe(
         &self,
         (from, tag): (Option<usize>, Option<u32>),
         claims: bool,
-        waits: bool,
-    ) -> Result<Option<(Letter, Option<Wanted>)>> {
-        self.group.check()?;
-        let first = Wanted::first(from, tag);
-        let wanted = self.envelope(self.peer(first)?, first);
+        idle: impl FnOnce(),
+    ) -> Result<Option<Probed>> {
+        let wanted = self.probed_for(from, tag)?;
         let look = || {
-            let mut endpoint = self.endpoint();
-            let (receipt, _) = endpoint.probe(&wanted)?;
-            let letter = Letter::from(receipt);
-            let claim = claims.then(|| {
-                let tag = self.claims.fetch_add(1, Relaxed) & i32::MAX as u32;
-                endpoint.readdress(&wanted, self.group.claimed_context(), tag.into());
-                Wanted { own: receipt.tag, ..Wanted::first(Some(letter.source), Some(tag)) }
-            });
-            Some((letter, claim))
-        };
-        if !waits {
             self.turn();
-            return Ok(look());
-        }
-        let look = || look().map_or_else(|| self.awaiting(wanted.peer), Wait::Ready);
-        self.group.engine.block_on(self.group.until(Waiting::In("probe"), look)).map(Some)
+            self.find(&wanted, claims).ok_or_else(idle).ok().map(|(found, source)| (found, Some(source)))
+        };
+        self.test(look, || Sought { call: "probe", tag, ranks: Vec::from_iter(wanted.peer), is_first_of_all: false })
     }
 }

@@ -136,6 +136,15 @@ impl<O: Borrow<Operand>> Messages<O> {
         }
     }
 
+    /// The tag of its receive, or of a lone send.
+    fn tag(&self) -> Option<u32> {
+        match self {
+            Self::Tagged { receive: Some((.., tag)), .. } => *tag,
+            Self::Tagged { send, .. } => send.as_ref().map(|send| send.2),
+            Self::Neighbours { .. } => None,
+        }
+    }
+
     /// Enters it in the trace as it ends. A call that has not blocked has no start, and is shown as a moment.
     #[inline]
     pub fn trace(&self, group: &Group, began: Option<u64>, received: &Receipt) {
@@ -166,9 +175,12 @@ impl<O: Borrow<Operand>> Messages<O> {
             if let Some(task) = task.filter(|_| !matches!(found, Wait::Ready(_))) {
                 task.sleep();
             }
-            found
+            match (found, receipt) {
+                (Wait::Ready(outcome), Some(receipt)) => Wait::Received(outcome, receipt.peer),
+                (found, _) => found,
+            }
         };
-        if let Err((error, _)) = group.until(Waiting::In(self.name()), look).await? {
+        if let Err((error, _)) = group.until(Waiting::Message(self.name(), self.tag()), look).await? {
             return Err(Box::pin(group.fail_transfer(error)).await);
         }
         let receipt = receipt.filter(|_| matches!(self, Self::Tagged { .. }));

@@ -6,7 +6,7 @@ use super::messages::no_rank;
 use super::{Comm, Status};
 use crate::datatype::Primitive;
 use crate::datatype::signature::{ANY, only_primitive};
-use crate::engine::{Wait, Waiting};
+use crate::engine::{Sought, Wait, Waiting};
 use crate::error::Result;
 use crate::p2p::{Envelope, Receipt, Tag};
 
@@ -32,15 +32,24 @@ impl Comm {
         from: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Result<(Status, Option<Primitive>)> {
-        let wanted = self.wanted(from.into(), tag.into())?;
-        let look = || self.waiting(&wanted).map_or(wanted.peer.map_or(Wait::ForAnyone, Wait::For), Wait::Ready);
-        self.group.engine.block_on(self.group.until(Waiting::In("probe"), look))
+        let tag = tag.into();
+        let wanted = self.wanted(from.into(), tag)?;
+        let look = || match self.waiting(&wanted) {
+            Some((found, source)) => Wait::Received(found, source),
+            None => wanted.peer.map_or(Wait::ForAnyone, Wait::For),
+        };
+        self.group.engine.block_on(self.group.until(Waiting::Message("probe", tag), look))
     }
 
     /// [`probe`](Self::probe) that does not wait. It gives `None` if no such message has come yet.
     pub fn try_probe(&mut self, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<Option<Status>> {
-        let wanted = self.wanted(from.into(), tag.into())?;
-        Ok(self.group.engine.drive(true, Some(Duration::ZERO), || self.waiting(&wanted)).map(|found| found.0))
+        let tag = tag.into();
+        let wanted = self.wanted(from.into(), tag)?;
+        let look = || self.group.engine.drive(true, Some(Duration::ZERO), || self.waiting(&wanted));
+        self.group.poll(
+            || look().map(|(found, source)| (found.0, Some(source))),
+            || Sought { call: "probe", tag, ranks: Vec::from_iter(wanted.peer), is_first_of_all: false },
+        )
     }
 
     fn wanted(&self, from: Option<usize>, tag: Option<u32>) -> Result<Envelope> {
@@ -54,8 +63,10 @@ impl Comm {
         Ok(Envelope { peer, context: group.tagged_context(), tag, signature: ANY })
     }
 
-    fn waiting(&self, wanted: &Envelope) -> Option<(Status, Option<Primitive>)> {
+    /// The first such message that has come, and its sender's rank in the job.
+    fn waiting(&self, wanted: &Envelope) -> Option<((Status, Option<Primitive>), usize)> {
         let (receipt, fingerprint) = self.group.engine.endpoint.lock().probe(wanted)?;
-        Some((Receipt { peer: self.group.rank_of(receipt.peer), ..receipt }.into(), only_primitive(fingerprint)))
+        let status = Receipt { peer: self.group.rank_of(receipt.peer), ..receipt }.into();
+        Some(((status, only_primitive(fingerprint)), receipt.peer))
     }
 }

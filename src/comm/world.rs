@@ -79,7 +79,7 @@ impl Comm {
         let joined = settings.map_or_else(Settings::from_env, Ok).and_then(join);
         let [origin, first] = joined.inspect_err(|error| *kept = Some(Err(error.clone())))?;
         *kept = Some(Ok(origin));
-        first.with_provider()
+        first.with_provider().inspect(|world| world.group.engine.forget_waits())
     }
 
     /// Makes a job of its own out of ranks that can already talk, for embedding in another runtime.
@@ -106,7 +106,8 @@ impl Comm {
         let allgather = Box::new(|mine: &[u8]| {
             allgather(mine).map_err(|cause| Error::Startup(format!("the allgather failed: {cause}")))
         });
-        Self::start_rank(&mut Launch { rank, size, allgather }, settings, &verbs::open_all)?.with_provider()
+        let comm = Self::start_rank(&mut Launch { rank, size, allgather }, settings, &verbs::open_all)?;
+        comm.with_provider().inspect(|comm| comm.group.engine.forget_waits())
     }
 
     /// The communicator has yet to start its provider.

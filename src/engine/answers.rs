@@ -27,14 +27,25 @@ impl Open {
         let members = comm_state.members.get().map_or(&[][..], |all| all);
         let call = comm_state.history.get(number.wrapping_sub(1)).filter(|_| self.waiting == Waiting::Collective);
         let place = members.iter().position(|&member| member as usize == rank);
+        let party = self.foreign.as_ref().and_then(|foreign| foreign.party.as_deref());
+        let members = match party {
+            Some(party) => party.members.clone(),
+            None => progressions(if self.among.is_empty() { members } else { &self.among }),
+        };
+        let tag = if let Waiting::Message(_, tag) = self.waiting { tag } else { None };
+        let plain = tag.map_or(self.name().into(), |tag| format!("{} with tag {tag}", self.name()));
+        let meetings = self.foreign.as_ref().and_then(|foreign| foreign.number);
         Wait {
             call: self.name().into(),
-            detail: call.map_or(self.name().into(), |call| format!("collective {number}, {call},")),
-            communicator: comm_state.name.lock().clone(),
-            context: comm_state.context,
-            number: call.filter(|call| call.needs_all(place)).map(|_| number),
+            detail: call.map_or(plain, |call| format!("collective {number}, {call},")),
+            communicator: party.map_or_else(|| comm_state.name.lock().clone(), |party| party.name.clone()),
+            context: party.map_or(comm_state.context, |party| party.id),
+            number: call.filter(|call| call.needs_all(place)).map(|_| number).or(meetings),
             awaited: self.awaited.map(|rank| rank as u32),
-            members: Some(progressions(members)).filter(|all| all.len() <= MOST_PROGRESSIONS).unwrap_or_default(),
+            tag,
+            is_foreign: self.foreign.is_some(),
+            is_among_some: !self.among.is_empty(),
+            members: Some(members).filter(|all| all.len() <= MOST_PROGRESSIONS).unwrap_or_default(),
             since: self.since,
             is_moving: now < self.moved + MOVING && self.moved > self.since + MOVING,
             warning: self.warning,
@@ -73,7 +84,6 @@ impl Health {
             .map(|it| (it.0 as u32, is_missed(it.0)))
             .collect();
         let mut reached = Vec::from_iter(open.iter().take(MOST_COMMUNICATORS).map(|it| (it.context, it.history.len())));
-        reached.sort_unstable();
         let readings @ [_, Reading(_, now)] = [*clock::FIRST, Reading::now()];
         let mut calls = Vec::new();
         for comm_state in open.iter().filter(|_| question == Question::Calls) {
@@ -88,12 +98,15 @@ impl Health {
 
         let (hosts, paths, mut waits) = (self.control.known_hosts(), self.faulty_paths(), self.waits.lock());
         open.iter().for_each(|comm_state| waits.note_call(comm_state));
+        reached.extend(waits.meetings.clone());
+        reached.sort_unstable();
         if question == Question::Warning {
             waits.surveyed = now;
         }
         let (mut current, left): (Vec<_>, Vec<_>) = waits.open.iter().map(|it| it.1).partition(|it| !it.is_left(now));
         current.sort_by_key(|it| it.since);
         current.truncate(MOST_WAITS);
+        let unended = current.iter().map(|it| it.span(now)).chain(left.iter().map(|it| it.span(it.looked)));
         Answer {
             now,
             hosts,
@@ -103,7 +116,7 @@ impl Health {
                 .fold(waits.ended.max(Reading::convert(&readings, waits.called)), u64::max),
             waits: current.iter().map(|it| it.describe(self.control.rank, now)).collect(),
             reached,
-            past: waits.past.iter().copied().chain(current.iter().filter_map(|it| it.span(now))).collect(),
+            past: waits.past.iter().copied().chain(unended).collect(),
             past_from: if waits.past.len() == PAST { waits.past[0].start } else { waits.started },
             paths,
             died,

@@ -10,7 +10,7 @@ use super::{CommState, Engine, Note, Summary};
 use crate::error::{Error, Result, warn};
 use crate::status::clock;
 
-/// The low bits of a context tell a communicator's kinds of traffic apart.
+/// The low bits of a context tell a communicator's kinds of traffic apart. Odd contexts use the collectives' credits.
 const KINDS_OF_TRAFFIC: u64 = 8;
 
 /// In characters.
@@ -110,7 +110,7 @@ impl Group {
     }
 
     pub fn neighbour_context(&self) -> u64 {
-        self.comm_state.context + 2
+        self.comm_state.context + 5
     }
 
     pub fn window_context(&self) -> u64 {

@@ -9,8 +9,10 @@ mod group;
 mod health;
 mod health_handle;
 mod losses;
+mod party;
 mod paths;
 mod poller;
+mod polling;
 mod progress;
 mod progress_waker;
 mod registry;
@@ -21,11 +23,12 @@ mod survivors;
 mod task;
 mod trace;
 mod transfers;
+mod vigil;
 mod wait;
 mod waits;
 mod warning;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -36,7 +39,9 @@ pub(crate) use self::group::{Group, Unfinished};
 pub(crate) use self::health::CommState;
 use self::health::Health;
 pub(crate) use self::health_handle::HealthHandle;
+pub use self::party::Party;
 pub(crate) use self::paths::PROVIDER_LOST;
+pub(crate) use self::polling::test;
 pub(crate) use self::progress::AWAKE;
 pub(crate) use self::services::{Outlet, Service};
 pub(crate) use self::stall::{Wait, Waiting};
@@ -45,13 +50,14 @@ pub(crate) use self::startup::{Devices, Model, Place};
 pub(crate) use self::survivors::{Roll, Shrinking};
 pub(crate) use self::task::{Signal, Start, Task};
 pub(crate) use self::transfers::{Pending, Transfers};
+pub use self::vigil::Sought;
 pub use self::wait::Idle;
 pub(crate) use self::wait::{give_way, look_at};
 pub(crate) use self::waits::Watch;
 use crate::counters::Ledger;
 use crate::fork::Process;
 use crate::memory::Scratches;
-use crate::p2p::Endpoint;
+use crate::p2p::{Endpoint, WaitCount};
 use crate::settings::Settings;
 use crate::transport::control::{self, Control};
 use crate::transport::shm::{SlotPool, Waker};
@@ -93,6 +99,10 @@ pub(crate) struct Engine {
     _claim: Option<std::os::fd::OwnedFd>,
     pub idle: Mutex<Option<wait::Hook>>,
     pub trace: Option<Arc<trace::Trace>>,
+    /// The run of empty tests and probes that the rank is in, or was in last.
+    polling: Mutex<vigil::Vigil>,
+    /// Under an MPI program, where its waits are counted.
+    wait_count: OnceLock<&'static WaitCount>,
     threads: Mutex<Option<Threads>>,
 }
 
@@ -110,9 +120,17 @@ impl Engine {
         self.health.progress_waker.has_provider.store(true, std::sync::atomic::Ordering::Relaxed);
     }
 
-    /// Has the progress thread move the transfers on whenever the program leaves them alone for a while.
-    pub fn keep_watch(&self) {
-        if !self.health.progress_waker.keeps_watch.swap(true, std::sync::atomic::Ordering::SeqCst) {
+    /// Notes that a wait, a test or a probe has found nothing.
+    #[inline]
+    fn note_empty_look(&self) {
+        self.wait_count.get().into_iter().for_each(|waits| waits.note_look());
+    }
+
+    /// Has the progress thread move an MPI program's transfers on whenever the program leaves them alone for a while.
+    pub fn keep_watch(&self, waits: &'static WaitCount) {
+        if self.wait_count.set(waits).is_ok() {
+            self.endpoint.lock().follow(waits);
+            self.health.progress_waker.keeps_watch.store(true, std::sync::atomic::Ordering::SeqCst);
             biased::nominate(&self.endpoint);
             self.health.wake_here();
         }

@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::wait::{ADVANCED, AUDIENCE, Audience, INTERRUPTED, PATIENCE};
-use super::{Group, Unfinished, Watch};
+use super::{Group, Unfinished, Watch, polling};
 use crate::error::{Error, Result};
 use crate::status::clock;
 use crate::transport::shm::Stamp;
@@ -18,8 +18,13 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(800);
 /// What an operation found when it looked.
 pub(crate) enum Wait<T> {
     Ready(T),
+    /// It is ready through a message from this rank of the job.
+    Received(T, usize),
     /// It needs this rank of the job to do something.
     For(usize),
+    /// It needs this rank of the job, or any, unless another thread of the program ends it first. So it is no error
+    /// that the rank has left.
+    UnlessEnded(Option<usize>),
     /// It needs any other rank to.
     ForAnyone,
 }
@@ -30,6 +35,34 @@ pub(crate) enum Waiting {
     /// Its latest collective, which the others should be in too.
     Collective,
     In(&'static str),
+    /// A call for a message, with its tag unless any will do.
+    Message(&'static str, Option<u32>),
+}
+
+/// Counts how long a wait has lasted.
+#[derive(Default)]
+pub(super) struct Timer {
+    last_look: u64,
+    stall: Option<Box<Stall>>,
+}
+
+impl Timer {
+    /// Once in each `ZCOLL_STALL` it warns or fails if the time for either has come, and returns how often it has looked
+    /// so. Unless the program `is_waiting`, the time does not count.
+    pub fn mind(&mut self, watch: &Watch, now: u64, is_waiting: bool) -> Result<Option<usize>> {
+        self.last_look = if self.last_look == 0 { now } else { self.last_look };
+        let elapsed = Duration::from_nanos(now - self.last_look);
+        if elapsed < watch.group.engine.settings.stall {
+            return Ok(None);
+        }
+        let stall = self.stall.get_or_insert_default();
+        (self.last_look, stall.looks) = (now, stall.looks + 1);
+        if is_waiting {
+            stall.waited += elapsed.min(LONGEST_PAUSE);
+            watch.group.mind_the_time(stall, watch)?;
+        }
+        Ok(Some(stall.looks))
+    }
 }
 
 #[derive(Default)]
@@ -48,17 +81,20 @@ impl Group {
     /// Waits until `look` is ready, the communicator has failed, or the rank waited for has left.
     #[inline]
     pub fn until<T>(&self, waiting: Waiting, mut look: impl FnMut() -> Wait<T>) -> impl Future<Output = Result<T>> {
-        let (mut polls, mut last_look, mut stall, mut unfinished) = (0u32, 0, None, Unfinished::new(self));
+        let (mut polls, mut timer, mut unfinished) = (0u32, Timer::default(), Unfinished::new(self));
         let mut watch = Watch::new(self);
         poll_fn(move |_| {
             unfinished.set(false);
-            let awaited = match look() {
-                Wait::Ready(value) => {
-                    watch.end();
-                    return Poll::Ready(Ok(value));
-                }
-                Wait::For(rank) => Some(rank),
-                Wait::ForAnyone => None,
+            let mut end = |value, by| {
+                watch.end(by);
+                Poll::Ready(Ok(value))
+            };
+            let (awaited, is_needed) = match look() {
+                Wait::Ready(value) => return end(value, None),
+                Wait::Received(value, source) => return end(value, Some(source)),
+                Wait::For(rank) => (Some(rank), true),
+                Wait::UnlessEnded(rank) => (rank, false),
+                Wait::ForAnyone => (None, true),
             };
             self.check()?;
             if INTERRUPTED.get() {
@@ -73,7 +109,7 @@ impl Group {
                 audience => audience == Audience::Awaiter,
             };
             if minds_time {
-                self.look_into(&mut watch, &mut last_look, &mut stall, awaited, waiting)?;
+                self.look_into(&mut watch, &mut timer, (awaited, is_needed), waiting)?;
             }
             unfinished.set(true);
             Poll::Pending
@@ -88,23 +124,18 @@ impl Group {
     fn look_into(
         &self,
         watch: &mut Watch,
-        last_look: &mut u64,
-        stall: &mut Option<Box<Stall>>,
-        awaited: Option<usize>,
+        timer: &mut Timer,
+        (awaited, is_needed): (Option<usize>, bool),
         waiting: Waiting,
     ) -> Result<()> {
-        let (engine, now) = (&self.engine, clock::now());
-        // A wait for this rank itself is one that any of its threads or peers may end.
-        watch.look(waiting, awaited.filter(|&rank| rank != engine.rank), now);
-        *last_look = if *last_look == 0 { now } else { *last_look };
-        let elapsed = Duration::from_nanos(now - *last_look);
-        if elapsed < engine.settings.stall {
-            return Ok(());
+        let (engine, now, is_waiting) = (&self.engine, clock::now(), !polling::is_glancing());
+        if is_waiting {
+            // A wait for this rank itself is one that any of its threads or peers may end.
+            watch.look(waiting, awaited.filter(|&rank| rank != engine.rank), now);
+        } else {
+            watch.leave();
         }
-        let stall = stall.get_or_insert_default();
-        (*last_look, stall.waited) = (now, stall.waited + elapsed.min(LONGEST_PAUSE));
-        stall.looks += 1;
-        self.mind_the_time(stall, watch)?;
+        let (Some(_), Some(stall)) = (timer.mind(watch, now, is_waiting)?, &mut timer.stall) else { return Ok(()) };
         let arrived = |rank| engine.endpoint.lock().packets_from(rank);
         let has_left = |rank| {
             let closed = self.comm_state.closed.lock().get(&rank).copied();
@@ -114,7 +145,7 @@ impl Group {
         let mut in_turn = self.others().cycle().skip(stall.looks % self.size()).take(self.size());
         let anyone = || in_turn.find(|&rank| !has_left(rank)).or_else(|| self.others().next());
         let Some(rank) = awaited.or_else(anyone) else { return Ok(()) };
-        let lost = if has_left(rank) {
+        let lost = if is_needed && has_left(rank) {
             let how = format!("has exited or dropped the communicator, while rank {} still waits for it", engine.rank);
             Some(Error::RankLost { rank, how })
         } else {

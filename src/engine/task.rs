@@ -280,7 +280,8 @@ impl Task {
 
     /// Makes progress until the task has finished or the limit has passed, and returns whether it has finished.
     pub fn wait(&self, limit: Option<Duration>) -> bool {
-        self.is_over() || self.engine.drive(true, limit, || self.look().then_some(())).is_some()
+        let wait = || self.engine.drive(true, limit, || self.look().then_some(()));
+        self.is_over() || if limit == Some(Duration::ZERO) { super::test(wait) } else { wait() }.is_some()
     }
 
     /// Returns whether it has finished, and otherwise has `waker` woken when it is worth asking again.

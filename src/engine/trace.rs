@@ -13,7 +13,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use super::{Group, Lock, biased};
 use crate::error::warn;
-use crate::status::answer::Question;
+use crate::status::answer::{Question, Span};
 use crate::status::clock::{self, Reading};
 use crate::status::directory::Directory;
 use crate::status::records::{self, Header, Record};
@@ -162,10 +162,8 @@ impl Trace {
         self.push(record, key_of(call, 1 + u64::from(is_near)), &text);
     }
 
-    pub(super) fn wait(&self, group: &Group, call: &'static str, times: [u64; 2], peer: Option<usize>) {
-        self.push(Record::new(records::WAIT, times, 0, peer, group.comm_state.context), key_of(call, 0), &|| {
-            format!("{call}\t\t")
-        });
+    pub(super) fn wait(&self, context: u64, call: &'static str, span: Span) {
+        self.push(Record::of_wait(span, context), key_of(call, 0), &|| format!("{call}\t\t"));
     }
 
     pub(super) fn name(&self, context: u64, name: &str) {

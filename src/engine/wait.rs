@@ -138,6 +138,7 @@ impl Engine {
             if let Some(value) = look() {
                 return Some(value);
             }
+            self.note_empty_look();
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return None;
             }

@@ -1,29 +1,39 @@
 //! A rank's long waits, where its control thread can see them. A short one is never entered.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use slab::Slab;
 
 use super::wait::MOVES;
-use super::{CommState, Group, Waiting};
-use crate::status::answer::{Span, Warning};
+use super::{CommState, Engine, Group, Party, Waiting};
+use crate::status::answer::{ANYONE, Meeting, Span, Warning};
 use crate::status::clock::{self, nanoseconds};
 
-/// A wait is entered once it has lasted this long.
-const LONG: u64 = nanoseconds(Duration::from_micros(50));
-/// One that has not been looked at for this long has been left, as when a program tests a request and then computes.
-const LEFT: u64 = nanoseconds(Duration::from_millis(500));
+/// A wait that has not been looked at for this long has been left, as when a program polls and then computes.
+const LEFT: u64 = nanoseconds(Duration::from_millis(250));
 /// The trace gets a wait in parts of this length, so that it has one which never ends.
 const PART: u64 = nanoseconds(Duration::from_millis(100));
-/// So many that have ended are remembered.
+/// How many finished waits a rank keeps for `zcoll status`.
 pub(super) const PAST: usize = 256;
+/// The most parties whose meetings are counted. A call of any further one is shown as a wait for any of its ranks.
+const MOST_PARTIES: usize = 4096;
+
+/// What is known of a call of the program's MPI.
+pub(super) struct Foreign {
+    pub party: Option<Arc<Party>>,
+    /// For a collective call, how many the party has had with this one.
+    pub number: Option<u64>,
+}
 
 pub(super) struct Open {
     pub comm_state: Arc<CommState>,
     pub waiting: Waiting,
     pub awaited: Option<usize>,
+    /// The ranks that could end it, if they are known and several.
+    pub among: Vec<u32>,
+    pub foreign: Option<Foreign>,
     /// When it began, came to be for that rank, was last traced, was last looked at, and last saw anything move.
     pub since: u64,
     leg: u64,
@@ -45,36 +55,61 @@ pub(super) struct Waits {
     pub surveyed: u64,
     /// The ticks of the last call on a communicator that has closed.
     pub called: u64,
+    /// How many collective calls of the program's MPI it has entered with each party.
+    pub meetings: BTreeMap<u64, u64>,
 }
 
 impl Default for Waits {
     fn default() -> Self {
         let (open, past, started) = (Slab::with_capacity(8), VecDeque::with_capacity(PAST), clock::now());
-        Self { open, past, started, ended: started, surveyed: 0, called: clock::FIRST.0 }
+        Self { open, past, started, ended: started, surveyed: 0, called: clock::FIRST.0, meetings: BTreeMap::new() }
     }
 }
 
 impl Open {
+    fn new(group: &Group, waiting: Waiting, awaited: Option<usize>, since: u64, now: u64) -> Self {
+        Self {
+            comm_state: group.comm_state.clone(),
+            waiting,
+            awaited,
+            among: Vec::new(),
+            foreign: None,
+            since,
+            leg: since,
+            traced: since,
+            looked: now,
+            moved: 0,
+            moves: MOVES.get(),
+            warning: Warning::None,
+            is_asking: false,
+        }
+    }
+
     pub fn is_left(&self, now: u64) -> bool {
-        !self.is_asking && now > self.looked + LEFT
+        !self.is_asking && self.foreign.is_none() && now > self.looked + LEFT
+    }
+
+    fn meeting(&self) -> Option<Meeting> {
+        let Some(Foreign { party: Some(party), number: Some(number) }) = &self.foreign else { return None };
+        Some(Meeting { id: party.id.wrapping_add(*number) % ((1 << 40) - 1) + 1, size: party.size })
     }
 
     /// What there has been of its wait for one rank.
-    pub fn span(&self, end: u64) -> Option<Span> {
-        Some(Span { start: self.leg, end, rank: self.awaited? as u32 })
+    pub fn span(&self, end: u64) -> Span {
+        Span { start: self.leg, end, rank: self.awaited.map_or(ANYONE, |rank| rank as u32), meeting: self.meeting() }
     }
 
     pub fn name(&self) -> &'static str {
         let history = &self.comm_state.history;
         match self.waiting {
-            Waiting::In(call) => call,
+            Waiting::In(call) | Waiting::Message(call, _) => call,
             Waiting::Collective => history.get(history.len().wrapping_sub(1)).unwrap_or_default().name(),
         }
     }
 
     fn trace(&mut self, group: &Group, end: u64) {
-        let times = [std::mem::replace(&mut self.traced, end), end];
-        group.engine.trace.iter().for_each(|trace| trace.wait(group, self.name(), times, self.awaited));
+        let part = Span { start: std::mem::replace(&mut self.traced, end), ..self.span(end) };
+        group.engine.trace.iter().for_each(|trace| trace.wait(self.comm_state.context, self.name(), part));
     }
 }
 
@@ -85,12 +120,25 @@ impl Waits {
 
     fn end_leg(&mut self, key: usize, group: &Group, end: u64) {
         let open = &mut self.open[key];
-        if let Some(span) = open.span(end).filter(|_| end > open.leg + LONG) {
+        // The last rank of a meeting may hardly wait, but only its arrival shows whom the others waited for.
+        let (span, is_long) = (open.span(end), end > open.leg + Watch::LONG);
+        if is_long || span.meeting.is_some() {
             self.past.drain(..usize::from(self.past.len() == PAST));
             self.past.push_back(span);
         }
-        open.trace(group, end);
+        if is_long || span.meeting.is_some() || open.foreign.is_none() {
+            open.trace(group, end);
+        }
         (open.leg, self.ended) = (end, self.ended.max(end));
+    }
+}
+
+impl Engine {
+    /// Leaves the waits so far out of every verdict on lateness.
+    pub fn forget_waits(&self) {
+        let mut waits = self.health.waits.lock();
+        waits.past.clear();
+        waits.started = clock::now();
     }
 }
 
@@ -103,52 +151,78 @@ pub(crate) struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
+    /// A wait is entered once it has lasted this long.
+    pub const LONG: u64 = nanoseconds(Duration::from_micros(50));
+
     #[inline(always)]
     pub fn new(group: &'a Group) -> Self {
         Self { group, since: 0, key: None }
     }
 
+    /// Enters a call of the program's MPI, which is never looked at again until it ends.
+    pub fn foreign(
+        group: &'a Group,
+        waiting: Waiting,
+        party: Option<&Arc<Party>>,
+        awaited: Option<usize>,
+        is_meeting: bool,
+    ) -> Self {
+        let (mut waits, now) = (group.engine.health.waits.lock(), clock::now());
+        let is_counted =
+            |id: &u64| is_meeting && (waits.meetings.len() < MOST_PARTIES || waits.meetings.contains_key(id));
+        let counted = party.map(|party| party.id).filter(is_counted);
+        let number = counted.map(|id| *waits.meetings.entry(id).and_modify(|count| *count += 1).or_insert(1));
+        let foreign = Some(Foreign { party: party.cloned(), number });
+        let key = waits.open.insert(Open { foreign, ..Open::new(group, waiting, awaited, now, now) });
+        Self { group, since: now, key: Some(key as u32) }
+    }
+
+    /// Takes up a wait that outlives the calls of which it consists.
+    pub(super) fn resume(group: &'a Group, since: u64, key: Option<u32>) -> Self {
+        Self { group, since, key }
+    }
+
+    /// Leaves the wait open, and gives the key with which to resume it.
+    pub(super) fn suspend(mut self) -> Option<u32> {
+        self.key.take()
+    }
+
+    /// Notes that it is still waiting for one of some ranks of the job. With none listed, any will do.
+    pub(super) fn look_among(&mut self, waiting: Waiting, ranks: &[usize], now: u64) {
+        let only = ranks.first().copied().filter(|&rank| ranks.len() == 1 && rank != self.group.engine.rank);
+        self.look(waiting, only, now);
+        self.with(|open| {
+            open.among.clear();
+            open.among.extend(ranks.iter().filter(|_| ranks.len() > 1).map(|&rank| rank as u32));
+        });
+    }
+
     /// Notes that it is still waiting, for a rank of the job or for any.
     pub fn look(&mut self, waiting: Waiting, awaited: Option<usize>, now: u64) {
         self.since = if self.since == 0 { now } else { self.since };
-        if now < self.since + LONG {
+        if now < self.since + Self::LONG {
             return;
         }
-        let (mut waits, since, moves) = (self.group.engine.health.waits.lock(), self.since, MOVES.get());
-        let key = *self.key.get_or_insert_with(|| {
-            let (comm_state, [leg, traced, looked], warning) =
-                (self.group.comm_state.clone(), [since; 3], Warning::None);
-            let open = Open {
-                comm_state,
-                waiting,
-                awaited,
-                since,
-                leg,
-                traced,
-                looked,
-                moved: 0,
-                moves,
-                warning,
-                is_asking: false,
-            };
-            waits.open.insert(open) as u32
-        }) as usize;
+        let (mut waits, group, since) = (self.group.engine.health.waits.lock(), self.group, self.since);
+        let enter = || waits.open.insert(Open::new(group, waiting, awaited, since, now)) as u32;
+        let key = *self.key.get_or_insert_with(enter) as usize;
         if waits.open[key].is_left(now) {
             let looked = waits.open[key].looked;
-            waits.end_leg(key, self.group, looked);
+            waits.end_leg(key, group, looked);
             let open = &mut waits.open[key];
             [open.since, open.leg, open.traced] = [now; 3];
-        } else if waits.open[key].awaited != awaited {
-            waits.end_leg(key, self.group, now);
+        } else if waits.open[key].awaited.is_some_and(|before| Some(before) != awaited) {
+            // A wait for anyone has no leg of its own, since it turns out to have been for the rank that ends it.
+            waits.end_leg(key, group, now);
         }
         let open = &mut waits.open[key];
+        (open.waiting, open.awaited, open.looked) = (waiting, awaited, now);
         if now > open.traced + PART {
-            open.trace(self.group, now);
+            open.trace(group, now);
         }
-        if std::mem::replace(&mut open.moves, moves) != moves {
+        if std::mem::replace(&mut open.moves, MOVES.get()) != open.moves {
             open.moved = now;
         }
-        (open.awaited, open.looked) = (awaited, now);
     }
 
     /// Works on its entry, if it has one.
@@ -156,18 +230,28 @@ impl<'a> Watch<'a> {
         self.key.map(|key| work(&mut self.group.engine.health.waits.lock().open[key as usize]))
     }
 
+    /// Ends what there has been of it, since the program has gone on to other work. A later look starts it anew.
+    pub(super) fn leave(&mut self) {
+        self.with(|open| open.looked).into_iter().for_each(|looked| self.end_at(looked, None));
+        self.since = 0;
+    }
+
+    /// Ends it, by the doing of a rank of the job if that is known.
     #[inline(always)]
-    pub fn end(&mut self) {
-        if let Some(key) = self.key.take() {
-            Self::close(self.group, key as usize);
+    pub fn end(&mut self, by: Option<usize>) {
+        if self.key.is_some() {
+            self.end_at(clock::now(), by);
         }
     }
 
     #[cold]
-    fn close(group: &Group, key: usize) {
-        if !group.engine.is_inherited() {
-            let (mut waits, now) = (group.engine.health.waits.lock(), clock::now());
-            let end = if waits.open[key].is_left(now) { waits.open[key].looked } else { now };
+    pub(super) fn end_at(&mut self, now: u64, by: Option<usize>) {
+        let group = self.group;
+        if let Some(key) = self.key.take().filter(|_| !group.engine.is_inherited()) {
+            let (mut waits, key) = (group.engine.health.waits.lock(), key as usize);
+            let open = &mut waits.open[key];
+            open.awaited = open.awaited.or(by.filter(|&rank| rank != group.engine.rank));
+            let end = if open.is_left(now) { open.looked } else { now };
             waits.end_leg(key, group, end);
             waits.open.remove(key);
         }
@@ -177,6 +261,6 @@ impl<'a> Watch<'a> {
 impl Drop for Watch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.end();
+        self.end(None);
     }
 }

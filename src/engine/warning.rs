@@ -40,6 +40,7 @@ impl Watch<'_> {
         self.with(|open| open.is_asking = true);
         let heard = if size > 1 { survey.ask(0..size, question, Limits::within_job()) } else { Vec::new() };
         self.with(|open| (open.is_asking, open.looked) = (false, clock::now()));
+        super::polling::excuse();
         (survey.directory, heard)
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::credits::Account;
 use super::failover::Signal;
 use super::packet::*;
 use super::peer::{Directory, Early, Expected, Inflow, Taker};
@@ -31,7 +32,7 @@ impl Table {
             self.misfit = (header.tag, header.signature);
             self.faults.store(true, Relaxed);
         }
-        peers.release(peer, header);
+        self.has_matched_orphan |= transfer.is_orphan;
         let handle = transfer.side.own;
         if !matches!(transfer.phase, Phase::Done) {
             self.turns.wake(handle);
@@ -135,6 +136,11 @@ impl Table {
         }
         if let Some(index) = self.matcher.arrive(rank, header, payload, rest) {
             self.begin(index, packet, peers, tally);
+            peers.settle(rank, |credits, _| credits.release(header));
+        } else {
+            let is_collective = |context| Account::of(context) == Account::Collectives;
+            let is_in_the_way = is_collective(header.target) && self.matcher.awaits(rank, is_collective);
+            peers.settle(rank, |credits, backlog| backlog.add(rank, credits, header, is_in_the_way));
         }
     }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use crossbeam::queue::SegQueue;
 
 use super::arrivals::Start;
+use super::credits::{Account, WaitCount};
 use super::failover::{Supervisor, Timing, Watchdog};
 use super::matching::Unexpected;
 use super::packet::*;
 use super::peer::Taker;
 use super::table::{Handle, Table, find};
-use super::transfer::Phase;
+use super::transfer::{Phase, Transfer};
 use super::wire::Wire;
 use super::{Envelope, Fold, Keys, Mail, Manner, Payload, Receipt, Remote, Tag, index};
 use crate::datatype::Region;
@@ -63,7 +64,8 @@ impl Endpoint {
         region: &Region,
         keys: impl FnOnce() -> Keys,
     ) -> Option<Handle> {
-        let sent = match self.table.turns.is_clear(peer) && self.wire.is_short(peer, region.len(), manner) {
+        let is_clear = self.table.turns.is_clear(peer);
+        let sent = match is_clear && self.wire.is_short(peer, envelope.context, region.len(), manner) {
             // After an error a transfer is made, which tries again and so gets the error itself.
             true => self.wire.send_short(peer, &envelope, region).unwrap_or(Sent::Not),
             false => Sent::Not,
@@ -81,7 +83,7 @@ impl Endpoint {
     pub fn pass(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: Keys) -> Option<Handle> {
         let (link, state) = (self.wire.abilities(peer), self.wire.peers.of(peer));
         let is_short = region.len() < state.short && (link.moves_memory || state.gauges.is_empty());
-        if is_short && state.affords(region.len()) {
+        if is_short && state.credits.afford(Account::Collectives, region.len()) {
             state.starved = None;
             return self.send(peer, envelope, region, keys);
         }
@@ -116,6 +118,10 @@ impl Endpoint {
         let handle = self.table.insert(manner, envelope, false, payload, fold);
         if let Some(early) = self.table.matcher.post(&envelope, index(handle.0)) {
             self.take_early(handle, early, stays);
+        } else if let (Manner::Plain, Account::Collectives, Some(peer)) =
+            (manner, Account::of(envelope.context), envelope.peer)
+        {
+            self.wire.peers.note_awaited(peer);
         }
         handle
     }
@@ -130,6 +136,7 @@ impl Endpoint {
             &wire.tally,
         );
         table.matcher.recycle(payload);
+        wire.peers.note_taken(peer, &header);
         if let Phase::Borrowing(borrower) = &mut table.transfers[index(handle.0)].phase {
             borrower.is_reading = !stays;
         }
@@ -148,7 +155,7 @@ impl Endpoint {
             if fits {
                 region.unpack(0, payload);
                 wire.tally.staged_bytes.add(payload.len());
-                wire.peers.release(*peer, header);
+                wire.peers.note_taken(*peer, header);
             }
             fits
         })
@@ -240,10 +247,38 @@ impl Endpoint {
         Ok(outcome)
     }
 
-    /// Whether a transfer is a send, and its peer if that is known.
-    pub fn describe(&self, handle: Handle) -> (bool, Option<usize>) {
-        let side = &self.table.transfers[index(handle.0)].side;
-        (side.sending, Some(side.receipt.peer).filter(|&peer| peer != usize::MAX))
+    /// Whether a transfer is a send, and its peer and its tag if those are known.
+    pub fn describe(&self, handle: Handle) -> (bool, Option<usize>, Option<u32>) {
+        let Transfer { side, envelope, .. } = &self.table.transfers[index(handle.0)];
+        let tag = if let Tag::Is(tag) = envelope.tag { Some(tag as u32) } else { None };
+        (side.sending, Some(side.receipt.peer).filter(|&peer| peer != usize::MAX), tag)
+    }
+
+    /// A transfer of one of these contexts that has yet to finish.
+    pub fn unfinished_in(&self, contexts: [u64; 2]) -> Option<Handle> {
+        self.table.unfinished().find(|it| contexts.contains(&it.envelope.context)).map(|it| Handle(it.side.own))
+    }
+
+    /// Whether only another rank can move a transfer on: none needs a turn, and all that was sent has arrived.
+    pub fn is_at_rest(&mut self) -> bool {
+        self.table.turns.is_idle() && self.undelivered(&|_| false) == 0
+    }
+
+    /// Marks a receive as one whose request has been freed, and returns whether it has been matched.
+    pub fn orphan(&mut self, handle: Handle) -> bool {
+        let transfer = &mut self.table.transfers[index(handle.0)];
+        transfer.is_orphan = true;
+        !matches!(transfer.phase, Phase::Posted)
+    }
+
+    /// Whether such a receive has been matched since this was last asked.
+    pub fn has_matched_orphan(&mut self) -> bool {
+        std::mem::take(&mut self.table.has_matched_orphan)
+    }
+
+    /// From now on the messages are those of an MPI program, whose waits are counted here.
+    pub fn follow(&mut self, waits: &'static WaitCount) {
+        self.wire.peers.backlog.waits = Some(waits);
     }
 
     #[inline(always)]
@@ -304,6 +339,7 @@ impl Endpoint {
             on_others |= on_last;
             on_last = link.poll(&mut |arrival| table.arrive(index, arrival, policy, peers, tally))?;
         }
+        on_last |= !peers.backlog.held_up.is_empty() && peers.take_in_more();
         // On the network a packet takes time, so credits wait for one that goes anyway, or for an idle turn.
         if !on_others && !peers.due.is_empty() {
             self.wire.return_credits();
@@ -338,7 +374,7 @@ impl Endpoint {
     pub fn purge(&mut self, is_open: impl Fn(u64) -> bool) {
         let Self { wire, table, .. } = self;
         for Unexpected { peer, header, payload, rest } in table.matcher.take_closed(is_open) {
-            wire.peers.release(peer, &header);
+            wire.peers.note_taken(peer, &header);
             if header.kind == EAGER {
                 let first = Start { peer, header: &header, payload: &payload, rest };
                 table.redirect(first, Taker::Nobody, &mut wire.peers, &wire.tally);

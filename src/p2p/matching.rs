@@ -231,6 +231,12 @@ impl Matcher {
         self.withdraw_later(pattern, transfer).then_some(transfer)
     }
 
+    /// Whether a receive from a peer may be waiting in such a context. The indexed receives are not searched.
+    pub fn awaits(&mut self, peer: usize, is_meant: impl Fn(u64) -> bool) -> bool {
+        let is_from_peer = |Pattern(context, whom)| is_meant(context) && whom >> 33 == peer as u64 + 1;
+        !self.more_posted.is_empty() || (0..self.posted.len).any(|place| is_from_peer(self.posted.at(place).0))
+    }
+
     /// Keeps more of the first packet of a peer's latest message.
     pub fn extend(&mut self, peer: usize, payload: &[u8]) {
         let mut all = self.unexpected.iter_mut().chain(self.more_unexpected.values_mut());

@@ -9,6 +9,7 @@
 
 mod arrivals;
 mod borrower;
+mod credits;
 mod endpoint;
 mod failover;
 mod keys;
@@ -28,6 +29,9 @@ mod transfer;
 mod turns;
 mod wire;
 
+#[cfg(test)]
+pub(crate) use self::credits::BACKLOG;
+pub use self::credits::WaitCount;
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::failover::{Change, Supervisor, Timing};
 pub(crate) use self::keys::Keys;
@@ -71,8 +75,8 @@ pub(crate) enum Manner {
     Plain,
     /// It is one of many pieces, none of which is worth a round trip.
     Piece,
-    /// MPI's. A send of up to [`BUFFERED`] bytes never waits for its receive, and a longer one may be lent. A receive
-    /// takes a message of any length, and drops what it has no room for.
+    /// MPI's. A send of up to [`BUFFERED`] bytes may wait for credits but never for its receive, and a longer one may be
+    /// lent. A receive takes a message of any length, and drops what it has no room for.
     Standard,
     /// Like a standard send, but it ends only once it has been matched.
     Synchronous,

@@ -5,27 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::credits::{self, Account, Backlog, Credits};
 use super::failover::{Course, Signal, Stage};
-use super::packet::EAGER;
 use super::steering::Gauge;
 use crate::error::{Error, Result};
 use crate::transport::{Abilities, Header, Peers, Routes};
 
-/// The bytes of eager messages that one rank may have unreceived at another. Past that it announces
-/// them, and they wait in its own memory. It has room for the longest, with a few short ones ahead. Only
-/// [standard](super::Manner::Standard) sends go beyond it.
-const WINDOW: usize = 260 << 10;
-/// What a message costs beyond its payload, so that empty ones are bounded too.
-const OVERHEAD: usize = 128;
-
-/// How long a piece waits for credits. They may be held by messages that the peer will not receive until it has the piece.
+/// How long a piece waits for credits. A peer with a full backlog holds them, and may need the piece to get any further.
 const PATIENCE: Duration = Duration::from_millis(200);
-
-/// The credits that a packet takes until its message is matched.
-#[inline]
-fn cost(header: &Header) -> usize {
-    if header.kind == EAGER { header.len as usize + OVERHEAD } else { 0 }
-}
 
 /// Where the rest of a packet goes.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -79,10 +66,7 @@ pub(super) struct Peer {
     pub inflows: Box<[Inflow]>,
     /// One for each path, if long messages are cut across several.
     pub gauges: Box<[Gauge]>,
-    /// Of this rank's window at the peer.
-    spent: usize,
-    /// Of the peer's window here, received and not yet returned.
-    owed: usize,
+    pub credits: Credits,
     /// Since when pieces have found too few credits, with none going unasked between.
     pub starved: Option<Duration>,
     /// The packets that have come whole, and the marked writes.
@@ -93,15 +77,9 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    /// Whether a message of this length may go unasked.
-    #[inline]
-    pub fn affords(&self, len: usize) -> bool {
-        self.spent + len + OVERHEAD <= WINDOW
-    }
-
     /// Whether a piece of this length, which could go unasked, should wait for the credits.
     pub fn should_wait(&mut self, len: usize, now: impl FnOnce() -> Duration) -> bool {
-        if self.affords(len) {
+        if self.credits.afford(Account::Collectives, len) {
             self.starved = None;
             return false;
         }
@@ -109,28 +87,10 @@ impl Peer {
         now < *self.starved.get_or_insert(now) + PATIENCE
     }
 
-    /// The credits for the next packet to return.
-    #[inline]
-    pub fn credits(&self) -> u32 {
-        self.owed.min(u32::MAX as usize) as u32
-    }
-
-    /// Whether so many credits are owed that they are worth a packet of their own.
-    #[inline]
-    pub fn is_owed_much(&self) -> bool {
-        self.owed >= WINDOW / 2
-    }
-
-    /// Notes a packet that has gone, and has returned what was owed.
-    #[inline]
-    pub fn note_sent(&mut self, header: &Header) {
-        (self.owed, self.spent) = (self.owed - header.credits as usize, self.spent + cost(header));
-    }
-
     /// Notes the start of a packet.
     #[inline]
     pub fn note_arrived(&mut self, header: &Header, rest: usize) {
-        self.spent -= header.credits as usize;
+        self.credits.note_arrived(header);
         self.packets_in += u64::from(rest == 0);
     }
 
@@ -151,6 +111,9 @@ pub(super) struct Directory {
     eager_limit: usize,
     /// Peers that are owed much, and so a packet of their own if no other goes first.
     pub due: Vec<usize>,
+    pub backlog: Backlog,
+    /// The bytes of MPI's messages that may be unreceived at a peer.
+    pub overdraft: usize,
     /// What failover has yet to act on, and how many more turns pass before it looks.
     pub signals: Vec<(usize, Signal)>,
     pub countdown: u32,
@@ -158,8 +121,9 @@ pub(super) struct Directory {
 
 impl Directory {
     pub fn new(routes: Arc<Routes>, abilities: Vec<Abilities>, eager_limit: usize) -> Self {
-        let (due, signals) = Default::default();
-        Self { peers: Peers::new(routes.nodes.len()), routes, abilities, eager_limit, due, signals, countdown: 1 }
+        let (due, backlog, signals) = Default::default();
+        let (peers, overdraft) = (Peers::new(routes.nodes.len()), credits::overdraft(routes.nodes.len()));
+        Self { peers, routes, abilities, eager_limit, due, backlog, overdraft, signals, countdown: 1 }
     }
 
     pub fn known(&self) -> &[usize] {
@@ -174,7 +138,7 @@ impl Directory {
     pub fn of(&mut self, rank: usize) -> &mut Peer {
         let Ok(peer) = self.peers.get_or_make(rank, || {
             let (links, usual) = (self.routes.links_to(rank), self.routes.usual_links_to(rank));
-            let (spent, owed, packets_in, early, expected) = Default::default();
+            let (credits, packets_in, early, expected) = Default::default();
             let steered = self.abilities[usual.clone()].iter().filter(|_| usual.len() > 1);
             Ok::<_, std::convert::Infallible>(Peer {
                 lead: 0,
@@ -185,9 +149,8 @@ impl Directory {
                 inflows: links.clone().map(|_| Inflow::default()).collect(),
                 gauges: steered.map(|link| Gauge::new(link.rate)).collect(),
                 links,
-                spent,
+                credits,
                 starved: None,
-                owed,
                 packets_in,
                 early,
                 expected,
@@ -226,13 +189,39 @@ impl Directory {
         Ok(())
     }
 
-    /// The message with this first packet is no longer unexpected.
+    /// Changes what a peer that has sent something is owed.
     #[inline(always)]
-    pub fn release(&mut self, rank: usize, header: &Header) {
-        let peer = self.of(rank);
-        peer.owed += cost(header);
-        if peer.is_owed_much() && !self.due.contains(&rank) {
+    pub fn settle(&mut self, rank: usize, change: impl FnOnce(&mut Credits, &mut Backlog)) {
+        let Some(Peer { credits, .. }) = self.peers.get_mut(rank) else { return };
+        change(credits, &mut self.backlog);
+        if credits.are_due() && !self.due.contains(&rank) {
             self.due.push(rank);
         }
+    }
+
+    /// Notes that the message with this first packet no longer waits for a receive.
+    #[inline(always)]
+    pub fn note_taken(&mut self, rank: usize, header: &Header) {
+        self.settle(rank, |credits, backlog| backlog.remove(credits, header));
+    }
+
+    /// Notes that a collective waits for a peer, whose messages of other collectives must not keep it from sending.
+    #[inline]
+    pub fn note_awaited(&mut self, rank: usize) {
+        self.settle(rank, |credits, backlog| {
+            if credits.hold_any(Account::Collectives) && backlog.has_room(Account::Collectives) {
+                credits.release_held(Account::Collectives, u32::MAX);
+            }
+        });
+    }
+
+    /// Lets the peers that a full backlog has held up send more, if they may. Returns whether they may.
+    #[cold]
+    pub fn take_in_more(&mut self) -> bool {
+        let takes_more = self.backlog.takes_more();
+        while let Some(rank) = self.backlog.held_up.pop_if(|_| takes_more) {
+            self.settle(rank, |credits, _| credits.release_held(Account::Messages, u32::MAX));
+        }
+        takes_more
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::credits::Account;
 use super::packet::{DATA, EAGER, PIECE, REQUEST};
 use super::side::Side;
 use super::wire::Wire;
@@ -47,7 +48,7 @@ impl Sender {
             _ if len > wire.policy.eager_limit => false,
             Manner::Synchronous => false,
             Manner::Standard if len <= BUFFERED => true,
-            _ => len <= link.longest && wire.peers.of(peer).affords(len),
+            _ => len <= link.longest && wire.peers.of(peer).credits.afford(Account::of(header.target), len),
         };
         let is_direct = link.takes_runs && is_direct(side, &wire.policy);
         let mut open = std::mem::take(&mut self.open);

@@ -42,6 +42,8 @@ pub(super) struct Table {
     pub mail: Mail,
     /// The tag and the signature of the last message that did not fit its receive.
     pub misfit: (u64, u64),
+    /// Set when a receive that has no request is matched.
+    pub has_matched_orphan: bool,
 }
 
 impl Table {
@@ -91,6 +93,11 @@ impl Table {
             self.transfers[index(handle)].phase = Phase::Done;
         }
         self.turns.wake(handle);
+    }
+
+    /// The transfers that have yet to finish.
+    pub fn unfinished(&self) -> impl Iterator<Item = &Transfer> {
+        self.transfers.iter().filter(|it| it.side.own != VACANT && !matches!(it.phase, Phase::Done))
     }
 
     /// The transfers with a peer.

@@ -83,6 +83,8 @@ pub(super) struct Transfer {
     pub is_waiting: bool,
     /// Whether it got anywhere in its last turn.
     pub has_moved: bool,
+    /// Whether it is a receive whose request has been freed.
+    pub is_orphan: bool,
     pub manner: Manner,
 }
 
@@ -129,6 +131,7 @@ impl Transfer {
             phase: if sending { Phase::Announcing } else { Phase::Posted },
             is_waiting: false,
             has_moved: false,
+            is_orphan: false,
             manner,
         }
     }
@@ -286,7 +289,8 @@ impl Transfer {
         let is_spread = is_piece && wire.steers(peer) && !wire.abilities(peer).moves_memory;
         let next = match &mut self.phase {
             Phase::Announcing if is_piece && wire.expects_credits(peer, len) => None,
-            Phase::Announcing if !is_spread && wire.is_short(peer, len, self.manner) => {
+            Phase::Announcing if self.manner == Manner::Standard && wire.is_overdrawn(peer, len) => None,
+            Phase::Announcing if !is_spread && wire.is_short(peer, self.envelope.context, len, self.manner) => {
                 (wire.send_short(peer, &self.envelope, region)? != Sent::Not).then_some(Phase::Draining)
             }
             Phase::Announcing if wire.abilities(peer).moves_memory && len > 0 => {

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::credits::Account;
+use super::failover::Stage;
 use super::packet::{CREDIT, EAGER};
 use super::peer::Directory;
 use super::steering::{self, Gauge};
@@ -137,23 +139,34 @@ impl Wire {
         is_eager && self.peers.of(rank).should_wait(len, &self.clock)
     }
 
-    /// Whether a message may go whole and unasked.
-    #[inline(always)]
-    pub(super) fn is_short(&mut self, rank: usize, len: usize, manner: Manner) -> bool {
-        let peer = self.peers.of(rank);
-        let may_go = peer.affords(len) || (manner == Manner::Standard && len <= BUFFERED);
-        len < peer.short && may_go && manner != Manner::Synchronous
+    /// Whether a standard send of MPI's has to wait for credits, since it is too short to be announced.
+    pub(super) fn is_overdrawn(&mut self, rank: usize, len: usize) -> bool {
+        let overdraft = self.peers.overdraft;
+        len <= BUFFERED.min(self.policy.eager_limit)
+            && !self.peers.of(rank).credits.stay_within(overdraft, Account::Messages, len)
     }
 
-    /// Sends one that may.
+    /// Whether a message may go whole and unasked.
+    #[inline(always)]
+    pub(super) fn is_short(&mut self, rank: usize, context: u64, len: usize, manner: Manner) -> bool {
+        let (overdraft, peer) = (self.peers.overdraft, self.peers.of(rank));
+        len < peer.short
+            && match manner {
+                Manner::Synchronous => false,
+                Manner::Standard if len <= BUFFERED => peer.credits.stay_within(overdraft, Account::Messages, len),
+                _ => peer.credits.afford(Account::of(context), len),
+            }
+    }
+
+    /// Sends a message eagerly. The caller has checked `is_short`.
     #[inline(always)]
     pub(super) fn send_short(&mut self, rank: usize, envelope: &Envelope, region: &Region) -> Result<Sent> {
         let (mut header, peer) = (envelope.header(EAGER, region.len()), self.peers.of(rank));
         // One store of both halves can be passed on to a load of the whole word.
-        bytemuck::cast_mut::<_, [u64; 6]>(&mut header)[0] = bytemuck::cast([EAGER, peer.credits()]);
+        bytemuck::cast_mut::<_, [u64; 6]>(&mut header)[0] = bytemuck::cast([EAGER, peer.credits.owed()]);
         let sent = self.links[peer.lead_link].send_short(rank, &header, region)?;
         if sent != Sent::Not {
-            peer.note_sent(&header);
+            peer.credits.note_sent(&header);
             self.count_packet(rank);
             self.tally.staged_bytes.add(region.len());
         }
@@ -162,7 +175,7 @@ impl Wire {
 
     /// Sends a packet that is sure to arrive whole.
     pub(super) fn send(&mut self, path @ (peer, _): Path, mut header: Header, len: usize, fill: Fill) -> Result<bool> {
-        header.credits = self.peers.of(peer).credits();
+        header.credits = self.peers.of(peer).credits.owed();
         let sent = self.peers.may_use(peer, path.1)? && self.link(path).try_send(peer, &header, len, fill)?;
         if sent {
             self.note_sent(path, &header, 0);
@@ -181,7 +194,7 @@ impl Wire {
         mut header: Header,
         payload: Stretch,
     ) -> Result<Option<usize>> {
-        header.credits = self.peers.of(peer).credits();
+        header.credits = self.peers.of(peer).credits.owed();
         let len = payload.range.len();
         if !self.peers.may_use(peer, path.1)? {
             return Ok(None);
@@ -191,7 +204,7 @@ impl Wire {
 
     fn note_sent(&mut self, (rank, path): Path, header: &Header, streamed: usize) {
         let peer = self.peers.of(rank);
-        peer.note_sent(header);
+        peer.credits.note_sent(header);
         peer.gauges.get_mut(path).into_iter().for_each(|gauge| gauge.give(streamed));
         self.count_packet(rank);
     }
@@ -207,19 +220,18 @@ impl Wire {
         self.links[self.peers.of(peer).links.clone()].iter().all(|link| link.is_handed_over(peer))
     }
 
-    /// Returns the credits that are due, to peers from which no packet is under way.
+    /// Returns the credits that are due, to peers from which no packet is under way. A sender may be waiting for them, so
+    /// a peer to which nothing can be sent now stays due.
     pub(super) fn return_credits(&mut self) {
-        while let Some(&rank) = self.peers.due.last() {
+        for place in (0..self.peers.due.len()).rev() {
+            let rank = self.peers.due[place];
             let peer = self.peers.of(rank);
-            if peer.usable != 0 && peer.inflows.iter().any(|inflow| inflow.rest > 0) {
-                return;
+            let (lead, is_free) = ((rank, peer.lead), peer.inflows.iter().all(|inflow| inflow.rest == 0));
+            let credit = Header { kind: CREDIT, ..Header::default() };
+            let is_lost = matches!(peer.course.stage, Stage::Ended(_));
+            if !peer.credits.are_due() || is_lost || (is_free && self.send_empty(lead, credit) != Ok(false)) {
+                self.peers.due.swap_remove(place);
             }
-            // If there is no room the credits go with a later packet. The peer can still announce.
-            if peer.usable != 0 && peer.is_owed_much() {
-                let lead = (rank, peer.lead);
-                let _ = self.send_empty(lead, Header { kind: CREDIT, ..Header::default() });
-            }
-            self.peers.due.pop();
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The `ZCOLL_*` variables. One table gives each its name, default and help.
 
+#[cfg(feature = "log")]
+mod log;
 mod tuning;
 mod typed;
 mod values;
@@ -8,6 +10,8 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+#[cfg(feature = "log")]
+pub use self::log::log_to_stderr;
 pub use self::typed::{Family, Offloading, Transport};
 pub(crate) use self::values::Named;
 use self::values::*;
@@ -151,7 +155,7 @@ settings! {
     stats: bool = "ZCOLL_STATS", "0", switch, "For the MPI library: `1` prints what it has done, at finalize";
     log: tracing::Level = "ZCOLL_LOG", "warn",
         |text: &str| text.parse().map_err(|_| "error, warn, info, debug or trace"),
-        "How much the `zcoll` command logs. Programs use their own `tracing` subscriber";
+        "How much goes to standard error. A Rust program uses its own `tracing` subscriber";
 }
 
 impl Settings {

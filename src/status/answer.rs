@@ -17,12 +17,24 @@ impl Question {
     pub(crate) const ALL: [Self; 4] = [Self::Clock, Self::State, Self::Warning, Self::Calls];
 }
 
+/// The rank of a wait that any rank could have ended.
+pub const ANYONE: u32 = u32::MAX;
+
+/// A collective call of the program's MPI. Its ranks cannot tell whom they wait for, but their times show who came last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
+pub struct Meeting {
+    /// It is the same on all its ranks, has 40 bits, and is not 0.
+    pub id: u64,
+    pub size: u32,
+}
+
 /// A time in which a rank has waited for another.
 #[derive(Clone, Copy, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
 pub struct Span {
     pub start: u64,
     pub end: u64,
     pub rank: u32,
+    pub meeting: Option<Meeting>,
 }
 
 /// How far a wait has got with the job's one warning.
@@ -45,6 +57,11 @@ pub struct Wait {
     pub number: Option<u64>,
     /// `None` if any rank will do.
     pub awaited: Option<u32>,
+    pub tag: Option<u32>,
+    /// Whether it is a call of the program's MPI. A rank that does not know its context has made no such call yet.
+    pub is_foreign: bool,
+    /// Whether `members` has only the ranks whose messages could end it.
+    pub is_among_some: bool,
     /// The communicator's ranks, each entry a first one, a step and a count.
     pub members: Vec<[u32; 3]>,
     pub since: u64,

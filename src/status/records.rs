@@ -2,8 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::answer::{ANYONE, Meeting, Span};
+
 /// The last byte is the format's version.
-pub const MAGIC: [u8; 8] = *b"zcolltr1";
+pub const MAGIC: [u8; 8] = *b"zcolltr2";
+/// The formats that can be read. The first is the second without meetings.
+pub const READABLE: [[u8; 8]; 2] = [*b"zcolltr1", MAGIC];
 pub const EXTENSION: &str = "zcolltrace";
 /// A record's rank, where it has none.
 pub const NOBODY: usize = (1 << 24) - 1;
@@ -32,7 +36,8 @@ pub struct Record {
     pub label: u32,
 }
 
-/// With this added to a call's label, it is a wait for that rank, and its times are those of the monotonic clock.
+/// With this added to a call's label, it is a wait for that rank, and its times are those of the monotonic clock. A wait
+/// with a length is a [`Meeting`]: the length is its id, and the rank is its size.
 pub const WAIT: u32 = 1 << 30;
 /// The next label stands for a call, an algorithm and a path. Their text follows, with tabs between, padded to whole records.
 pub const LABEL: u32 = u32::MAX;
@@ -50,6 +55,18 @@ impl Record {
     pub(crate) fn new(label: u32, times: [u64; 2], len: usize, rank: Option<usize>, context: u64) -> Self {
         let amount = (len as u64) << 24 | rank.unwrap_or(NOBODY) as u64;
         Self { times, amount, communicator: (context >> 32) as u32, label }
+    }
+
+    pub(crate) fn of_wait(Span { start, end, rank, meeting }: Span, context: u64) -> Self {
+        let (id, rank) = meeting.map_or((0, rank), |meeting| (meeting.id, meeting.size));
+        Self::new(WAIT, [start, end], id as usize, (rank != ANYONE).then_some(rank as usize), context)
+    }
+
+    /// The time of a wait, and what it was for.
+    pub fn as_wait(&self) -> Span {
+        let rank = self.rank().map_or(ANYONE, |rank| rank as u32);
+        let meeting = (self.amount() > 0).then_some(Meeting { id: self.amount() as u64, size: rank });
+        Span { start: self.times[0], end: self.times[1], rank: if meeting.is_some() { ANYONE } else { rank }, meeting }
     }
 
     pub fn amount(&self) -> usize {

@@ -17,6 +17,9 @@ const WITNESSES: usize = 512;
 /// A rank holds a moving job up if it has cost another this share of its time, in at least so many waits, and
 /// if it has cost so many times as much as the median rank. Some rank has to come last.
 const OFTEN: (f64, usize, f64) = (0.05, 3, 4.0);
+/// It must also have cost that share of this last part of the time. A rank that was late only while the program started
+/// up, as by reading the input, no longer slows it.
+const RECENT: f64 = 1.0 / 3.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
@@ -64,6 +67,8 @@ pub struct Late {
     pub times: usize,
     pub cost: f64,
     most: f64,
+    /// The most that it has cost one rank in the recent part of the time.
+    lately: f64,
 }
 
 pub struct Report {
@@ -97,12 +102,13 @@ fn needed(
     let is_absent = |&rank: &usize| {
         let Some(answer) = heard.get(rank).and_then(Heard::answer) else { return true };
         let found = answer.reached.binary_search_by_key(&wait.context, |it| it.0);
-        found.is_ok_and(|place| Some(answer.reached[place].1) < wait.number)
+        found.map_or(wait.is_foreign, |place| Some(answer.reached[place].1) < wait.number)
     };
     let members = || wait.members().filter(|&rank| rank < heard.len());
     let awaited = || wait.awaited.map(|rank| rank as usize).into_iter().filter(|&rank| rank != own).collect();
     match (wait.number, wait.awaited) {
         (None, Some(_)) => awaited(),
+        (None, None) if wait.is_among_some => members().collect(),
         (None, None) => absent.entry((wait.context, None)).or_insert_with(|| members().collect()).clone(),
         (number, _) => {
             let all = absent.entry((wait.context, number)).or_insert_with(|| members().filter(is_absent).collect());
@@ -281,7 +287,10 @@ impl Report {
     fn on_lateness(&self) -> Verdict {
         let [most, median] = [0, self.ranks.len() / 2].map(|nth| self.late.get(nth).map_or(0.0, |late| late.cost));
         let least = (most / 2.0).max(OFTEN.2 * median);
-        let is_often = |late: &&Late| late.times >= OFTEN.1 && late.most >= OFTEN.0 * self.window && late.cost >= least;
+        let is_often = |late: &&Late| {
+            let share = late.most.min(late.lately / RECENT);
+            late.times >= OFTEN.1 && share >= OFTEN.0 * self.window && late.cost >= least
+        };
         let holding_up = Vec::from_iter(BTreeSet::from_iter(self.late.iter().filter(is_often).map(|late| late.rank)));
         let Some(worst) = self.late.iter().find(is_often) else {
             return Verdict { holding_up, text: "no rank is holding the job up".into() };
@@ -335,15 +344,15 @@ fn lateness(directory: &Directory, heard: &[Heard]) -> (Vec<Late>, f64) {
     let (timelines, step) =
         (Timelines::new(each().map(shifted).collect(), Vec::new()), heard.len().div_ceil(WITNESSES) | 1);
     let mut late = BTreeMap::new();
-    for (rank, time, count) in (0..heard.len()).step_by(step).flat_map(|waiter| timelines.charges(waiter, from)) {
-        let (sums, time) =
-            (late.entry(rank).or_insert(Late { rank, times: 0, cost: 0.0, most: 0.0 }), time as f64 / 1e9);
-        *sums = Late {
-            rank,
-            times: sums.times.max(count),
-            cost: sums.cost + time * step as f64,
-            most: sums.most.max(time),
-        };
+    let charges = |from| (0..heard.len()).step_by(step).flat_map(|it| timelines.charges(it, from)).collect::<Vec<_>>();
+    for (rank, time, count) in charges(from) {
+        let sums = late.entry(rank).or_insert(Late { rank, times: 0, cost: 0.0, most: 0.0, lately: 0.0 });
+        let time = seconds(0, time);
+        (sums.times, sums.cost, sums.most) =
+            (sums.times.max(count), sums.cost + time * step as f64, sums.most.max(time));
+    }
+    for (rank, time, _) in charges(end - (end.saturating_sub(from) as f64 * RECENT) as u64) {
+        late.entry(rank).and_modify(|sums| sums.lately = sums.lately.max(seconds(0, time)));
     }
     let mut late = Vec::from_iter(late.into_values().filter(|late| late.times > 0));
     late.sort_by(|a, b| b.cost.total_cmp(&a.cost));
@@ -382,6 +391,20 @@ mod tests {
             _ => wait(0, None, Some(rank + 1)),
         };
         assert_eq!(judge(8192, each).holding_up, [8191]);
+    }
+
+    #[test]
+    fn a_rank_that_was_late_only_at_the_start_is_not_blamed() {
+        let blamed = |steps| {
+            let span = |step| Span { start: step * SECOND, end: step * SECOND + SECOND / 2, rank: 0, meeting: None };
+            let heard = [0, steps, steps].map(|steps| {
+                let answer = Answer { now: 9 * SECOND, past: (0..steps).map(span).collect(), ..Answer::default() };
+                Heard::Answer(answer.into(), [9 * SECOND; 2])
+            });
+            let ranks = vec![Entry { pid: 1, name: None, addresses: Vec::new() }; 3];
+            Report::new(&Directory { job: 0, rank: 0, host: 0, key: [0; 16], ranks }, &heard).verdict().holding_up
+        };
+        assert_eq!([blamed(4), blamed(9)], [vec![], vec![0]]);
     }
 
     #[test]

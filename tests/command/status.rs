@@ -7,14 +7,21 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
-use zcoll::{Comm, Op};
+use zcoll::{Call, Comm, Op};
 
 use super::{ZCOLL, run, shell};
 
 /// With a quote, markup and a terminal's escape.
 const NAME: &str = "row \"<b>\x1b[2J";
-const SCENARIOS: [(&str, fn()); 6] =
-    [("chain", chain), ("circle", circle), ("stopped", stopped), ("dead", dead), ("late", late), ("traced", traced)];
+const SCENARIOS: [(&str, fn()); 7] = [
+    ("chain", chain),
+    ("circle", circle),
+    ("polling", polling),
+    ("stopped", stopped),
+    ("dead", dead),
+    ("late", late),
+    ("traced", traced),
+];
 
 fn be_rank(scenario: &str) -> zcoll::Result<()> {
     let mut world = Comm::world()?;
@@ -28,6 +35,14 @@ fn be_rank(scenario: &str) -> zcoll::Result<()> {
         ("circle", 1) => row.barrier()?,
         ("circle", 0) => world.barrier()?,
         ("circle", _) => _ = world.recv(&mut 0u8, 0, 0)?,
+        ("polling", 0) => while world.try_probe(1, 5)?.is_none() {},
+        ("polling", _) => {
+            // Each tests for the next rank, but only rank 3 does anything else between its tests.
+            let mut receive = world.start([vec![0u8]], |[room]| Ok(Call::recv(room, (rank + 1) % 4, 5)));
+            while receive.test()?.is_none() {
+                std::thread::sleep(Duration::from_micros(if rank == 3 { 300 } else { 0 }));
+            }
+        }
         _ => {}
     }
     loop {
@@ -160,6 +175,12 @@ fn circle() {
     Job::start("circle", "").held_up_by(&[0, 1], "circle");
 }
 
+fn polling() {
+    let all = Job::start("polling", "").held_up_by(&[3], "has been outside any call");
+    let field = |name| Value::from_iter((0..4).map(|rank| all["ranks"][rank][name].clone()));
+    assert_eq!([field("call"), field("tag")], [json!(["probe", "recv", "recv", null]), json!([5, 5, 5, null])]);
+}
+
 fn stopped() {
     let job = Job::start("sums", "");
     for rank in [2, 1] {
@@ -254,6 +275,14 @@ fn a_trace_that_cannot_be_written_stops_and_the_job_does_not() {
     assert_eq!(job.end().matches("stops its trace").count(), 1);
     let text = run("touch file; ZCOLL_TRACE=file/folder zcoll check -n 2 --cases 2 2>&1").succeeds();
     assert!(text.contains("stops its trace") && text.contains("0 failures"), "{text}");
+}
+
+/// Release c9b64c7 wrote these files, and printed these lines for them.
+#[test]
+fn a_trace_of_the_first_format_opens() {
+    let samples = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/trace-1");
+    let text = run(&format!("zcoll trace '{samples}' -o trace.json && grep -c '\"ph\":\"X\"' trace.json")).succeeds();
+    assert_eq!(text, include_str!("../samples/trace-1/summary.txt"));
 }
 
 #[test]

@@ -22,7 +22,12 @@ pub fn inner(comm: Option<&mut zcoll_comm>) -> Result<&mut Comm> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn zcoll_comm_world(out: *mut *mut zcoll_comm) -> zcoll_status {
     // SAFETY: the crate's contract.
-    unsafe { create(out, || Comm::world().map(zcoll_comm)) }
+    unsafe {
+        create(out, || {
+            zcoll::log_to_stderr();
+            Comm::world().map(zcoll_comm)
+        })
+    }
 }
 
 /// Collective. A job of ranks that can already talk, as those of an MPI communicator can.
@@ -38,6 +43,7 @@ pub unsafe extern "C" fn zcoll_comm_from_allgather(
     unsafe {
         create(out, || {
             let allgather = given(allgather, "the allgather")?;
+            zcoll::log_to_stderr();
             let comm = Comm::from_allgather(rank, size, Settings::from_env()?, |mine| {
                 let mut all = vec![0u8; mine.len() * size];
                 let code = allgather(context, mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len());

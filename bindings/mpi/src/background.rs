@@ -9,13 +9,14 @@ use crate::call::{Call, Form};
 use crate::comms::{self, Attached, State};
 use crate::copies::Copies;
 use crate::dispatch::{account, fail};
-use crate::host::{Handle, Host, Pointer, handle_at, zcoll_host_is_open_mpi};
+use crate::handler::Handler;
+use crate::host::{Host, Pointer, handle_at, set_handle_at, zcoll_host_is_open_mpi};
 use crate::mode::{Mode, SETUP};
 use crate::operand::rooms;
 use crate::ops::Reduction;
 use crate::plan::Plan;
-use crate::requests::{self, Collective, Entry, Phase, Request, Work};
-use crate::slots::Slot;
+use crate::requests::{Collective, Entry, Phase, Request, Work};
+use crate::slots::{self, Slot};
 use crate::stats::{Outcome, Reason, Row};
 use crate::{Inside, repack};
 
@@ -36,14 +37,14 @@ fn admit_to_background(plan: Plan, out: Pointer) -> Result<Plan, Reason> {
 unsafe fn entry(
     host: &'static Host,
     plan: Plan,
-    (comm, transport): (&Arc<Handle>, &'static str),
+    (handler, transport): (&Arc<Handler>, &'static str),
     (request, copies): (Request, Option<Box<Copies>>),
     own_comm: Option<Comm>,
 ) -> Result<Entry> {
     let (form, phase) =
         if own_comm.is_some() { (Form::Persistent, Phase::Inactive) } else { (Form::Started, Phase::Running) };
-    let (row, comm) = (Row::Call(plan.kind, form, Outcome::Handled(transport)), Arc::downgrade(comm));
-    let mut call = Box::new(Collective { request, copies, own_comm, comm, row, bytes: plan.len() });
+    let (row, handler) = (Row::Call(plan.kind, form, Outcome::Handled(transport)), handler.clone());
+    let mut call = Box::new(Collective { request, copies, own_comm, handler, row, bytes: plan.len() });
     // SAFETY: the handles are still valid.
     call.copies.iter_mut().try_for_each(|copies| unsafe { copies.hold_types(host) })?;
     Ok(Entry { work: Work::Collective(call), phase })
@@ -63,7 +64,7 @@ pub unsafe fn start(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c
             on_host,
             #[inline(always)]
             || {
-                let (Attached { place, state: State { comm, parts }, handle, transport, .. }, rooms) =
+                let (Attached { place, state: State { comm, parts }, handler, transport, .. }, rooms) =
                     (comms::find_at_once(host, call.comm)?, &mut rooms());
                 let plan = admit_to_background(Plan::new(host, call, place, rooms)?, out)?;
                 let made = plan.make(
@@ -75,9 +76,10 @@ pub unsafe fn start(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c
                 let code = made.and_then(|mut made: (Request, _)| {
                     let outcome = (made.1.is_none() && made.0.is_finished()).then(|| made.0.wait());
                     if let Some(Ok(_)) = outcome {
-                        return Ok(requests::finished(host, out));
+                        set_handle_at(out, 0, slots::finished());
+                        return Ok(0);
                     }
-                    let mut entry = entry(host, plan, (handle, transport), made, None)?;
+                    let mut entry = entry(host, plan, (handler, transport), made, None)?;
                     if let Some(Err(error)) = outcome {
                         entry.phase = Phase::Done(Some(error.into()));
                     }
@@ -97,12 +99,12 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
     // SAFETY: the program's promises, one of which is that no other thread is in a collective on the communicator.
     let result = unsafe {
         account(host, call, (Form::Persistent, out), on_host, || {
-            let (Attached { place, state, handle, transport, .. }, rooms) =
+            let (Attached { place, state, handler, transport, .. }, rooms) =
                 (comms::find(host, call.comm)?, &mut rooms());
             let plan = admit_to_background(Plan::new(host, call, place, rooms)?, out)?;
             let prepared = state.comm.dup().and_then(|comm| {
                 let made = plan.make(host, &mut state.parts, |call| comm.prepare([], |[]| Ok(call)))?;
-                entry(host, plan, (handle, transport), made, Some(comm))
+                entry(host, plan, (handler, transport), made, Some(comm))
             });
             let for_a_handle = || {
                 let code = repack::run(host, call, (Form::Persistent, out), on_host);

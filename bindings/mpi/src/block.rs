@@ -5,9 +5,9 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use zcoll::{Datatype, Error, Primitive, Result};
 
-use crate::gpu;
 use crate::host::{Handle, Host, Pointer, make, with_handle};
 use crate::types::{Flavour, Type};
+use crate::{gpu, own};
 
 /// `count` instances of a type at a byte offset. An empty block may have no type.
 #[derive(Clone, Copy, Default)]
@@ -40,6 +40,13 @@ impl Block {
     #[inline]
     pub fn extent(&self) -> isize {
         self.of.map_or(0, |of| of.extent)
+    }
+
+    /// Whether the host would take its type in a send.
+    #[inline(always)]
+    pub unsafe fn is_committed(&self, host: &Host) -> bool {
+        // SAFETY: the handle is still valid.
+        self.of.is_none_or(|of| unsafe { of.is_committed(host, self.count) })
     }
 
     /// Whether a null buffer is `MPI_BOTTOM` for it, and not the program's mistake.
@@ -94,11 +101,32 @@ impl Block {
             let code = c_int::try_from(count * of.size)
                 .map(|len| unsafe { convert_on_host(host, (typed, count as c_int, of.handle), (packed, len), packs) });
             if code != Ok(Some(0)) {
-                return Err(Error::Argument("neither zcoll nor the host can pack the type; set ZCOLL_MPI=off".into()));
+                return Err(cannot_pack());
             }
         }
         Ok(())
     }
+
+    /// Stores the start of its stream, which may end within an instance.
+    pub unsafe fn unpack_start(&self, host: &Host, base: Pointer, packed: &[u8]) -> Result<()> {
+        let Some(of) = self.of.filter(|_| !packed.is_empty()) else { return Ok(()) };
+        let count = packed.len() / of.size;
+        let (last, rest) =
+            (base.wrapping_byte_offset(self.offset + count as isize * of.extent), &packed[count * of.size..]);
+        // SAFETY: these are parts of the block, and unpacking only reads the stream.
+        unsafe {
+            Self { count, ..*self }.convert_anyhow(host, base, packed.as_ptr().cast_mut().cast(), false)?;
+            if rest.is_empty() {
+                Ok(())
+            } else {
+                own::unpack_start(host, rest, last, of.handle).ok_or_else(cannot_pack)
+            }
+        }
+    }
+}
+
+fn cannot_pack() -> Error {
+    Error::Argument("neither zcoll nor the host can pack the type; set ZCOLL_MPI=off".into())
 }
 
 unsafe fn convert_on_host(

@@ -17,10 +17,12 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use zcoll::{Comm, Job, Op};
 
-use crate::host::{Handle, Host, Pointer, ask, clean, make, with_handle};
-use crate::messages::channels;
+use crate::handler::Handler;
+use crate::host::{Handle, Host, Pointer, ask, clean, handle_at, make, with_handle};
+use crate::messages::{channels, orphans};
 use crate::mode::SETUP;
 use crate::neighbourhood::Neighbourhood;
+use crate::observed::{self, Object};
 use crate::parts::RecentParts;
 use crate::repeats::Repeats;
 use crate::stats::Reason;
@@ -30,8 +32,7 @@ pub struct Attached {
     pub place: Place,
     pub state: State,
     pub repeats: Repeats,
-    /// Requests look here for whether the host's communicator still exists.
-    pub handle: Arc<Handle>,
+    pub handler: Arc<Handler>,
     pub transport: &'static str,
     /// Until its first blocking collective, the program may yet load a GPU runtime.
     is_early: bool,
@@ -62,7 +63,7 @@ impl Attached {
     fn new(place: Place, comm: Comm, handle: Handle, is_early: bool) -> Self {
         let transport = comm.fabric().name();
         let (state, repeats) = (State { comm, parts: Default::default() }, Repeats::default());
-        Self { place, transport, state, repeats, handle: handle.into(), is_early }
+        Self { place, transport, state, repeats, handler: Handler::new(handle), is_early }
     }
 }
 
@@ -134,6 +135,7 @@ unsafe fn settle(host: &'static Host, comm: Handle, entry: &mut Entry) {
     };
     attached.is_early = false;
     if attached.state.comm.allreduce(&mut has_gpu, Op::Max).is_ok() && has_gpu == 1 {
+        explain_absence(host, comm, Reason::Gpu.words(), GPU_CURE);
         *entry = Err(Reason::Gpu);
     }
 }
@@ -162,6 +164,7 @@ extern "C" fn copy(_: Handle, _: c_int, _: Pointer, _: Pointer, value: Pointer, 
 /// `MPI_Finalize` starts with the attributes of `MPI_COMM_SELF`. Ours was set first, and so goes after the program's.
 unsafe extern "C" fn delete(comm: Handle, _: c_int, _: Pointer, _: Pointer) -> c_int {
     channels::close(comm);
+    Object::Comm(comm).forget();
     let removed = TABLE.lock().remove(&clean(comm));
     if let Some(address) = removed {
         FREED.fetch_add(1, Relaxed);
@@ -177,7 +180,8 @@ unsafe extern "C" fn delete(comm: Handle, _: c_int, _: Pointer, _: Pointer) -> c
 unsafe fn enter(host: &Host, comm: Handle, has_attribute: bool, entry: Entry) {
     static KEY: OnceLock<Option<c_int>> = OnceLock::new();
     let (mut boxed, mpi) = (Box::new(Err(Reason::NotSetUp)), &host.mpi);
-    channels::open(host, comm, entry.as_ref().map(|attached| &attached.state.comm).map_err(|why| *why));
+    channels::open(host, comm, entry.as_ref().map_err(|why| *why));
+    Object::Comm(comm).enter();
     fill(&mut boxed, entry);
     TABLE.lock().insert(clean(comm), Box::into_raw(boxed).expose_provenance());
     // SAFETY: the host is running, and the handle is valid.
@@ -202,6 +206,7 @@ pub unsafe fn start(host: &'static Host) {
         // It is a part of the world's job, if that has one. A job of its own is left to its first blocking collective.
         let own = if JOBS.lock().is_empty() { Err(Reason::NotSetUp) } else { attach(host, host.comm_self, true) };
         enter(host, host.comm_self, false, own);
+        observed::show_to(find_at_once(host, host.comm_world).ok().map(|world| &world.state.comm));
     }
 }
 
@@ -259,6 +264,15 @@ fn remember(address: usize, job: Job) {
     jobs.insert(address, job);
 }
 
+const GPU_CURE: &str = "zcoll cannot use a GPU's memory, so set ZCOLL_MPI=off for this program";
+
+/// Says once for the job why the world's calls stay with the host, since nothing else would show it.
+fn explain_absence(host: &Host, comm: Handle, why: impl std::fmt::Display, cure: &str) {
+    if clean(comm) == host.comm_world && is_first_in_world(host) {
+        say(format_args!("calls on MPI_COMM_WORLD stay with the program's MPI: {why}; {cure}"));
+    }
+}
+
 /// Collective, and every rank gets the same verdict.
 #[cold]
 unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Entry {
@@ -279,13 +293,20 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Entry {
         SETUP.kinds,
         SETUP.has_progress.into(),
     ];
-    let all: Vec<[u32; 5]> =
-        bytemuck::pod_collect_to_vec(&allgather(bytemuck::bytes_of(&mine)).or(Err(Reason::NoStart))?);
+    let all = observed::meet("a communicator's first collective", Object::Comm(comm), || {
+        allgather(bytemuck::bytes_of(&mine))
+    });
+    let all: Vec<[u32; 5]> = bytemuck::pod_collect_to_vec(&all.or(Err(Reason::NoStart))?);
+    let stand_aside = |why: Reason, cure| {
+        explain_absence(host, comm, why.words(), cure);
+        why
+    };
     if all.iter().any(|theirs| theirs[0] == 1) {
-        return Err(Reason::Gpu);
+        return Err(stand_aside(Reason::Gpu, GPU_CURE));
     }
-    let settings =
-        SETUP.settings.clone().filter(|_| all.iter().all(|theirs| *theirs == mine)).ok_or(Reason::Settings)?;
+    let settings = SETUP.settings.clone().filter(|_| all.iter().all(|theirs| *theirs == mine));
+    let cure = "give every rank valid settings, and the same ZCOLL_MPI and ZCOLL_PROGRESS";
+    let settings = settings.ok_or_else(|| stand_aside(Reason::Settings, cure))?;
 
     let largest = JOBS.lock().get(&0).cloned();
     let made = Comm::from_allgather_in(largest.as_ref(), rank, size, settings, allgather);
@@ -297,7 +318,11 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Entry {
             unsafe { copy_name(host, comm, &made) };
             Ok(Attached::new(place, made, clean(comm), is_early))
         }
-        Err(error) if error.is_lack_of_verbs() => Err(Reason::NoVerbs),
+        Err(error) if error.is_lack_of_verbs() => {
+            let cure = "set ZCOLL_TRANSPORT=tcp to carry them over TCP, or see `zcoll info` on each node";
+            explain_absence(host, comm, error, cure);
+            Err(Reason::NoVerbs)
+        }
         other => {
             static SAID: std::sync::Once = std::sync::Once::new();
             if let (0, Err(error)) = (rank, other) {
@@ -310,21 +335,58 @@ unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Entry {
 
 /// Gives zcoll's communicator the name of the host's, if that has one.
 unsafe fn copy_name(host: &Host, from: Handle, to: &Comm) {
-    let mut name = [0; 1024];
-    // SAFETY: the handle is valid, and no MPI's names are as long as the room.
-    let len = ask(|len| unsafe { (host.mpi.Comm_get_name)(from, name.as_mut_ptr(), len) });
-    len.filter(|&len| len > 0).into_iter().for_each(|len| to.set_name(&String::from_utf8_lossy(&name[..len as usize])));
+    // SAFETY: the handle is valid.
+    unsafe { host.name_of(host.mpi.Comm_get_name, from) }.into_iter().for_each(|name| to.set_name(&name));
 }
 
 /// Passes on the code with which the host has named a communicator.
 pub unsafe fn after_naming(code: c_int, comm: Handle) -> c_int {
     // SAFETY: the handle is valid, and its entry lives until the communicator is freed.
     unsafe {
-        if let (0, Some(host), Ok(Ok(attached))) = (code, Host::get(), known(comm).map(|entry| &*entry)) {
-            copy_name(host, comm, &attached.state.comm);
+        if let (0, Some(host), Ok(entry)) = (code, Host::get(), known(comm)) {
+            (*entry).iter().for_each(|attached| copy_name(host, comm, &attached.state.comm));
+            Object::Comm(comm).enter();
         }
     }
     code
+}
+
+/// Frees the communicator whose handle a variable holds.
+pub unsafe fn free(variable: Pointer, on_host: impl FnOnce() -> c_int) -> c_int {
+    // SAFETY: the program's promises, and an entry lives until its communicator is freed.
+    unsafe {
+        let found = Host::get().filter(|_| !variable.is_null()).and_then(|host| {
+            let comm = handle_at(variable, 0);
+            let of_collectives = (*known(comm).ok()?).as_ref().map(|attached| &attached.handler);
+            Some((host, of_collectives.or_else(|_| channels::find(comm).map(|it| &it.handler)).ok()?.clone()))
+        });
+        match found {
+            Some((host, handler)) => handler.outlast(host, on_host),
+            None => on_host(),
+        }
+    }
+}
+
+/// Frees it once its messages have finished, also those that have no request.
+pub unsafe fn disconnect(variable: Pointer, on_host: impl FnOnce() -> c_int) -> c_int {
+    const NAME: &str = "MPI_Comm_disconnect";
+    let Some(host) = Host::get().filter(|_| !variable.is_null()) else { return on_host() };
+    // SAFETY: the program's promises.
+    unsafe {
+        let comm = handle_at(variable, 0);
+        if let Ok(Err(error)) = channels::find(comm).map(|channel| channel.mailbox.wait_for_all(NAME)) {
+            say(format_args!("the MPI call comm_disconnect has failed: {error}"));
+            return host.raise(comm);
+        }
+        orphans::sweep(host, usize::MAX);
+        free(variable, || observed::meet(NAME, Object::Comm(comm), on_host))
+    }
+}
+
+/// Gives every job a turn, and returns whether none can get further until another rank acts.
+pub fn are_at_rest() -> bool {
+    let jobs = Vec::from_iter(JOBS.lock().values().cloned());
+    jobs.iter().filter(|job| !job.is_at_rest()).count() == 0
 }
 
 pub fn is_first_in_world(host: &Host) -> bool {

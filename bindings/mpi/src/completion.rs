@@ -1,18 +1,21 @@
 //! `MPI_Wait` and `MPI_Test` in all their forms, on lists that mix zcoll's requests with the host's.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
+use zcoll::{Observer, Sought};
 
-use crate::host::{Failure, Handle, Host, Pointer, handle_at, set_handle_at, with_handle};
+use crate::handler::Failure;
+use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at, with_handle};
 use crate::messages::channels::Share;
 use crate::messages::orphans;
 use crate::mode::SETUP;
 use crate::requests::{Entry, Phase, Work};
 use crate::slots::{self, Slot};
 use crate::status::{Status, Statuses};
-use crate::{progress, repack, stats};
+use crate::{observed, progress, repack, stats};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Manner {
@@ -24,7 +27,53 @@ pub enum Manner {
 
 /// While it waits for any of several collectives, it looks at the others this often.
 const ROUND: Duration = Duration::from_micros(20);
-const AT_ONCE: Option<Duration> = Some(Duration::ZERO);
+
+impl Manner {
+    /// The limit for one look at a request. With none at all a collective would take the look for a program's test.
+    fn glance(self) -> Option<Duration> {
+        Some(Duration::from_nanos((self == Self::Wait).into()))
+    }
+}
+
+thread_local! {
+    /// Whether this thread's last call for any of a mixed list gave one of the host's requests. The other side is looked
+    /// at first in the next, so neither can starve.
+    static WAS_HOSTS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A call on an array of requests.
+#[derive(Clone, Copy)]
+pub struct Listed {
+    call: &'static str,
+    list: Pointer,
+    len: c_int,
+    /// A test leaves a value other than 0 here if it finds anything.
+    flag: Option<*mut c_int>,
+}
+
+impl Listed {
+    #[inline(always)]
+    pub fn wait(call: &'static str, list: Pointer, len: c_int) -> Self {
+        Self { call, list, len, flag: None }
+    }
+
+    #[inline(always)]
+    pub fn test(call: &'static str, list: Pointer, len: c_int, flag: *mut c_int) -> Self {
+        Self { call, list, len, flag: Some(flag) }
+    }
+
+    /// Makes it on the host, for a list that has some of the host's requests.
+    unsafe fn observe(self, on_host: &dyn Fn() -> c_int) -> c_int {
+        // SAFETY: the program's promises.
+        unsafe {
+            let on_host = || stats::time_wait(self.list, self.len, on_host);
+            match self.flag {
+                Some(flag) => observed::poll(self.call, flag, on_host),
+                None => observed::wait(self.call, None, (-1, -1), on_host),
+            }
+        }
+    }
+}
 
 /// One of zcoll's requests, and its index in a list. A send that has ended as it started has no slot.
 #[derive(Clone, Copy)]
@@ -33,8 +82,7 @@ struct Ours(usize, Option<&'static Slot>);
 /// A list in which some of zcoll's requests are active.
 pub struct Mixed<'a> {
     pub host: &'static Host,
-    list: Pointer,
-    len: c_int,
+    listed: Listed,
     ours: &'a [Ours],
     /// Whether it has any of the host's.
     has_others: bool,
@@ -51,8 +99,7 @@ unsafe fn find<'a>(handle: Handle) -> Option<(&'static Slot, &'a mut Entry)> {
 /// Completes requests by `here` if any is zcoll's, and otherwise on the host. That also refuses a null among the `outputs`.
 #[inline]
 pub unsafe fn among(
-    list: Pointer,
-    len: c_int,
+    listed @ Listed { list, len, .. }: Listed,
     outputs: &[*mut c_int],
     on_host: impl Fn() -> c_int,
     here: impl FnOnce(Mixed) -> c_int,
@@ -75,11 +122,14 @@ pub unsafe fn among(
                 }
             }
         }
-        repack::around(list, len, false, || match host {
-            Some(host) if !ours.is_empty() => here(Mixed { host, list, len, ours: &ours, has_others }),
+        let code = repack::around(list, len, false, || match host {
+            Some(host) if !ours.is_empty() => here(Mixed { host, listed, ours: &ours, has_others }),
+            _ if has_others => listed.observe(&on_host),
             _ if SETUP.keeps_stats => stats::time_wait(list, len, &on_host),
             _ => on_host(),
-        })
+        });
+        Host::get().into_iter().for_each(orphans::sweep_some);
+        code
     }
 }
 
@@ -97,7 +147,7 @@ unsafe fn start_each(list: Pointer, len: c_int, on_host: impl Fn() -> c_int) -> 
         };
         let start = |(index, handle)| match find(handle) {
             Some((slot, entry)) => {
-                entry.restart(host, slot).map_or_else(|error| host.raise_code(entry.report(host, &error)), |()| 0)
+                entry.restart(host, slot).map_or_else(|error| entry.report(host, &error).raise(host), |()| 0)
             }
             None => with_handle(handle, |one| {
                 let code = stats::time_start(one, 1, &|| (host.mpi.Start)(one));
@@ -125,19 +175,20 @@ pub unsafe fn free(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
         let Some((slot, entry)) = find(handle) else {
             return repack::around(list, 1, false, || stats::forget(list, &on_host));
         };
-        let is_collective = matches!(entry.work, Work::Collective(_));
+        let is_collective = !matches!(entry.work, Work::Messages { .. });
+        slot.set_receive(host, None);
         let failure =
             (is_collective && entry.settle(host, None) && !entry.is_persistent()).then(|| entry.failure(host));
         if let Some(Entry { work: Work::Messages { exchange, channel, .. }, phase: Phase::Running }) =
             slot.entry().take()
         {
-            orphans::adopt(host, channel, exchange);
+            orphans::adopt(host, channel, exchange, None);
         }
-        if slot.give_back() {
+        if slot.give_back(host) {
             return on_host();
         }
         set_handle_at(list, 0, host.request_null);
-        failure.flatten().map_or(0, |failure| host.raise_code(failure))
+        failure.flatten().map_or(0, |failure| failure.raise(host))
     }
 }
 
@@ -148,7 +199,7 @@ pub unsafe fn cancel(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
         let Some(slot) = (slots::are_any() && !list.is_null()).then(|| Slot::find(handle_at(list, 0))).flatten() else {
             return on_host();
         };
-        slot.receive.get().into_iter().for_each(|(channel, ticket)| (*channel).mailbox.cancel(ticket));
+        slot.cancel();
     }
     0
 }
@@ -166,7 +217,7 @@ impl Ours {
         unsafe { if let Some(entry) = self.entry() { entry.settle(host, limit) } else { true } }
     }
 
-    /// That of messages which are under way.
+    /// The channel of its messages, while they are under way.
     #[inline]
     unsafe fn channel<'a>(self) -> Option<&'a Share> {
         // SAFETY: the program's promises.
@@ -198,9 +249,9 @@ impl Mixed<'_> {
                 Some(entry) if entry.is_persistent() => entry.phase = Phase::Inactive,
                 _ => {
                     if let Some(slot) = slot {
-                        slot.give_back();
+                        slot.give_back(self.host);
                     }
-                    set_handle_at(self.list, index, self.host.request_null);
+                    set_handle_at(self.listed.list, index, self.host.request_null);
                 }
             }
             failure
@@ -210,9 +261,8 @@ impl Mixed<'_> {
     /// The same for a call that completes one request. It returns the call's code.
     #[inline]
     unsafe fn give(&self, ours: Ours, manner: Manner, status: Pointer) -> c_int {
-        orphans::sweep_some(self.host);
         // SAFETY: the program's promises.
-        unsafe { self.retire(ours, manner, Some(status)) }.map_or(0, |failure| self.host.raise_code(failure))
+        unsafe { self.retire(ours, manner, Some(status)) }.map_or(0, |failure| failure.raise(self.host))
     }
 
     /// Ends requests that are over, each with the place of its status. Returns the code of the call, given the host's.
@@ -225,7 +275,6 @@ impl Mixed<'_> {
         code: c_int,
     ) -> c_int {
         let mut first = None;
-        orphans::sweep_some(self.host);
         // SAFETY: the program's promises.
         unsafe {
             if let Some(all) = statuses.filter(|_| code == 0) {
@@ -249,14 +298,14 @@ impl Mixed<'_> {
         // SAFETY: the program's promises.
         unsafe {
             let failure = self.retire(ours, manner, statuses.map(|all| all.at(place)));
-            statuses.into_iter().for_each(|all| all.set_error(place, failure.map_or(0, |it| it.1)));
+            statuses.into_iter().for_each(|all| all.set_error(place, failure.as_ref().map_or(0, |it| it.1)));
             failure
         }
     }
 
     #[cold]
     fn raise_in_status(&self, failure: Failure) -> c_int {
-        self.host.raise_code(failure);
+        failure.raise(self.host);
         self.host.constant("ERR_IN_STATUS") as c_int
     }
 
@@ -271,41 +320,57 @@ impl Mixed<'_> {
         }
     }
 
-    /// Waits for all of zcoll's, or tests them. Returns whether they are over.
-    #[inline(always)]
-    unsafe fn settle(&self, manner: Manner) -> bool {
+    /// What the messages that are under way wait for: the first of them if the call `needs_all`, and otherwise any.
+    #[cold]
+    unsafe fn sought(&self, needs_all: bool) -> Sought {
         // SAFETY: the program's promises.
-        unsafe {
-            let limit = AT_ONCE.filter(|_| manner != Manner::Wait).inspect(|_| self.turn());
-            for ours in self.ours {
-                if !ours.settle(self.host, limit) {
-                    return false;
-                }
-            }
-            true
+        let awaited = self.ours.iter().filter_map(|ours| unsafe {
+            let is_over = needs_all && ours.channel().is_some() && ours.settle(self.host, Manner::Test.glance());
+            ours.entry().filter(|_| !is_over)?.awaited()
+        });
+        let (peers, tags): (Vec<_>, Vec<_>) = awaited.take(if needs_all { 1 } else { usize::MAX }).unzip();
+        let tag = tags.first().copied().flatten().filter(|&first| tags.iter().all(|&tag| tag == Some(first)));
+        let ranks = peers.into_iter().collect::<Option<_>>().filter(|_| needs_all || !self.has_others);
+        Sought {
+            call: self.listed.call,
+            tag,
+            ranks: ranks.unwrap_or_default(),
+            is_first_of_all: needs_all && self.listed.len > 1,
         }
     }
 
-    /// Waits until `look` has a value, or tests once.
-    unsafe fn until<T>(&self, manner: Manner, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    /// Waits until `look` has a value, or tests once. The value comes with the request that has finished, if that is known.
+    unsafe fn until<T>(
+        &self,
+        manner: Manner,
+        needs_all: bool,
+        mut look: impl FnMut() -> Option<(T, Option<Ours>)>,
+    ) -> Option<T> {
         // SAFETY: the program's promises.
         unsafe {
+            let mut look = || look().map(|(found, ours)| (found, ours.and_then(|ours| ours.entry()?.source())));
+            let first = self.ours.iter().find_map(|&ours| Some((ours, ours.channel()?.clone())));
+            // A timeout fails the communicator of the first message, which the next look then finds.
             if manner != Manner::Wait {
-                self.turn();
-                return look();
+                let test = || {
+                    self.turn();
+                    // A program that only tests has to keep the host going too.
+                    look().ok_or_else(progress::turn).ok()
+                };
+                return match first {
+                    Some((_, channel)) => channel.mailbox.test(test, || self.sought(needs_all)).ok()?,
+                    None => Some(Observer::test(test)?.0),
+                };
             }
-            let Some((first, channel)) = self.ours.iter().find_map(|&ours| Some((ours, ours.channel()?.clone())))
-            else {
-                return std::iter::repeat_with(look).find_map(|found| found.or_else(|| self.pause()));
+            let Some((first, channel)) = first else {
+                return Some(std::iter::repeat_with(look).find_map(|found| found.or_else(|| self.pause()))?.0);
             };
             let (start, row) = (SETUP.keeps_stats.then(Instant::now), first.entry()?.row());
-            let found = look().unwrap_or_else(|| {
-                let is_alone = self.ours.len() == 1 && !self.has_others;
-                let ticket = first.entry().filter(|_| is_alone).and_then(|entry| entry.ticket());
-                stats::uncounted(|| channel.mailbox.turn_until(ticket, look))
-            });
+            let at_once = look().map(|found| found.0);
+            let wait = || stats::uncounted(|| channel.mailbox.turn_until(&mut look, || self.sought(needs_all)));
+            let found = at_once.or_else(|| std::iter::repeat_with(wait).find_map(Result::ok));
             start.into_iter().for_each(|start| stats::record(row, 0, 0, start.elapsed()));
-            Some(found)
+            found
         }
     }
 
@@ -316,9 +381,23 @@ impl Mixed<'_> {
         None
     }
 
-    /// A program that only tests has to keep the host going too.
+    /// Waits for all of zcoll's, or tests them. Returns whether they are over.
+    #[inline(always)]
+    unsafe fn settle(&self, manner: Manner) -> bool {
+        // SAFETY: the program's promises.
+        unsafe {
+            let settle = |limit| self.ours.iter().all(|ours| ours.settle(self.host, limit));
+            let look = || settle(manner.glance()).then(|| ((), self.ours.last().copied()));
+            match manner {
+                Manner::Wait => settle(None),
+                // The host's test follows, and shows what is left of the wait.
+                _ if self.ours.iter().all(|ours| !ours.entry().is_some_and(|entry| entry.is_running())) => true,
+                _ => self.until(manner, true, look).is_some(),
+            }
+        }
+    }
+
     unsafe fn not_yet(&self, flag: *mut c_int) -> c_int {
-        progress::turn();
         // SAFETY: the program's promises.
         unsafe { *flag = 0 };
         0
@@ -339,7 +418,7 @@ impl Mixed<'_> {
     #[inline(always)]
     pub unsafe fn all(self, manner: Manner, flag: *mut c_int, statuses: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
         let statuses = Statuses::new(self.host, statuses);
-        let needs_host = self.has_others || (statuses.is_some() && self.ours.len() < self.len as usize);
+        let needs_host = self.has_others || (statuses.is_some() && self.ours.len() < self.listed.len as usize);
         // SAFETY: the program's promises.
         unsafe {
             if manner == Manner::Wait && !needs_host {
@@ -348,11 +427,15 @@ impl Mixed<'_> {
                 return self.not_yet(flag);
             }
             *flag = 1;
-            let code = if needs_host { stats::time_wait(self.list, self.len, on_host) } else { 0 };
+            let code = match needs_host {
+                true if self.has_others => self.listed.observe(on_host),
+                true => on_host(),
+                false => 0,
+            };
             if *flag == 0 {
                 return code;
             }
-            let others = 0..if needs_host { self.len as usize } else { 0 };
+            let others = 0..if needs_host { self.listed.len as usize } else { 0 };
             self.give_all(self.ours.iter().map(|&ours| (ours.0, ours)), manner, (statuses, others), code)
         }
     }
@@ -361,7 +444,6 @@ impl Mixed<'_> {
     #[inline(always)]
     unsafe fn wait_and_give_all(&self, statuses: Option<Statuses>) -> c_int {
         let mut first = None;
-        orphans::sweep_some(self.host);
         // SAFETY: the program's promises.
         unsafe {
             for &Ours(index, _) in self.ours.iter().filter(|ours| ours.1.is_none()) {
@@ -386,14 +468,20 @@ impl Mixed<'_> {
         let host = self.host;
         // SAFETY: the program's promises.
         unsafe {
-            let look = || match self.ours.iter().find(|ours| ours.settle(host, AT_ONCE)) {
-                Some(&ours) => Some(Ok(ours)),
-                None => {
-                    let code = self.has_others.then(|| stats::time_wait(self.list, self.len, test))?;
-                    (code != 0 || (*flag != 0 && *index != host.undefined)).then_some(Err(code))
-                }
+            let of_ours = || self.ours.iter().find(|ours| ours.settle(host, manner.glance())).map(|&ours| Ok(ours));
+            let of_others = || {
+                let code = self.has_others.then(|| stats::time_wait(self.listed.list, self.listed.len, test))?;
+                (code != 0 || (*flag != 0 && *index != host.undefined)).then_some(Err(code))
             };
-            match self.until(manner, look) {
+            let look = || {
+                let is_hosts_turn = self.has_others && !WAS_HOSTS.get();
+                let found = if is_hosts_turn { of_others().or_else(of_ours) } else { of_ours().or_else(of_others) }?;
+                if self.has_others {
+                    WAS_HOSTS.set(found.is_err());
+                }
+                Some((found, found.ok()))
+            };
+            match self.until(manner, false, look) {
                 Some(Ok(ours)) => {
                     (*index, *flag) = (ours.0 as c_int, 1);
                     self.give(ours, manner, status)
@@ -422,12 +510,13 @@ impl Mixed<'_> {
             }
             let look = || {
                 *count = 0;
-                let code = if self.has_others { stats::time_wait(self.list, self.len, test) } else { 0 };
-                let over = self.ours.iter().filter(|ours| ours.settle(self.host, AT_ONCE)).count();
+                let code = if self.has_others { stats::time_wait(self.listed.list, self.listed.len, test) } else { 0 };
+                let finished = self.ours.iter().filter(|ours| ours.settle(self.host, manner.glance()));
+                let (over, last) = finished.fold((0, None), |(over, _), &ours| (over + 1, Some(ours)));
                 // The host gives a negative count if it has no active request.
-                (code != 0 || *count > 0 || over > 0).then_some((code, (*count).max(0) as usize, over))
+                (code != 0 || *count > 0 || over > 0).then_some(((code, (*count).max(0) as usize, over), last))
             };
-            let Some((code, others, over)) = self.until(manner, look) else { return self.not_yet(count) };
+            let Some((code, others, over)) = self.until(manner, false, look) else { return self.not_yet(count) };
             *count = (others + over) as c_int;
             let over = (others..)
                 .zip(self.ours.iter().copied().filter(|ours| !ours.entry().is_some_and(|entry| entry.is_running())));

@@ -36,10 +36,16 @@ impl Side {
 }
 
 impl Copies {
-    pub unsafe fn new(host: &Host, element: Primitive, sides: [Option<Operand>; 2], writes: bool) -> Result<Box<Self>> {
+    /// Copies that hold zeros.
+    pub fn empty(element: Primitive, sides: [Option<Operand>; 2], writes: bool) -> Result<Box<Self>> {
         let element = Datatype::from(element);
         let [input, output] = sides.map(|side| side.map(|operand| Side::new(operand, &element)).transpose());
-        let mut copies = Box::new(Self { input: input?, output: output?, element, writes, held: Vec::new() });
+        Ok(Box::new(Self { input: input?, output: output?, element, writes, held: Vec::new() }))
+    }
+
+    /// Copies that hold what the program's memory does.
+    pub unsafe fn new(host: &Host, element: Primitive, sides: [Option<Operand>; 2], writes: bool) -> Result<Box<Self>> {
+        let mut copies = Self::empty(element, sides, writes)?;
         // SAFETY: the program's promises.
         unsafe { copies.refill(host) }.map(|()| copies)
     }
@@ -90,6 +96,12 @@ impl Copies {
             }
         }
         Ok(())
+    }
+
+    /// Copies the first bytes of an output of one block into the program's memory, and stores to no others.
+    pub unsafe fn deliver_start(&self, host: &Host, len: usize) -> Result<()> {
+        // SAFETY: the program's promises.
+        self.output.iter().try_for_each(|it| unsafe { it.blocks[0].unpack_start(host, it.base, &it.copy[..len]) })
     }
 
     /// Copies the result into the program's memory.

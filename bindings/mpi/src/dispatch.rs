@@ -1,19 +1,23 @@
 //! Whether a call runs on zcoll or on the host, and the course of a blocking one.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use zcoll::Result;
 
-use crate::call::{Call, Form, Kind};
+use crate::call::{Call, Form, Kind, Shape};
 use crate::comms::{self, Attached, Making, Place, State};
 use crate::host::{Handle, Host, Pointer, handle_at};
+use crate::messages::orphans;
 use crate::mode::{Mode, SETUP};
 use crate::operand::rooms;
 use crate::plan::Plan;
 use crate::repeats::Entry;
 use crate::stats::{self, Outcome, Reason, Row};
-use crate::{Inside, gpu, repack, say, verify};
+use crate::types::Type;
+use crate::{Inside, gpu, ops, repack, say, verify};
 
 /// By which transport a call was taken and how it went, or why it was not.
 type Taken = Result<(&'static str, Result<c_int>), Reason>;
@@ -48,6 +52,10 @@ pub unsafe fn account(
     };
     let (outcome, result) = match taken {
         Ok((transport, result)) => (Outcome::Handled(transport), result),
+        // Not every collective of the hosts' checks this, and one that went ahead would wait for ranks that are in zcoll.
+        Err(why @ Reason::Uncommitted) => {
+            (Outcome::Passed(why), Ok(host.raise_code(call.comm, host.constant("ERR_TYPE") as c_int)))
+        }
         // SAFETY: the program's promises.
         Err(why) => (Outcome::Passed(why), Ok(unsafe { repack::run(host, &Call { ..*call }, (form, out), on_host) })),
     };
@@ -56,6 +64,27 @@ pub unsafe fn account(
         unsafe { count(host, *call, (form, out), outcome, matches!(result, Ok(0)), start) };
     }
     result
+}
+
+/// Names the op and the type of a reduction that zcoll lacks. A program's own names for its types are left out.
+unsafe fn lacking(host: &Host, call: &Call) -> Option<Outcome> {
+    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let kept = |name: String| {
+        let mut names = NAMES.lock();
+        names
+            .get(&*name)
+            .copied()
+            .unwrap_or_else(|| Some(&*name.leak()).inspect(|it| _ = names.insert(it)).unwrap_or_default())
+    };
+    let (Shape::Even(_, of) | Shape::Counted(_, of)) = call.send.1 else { return None };
+    // SAFETY: the call's plan has found the type valid.
+    let of = unsafe {
+        Type::find(host, of)
+            .filter(|of| of.is_predefined)
+            .and_then(|of| host.name_of(host.mpi.Type_get_name, of.handle))
+    };
+    let op = ops::name_of(host, call.op?).map_or("the program's op", |name| kept(format!("MPI_{name}")));
+    Some(Outcome::Lacking(op, of.map_or("a derived type", kept)))
 }
 
 #[cold]
@@ -67,9 +96,11 @@ unsafe fn count(
     is_made: bool,
     start: Instant,
 ) {
-    let (row, time) = (Row::Call(call.kind, form, outcome), start.elapsed());
+    let time = start.elapsed();
     // SAFETY: the program's promises, which the call has borne out.
     unsafe {
+        let named = (outcome == Outcome::Passed(Reason::Op)).then(|| lacking(host, &call)).flatten();
+        let row = Row::Call(call.kind, form, named.unwrap_or(outcome));
         let measure = || Some(Plan::without_op(host, &call, &Place::read(host, call.comm)?, &mut rooms()).ok()?.len());
         let bytes = is_made.then(measure).flatten().unwrap_or(0);
         // A persistent call counts each time that it is started.
@@ -134,6 +165,7 @@ pub unsafe fn run(call: &Call, on_host: &dyn Fn() -> c_int) -> c_int {
     // SAFETY: the program's promises, one of which is that no other thread is in a collective on the communicator.
     let result = unsafe { run_plainly(host, call).unwrap_or_else(|| run_anyhow(host, &Call { ..*call }, on_host)) };
     drop(inside);
+    orphans::sweep_some(host);
     result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Blocking, error))
 }
 

@@ -14,8 +14,7 @@ pub type Handle = usize;
 pub type Pointer = *mut c_void;
 pub type CopyAttribute = extern "C" fn(Handle, c_int, Pointer, Pointer, Pointer, &mut c_int) -> c_int;
 pub type DeleteAttribute = unsafe extern "C" fn(Handle, c_int, Pointer, Pointer) -> c_int;
-/// The communicator whose handler is owed an error, and the error's code.
-pub type Failure = (Handle, c_int);
+pub type GetName = unsafe extern "C-unwind" fn(Handle, *mut u8, &mut c_int) -> c_int;
 type Callback = extern "C" fn() -> c_int;
 type Constants = HashMap<String, isize>;
 
@@ -112,6 +111,11 @@ functions! {
     Comm_call_errhandler(Handle, c_int);
     Comm_create_keyval(CopyAttribute, DeleteAttribute, &mut c_int, Pointer);
     Comm_group(Handle, Pointer);
+    Comm_remote_group(Handle, Pointer);
+    Comm_split(Handle, c_int, c_int, Pointer);
+    Comm_get_errhandler(Handle, Pointer);
+    Errhandler_free(Pointer);
+    Group_translate_ranks(Handle, c_int, *const c_int, Handle, *mut c_int);
     Group_union(Handle, Handle, Pointer);
     Group_size(Handle, &mut c_int);
     Group_free(Pointer);
@@ -124,6 +128,7 @@ functions! {
     Type_get_true_extent_x(Handle, &mut i64, &mut i64);
     Type_get_envelope(Handle, &mut c_int, &mut c_int, &mut c_int, &mut c_int);
     Type_get_contents(Handle, c_int, c_int, c_int, *mut c_int, *mut i64, Pointer);
+    Type_get_name(Handle, *mut u8, &mut c_int);
     Type_free(Pointer);
     Type_dup(Handle, Pointer);
     Type_commit(Pointer);
@@ -136,10 +141,10 @@ functions! {
     Dist_graph_neighbors_count(Handle, &mut c_int, &mut c_int, &mut c_int);
     Dist_graph_neighbors(Handle, c_int, *mut c_int, *mut c_int, c_int, *mut c_int, *mut c_int);
     Recv_init(Pointer, c_int, Handle, c_int, c_int, Handle, Pointer);
-    Irecv(Pointer, c_int, Handle, c_int, c_int, Handle, Pointer);
     Request_free(Pointer);
     Request_get_status(Handle, &mut c_int, Pointer);
     Start(Pointer);
+    Wait(Pointer, Pointer);
     Testany(c_int, Pointer, *mut c_int, *mut c_int, Pointer);
     Testsome(c_int, Pointer, *mut c_int, *mut c_int, Pointer);
     Op_commutative(Handle, &mut c_int);
@@ -158,7 +163,8 @@ functions! {
     Comm_dup(Handle, Pointer);
     Comm_free(Pointer);
     Comm_set_errhandler(Handle, Handle);
-    Barrier(Handle);
+    Send(*const c_void, c_int, Handle, c_int, c_int, Handle);
+    Sendrecv(*const c_void, c_int, Handle, c_int, c_int, Pointer, c_int, Handle, c_int, c_int, Handle, Pointer);
     Gather(*const c_void, c_int, Handle, Pointer, c_int, Handle, c_int, Handle);
     Gatherv(*const c_void, c_int, Handle, Pointer, *const c_int, *const c_int, Handle, c_int, Handle);
     Isend(*const c_void, c_int, Handle, c_int, c_int, Handle, Pointer);
@@ -188,6 +194,8 @@ pub struct Host {
     pub any_source: c_int,
     pub any_tag: c_int,
     pub undefined: c_int,
+    /// Whether several threads may be in calls at once.
+    pub is_threaded: bool,
 }
 
 static HOST: OnceLock<Option<Host>> = OnceLock::new();
@@ -275,7 +283,10 @@ impl Host {
             ["IN_PLACE", "STATUS_IGNORE", "STATUSES_IGNORE"].map(|name| constants[name] as usize);
         let [nobody, any_source, any_tag, undefined] =
             ["PROC_NULL", "ANY_SOURCE", "ANY_TAG", "UNDEFINED"].map(|name| constants[name] as c_int);
+        // SAFETY: the host is running.
+        let level = ask(|level| unsafe { (mpi.Query_thread)(level) });
         Some(Self {
+            is_threaded: level == Some(constants["THREAD_MULTIPLE"] as c_int),
             mpi,
             constants,
             in_place,
@@ -304,12 +315,20 @@ impl Host {
         self.constants.get(name).map_or(0, |&value| clean(value as Handle))
     }
 
-    /// Calls a communicator's error handler with `MPI_ERR_OTHER`, and returns that.
-    pub fn raise(&self, comm: Handle) -> c_int {
-        self.raise_code((comm, self.constant("ERR_OTHER") as c_int))
+    /// The name of a communicator or a type, unless it has none.
+    pub unsafe fn name_of(&self, query: GetName, handle: Handle) -> Option<String> {
+        let mut name = [0; 1024];
+        // SAFETY: the handle is valid, and no MPI's names are as long as the room.
+        let len = ask(|len| unsafe { query(handle, name.as_mut_ptr(), len) }).filter(|&len| len > 0)?;
+        Some(String::from_utf8_lossy(&name[..len as usize]).into())
     }
 
-    pub fn raise_code(&self, (comm, code): Failure) -> c_int {
+    /// Calls a communicator's error handler with `MPI_ERR_OTHER`, and returns that.
+    pub fn raise(&self, comm: Handle) -> c_int {
+        self.raise_code(comm, self.constant("ERR_OTHER") as c_int)
+    }
+
+    pub fn raise_code(&self, comm: Handle, code: c_int) -> c_int {
         // SAFETY: the communicator is one on which a call has just been made.
         unsafe { (self.mpi.Comm_call_errhandler)(comm, code) };
         code

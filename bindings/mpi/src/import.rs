@@ -22,10 +22,14 @@ enum Class {
     Just(Primitive),
 }
 
+/// Fortran's `logical`, which is reduced as an integer of its size.
+pub const LOGICALS: &str = "LOGICAL LOGICAL1 LOGICAL2 LOGICAL4 LOGICAL8";
+
 /// The predefined types that zcoll can reduce. Any other is moved as bytes.
-const NAMED: [(Class, &str); 12] = [
+const NAMED: [(Class, &str); 13] = [
     (Class::Signed, "SIGNED_CHAR SHORT INT LONG LONG_LONG INT8_T INT16_T INT32_T INT64_T AINT OFFSET COUNT"),
     (Class::Signed, "INTEGER INTEGER1 INTEGER2 INTEGER4 INTEGER8"),
+    (Class::Signed, LOGICALS),
     (if std::ffi::c_char::MIN == 0 { Class::Unsigned } else { Class::Signed }, "CHAR"),
     (
         Class::Unsigned,

@@ -4,39 +4,23 @@
 //! Only here can that be told from a slow rank, since the hosts' `MPI_Init` brings all ranks together.
 
 use std::ffi::c_int;
-use std::ptr::without_provenance_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::host::{Handle, Host, ask};
+use crate::host::{Host, ask};
 use crate::mode::{Mode, SETUP};
+use crate::observed::{self, Object};
 use crate::{Inside, comms, messages, own, progress, report, say, slots};
 
 /// Each rank adds it. Any other sum has met a non-blocking call of a rank that lacks the library.
 const ANSWER: u64 = 0x007a_636f_6c6c;
+/// At the end, the ranks move their messages on for rounds of this length. After so many rounds in which nothing has been
+/// under way anywhere, what is left can never be matched.
+const LAST_ROUNDS: (Duration, u32) = (Duration::from_millis(2), 10);
 
 fn patience(size: c_int) -> Duration {
     let given = SETUP.settings.iter().find_map(zcoll::Settings::startup_timeout);
     given.unwrap_or(Duration::from_secs(10 + size as u64 / 100))
-}
-
-/// How many ranks keep figures, if all answer in time.
-fn all_answer(host: &Host, world: Handle, size: c_int, limit: Duration) -> Option<u64> {
-    // The host may use these for as long as the request is unfinished.
-    let (own, sum, request) = Box::leak(Box::new(([ANSWER, SETUP.keeps_stats.into()], [0u64; 2], 0 as Handle)));
-    let (own, sum, request) = (std::ptr::from_mut(own), std::ptr::from_mut(sum), std::ptr::from_mut(request).cast());
-    let (start, no_status) = (Instant::now(), without_provenance_mut(host.no_status));
-    // SAFETY: the host is running, and the buffers and the request are never freed.
-    unsafe {
-        (host.mpi.Iallreduce)(own.cast(), sum.cast(), 2, host.handle("UINT64_T"), host.handle("SUM"), world, request);
-        while ask(|is_done| (host.mpi.Test)(request, is_done, no_status)) == Some(0) {
-            if start.elapsed() > limit {
-                return None;
-            }
-            std::thread::yield_now();
-        }
-        ((*sum)[0] == ANSWER.wrapping_mul(size as u64)).then_some((*sum)[1])
-    }
 }
 
 /// Passes on the code of the host's start, unless it ends the job. One form of starting may call the other.
@@ -46,7 +30,9 @@ pub fn after_start(code: c_int) -> c_int {
         // SAFETY: the host is running.
         let size = ask(|size| unsafe { (host.mpi.Comm_size)(world, size) }).unwrap_or(1);
         let limit = patience(size);
-        let counting = all_answer(host, world, size, limit);
+        zcoll::log_to_stderr();
+        let sums = own::sum_over(host, world, [ANSWER, SETUP.keeps_stats.into()], limit);
+        let counting = sums.filter(|sums| sums[0] == ANSWER.wrapping_mul(size as u64)).map(|sums| sums[1]);
         report::IS_OF_ALL.store(counting == Some(size as u64), Relaxed);
         if counting.is_none() {
             say(format_args!(
@@ -67,12 +53,25 @@ pub fn after_start(code: c_int) -> c_int {
     code
 }
 
+/// Collective: waits until every rank is here, and the messages that have no request have arrived.
+fn see_messages_through(host: &Host) {
+    let left = || messages::orphans::sweep(host, usize::MAX) as u64;
+    let mut sums = observed::meet("MPI_Finalize", Object::Comm(host.comm_world), || own::sum(host, [left(), 1]));
+    let mut quiet = 0;
+    while let Some([(1..), busy]) = sums.filter(|_| quiet < LAST_ROUNDS.1) {
+        let (start, mut is_busy) = (Instant::now(), false);
+        while start.elapsed() < LAST_ROUNDS.0 {
+            is_busy |= !observed::call(comms::are_at_rest);
+            std::thread::yield_now();
+        }
+        (quiet, sums) = (if busy == 0 { quiet + 1 } else { 0 }, own::sum(host, [left(), is_busy.into()]));
+    }
+}
+
 /// Gives the host back its handles. Later calls go straight to it.
-///
-/// The progress thread goes on with buffered and freed sends until every rank is here, when none can still want one.
 pub fn stop(host: &'static Host) {
-    own::meet(host);
-    messages::orphans::sweep(host, usize::MAX);
+    see_messages_through(host);
+    observed::show_to(None);
     host.stop();
     report::gather(host);
     progress::finish(host);

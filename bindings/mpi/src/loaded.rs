@@ -1,6 +1,10 @@
 //! The libraries in this process: where the host's symbols are, and whose some code is.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+
+use parking_lot::Mutex;
 
 const HOSTS: [&str; 3] = ["libmpi.so", "libmpich.so", "libmpi_abi.so"];
 
@@ -43,15 +47,46 @@ pub fn count() -> u64 {
     loads
 }
 
-/// Whether an address is in such a library, and in none of the functions that it exports.
-pub fn is_unnamed_code_of(address: *const c_void, starts: &[&str]) -> bool {
-    // SAFETY: zeros are a valid record, which `dladdr` fills with a string if it succeeds.
+/// The path of the library that has an address, and whether the address is in a function that it exports.
+fn owner(address: *const c_void) -> Option<(&'static CStr, bool)> {
+    // SAFETY: zeros are a valid record, which `dladdr` fills with a string if it succeeds. Such libraries stay loaded.
     unsafe {
         let mut found: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(address, &mut found) != 0
-            && found.dli_sname.is_null()
-            && is_named(CStr::from_ptr(found.dli_fname), starts)
+        (libc::dladdr(address, &mut found) != 0).then(|| (CStr::from_ptr(found.dli_fname), !found.dli_sname.is_null()))
     }
+}
+
+/// Whether an address is in such a library, and in none of the functions that it exports.
+pub fn is_unnamed_code_of(address: *const c_void, starts: &[&str]) -> bool {
+    owner(address).is_some_and(|(path, is_exported)| !is_exported && is_named(path, starts))
+}
+
+fn imports_pmpi(path: &CStr) -> Option<bool> {
+    let file = std::fs::File::open(OsStr::from_bytes(path.to_bytes())).ok()?;
+    let mut library = elf::ElfStream::<elf::endian::AnyEndian, _>::open_stream(file).ok()?;
+    let (symbols, names) = library.dynamic_symbol_table().ok()??;
+    let mut imports = symbols.iter().filter(elf::symbol::Symbol::is_undefined);
+    Some(imports.any(|symbol| names.get(symbol.st_name as usize).is_ok_and(|name| name.starts_with("PMPI_"))))
+}
+
+/// The `MPI_` function of a profiling tool that is loaded behind this library, and whether the tool calls `PMPI_` names.
+/// One that looks up the next library by itself never comes back here.
+fn wrapper(name: &str) -> Option<(*mut c_void, bool)> {
+    static CALLS_BACK: Mutex<BTreeMap<&CStr, bool>> = Mutex::new(BTreeMap::new());
+    let found = symbol(libc::RTLD_NEXT, &CString::new(format!("MPI_{name}")).ok()?)?;
+    let (path, hosts) = (owner(found)?.0, owner(function(name)?)?.0);
+    let calls_back = || *CALLS_BACK.lock().entry(path).or_insert_with(|| imports_pmpi(path).unwrap_or(true));
+    (path != hosts && !is_named(path, &HOSTS)).then(|| (found, calls_back()))
+}
+
+/// The tool's function that gets a program's call before this library does.
+pub fn tool(name: &str) -> Option<*mut c_void> {
+    wrapper(name).filter(|found| found.1).map(|found| found.0)
+}
+
+/// The function that gets the program's calls which zcoll leaves: the host's, or that of a tool which never comes back.
+pub fn callee(name: &str) -> Option<*mut c_void> {
+    wrapper(name).filter(|found| !found.1).map(|found| found.0).or_else(|| function(name))
 }
 
 /// Looks in `scope`, and then in the host itself, which Python loads out of the global scope.

@@ -126,6 +126,17 @@ impl<'a> Operand<'a> {
         self.blocks().iter().map(Block::len).sum()
     }
 
+    /// Whether the types of all its data have been committed.
+    #[inline(always)]
+    pub unsafe fn is_committed(&self, host: &Host) -> bool {
+        // SAFETY: the handles are still valid.
+        let is_committed = |block: &Block| block.count == 0 || unsafe { block.is_committed(host) };
+        match self.blocks {
+            Blocks::One(block) => is_committed(&block),
+            Blocks::Each(blocks) => blocks.iter().all(is_committed),
+        }
+    }
+
     /// Whether it has data, but no buffer.
     #[inline(always)]
     pub fn is_missing(&self) -> bool {

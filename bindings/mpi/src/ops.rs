@@ -7,7 +7,8 @@ use zcoll::{Op, Primitive};
 
 use crate::block::Block;
 use crate::host::{Handle, Host, Pointer, ask, clean};
-use crate::types::{Flavour, Type};
+use crate::import::LOGICALS;
+use crate::types::{Flavour, Reducible, Type};
 
 const WIDEST_ELEMENT: usize = 8 << 10;
 
@@ -17,6 +18,43 @@ const OPS: &[Op] = {
     &[Sum, Max, Min, Product, LogicalAnd, LogicalOr, LogicalXor, BitAnd, BitOr, BitXor, MinLoc, MaxLoc]
 };
 const NAMES: &str = "SUM MAX MIN PROD LAND LOR LXOR BAND BOR BXOR MINLOC MAXLOC REPLACE NO_OP OP_NULL";
+
+/// The places of the logical ops in `OPS`. Their bitwise forms follow them.
+const LOGICAL_OPS: std::ops::Range<usize> = 4..7;
+
+/// The name of a predefined op, without its `MPI_`.
+pub fn name_of(host: &Host, op: Handle) -> Option<&'static str> {
+    NAMES.split(' ').find(|name| host.handle(name) == clean(op))
+}
+
+#[cold]
+unsafe fn reducible(host: &Host, of: &Type) -> Option<Reducible> {
+    // SAFETY: the handle is valid.
+    let primitive = unsafe { of.imported(host, Flavour::Primitives, 0) }?.uniform()?.0;
+    let is_logical = LOGICALS.split(' ').any(|name| host.handle(name) == of.handle);
+    let is_defined =
+        |(index, op): (usize, &Op)| op.supports(primitive) && (!is_logical || LOGICAL_OPS.contains(&index));
+    // Where Fortran's true is -1, as with Intel's compiler, only the bitwise ops keep it so.
+    let is_bitwise = is_logical && {
+        let (mut result, truth) = (0u64, u64::MAX);
+        // SAFETY: both have room for one `logical` of any size.
+        unsafe {
+            (host.mpi.Reduce_local)(
+                (&raw const truth).cast(),
+                (&raw mut result).cast(),
+                1,
+                of.handle,
+                host.handle("LOR"),
+            )
+        };
+        result.count_ones() > 1
+    };
+    Some(Reducible {
+        primitive,
+        ops: OPS.iter().enumerate().rfold(0, |bits, op| bits << 1 | u32::from(is_defined(op))),
+        is_bitwise,
+    })
+}
 
 /// A reduction that zcoll can make.
 #[derive(Clone, Copy)]
@@ -38,12 +76,10 @@ impl Reduction {
             let commutative = is_fit.then(|| ask(|flag| unsafe { (host.mpi.Op_commutative)(op, flag) }))??;
             return Some(Self::ProgramsOwn(op, of, commutative != 0));
         };
-        let (primitive, defined) = (*of.reducible.get_or_init(|| {
-            // SAFETY: the handle is valid.
-            let primitive = unsafe { of.imported(host, Flavour::Primitives, 0) }?.uniform()?.0;
-            Some((primitive, OPS.iter().rfold(0, |bits, op| bits << 1 | u32::from(op.supports(primitive)))))
-        }))?;
-        (defined >> index & 1 == 1).then(|| Self::BuiltIn(&OPS[index], primitive))
+        // SAFETY: the handle is valid.
+        let Reducible { primitive, ops, is_bitwise } = (*of.reducible.get_or_init(|| unsafe { reducible(host, of) }))?;
+        (ops >> index & 1 == 1)
+            .then(|| Self::BuiltIn(&OPS[index + usize::from(is_bitwise) * LOGICAL_OPS.len()], primitive))
     }
 
     /// What a built-in op works on.

@@ -60,6 +60,8 @@ unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
     // SAFETY: the handle is valid if it is not null.
     let (block, start) = (unsafe { Block::new(host, typed.1, typed.2) }.ok_or(Reason::Arguments)?, (*position).into());
     let is_valid = |&end: &i64| start >= 0 && end <= packed.1 && block.of.is_some() && !packed.0.is_null();
+    // SAFETY: the handle is valid.
+    unsafe { block.is_committed(host) }.then_some(()).ok_or(Reason::Arguments)?;
     let end = start.checked_add_unsigned(block.len() as u64).filter(is_valid).and_then(|end| N::try_from(end).ok());
     let end = end.filter(|_| !typed.0.is_null() || block.is_at_an_address()).ok_or(Reason::Arguments)?;
     // SAFETY: the stream fits its buffer.

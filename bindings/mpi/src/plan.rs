@@ -41,6 +41,8 @@ impl<'a> Plan<'a> {
             let mut plan = Self::without_op(host, call, place, rooms)?;
             if plan.output.is_missing() || plan.input.is_some_and(|input| input.is_missing()) {
                 return Err(Reason::Arguments);
+            } else if !(plan.output.is_committed(host) && plan.input.is_none_or(|input| input.is_committed(host))) {
+                return Err(Reason::Uncommitted);
             }
             if let Some(op) = call.op {
                 let of = plan.input.unwrap_or(plan.output).blocks()[0].of.ok_or(Reason::Arguments)?;

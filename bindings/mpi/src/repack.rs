@@ -15,6 +15,7 @@ use crate::copies::Copies;
 use crate::dispatch::fail;
 use crate::host::{Handle, Host, Pointer, ask, handle_at};
 use crate::mode::SETUP;
+use crate::observed::{self, Object};
 use crate::operand::{Operand, rooms};
 use crate::plan::Plan;
 use crate::types::Type;
@@ -40,6 +41,20 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// Makes a call on the host. A request's handle is stored at `out`.
 pub unsafe fn run(
+    host: &'static Host,
+    call: &Call,
+    (form, out): (Form, Pointer),
+    as_given: &dyn Fn() -> c_int,
+) -> c_int {
+    // SAFETY: the program's promises.
+    let on_host = || unsafe { run_in_any_form(host, call, (form, out), as_given) };
+    match form {
+        Form::Started => observed::call(on_host),
+        _ => observed::meet(call.kind.name(), Object::Comm(call.comm), on_host),
+    }
+}
+
+unsafe fn run_in_any_form(
     host: &'static Host,
     call: &Call,
     (form, out): (Form, Pointer),

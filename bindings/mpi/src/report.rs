@@ -44,6 +44,7 @@ fn lines() -> String {
         };
         let (flags, path) = match outcome {
             Outcome::Handled(transport) => (flags, format!("zcoll, {transport}")),
+            Outcome::Lacking(op, of) => (flags | PASSED, format!("host: zcoll lacks {op} on {of}")),
             Outcome::Passed(why) => {
                 (flags | PASSED | if why == Reason::Profile { TAKEABLE } else { 0 }, format!("host: {}", why.words()))
             }

@@ -1,18 +1,20 @@
 //! The requests of the calls that zcoll has taken.
 
 use std::ffi::c_int;
-use std::sync::Weak;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use zcoll::{Comm, Error, Result, Ticket};
+use zcoll::{Comm, Error, Result};
 
 use crate::copies::Copies;
-use crate::host::{Failure, Handle, Host, Pointer};
+use crate::handler::{Failure, Handler};
+use crate::host::Host;
+use crate::messages::buffers::Flushing;
 use crate::messages::channels::Share;
 use crate::messages::{Exchange, Kept};
 use crate::mode::SETUP;
 use crate::slots::Slot;
-use crate::stats::{self, Row};
+use crate::stats::{self, Outcome, Row};
 use crate::status::Status;
 
 pub type Request = zcoll::Request<Vec<u8>, 0>;
@@ -32,6 +34,7 @@ pub enum Work {
         name: &'static str,
         kept: Option<Box<Kept>>,
     },
+    Flush(Flushing),
 }
 
 pub struct Collective {
@@ -40,8 +43,7 @@ pub struct Collective {
     pub copies: Option<Box<Copies>>,
     /// A persistent call has its own, since ranks may start those in different orders.
     pub own_comm: Option<Comm>,
-    /// The host's communicator, until that is freed.
-    pub comm: Weak<Handle>,
+    pub handler: Arc<Handler>,
     pub row: Row,
     pub bytes: usize,
 }
@@ -50,13 +52,6 @@ pub enum Phase {
     Inactive,
     Running,
     Done(Option<Box<Error>>),
-}
-
-/// Stores the handle of a request of the host's that has finished, for a call that has. Returns the host's code.
-#[inline]
-pub unsafe fn finished(host: &Host, out: Pointer) -> c_int {
-    // SAFETY: the caller vouches for the room.
-    unsafe { (host.mpi.Irecv)(std::ptr::null_mut(), 0, host.byte, host.nobody, 0, host.comm_self, out) }
 }
 
 impl Collective {
@@ -76,6 +71,7 @@ impl Entry {
         match &self.work {
             Work::Collective(call) => call.own_comm.is_some(),
             Work::Messages { kept, .. } => kept.is_some(),
+            Work::Flush(_) => false,
         }
     }
 
@@ -101,9 +97,10 @@ impl Entry {
                 Work::Messages { exchange, channel, kept, .. } => {
                     let kept = kept.as_ref().expect("it is persistent");
                     kept.start(host, channel, exchange)?;
-                    slot.receive.set(exchange.ticket().map(|ticket| (&raw const **channel, ticket)));
+                    slot.set_receive(host, exchange.ticket().map(|ticket| (&raw const **channel, ticket)));
                     kept.len()
                 }
+                Work::Flush(_) => unreachable!("a flush is not persistent"),
             }
         };
         self.phase = Phase::Running;
@@ -111,15 +108,25 @@ impl Entry {
         Ok(())
     }
 
-    /// That of a side of its messages which is under way.
-    pub fn ticket(&self) -> Option<Ticket> {
-        if let Work::Messages { exchange, .. } = &self.work { exchange.any_ticket() } else { None }
+    /// The rank of the job that its messages still wait for, and their tag, where those are known.
+    pub fn awaited(&self) -> Option<(Option<usize>, Option<u32>)> {
+        let Work::Messages { exchange, channel, .. } = &self.work else { return None };
+        let (_, peer, tag) = channel.mailbox.describe(exchange.any_ticket()?);
+        Some((peer, tag))
+    }
+
+    /// The rank of the job whose message it has received.
+    #[inline]
+    pub fn source(&self) -> Option<usize> {
+        let Work::Messages { exchange, channel, .. } = &self.work else { return None };
+        channel.mailbox.rank_in_job(exchange.status.source()?)
     }
 
     pub fn row(&self) -> Row {
         match &self.work {
             Work::Collective(call) => call.row,
             Work::Messages { channel, name, .. } => channel.row(name),
+            Work::Flush(_) => Row::Message("buffer_iflush", Outcome::Handled("from its own copies")),
         }
     }
 
@@ -147,6 +154,7 @@ impl Entry {
             match &mut self.work {
                 Work::Collective(call) => call.settle(host, limit),
                 Work::Messages { exchange, channel, .. } => exchange.settle(host, channel, limit.is_none()),
+                Work::Flush(flush) => flush.settle(host, limit).then_some(Ok(())),
             }
         };
         start.into_iter().for_each(|start| stats::record(self.row(), 0, 0, start.elapsed()));
@@ -156,7 +164,7 @@ impl Entry {
     #[inline]
     pub fn status(&self, host: &Host) -> Status {
         match &self.work {
-            Work::Collective(_) => Status::empty(host),
+            Work::Collective(_) | Work::Flush(_) => Status::empty(host),
             Work::Messages { exchange, .. } => exchange.status,
         }
     }
@@ -175,11 +183,12 @@ impl Entry {
     #[cold]
     pub fn report(&self, host: &Host, error: &Error) -> Failure {
         crate::say(format_args!("the MPI call {} has failed: {error}", self.row().name()));
-        let comm = match &self.work {
-            Work::Collective(call) => call.comm.upgrade().map_or(host.comm_self, |comm| *comm),
-            Work::Messages { channel, .. } => channel.comm(host),
+        let handler = match &self.work {
+            Work::Collective(call) => call.handler.clone(),
+            Work::Messages { channel, .. } => channel.handler.clone(),
+            Work::Flush(_) => Handler::new(host.comm_self),
         };
-        (comm, host.constant("ERR_OTHER") as c_int)
+        Failure(handler, host.constant("ERR_OTHER") as c_int)
     }
 }
 

@@ -31,12 +31,15 @@ pub struct Slot {
     handle: AtomicUsize,
     /// Whether the handle is that of a call of the program's, which frees it.
     is_borrowed: Cell<bool>,
-    /// What `MPI_Cancel` ends, which another thread may do during a wait. The entry keeps the channel alive.
-    pub receive: Cell<Option<(*const Channel, Ticket)>>,
+    /// What `MPI_Cancel` ends. The entry keeps the channel alive.
+    receive: Cell<Option<(*const Channel, Ticket)>>,
+    /// It guards `receive` in a program with threads, where one may cancel while another ends the request.
+    cancelling: Mutex<()>,
     entry: UnsafeCell<Option<Entry>>,
 }
 
-// SAFETY: only the thread that the program lets start or complete a request writes to its slot.
+// SAFETY: only the thread that the program lets start or complete a request writes to its slot, and any other that
+// reads `receive` holds the lock.
 unsafe impl Sync for Slot {}
 
 struct Table {
@@ -69,7 +72,7 @@ pub fn are_any() -> bool {
     ARE_ANY.load(Relaxed)
 }
 
-/// The one handle of all sends that have ended as they started.
+/// The one handle of all sends and collectives that have ended as they started.
 #[inline]
 pub fn finished() -> Handle {
     FINISHED.load(Relaxed)
@@ -154,10 +157,23 @@ impl Slot {
         0
     }
 
+    #[inline(always)]
+    pub fn set_receive(&self, host: &Host, receive: Option<(*const Channel, Ticket)>) {
+        let _lock = host.is_threaded.then(|| self.cancelling.lock());
+        self.receive.set(receive);
+    }
+
+    /// Cancels its receive, if it has one that has not been matched.
+    pub fn cancel(&self) {
+        let _lock = self.cancelling.lock();
+        // SAFETY: the entry lets go of the channel only after it has cleared this, which waits for the lock.
+        self.receive.get().into_iter().for_each(|(channel, ticket)| unsafe { (*channel).mailbox.cancel(ticket) });
+    }
+
     /// Empties it. Returns whether the host has yet to free the handle.
     #[inline(always)]
-    pub unsafe fn give_back(&'static self) -> bool {
-        self.receive.set(None);
+    pub unsafe fn give_back(&'static self, host: &Host) -> bool {
+        self.set_receive(host, None);
         // SAFETY: the caller has the request to itself.
         unsafe { *self.entry() = None };
         let keep = |spare: &RefCell<Spare>| {

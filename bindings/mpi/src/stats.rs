@@ -36,6 +36,7 @@ pub enum Reason {
     Op,
     Layout,
     Section,
+    Uncommitted,
     Arguments,
 }
 
@@ -44,6 +45,8 @@ pub enum Outcome {
     /// By this transport.
     Handled(&'static str),
     Passed(Reason),
+    /// It went to the host because zcoll lacks this op on this type.
+    Lacking(&'static str, &'static str),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -159,6 +162,7 @@ impl Reason {
             Self::Op => "zcoll lacks this op on this type",
             Self::Layout => "the type cannot be imported",
             Self::Section => "mpi_f08 may have described an array section wrongly",
+            Self::Uncommitted => "a type was never committed",
             Self::Arguments => "an argument is not valid",
         }
     }

@@ -46,6 +46,17 @@ impl Status {
         }
     }
 
+    /// The sender's rank, if it is that of a message.
+    #[inline]
+    pub fn source(&self) -> Option<usize> {
+        self.source.try_into().ok()
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Writes all but the error, unless the program ignores the status. The hosts count in bytes, whatever the type.
     #[inline]
     pub unsafe fn write(&self, host: &Host, status: Pointer) {

@@ -4,14 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use zcoll::{Datatype, Error, Primitive, Result};
 
 use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, make, with_handle};
-use crate::import;
+use crate::{import, own};
 
 /// Which of a type's two imports is wanted.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,8 +33,19 @@ pub struct Type {
     pub true_lb: isize,
     pub true_extent: isize,
     imports: [OnceLock<Option<Datatype>>; 2],
-    /// Its only primitive, and a bit for each of MPI's ops that is defined on that.
-    pub reducible: OnceLock<Option<(Primitive, u32)>>,
+    /// It is set once the host has been seen to take the type.
+    is_known_committed: AtomicBool,
+    pub reducible: OnceLock<Option<Reducible>>,
+}
+
+/// How zcoll reduces a type.
+#[derive(Clone, Copy)]
+pub struct Reducible {
+    pub primitive: Primitive,
+    /// A bit for each of MPI's ops that is defined on it.
+    pub ops: u32,
+    /// Whether logical ops work on its bits.
+    pub is_bitwise: bool,
 }
 
 /// Goes up whenever a type is freed, after which its handle may mean another.
@@ -175,8 +186,20 @@ impl Type {
             true_lb,
             true_extent,
             imports,
+            is_known_committed: (is_predefined || is_being_freed(handle)).into(),
             reducible,
         }))
+    }
+
+    /// Whether the host takes so many instances of it. With none, some hosts do not ask that it be committed.
+    #[inline(always)]
+    pub unsafe fn is_committed(&self, host: &Host, count: usize) -> bool {
+        self.is_known_committed.load(Relaxed) || {
+            // SAFETY: the handle is still valid.
+            let is_taken = unsafe { own::takes(host, (count > 0).into(), self.handle) };
+            self.is_known_committed.fetch_or(is_taken && count > 0, Relaxed);
+            is_taken
+        }
     }
 
     /// The same type in zcoll, if it can be imported. `depth` is how many imports are under way above this one.

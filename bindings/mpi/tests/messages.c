@@ -5,7 +5,6 @@
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <mpi.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,8 +13,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define EXPECT(condition) ((condition) ? 0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), MPI_Abort(MPI_COMM_WORLD, 1)))
-#define IGNORE MPI_STATUS_IGNORE
+#include "check.h"
+
 #ifdef MPI_ABI_VERSION
 #define MPI_Message_c2f MPI_Message_toint
 #define MPI_Message_f2c MPI_Message_fromint
@@ -39,10 +38,6 @@ static void expect_data(int n, int step, int apart) {
 static int count_of(MPI_Status *status, MPI_Datatype type) {
     int count;
     return MPI_Get_count(status, type, &count), count;
-}
-static int class_of(int code) {
-    int class;
-    return MPI_Error_class(code, &class), class;
 }
 static MPI_Datatype spaced(int n, int apart) {
     MPI_Datatype type;

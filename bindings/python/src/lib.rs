@@ -23,6 +23,7 @@ fn _zcoll(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<request::Bell>()?;
     module.add_class::<request::Task>()?;
     module.add_class::<window::Region>()?;
+    zcoll::log_to_stderr();
     comm::leave_at_exit();
     errors::add(module)
 }

@@ -4,7 +4,9 @@ import itertools
 import threading
 import time
 import unittest
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -166,6 +168,38 @@ class AsOnGloo(unittest.TestCase):
         sending.wait()
         dist.broadcast(ones if rank == 0 else room, 0)
         assert_close(room.view(torch.float32), ones)
+
+    def test_one_rank_mixes_dtypes_only_where_gloo_allows_it(self) -> None:
+        def floats(count: int = 1) -> Tensor:
+            return torch.ones(2 * count)
+
+        def whole(count: int = 1) -> Tensor:
+            return torch.zeros(2 * count, dtype=torch.int32)
+
+        def each(make: Callable[[], Tensor]) -> list[Tensor]:
+            return [make() for _ in range(size)]
+
+        def is_allowed(call: Callable[[Any], Any], group: Any) -> bool:
+            try:
+                call(group).wait()
+            except RuntimeError:
+                return False
+            return True
+
+        mean = dist.ReduceScatterOptions()
+        mean.reduceOp = Op.AVG
+        calls: list[Callable[[Any], Any]] = [
+            lambda group: dist.all_gather_single(whole(size), floats(), group, async_op=True),
+            lambda group: group.allgather([each(whole)], [floats()]),
+            lambda group: group.allgather_coalesced([[whole()] for _ in range(size)], [floats()]),
+            lambda group: group.alltoall(each(whole), each(floats)),
+            lambda group: group.reduce_scatter([whole()], [each(floats)], mean),
+            lambda group: group.allreduce([floats(), whole()]),
+            lambda group: group.broadcast([floats(), whole()]),
+            lambda group: group.alltoall_base(whole(size), floats(size), [], []),
+        ]
+        ours, gloos = ([is_allowed(call, group) for call in calls] for group in (dist.group.WORLD, dist.new_group(backend="gloo")))
+        self.assertEqual((ours, ours.count(True)), (gloos, 1))
 
     def test_premultiplied_sums_and_large_means(self) -> None:
         whole, share, large = torch.ones(size), torch.zeros(1), torch.full((1,), 30000, dtype=torch.half)

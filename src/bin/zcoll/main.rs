@@ -69,9 +69,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
 fn main() -> ExitCode {
     let command = Cli::parse_from(run::with_np_spelled_out(std::env::args_os().collect())).command;
-    // The other settings are read, and any fault in them reported, where they are used.
-    let log = zcoll::Settings::from_vars(std::env::var("ZCOLL_LOG").map(|level| ("ZCOLL_LOG", level)));
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(log.unwrap_or_default().log_level()).init();
+    zcoll::log_to_stderr();
     dispatch(command).unwrap_or_else(|error| {
         // A reader such as `head` may close the pipe early, which is no fault.
         if error.downcast_ref::<std::io::Error>().is_some_and(|cause| cause.kind() == std::io::ErrorKind::BrokenPipe) {

@@ -5,11 +5,53 @@ use super::*;
 /// One for each protocol.
 const LENGTHS: [usize; 5] = [1, 1000, 6000, 20_000, 200_000];
 
+fn waits() -> &'static WaitCount {
+    Box::leak(Box::default())
+}
+
+#[test]
+fn a_rank_takes_in_more_than_its_backlog_only_while_it_waits() {
+    const LEN: usize = 64 << 10;
+    const COUNT: usize = crate::p2p::BACKLOG / LEN * 3 / 2;
+    for setup in Setup::all() {
+        let sent = AtomicUsize::new(0);
+        setup.run(2, |mut comm| {
+            let (mailbox, byte, mut data) = (comm.mailbox(false, waits()), Datatype::of::<u8>(), vec![0u8; LEN]);
+            let memory = (&byte, data.as_mut_ptr().cast(), LEN);
+            let receive = || {
+                // SAFETY: the buffer outlives the wait.
+                let ticket = unsafe { mailbox.receive(memory, Wanted::first(None, None), true) };
+                mailbox.wait(ticket.unwrap()).unwrap().tag as usize
+            };
+            comm.barrier().unwrap();
+            if comm.rank() == 0 {
+                for tag in 0..COUNT {
+                    // SAFETY: the buffer outlives the wait.
+                    let ticket = unsafe { mailbox.send(memory, 1, tag as u32, false) }.unwrap();
+                    ticket.into_iter().for_each(|ticket| _ = mailbox.wait(ticket).unwrap());
+                    sent.fetch_add(LEN, Relaxed);
+                }
+                return comm.barrier().unwrap();
+            }
+            while sent.load(Relaxed) < crate::p2p::BACKLOG {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            std::thread::sleep(Duration::from_millis(300));
+            // A receive whose message is there already is no wait.
+            assert!((0..8).all(|tag| receive() == tag));
+            std::thread::sleep(Duration::from_millis(100));
+            assert!(sent.load(Relaxed) < crate::p2p::BACKLOG + (4 << 20));
+            comm.barrier().unwrap();
+            assert!((8..COUNT).all(|tag| receive() == tag));
+        });
+    }
+}
+
 #[test]
 fn a_message_may_be_longer_or_shorter_than_its_receive_and_a_synchronous_one_waits_for_it() {
     for setup in Setup::all() {
         setup.run(2, |mut comm| {
-            let (mailbox, rank, double) = (comm.mailbox(false), comm.rank(), Datatype::of::<f64>());
+            let (mailbox, rank, double) = (comm.mailbox(false, waits()), comm.rank(), Datatype::of::<f64>());
             for (len, apart) in LENGTHS.into_iter().flat_map(|len| [(len, 1), (len, 2)]) {
                 for room in [len / 2, len + 7] {
                     let (mut data, spaced) =
@@ -19,10 +61,10 @@ fn a_message_may_be_longer_or_shorter_than_its_receive_and_a_synchronous_one_wai
                     let letter = unsafe {
                         let send =
                             mailbox.send((&double, data.as_mut_ptr().cast(), len), 1 - rank, 5, true).unwrap().unwrap();
-                        let (_, claim) = mailbox.probe((None, None), true, true).unwrap().unwrap();
+                        let (_, claim) = mailbox.probe((None, None), true).unwrap();
                         assert!(
                             mailbox.look(send).is_none()
-                                && mailbox.probe((None, None), false, false).unwrap().is_none()
+                                && mailbox.try_probe((None, None), false, || ()).unwrap().is_none()
                         );
                         comm.barrier().unwrap();
                         let receive =
@@ -50,7 +92,7 @@ fn a_message_may_be_longer_or_shorter_than_its_receive_and_a_synchronous_one_wai
 fn a_send_that_has_failed_is_not_read_from_memory_that_has_been_used_again() {
     let has_failed = Barrier::new(2);
     Setup::shm().run(2, |mut comm| {
-        let (mailbox, byte, mut data) = (comm.mailbox(false), Datatype::of::<u8>(), vec![1u8; 1 << 20]);
+        let (mailbox, byte, mut data) = (comm.mailbox(false, waits()), Datatype::of::<u8>(), vec![1u8; 1 << 20]);
         let memory = (&byte, data.as_mut_ptr().cast(), data.len());
         comm.barrier().unwrap();
         if comm.rank() == 0 {
@@ -62,7 +104,7 @@ fn a_send_that_has_failed_is_not_read_from_memory_that_has_been_used_again() {
             data.fill(2);
             (0..2).for_each(|_| _ = has_failed.wait());
         } else {
-            mailbox.probe((None, None), false, true).unwrap();
+            mailbox.probe((None, None), false).unwrap();
             (0..2).for_each(|_| _ = has_failed.wait());
             // SAFETY: the buffer outlives the wait.
             let outcome =
@@ -76,7 +118,8 @@ fn a_send_that_has_failed_is_not_read_from_memory_that_has_been_used_again() {
 #[test]
 fn a_long_message_is_whole_wherever_its_sender_leaves_off_and_its_buffer_is_then_free() {
     Setup::shm().run(2, |mut comm| {
-        let (mailbox, word, mut rng) = (comm.mailbox(false), Datatype::of::<u64>(), fastrand::Rng::with_seed(1));
+        let (mailbox, word, mut rng) =
+            (comm.mailbox(false, waits()), Datatype::of::<u64>(), fastrand::Rng::with_seed(1));
         for round in 0..60 {
             let len = rng.usize(9_000..[20_000, 700_000][round % 2]);
             let (turns, away) = (rng.usize(..12), Duration::from_micros(rng.u64(..300)));

@@ -75,6 +75,39 @@ fn a_flood_waits_at_its_sender() {
     }
 }
 
+/// An announced piece takes three packets where one that goes unasked takes one, and starves for 200 ms first.
+#[test]
+fn what_waits_for_its_receive_holds_no_credits_that_a_collective_needs() {
+    Setup::tcp().run(3, |mut world| {
+        let (mut other, rank) = (world.dup().unwrap(), world.rank());
+        let packets_of_a_sum = |world: &mut Comm| {
+            let before = world.group.engine.endpoint.lock().packets_from(0);
+            world.allreduce(&mut vec![1f64; 1 << 19], Op::Sum).unwrap();
+            world.group.engine.endpoint.lock().packets_from(0) - before
+        };
+        let alone = packets_of_a_sum(&mut world);
+        let message = || vec![0u8; 100 << 10];
+        for _ in 0..if rank == 0 { 2 } else { 0 } {
+            world.send(&message(), 1, 0).unwrap();
+        }
+        let start = |_| other.start([vec![0u8; 2000]], |[data]| Ok(Call::bcast(data, 0)));
+        let mut early = Vec::from_iter((0..if rank == 0 { 110 } else { 0 }).map(start));
+        while early.iter().take(60).any(|request| !request.is_finished()) {
+            std::thread::yield_now();
+        }
+        world.barrier().unwrap();
+        let beside = packets_of_a_sum(&mut world);
+        for _ in 0..if rank == 0 { 0 } else { 110 } {
+            other.bcast(&mut vec![0u8; 2000], 0).unwrap();
+        }
+        wait_all(&mut early).unwrap();
+        for _ in 0..if rank == 1 { 2 } else { 0 } {
+            world.recv(&mut message(), 0, 0).unwrap();
+        }
+        assert!(rank != 1 || beside < alone * 3 / 2, "{beside} packets against {alone}");
+    });
+}
+
 #[test]
 fn communicators_work_side_by_side_from_several_threads() {
     for setup in Setup::all() {

@@ -328,6 +328,8 @@ impl Engine {
             post_width: shm::width_for(settings.node_segment.unwrap_or(shape.cache / 8)),
             slot_pool: slot_pool.map(Arc::new),
             scratches: Default::default(),
+            polling: Default::default(),
+            wait_count: Default::default(),
             descriptor_exchange,
             places: shape.places,
             racks,

@@ -1,7 +1,5 @@
 //! The collectives in their three forms, and packing.
 
-use std::ffi::c_void;
-
 use crate::background::{init, start};
 use crate::call::Shape::{Counted, Displaced, Even, Typed};
 use crate::call::{Call, Kind, NOTHING};

@@ -2,14 +2,18 @@
 //!
 //! Each has its `PMPI_` name too, since the hosts' Fortran layers call those. Handles are taken as
 //! whole registers, so a call is passed on unharmed even to an MPI with other handles.
+//!
+//! A profiling tool that is loaded behind this library gets each `MPI_` call first, as it would in front. Its `PMPI_` call
+//! then comes back here.
 
 /// Exports a function under both names. In its body, `$on_host()` makes the same call of the host.
 /// In brackets is the communicator for whose ranks its arrays of counts have entries.
 macro_rules! export {
     ($suffix:literal, $name:ident($($argument:ident: $type:ty),*) $([$comm:expr])?, $on_host:ident => $body:expr) => {
         const _: () = {
-            use std::ffi::c_int;
+            use std::ffi::{c_int, c_void};
             use std::sync::LazyLock;
+            use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
             use crate::narrow::give_up;
 
@@ -18,7 +22,7 @@ macro_rules! export {
 
             fn find(name: &str) -> Option<Function> {
                 // SAFETY: the host's function has this signature, but for the width of counts.
-                crate::loaded::function(name).map(|found| unsafe { std::mem::transmute::<Pointer, Function>(found) })
+                crate::loaded::callee(name).map(|found| unsafe { std::mem::transmute::<Pointer, Function>(found) })
             }
 
             #[cold]
@@ -44,8 +48,23 @@ macro_rules! export {
 
             #[unsafe(export_name = concat!("MPI_", stringify!($name), $suffix))]
             unsafe extern "C-unwind" fn plain($($argument: $type),*) -> c_int {
+                static NEXT: AtomicPtr<c_void> = AtomicPtr::new(first as *mut c_void);
+
+                #[cold]
+                unsafe extern "C-unwind" fn first($($argument: $type),*) -> c_int {
+                    let tool = crate::loaded::tool(concat!(stringify!($name), $suffix));
+                    NEXT.store(tool.unwrap_or(body as *mut c_void), Relaxed);
+                    // SAFETY: the program's promises.
+                    unsafe { next()($($argument),*) }
+                }
+
+                fn next() -> Function {
+                    // SAFETY: it is one of three functions with this signature.
+                    unsafe { std::mem::transmute::<Pointer, Function>(NEXT.load(Relaxed)) }
+                }
+
                 // SAFETY: the program's promises.
-                unsafe { body($($argument),*) }
+                unsafe { next()($($argument),*) }
             }
 
             #[unsafe(export_name = concat!("PMPI_", stringify!($name), $suffix))]
@@ -71,9 +90,11 @@ macro_rules! both_widths {
     };
 }
 
+mod buffers;
 mod collectives;
 mod communicators;
 mod counted;
 mod messages;
+mod observed;
 mod requests;
 mod types;

@@ -1,45 +1,53 @@
 //! Starting, completing, cancelling and freeing requests.
 
 use crate::completion::Manner::{Peek, Test, Wait};
-use crate::completion::{among, cancel, free, start_all};
+use crate::completion::{Listed, among, cancel, free, start_all};
 use crate::host::{Handle, Pointer, with_handle};
 use crate::status;
 
 export!("", Wait(list: Pointer, status: Pointer), on_host =>
-    among(list, 1, &[], on_host, |mixed| mixed.one(Wait, &mut 0, status)));
+    among(Listed::wait("wait", list, 1), &[], on_host, |mixed| mixed.one(Wait, &mut 0, status)));
 export!("", Test(list: Pointer, flag: *mut c_int, status: Pointer), on_host =>
-    among(list, 1, &[flag], on_host, |mixed| mixed.one(Test, flag, status)));
+    among(Listed::test("test", list, 1, flag), &[flag], on_host, |mixed| mixed.one(Test, flag, status)));
 export!("", Request_get_status(request: Handle, flag: *mut c_int, status: Pointer), on_host => {
     status::clear_error_if_null(request, status);
-    with_handle(request, |list| among(list, 1, &[flag], on_host, |mixed| mixed.one(Peek, flag, status)))
+    with_handle(request, |list| among(Listed::test("test", list, 1, flag), &[flag], on_host, |mixed| mixed.one(Peek, flag, status)))
 });
 
 export!("", Waitall(n: c_int, list: Pointer, statuses: Pointer), on_host =>
-    among(list, n, &[], on_host, |mixed| mixed.all(Wait, &mut 1, statuses, &on_host)));
-export!("", Testall(n: c_int, list: Pointer, flag: *mut c_int, statuses: Pointer), on_host =>
-    among(list, n, &[flag], on_host, |mixed| mixed.all(Test, flag, statuses, &on_host)));
-export!("", Request_get_status_all(n: c_int, list: Pointer, flag: *mut c_int, statuses: Pointer), on_host =>
-    among(list, n, &[flag], on_host, |mixed| mixed.all(Peek, flag, statuses, &on_host)));
-
+    among(Listed::wait("waitall", list, n), &[], on_host, |mixed| mixed.all(Wait, &mut 1, statuses, &on_host)));
 export!("", Waitany(n: c_int, list: Pointer, index: *mut c_int, status: Pointer), on_host =>
-among(list, n, &[index], on_host, |mixed| {
+among(Listed::wait("waitany", list, n), &[index], on_host, |mixed| {
     let (test, flag) = (mixed.host.mpi.Testany, &mut 0 as *mut c_int);
     mixed.any(Wait, (index, flag), status, &|| test(n, list, index, flag, status))
 }));
-export!("", Testany(n: c_int, list: Pointer, index: *mut c_int, flag: *mut c_int, status: Pointer), on_host =>
-    among(list, n, &[index, flag], on_host, |mixed| mixed.any(Test, (index, flag), status, &on_host)));
-export!("", Request_get_status_any(n: c_int, list: Pointer, index: *mut c_int, flag: *mut c_int, status: Pointer), on_host =>
-    among(list, n, &[index, flag], on_host, |mixed| mixed.any(Peek, (index, flag), status, &on_host)));
-
 export!("", Waitsome(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>
-among(list, n, &[count, indices], on_host, |mixed| {
+among(Listed::wait("waitsome", list, n), &[count, indices], on_host, |mixed| {
     let test = mixed.host.mpi.Testsome;
     mixed.some(Wait, (count, indices), statuses, &|| test(n, list, count, indices, statuses))
 }));
-export!("", Testsome(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>
-    among(list, n, &[count, indices], on_host, |mixed| mixed.some(Test, (count, indices), statuses, &on_host)));
-export!("", Request_get_status_some(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>
-    among(list, n, &[count, indices], on_host, |mixed| mixed.some(Peek, (count, indices), statuses, &on_host)));
+
+macro_rules! tests {
+    ($($manner:ident $all:ident $any:ident $some:ident;)*) => {$(
+        export!("", $all(n: c_int, list: Pointer, flag: *mut c_int, statuses: Pointer), on_host =>
+        among(Listed::test("testall", list, n, flag), &[flag], on_host, |mixed| {
+            mixed.all($manner, flag, statuses, &on_host)
+        }));
+        export!("", $any(n: c_int, list: Pointer, index: *mut c_int, flag: *mut c_int, status: Pointer), on_host =>
+        among(Listed::test("testany", list, n, flag), &[index, flag], on_host, |mixed| {
+            mixed.any($manner, (index, flag), status, &on_host)
+        }));
+        export!("", $some(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>
+        among(Listed::test("testsome", list, n, count), &[count, indices], on_host, |mixed| {
+            mixed.some($manner, (count, indices), statuses, &on_host)
+        }));
+    )*};
+}
+
+tests! {
+    Test Testall Testany Testsome;
+    Peek Request_get_status_all Request_get_status_any Request_get_status_some;
+}
 
 export!("", Start(list: Pointer), on_host => start_all(list, 1, on_host));
 export!("", Startall(n: c_int, list: Pointer), on_host => start_all(list, n, on_host));

@@ -13,18 +13,19 @@ export!("", Type_free(handle: Pointer), on_host => {
     types::while_freeing(if handle.is_null() { 0 } else { crate::host::handle_at(handle, 0) }, on_host)
 });
 
-/// `MPI_Type_commit`, from host.c, with the address that it returns to.
+/// `MPI_Type_commit` or `PMPI_Type_commit`, from host.c, with the address that it returns to.
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn zcoll_type_commit(handle: Pointer, caller: Pointer) -> c_int {
+unsafe extern "C-unwind" fn zcoll_type_commit(handle: Pointer, caller: Pointer, is_profiled: c_int) -> c_int {
     type Commit = unsafe extern "C-unwind" fn(Pointer) -> c_int;
-    static HOSTS: LazyLock<Commit> = LazyLock::new(|| {
-        let found = loaded::function("Type_commit").unwrap_or_else(|| give_up("there is no MPI_Type_commit"));
-        // SAFETY: this is its signature.
-        unsafe { transmute::<Pointer, Commit>(found) }
+    static NEXT: LazyLock<[Commit; 2]> = LazyLock::new(|| {
+        let hosts = loaded::callee("Type_commit").unwrap_or_else(|| give_up("there is no MPI_Type_commit"));
+        // SAFETY: this is their signature.
+        [loaded::tool("Type_commit").unwrap_or(hosts), hosts]
+            .map(|found| unsafe { transmute::<Pointer, Commit>(found) })
     });
     // SAFETY: the program's promises, and a type that has been committed is valid.
     unsafe {
-        let code = HOSTS(handle);
+        let code = NEXT[is_profiled as usize](handle);
         (code == 0).then(|| sections::note(handle, caller));
         code
     }

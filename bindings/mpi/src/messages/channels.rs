@@ -12,11 +12,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use zcoll::{Comm, Mailbox};
+use zcoll::Mailbox;
 
-use crate::comms::Place;
-use crate::host::{Handle, Host, ask, clean};
+use super::orphans::Buffer;
+use crate::comms::{Attached, Place};
+use crate::handler::Handler;
+use crate::host::{Handle, Host, clean};
 use crate::mode::{Mode, SETUP};
+use crate::observed::WAITS;
 use crate::stats::{Outcome, Reason, Row};
 
 /// It lasts as long as the communicator, or any request on it.
@@ -27,7 +30,9 @@ pub struct Channel {
     transport: &'static str,
     pub keeps_stats: bool,
     comm: Handle,
-    is_freed: AtomicBool,
+    pub handler: Arc<Handler>,
+    /// Whether the program has attached a buffer to the communicator itself.
+    pub has_buffer: AtomicBool,
 }
 
 /// A share in a channel. Each request has one, and an atomic count would be an eighth of a short message's time.
@@ -64,22 +69,22 @@ thread_local! {
 }
 
 impl Channel {
-    fn share(host: &Host, comm: Handle, of: &Comm) -> Share {
-        let mut bound = null();
+    fn share(host: &Host, comm: Handle, attached: &Attached) -> Share {
+        let (mut bound, of, is_threaded) = (null(), &attached.state.comm, host.is_threaded);
         // SAFETY: the host is running, and the attribute is an integer of its own.
-        let (level, bound) = unsafe {
+        let bound = unsafe {
             (host.mpi.Comm_get_attr)(host.comm_world, host.constant("TAG_UB") as c_int, &mut bound, &mut 0);
-            (ask(|level| (host.mpi.Query_thread)(level)), bound.as_ref())
+            bound.as_ref()
         };
-        let is_threaded = level == Some(host.constant("THREAD_MULTIPLE") as c_int);
         let channel = Self {
-            mailbox: of.mailbox(is_threaded),
+            mailbox: of.mailbox(is_threaded, &WAITS),
             size: of.size(),
             highest_tag: bound.copied().unwrap_or(c_int::MAX),
             transport: of.fabric().name(),
             keeps_stats: SETUP.keeps_stats,
             comm,
-            is_freed: false.into(),
+            handler: attached.handler.clone(),
+            has_buffer: false.into(),
         };
         if is_threaded { Share::Threaded(channel.into()) } else { Share::Serial(channel.into()) }
     }
@@ -88,14 +93,14 @@ impl Channel {
         Row::Message(name, Outcome::Handled(self.transport))
     }
 
-    /// The communicator whose handler gets its errors.
-    pub fn comm(&self, host: &Host) -> Handle {
-        if self.is_freed.load(Relaxed) { host.comm_self } else { self.comm }
+    /// The buffer that its buffered sends count against.
+    pub fn buffer(&self) -> Buffer {
+        Buffer(self.has_buffer.load(Relaxed).then_some(self.comm))
     }
 }
 
 /// Enters a communicator that has just been made, with what its ranks have agreed on.
-pub fn open(host: &Host, comm: Handle, agreed: Result<&Comm, Reason>) {
+pub fn open(host: &Host, comm: Handle, agreed: Result<&Attached, Reason>) {
     let entry = SETUP.admits_messages().and(match (agreed, SETUP.mode) {
         (Err(Reason::NotSetUp), _) => Err(Reason::Late),
         (Ok(_), Mode::Profile) => Err(Reason::Profile),
@@ -109,7 +114,7 @@ pub fn open(host: &Host, comm: Handle, agreed: Result<&Comm, Reason>) {
 pub fn close(comm: Handle) {
     let entry = TABLE.lock().remove(&clean(comm));
     FREED.fetch_add(1, Relaxed);
-    entry.iter().flat_map(|entry| entry.iter()).for_each(|channel| channel.is_freed.store(true, Relaxed));
+    drop(entry);
 }
 
 /// The result lasts until the communicator is freed.

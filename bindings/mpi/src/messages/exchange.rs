@@ -5,7 +5,8 @@ use zcoll::{Error, Result, Ticket};
 use super::channels::{Channel, Share};
 use super::sides::{Receiving, Sending, Started};
 use super::{Call, Manner, orphans};
-use crate::host::{Failure, Host};
+use crate::handler::Failure;
+use crate::host::Host;
 use crate::status::Status;
 use crate::tick;
 use crate::types::Held;
@@ -53,7 +54,7 @@ impl Checked {
             if let Some(send) = self.send {
                 send.start(host, channel, &mut exchange.send)?;
                 if send.manner == Manner::Buffered {
-                    orphans::adopt(host, channel.clone(), std::mem::replace(exchange, Exchange::new(host)));
+                    orphans::adopt(host, channel.clone(), exchange.split_off_send(host), Some(channel.buffer()));
                 }
             }
             if let Some(receive) = self.receive {
@@ -113,7 +114,7 @@ pub struct Exchange {
 unsafe impl Send for Exchange {}
 
 impl Exchange {
-    /// One that is over.
+    /// An exchange that has already completed.
     #[inline(always)]
     pub fn new(host: &Host) -> Self {
         Self {
@@ -130,7 +131,12 @@ impl Exchange {
         self.send.ticket.is_some()
     }
 
-    /// That of its receive, while that is under way.
+    /// Takes its send out, as an exchange of its own.
+    pub fn split_off_send(&mut self, host: &Host) -> Self {
+        Self { send: std::mem::take(&mut self.send), ..Self::new(host) }
+    }
+
+    /// The ticket of its receive, while that is under way.
     #[inline(always)]
     pub fn ticket(&self) -> Option<Ticket> {
         self.receive.ticket
@@ -161,6 +167,12 @@ impl Exchange {
                 Err(error) => return Some(Err(self.give_up(channel, error))),
             }
         }
+        if let Some(copies) = self.receive.copies.take() {
+            // SAFETY: the program's promises.
+            if let Err(error) = unsafe { copies.deliver_start(host, self.status.bytes()) } {
+                return Some(Err(self.give_up(channel, error)));
+            }
+        }
         if let Some(ticket) = self.send.ticket {
             let outcome = if waits { channel.mailbox.wait(ticket) } else { channel.mailbox.look(ticket)? };
             self.send.ticket = None;
@@ -168,15 +180,11 @@ impl Exchange {
                 return Some(Err(error));
             }
         }
-        match &self.receive.copies {
-            // SAFETY: the program's promises.
-            Some(copies) => Some(unsafe { copies.deliver(host) }),
-            None => Some(Ok(())),
-        }
+        Some(Ok(()))
     }
 
     #[inline(always)]
     pub fn truncation(&self, host: &Host, channel: &Channel) -> Option<Failure> {
-        if self.is_cut { Some((channel.comm(host), host.constant("ERR_TRUNCATE") as std::ffi::c_int)) } else { None }
+        self.is_cut.then(|| Failure(channel.handler.clone(), host.constant("ERR_TRUNCATE") as std::ffi::c_int))
     }
 }

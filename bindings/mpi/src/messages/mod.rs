@@ -3,6 +3,7 @@
 //! The host's file layer makes such calls from within others. Since none may then go to the host, they are taken even
 //! on a thread that is in this library already.
 
+pub mod buffers;
 pub mod channels;
 mod exchange;
 pub mod orphans;
@@ -20,6 +21,7 @@ pub use self::exchange::{Exchange, Kept};
 use crate::call::Form;
 use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at};
 use crate::mode::SETUP;
+use crate::observed::{self, Object};
 use crate::requests::{Entry, Phase, Work};
 use crate::slots::{self, Slot};
 use crate::stats::{self, Outcome, Reason, Row};
@@ -38,7 +40,7 @@ pub struct Side {
 pub enum Manner {
     Standard,
     Synchronous,
-    /// From a copy of this library's own, so the buffer that the program attaches is never used.
+    /// From a copy of this library's own, so nothing is stored in the buffer that the program attaches.
     Buffered,
     /// From the buffer that it receives into.
     Replacing,
@@ -74,7 +76,13 @@ pub unsafe fn make(call: Call, (form, out): (Form, Pointer), on_host: impl Fn() 
             },
             Err(why) => why,
         };
-        pass(host, &Call { ..call }, (form, out), why, &move || on_host())
+        let on_host = move || match call.receive.or(call.send) {
+            Some(Side { peer, tag, .. }) if form == Form::Blocking => {
+                observed::wait(call.name, Some(Object::Comm(call.comm)), (peer, tag), on_host)
+            }
+            _ => observed::call(on_host),
+        };
+        pass(host, &Call { ..call }, (form, out), why, &on_host)
     }
 }
 
@@ -134,7 +142,7 @@ unsafe fn run(host: &'static Host, channel: &Share, checked: Checked, status: Po
         }
         exchange.status.write(host, status);
         orphans::sweep_some(host);
-        Ok(exchange.truncation(host, channel).map_or(0, |failure| host.raise_code(failure)))
+        Ok(exchange.truncation(host, channel).map_or(0, |failure| failure.raise(host)))
     }
 }
 
@@ -162,11 +170,11 @@ unsafe fn start(
         slot.fill(running(Exchange::new(host), channel, name), out);
         if let Some(Entry { work: Work::Messages { exchange, .. }, .. }) = slot.entry() {
             if let Err(error) = checked.start(host, channel, exchange, false) {
-                slot.give_back();
+                slot.give_back(host);
                 set_handle_at(out, 0, host.request_null);
                 return Err(error);
             }
-            slot.receive.set(exchange.ticket().map(|ticket| (&raw const **channel, ticket)));
+            slot.set_receive(host, exchange.ticket().map(|ticket| (&raw const **channel, ticket)));
         }
         Ok(0)
     }
@@ -189,7 +197,7 @@ unsafe fn keep_sending(
         // SAFETY: the program's promises.
         Ok(slot) => Ok(unsafe { slot.fill(running(exchange, channel, name), out) }),
         Err(error) => {
-            orphans::adopt(host, channel.clone(), exchange);
+            orphans::adopt(host, channel.clone(), exchange, None);
             Err(error)
         }
     }
@@ -244,5 +252,5 @@ pub unsafe fn pass(
 #[cold]
 fn fail(host: &Host, name: &str, channel: &Channel, error: Error) -> c_int {
     crate::say(format_args!("the MPI call {name} has failed: {error}"));
-    host.raise(channel.comm(host))
+    channel.handler.raise(host, host.constant("ERR_OTHER") as c_int)
 }

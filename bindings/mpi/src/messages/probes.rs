@@ -9,10 +9,11 @@ use zcoll::{Error, Result, Wanted};
 
 use super::channels::{self, Channel, Share};
 use super::sides::pattern;
-use super::{Call, Side, fail, pass};
+use super::{Call, Side, fail, orphans, pass};
 use crate::call::Form;
 use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at};
 use crate::mode::SETUP;
+use crate::observed::{self, Object};
 use crate::stats::{self, Reason};
 use crate::status::Status;
 use crate::{own, progress};
@@ -47,6 +48,10 @@ pub unsafe fn probe(probe: Probe, on_host: impl Fn() -> c_int) -> c_int {
         {
             Ok(taken) => taken,
             Err(why) => {
+                let on_host = || match probe.flag {
+                    Some(flag) => observed::poll("probe", flag, &on_host),
+                    None => observed::wait("probe", Some(Object::Comm(probe.comm)), (probe.from, probe.tag), &on_host),
+                };
                 return pass(host, &Call::named("probe", probe.comm), (Form::Blocking, probe.status), why, &on_host);
             }
         };
@@ -57,16 +62,21 @@ pub unsafe fn probe(probe: Probe, on_host: impl Fn() -> c_int) -> c_int {
 }
 
 unsafe fn look(host: &Host, channel: &Share, wanted: (Option<usize>, Option<u32>), probe: &Probe) -> Result<()> {
-    let found = channel.mailbox.probe(wanted, probe.message.is_some(), probe.flag.is_none())?;
+    let (mailbox, claims) = (&channel.mailbox, probe.message.is_some());
+    let found = match probe.flag {
+        // A program that only probes has to keep the host going too.
+        Some(_) => mailbox.try_probe(wanted, claims, || _ = progress::turn())?,
+        None => Some(mailbox.probe(wanted, claims)?),
+    };
     // SAFETY: the program's promises.
     unsafe {
         probe.flag.into_iter().for_each(|flag| *flag = found.is_some().into());
         let Some((letter, claim)) = found else {
-            progress::turn();
             probe.message.into_iter().for_each(|out| set_handle_at(out, 0, host.handle("MESSAGE_NULL")));
             return Ok(());
         };
         Status::of(host, letter, usize::MAX).write(host, probe.status);
+        orphans::sweep_some(host);
         if let Some((out, claim)) = probe.message.zip(claim) {
             let spare = CLAIMS.lock().spare.pop();
             let lacks = || Error::System("the host has no message handle left; receive some first".into());
@@ -90,11 +100,11 @@ pub unsafe fn receive(
         let handle = (!message.is_null()).then(|| handle_at(message, 0));
         let claimed = handle.and_then(|handle| CLAIMS.lock().by_handle.get(&handle).cloned());
         let (Some(host), Some(handle), Some((channel, claim))) = (Host::get(), handle, claimed) else {
-            return on_host();
+            return observed::call(on_host);
         };
         let side = Side { data, count, of, peer: host.any_source, tag: host.any_tag };
         let name = if form == Form::Blocking { "recv" } else { "irecv" };
-        let call = Call { receive: Some(side), claim: Some(claim), ..Call::named(name, channel.comm(host)) };
+        let call = Call { receive: Some(side), claim: Some(claim), ..Call::named(name, host.comm_null) };
         let Some(code) = super::carry(host, &channel, &call, (form, out)) else {
             return fail(
                 host,

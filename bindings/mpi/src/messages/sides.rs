@@ -32,7 +32,8 @@ impl Data {
     #[inline(always)]
     unsafe fn new(host: &Host, side: &Side) -> Option<Self> {
         // SAFETY: the handle is valid if it is not null.
-        let Block { of, count, .. } = unsafe { Block::new(host, side.count, side.of) }?;
+        let Block { of, count, .. } =
+            unsafe { Block::new(host, side.count, side.of).filter(|it| it.is_committed(host)) }?;
         let data = Self { base: side.data, of, count };
         if side.data.is_null() && data.operand().is_missing() { None } else { Some(data) }
     }
@@ -200,12 +201,12 @@ impl Receiving {
         }
     }
 
-    /// The copy starts with the room's bytes, so that what a short message leaves of them stays.
+    /// Receives into a copy, of which only the message's bytes are delivered.
     #[cold]
     unsafe fn start_copy(room: Data, host: &'static Host, channel: &Channel, wanted: Wanted) -> Result<Started> {
         // SAFETY: the program's promises, and the copy stays with the ticket.
         unsafe {
-            let mut copies = Copies::new(host, Primitive::Byte, [None, Some(room.operand())], true)?;
+            let mut copies = Copies::empty(Primitive::Byte, [None, Some(room.operand())], true)?;
             copies.hold_types(host)?;
             let ticket = channel.mailbox.receive(whole(copies.described()[1]), wanted, false)?;
             Ok(Started { ticket: Some(ticket), copies: Some(copies) })

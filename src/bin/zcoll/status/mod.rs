@@ -63,6 +63,7 @@ fn to_json(report: &Report, verdict: &Verdict) -> Value {
             "state": it.condition.name(),
             "call": need.map(|need| &need.wait.call),
             "communicator": need.map(|need| &need.wait.communicator),
+            "tag": need.and_then(|need| need.wait.tag),
             "seconds": it.seconds.unwrap_or(0.0),
             "waiting_for": Vec::from_iter(std::collections::BTreeSet::from_iter(awaited).into_iter().take(MOST_AWAITED)),
         })

@@ -23,7 +23,11 @@ fn row(report: &Report, ranks: &[usize]) -> [String; 4] {
             BTreeMap::from_iter(all().flat_map(|rank| &rank.needs).map(|need| (need.ranks.as_ptr(), &need.ranks)));
         let awaited = Vec::from_iter(BTreeSet::from_iter(lists.values().flat_map(|list| list.iter().copied())));
         let is_for_any = awaited.is_empty() || (need.wait.awaited.is_none() && need.wait.number.is_none());
-        let whom = if is_for_any { "any rank".into() } else { words::ranks(&awaited) };
+        let whom = match is_for_any {
+            true if need.wait.is_among_some => format!("any of {}", words::ranks(&awaited)),
+            true => "any rank".into(),
+            false => words::ranks(&awaited),
+        };
         let call = if all().all(|it| it.needs[0].wait.detail == need.wait.detail) {
             &need.wait.detail
         } else {
@@ -37,7 +41,7 @@ fn row(report: &Report, ranks: &[usize]) -> [String; 4] {
 pub fn describe(report: &Report, verdict: &Verdict) -> String {
     let mut groups = BTreeMap::<_, Vec<usize>>::new();
     for (rank, it) in report.ranks.iter().enumerate() {
-        let call = it.needs.first().map(|need| (&need.wait.call, &need.wait.communicator));
+        let call = it.needs.first().map(|need| (&need.wait.call, &need.wait.communicator, need.wait.tag));
         groups.entry((verdict.holding_up.binary_search(&rank).is_err(), it.condition, call)).or_default().push(rank);
     }
     let heading = ["ranks", "hosts", "for", "state"].map(String::from);

@@ -9,7 +9,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use zcoll::status::answer::Span;
+use zcoll::status::answer::{ANYONE, Span};
 use zcoll::status::blame::{Timelines, apart};
 use zcoll::status::records::Record;
 use zcoll::status::words::{self, plain};
@@ -54,12 +54,7 @@ impl Shares {
 }
 
 fn spans<'a>(records: impl IntoIterator<Item = &'a Record>) -> Vec<Span> {
-    let span = |it: &Record| Span {
-        start: it.times[0],
-        end: it.times[1],
-        rank: it.rank().map_or(u32::MAX, |rank| rank as u32),
-    };
-    records.into_iter().map(span).collect()
+    records.into_iter().map(|it| Span { start: it.times[0], end: it.times[1], rank: ANYONE, meeting: None }).collect()
 }
 
 fn seconds(spans: Vec<Span>) -> f64 {
@@ -67,22 +62,16 @@ fn seconds(spans: Vec<Span>) -> f64 {
 }
 
 fn share_out(job: &Job) -> Vec<Shares> {
-    let each = |of: fn(&Timeline) -> &Vec<Record>| {
-        (0..job.size).map(|rank| job.ranks.get(&rank).map_or(Vec::new(), |it| spans(of(it)))).collect()
-    };
-    let timelines = Timelines::new(each(|it| &it.waits), each(|it| &it.calls));
+    let each =
+        |of: fn(&Timeline) -> Vec<Span>| (0..job.size).map(|it| job.ranks.get(&it).map_or(Vec::new(), of)).collect();
+    let timelines =
+        Timelines::new(each(|it| it.waits.iter().map(Record::as_wait).collect()), each(|it| spans(&it.calls)));
     let shares = |(&rank, it): (&usize, &Timeline)| {
         let all = || it.calls.iter().chain(&it.waits);
         let whole = all().map(|record| record.times[1]).max().unwrap_or(0).saturating_sub(it.start[0]) as f64 / 1e9;
         let waiting =
             timelines.charges(rank, 0).into_iter().map(|(culprit, time, _)| (culprit, time as f64 / 1e9)).collect();
-        let shares = Shares {
-            rank,
-            whole,
-            moving: 0.0,
-            waiting,
-            for_any: seconds(spans(it.waits.iter().filter(|it| it.rank().is_none()))),
-        };
+        let shares = Shares { rank, whole, moving: 0.0, waiting, for_any: timelines.for_anyone(rank) as f64 / 1e9 };
         Shares { moving: (seconds(spans(all())) - shares.waited()).max(0.0), ..shares }
     };
     job.ranks.iter().map(shares).collect()

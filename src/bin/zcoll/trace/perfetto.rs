@@ -31,6 +31,7 @@ fn write_rank(out: &mut impl Write, rank: usize, timeline: &Timeline) -> Result<
                     let all = json!({ "bytes": record.amount(), "algorithm": algorithm, "path": path, "communicator": communicator, "peer": peer });
                     (call.clone(), all)
                 }
+                _ if record.as_wait().meeting.is_some() => (call.clone(), json!({ "ranks": record.rank() })),
                 (_, peer) => {
                     let whom = peer.map_or("any rank".into(), |peer| format!("rank {peer}"));
                     (format!("waiting for {whom}"), json!({ "call": call, "communicator": communicator }))

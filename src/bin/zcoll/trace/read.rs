@@ -38,8 +38,9 @@ fn header(path: &Path) -> Result<Option<Header>> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(size_of::<Header>() as u64).read_to_end(&mut bytes)?;
     let header = bytemuck::try_pod_read_unaligned::<Header>(&bytes).ok();
-    let is_ours =
-        header.is_none_or(|it| it.magic == records::MAGIC && it.rank < it.size && it.size as usize <= records::NOBODY);
+    let is_ours = header.is_none_or(|it| {
+        records::READABLE.contains(&it.magic) && it.rank < it.size && it.size as usize <= records::NOBODY
+    });
     ensure!(is_ours, "it is not a trace of this version of zcoll; move it away");
     Ok(header)
 }
@@ -77,10 +78,13 @@ fn timeline(path: &Path, header: &Header) -> Result<Timeline> {
         }
     }
     it.calls.iter_mut().for_each(|call| call.times = call.times.map(|time| Reading::convert(&ticks, time)));
-    // A long wait was written in parts.
+    // A long wait was written in parts. If it was for any rank, only the last part knows who ended it.
     it.waits.dedup_by(|next, last| {
-        let goes_on = (next.times[0], next.amount, next.label) == (last.times[1], last.amount, last.label);
-        last.times[1] = if goes_on { next.times[1] } else { last.times[1] };
+        let is_alike = next.amount == last.amount || (last.rank().is_none() && next.amount() == 0);
+        let goes_on = is_alike && (next.times[0], next.label) == (last.times[1], last.label);
+        if goes_on {
+            (last.times[1], last.amount) = (next.times[1], next.amount);
+        }
         goes_on
     });
     Ok(it)

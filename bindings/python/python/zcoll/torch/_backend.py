@@ -23,7 +23,7 @@ from .._zcoll import Core, Error
 from ._order import Order
 from ._profiler import is_profiling, profiled
 from ._store import Meeting
-from ._tensors import TensorCall
+from ._tensors import TensorCall, check_dtypes
 from ._work import Message, Work, failure, seconds
 
 # PyTorch's tags are signed, so a program has none of these.
@@ -176,6 +176,7 @@ class Backend(_Base):  # type: ignore[misc]
         input, output = (tensor, None) if self._is_root(opts) else (None, tensor)
         call.move("bcast", input, output, opts.rootRank)
         if len(tensors) > 1:
+            check_dtypes(tensors)
             call.after.append(partial(_spread, tensor, tensors))
         return self._run(call, tensors, opts)
 
@@ -184,6 +185,7 @@ class Backend(_Base):  # type: ignore[misc]
             return self.allreduce_sparse(tensors, opts)
         call = self._call()
         if len(tensors) > 1 and opts.reduceOp == dist.ReduceOp.SUM:
+            check_dtypes(tensors)
             call.reduction("allreduce", sum(tensors[1:], tensors[0]), tensors[0], opts.reduceOp)
             call.after.append(partial(_spread, tensors[0], tensors))
         else:

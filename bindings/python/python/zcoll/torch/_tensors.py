@@ -40,8 +40,21 @@ _PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)  # type: ignore[call-overload]
 
 @cache
 def _element(dtype: torch.dtype, is_combined: bool) -> Element:
-    """PyTorch lets data be received as another dtype, so what is only moved goes as bytes."""
+    """Gloo lets one rank's data be received as another dtype on the next, so what is only moved goes as bytes."""
     return Element((is_combined and _PRIMITIVES.get(dtype)) or f"contiguous({dtype.itemsize},byte)")
+
+
+def check_dtypes(*operands: Tensor | list[Tensor] | None) -> None:
+    """Refuses a call whose tensors on this rank differ in dtype, with the kind of error that Gloo raises."""
+    first = None
+    for operand in operands:
+        for tensor in operand if isinstance(operand, list) else () if operand is None else (operand,):
+            if first is not None and tensor.dtype != first:
+                raise RuntimeError(
+                    f"invalid tensor type: this call has both {first} and {tensor.dtype}; "
+                    "convert one with to(), or reinterpret it with view()"
+                )
+            first = tensor.dtype
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
@@ -121,6 +134,8 @@ class TensorCall(Call):
     ) -> None:
         model = output if output is not None else input
         assert isinstance(model, Tensor)
+        if input is not None:
+            check_dtypes(input, output)
         self._is_combining, code = True, hash(op)
         combine, dtype, divides = _op(code, model.dtype)
         if code == _PREMUL_SUM:
@@ -136,6 +151,7 @@ class TensorCall(Call):
     def move(
         self, kind: str, input: Tensor | list[Tensor] | None, output: Tensor | list[Tensor] | None, root: int = 0
     ) -> None:
+        check_dtypes(input, output)
         self.add(kind, self.operand(input, False), self.operand(output, True), None, root)
 
     def operand(

@@ -1,0 +1,64 @@
+//! The calls on attached buffers. zcoll sends from copies of its own, but these wait for them as if they lay in the buffer.
+
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::channels;
+use super::orphans::{Buffer, Flush};
+use crate::host::{Handle, Host, Pointer, ask, clean, handle_at, with_handle};
+use crate::observed;
+use crate::requests::{Entry, Phase, Work};
+use crate::slots::Slot;
+
+/// Passes on the code with which the host has attached a buffer to a communicator, or detached it.
+pub unsafe fn note(code: c_int, comm: Handle, is_attached: bool) -> c_int {
+    // SAFETY: the host has found the handle valid.
+    if let Some(Ok(channel)) = Host::get().filter(|_| code == 0).map(|_| unsafe { channels::find(comm) }) {
+        channel.has_buffer.store(is_attached, Relaxed);
+    }
+    code
+}
+
+/// Flushes or detaches a communicator's buffer, or with `None` the process's.
+pub fn flush(call: &'static str, comm: Option<Handle>, on_host: impl FnOnce() -> c_int) -> c_int {
+    Host::get().into_iter().for_each(|host| Flush::new(Buffer(comm.map(clean))).wait(host, call));
+    observed::call(on_host)
+}
+
+/// A flush that has been started, of zcoll's sends and of the host's.
+pub struct Flushing {
+    ours: Flush,
+    hosts: Handle,
+}
+
+impl Flushing {
+    /// Waits for it, or with any limit only tests it. Returns whether it is over.
+    pub fn settle(&mut self, host: &Host, limit: Option<Duration>) -> bool {
+        let no_status = std::ptr::without_provenance_mut(host.no_status);
+        // SAFETY: the request is live until the host has completed it, after which this is not called.
+        with_handle(self.hosts, |request| unsafe {
+            match limit {
+                None => self.ours.wait(host, "MPI_Buffer_iflush"),
+                Some(_) if self.ours.pending(host).inspect(|channel| channel.mailbox.turn()).is_some() => return false,
+                Some(_) => return ask(|flag| (host.mpi.Test)(request, flag, no_status)) != Some(0),
+            }
+            observed::call(|| (host.mpi.Wait)(request, no_status));
+            true
+        })
+    }
+}
+
+/// Starts a flush. The host's request at `out` is replaced if zcoll has sends to wait for.
+pub unsafe fn start_flush(comm: Option<Handle>, out: Pointer, on_host: impl FnOnce() -> c_int) -> c_int {
+    let (ours, code) = (Flush::new(Buffer(comm.map(clean))), on_host());
+    let Some(host) = Host::get().filter(|host| code == 0 && ours.pending(host).is_some()) else { return code };
+    // SAFETY: the host has stored a handle there.
+    unsafe {
+        let work = Work::Flush(Flushing { ours, hosts: handle_at(out, 0) });
+        Slot::take(host).map(|slot| slot.fill(Entry { work, phase: Phase::Running }, out)).unwrap_or_else(|error| {
+            crate::say(format_args!("the MPI call buffer_iflush has failed: {error}"));
+            host.raise(comm.unwrap_or(host.comm_self))
+        })
+    }
+}
