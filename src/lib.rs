@@ -127,6 +127,9 @@ pub use crate::p2p::WaitCount;
 #[doc(hidden)]
 pub use crate::settings::log_to_stderr;
 pub use crate::settings::{Family, Offloading, Setting, Settings, Transport};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use crate::settings::{rate as parse_rate, short_time as parse_short_time};
 pub use crate::sge::{Flattener, Path, Sge};
 pub use crate::transport::verbs::{Device, Gid, Port, devices};
 pub use crate::window::{Lock, Target, Window};

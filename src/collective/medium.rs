@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use either::{Left, Right};
 
+use super::pattern::Pattern;
 use super::schedule::{Data, Step};
 use super::work::Work;
 use crate::error::{Error, Result};
@@ -179,6 +180,7 @@ pub(super) trait Network {
 pub(super) struct Runner<'a, N> {
     pub network: &'a mut N,
     pub work: &'a Work<'a>,
+    pub pattern: Pattern,
 }
 
 impl<N: Network> Runner<'_, N> {

@@ -10,6 +10,7 @@ mod medium;
 mod model;
 mod operand;
 mod outline;
+mod pattern;
 mod pipeline;
 mod plan;
 mod record;

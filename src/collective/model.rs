@@ -12,13 +12,18 @@ impl Model {
         self.per_message.max(bytes as f64 * self.per_byte)
     }
 
+    /// What a message takes beyond that. A long one is announced and answered first.
+    pub fn lag(self, bytes: usize) -> f64 {
+        (self.latency * if bytes <= self.eager { 1.0 } else { 3.0 } - self.per_message).max(0.0)
+    }
+
     pub fn send(self, bytes: usize) -> f64 {
-        self.latency * if bytes <= self.eager { 1.0 } else { 3.0 } + self.wire(bytes)
+        self.lag(bytes) + self.wire(bytes)
     }
 
     /// The network as so many have it that share each link.
     pub fn shared_by(self, sharers: usize) -> Self {
-        Self { per_byte: self.per_byte * sharers as f64, ..self }
+        Self { per_byte: self.per_byte * sharers as f64, per_message: self.per_message * sharers as f64, ..self }
     }
 
     /// How long after its last byte has come an operand has been reduced.
@@ -28,15 +33,6 @@ impl Model {
 
     pub fn fold(self, bytes: usize) -> f64 {
         self.send(bytes) + self.fold_lag(bytes)
-    }
-
-    pub fn there_and_back(self, bytes: usize) -> f64 {
-        self.fold(bytes) + self.send(bytes)
-    }
-
-    /// Eager messages down a binomial tree. One frees its sender before it arrives, so only the depth counts.
-    pub fn eager_tree(self, ranks: usize, bytes_from_root: usize) -> f64 {
-        f64::from(ranks.ilog2()) * self.latency + bytes_from_root as f64 * self.per_byte
     }
 }
 

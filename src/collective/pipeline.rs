@@ -2,7 +2,7 @@
 
 use futures_lite::future::zip;
 
-use super::medium::{Network, Shared};
+use super::medium::{Network, Runner, Shared};
 use super::outline::Outline;
 use super::route::{Method, Route, Stage};
 use super::topology::Topology;
@@ -88,6 +88,9 @@ impl Pipeline<'_> {
             unreachable!("only the network's stages overlap")
         };
         let work = &self.route.work(stage, segment, self.call, self.topology);
-        if network.enter(work, is_offloaded).await? { Ok(()) } else { algorithm.run(network, work).await }
+        if network.enter(work, is_offloaded).await? {
+            return Ok(());
+        }
+        algorithm.run(&mut Runner { network, work, pattern: stage.pattern }, work).await
     }
 }

@@ -7,6 +7,7 @@ use super::algorithm::network::*;
 use super::algorithm::shared::*;
 use super::medium::{Network, Runner, Shared};
 use super::outline::Outline;
+use super::pattern::{Pattern, Priced};
 use super::route::Builder;
 use super::schedule::{Cut, Data};
 use super::work::{Case, Duty, NEVER, Work};
@@ -72,7 +73,7 @@ pub(super) fn route(to: &mut Builder) {
         Scatter | Scatterv                                               => to.flat(Duty::Scatterv, Cut::Whole),
         Alltoall if to.suits_leaders(input / call.size)                  => to.alltoall(),
         Alltoall if to.suits_relays()                                    => to.flat(Duty::Relay, Cut::Whole),
-        Alltoallv if to.suits_leaders(0)                                 => to.alltoallv(),
+        Alltoallv if to.is_measured()                                    => to.alltoallv(),
         _                                                                => to.flat(Duty::Alltoallv, Cut::Whole),
     }
 }
@@ -87,21 +88,21 @@ macro_rules! algorithms {
             #[cfg(all(test, feature = "cli"))]
             pub const ALL: &[Self] = &[$(Self::$name),*];
 
-            /// The cheapest of the family nearest to `wanted`, or the first of equals, with its cost.
+            /// The cheapest of the family nearest to `wanted`, or the first of equals, if any can do the work.
             #[inline(always)]
-            pub fn pick(case: &Case, wanted: Family) -> (Self, f64) {
+            pub fn pick(case: &Case, wanted: Family) -> Option<(Self, Priced)> {
                 let mut best = None;
                 $(if matches!(case.work.task, $(Duty::$task)|*) {
-                    let cost = $file::cost(case);
-                    if cost == 0.0 && wanted == Family::Auto {
-                        return (Self::$name, cost);
+                    let priced = Priced::from($file::cost(&Case { algorithm: Self::$name as u8, ..*case }));
+                    if priced.cost == 0.0 && wanted == Family::Auto {
+                        return Some((Self::$name, priced));
                     }
-                    let rank = (distance(wanted, Family::$family), cost);
-                    if cost < NEVER && best.is_none_or(|(_, least)| rank < least) {
-                        best = Some((Self::$name, rank));
+                    let rank = (distance(wanted, Family::$family), priced.cost);
+                    if priced.cost < NEVER && best.is_none_or(|(_, least)| rank < least) {
+                        best = Some(((Self::$name, priced), rank));
                     }
                 })*
-                best.map(|(algorithm, (_, cost))| (algorithm, cost)).expect("some algorithm does each task")
+                best.map(|best| best.0)
             }
 
             pub async fn run(self, $handle: $type, $work: &Work<'_>) -> Result<()> {
@@ -116,8 +117,8 @@ macro_rules! algorithms {
 impl OnBoard {
     #[inline(always)]
     pub fn choose(work: &Work) -> Self {
-        let net = *work.call.terms.model;
-        Self::pick(&Case { work, net, along: net, allows_any_order: false }, Family::Auto).0
+        let case = Case { work, net: *work.call.terms.model, uplink: 0.0, algorithm: 0, allows_any_order: false };
+        Self::pick(&case, Family::Auto).expect("some algorithm does each task").0
     }
 }
 
@@ -145,36 +146,48 @@ algorithms! {
 }
 
 algorithms! {
-    OnNetwork, |network: &mut impl Network, work| (&mut Runner { network, work }, work),
-    Doubling         doubling          [Allreduce]                         Latency;
-    Tree             tree              [Reduce]                            Latency;
-    Halving          halving           [Allreduce Reduce]                  Bandwidth;
-    Ring             ring              [Allreduce ReduceShares Allgather]  Ring;
-    Pairwise         pairwise          [ReduceScatter]                     Bandwidth;
-    Prefix           prefix            [Scan Exscan]                       Latency;
-    Binomial         binomial          [Bcast]                             Latency;
-    ScatterAllgather scatter_allgather [Bcast]                             Bandwidth;
-    Chain            chain             [Bcast Reduce]                      Ring;
-    TwoTrees         two_trees         [Bcast Reduce]                      Ring;
-    Cascade          cascade           [Scan Exscan]                       Ring;
-    Dissemination    dissemination     [Allgather]                         Latency;
-    Subtrees         subtrees          [Gather Scatter]                    Latency;
-    Bruck            bruck             [Swap]                              Latency;
-    Direct           direct            [Swap Alltoallv Gatherv Scatterv]   Bandwidth;
-    Relayed          relayed           [Relay]                             Bandwidth;
+    OnNetwork, |runner: &mut Runner<'_, impl Network>, work| (runner, work),
+    Tree     tree      [Bcast Reduce Gather Scatter]      Latency;
+    Doubling doubling  [Allreduce Reduce]                 Latency;
+    Halving  halving   [Allreduce Reduce Bcast]           Bandwidth;
+    Blocks   blocks    [Allgather ReduceShares]           Latency;
+    Spread   spread    [Allgather ReduceShares]           Bandwidth;
+    Ring     ring      [Allreduce ReduceShares Allgather] Ring;
+    Pairwise pairwise  [ReduceScatter]                    Bandwidth;
+    Prefix   prefix    [Scan Exscan]                      Latency;
+    Columns  columns   [Scan Exscan]                      Bandwidth;
+    Chain    chain     [Bcast Reduce]                     Ring;
+    TwoTrees two_trees [Bcast Reduce]                     Ring;
+    Cascade  cascade   [Scan Exscan]                      Ring;
+    Direct   direct    [Swap Alltoallv Gatherv Scatterv]  Bandwidth;
+    Bruck    bruck     [Swap]                             Latency;
+    Relayed  relayed   [Relay]                            Bandwidth;
 }
 
 impl OnNetwork {
     /// The bytes that it needs in each spare, if its input has at most `len`.
-    pub fn spare(self, work: &Work, len: usize) -> usize {
+    pub fn spare(self, work: &Work, pattern: Pattern, len: usize) -> usize {
         match (self, work.task) {
+            (_, Duty::Bcast | Duty::Allgather) => 0,
+            (Self::Tree, Duty::Reduce) => work.segments(len).get(0).len(),
+            (Self::Doubling | Self::Halving, _) => levels::spare(work, pattern, len),
+            (Self::Blocks, _) => blocks::spare(work, pattern),
+            (Self::Spread, _) => spread::spare(work),
+            (Self::Prefix, _) => prefix::spare(work, pattern, len),
+            (Self::Columns, _) => columns::spare(work, pattern, len),
             (Self::Relayed, _) => relayed::spare(work),
             (Self::Chain | Self::TwoTrees | Self::Cascade, Duty::Reduce | Duty::Exscan) => len.min(stream::spare(work)),
-            (Self::Ring | Self::Cascade, _) => 0,
-            (_, Duty::Allreduce | Duty::Reduce | Duty::Scan | Duty::Exscan) => {
-                len.min(work.call.terms.settings.segment.max(work.call.unit))
-            }
             _ => 0,
+        }
+    }
+
+    /// The most members that come together in one of its rounds, unless it is a stream.
+    pub fn radix(self, work: &Work, pattern: Pattern) -> Option<usize> {
+        match self {
+            Self::Doubling | Self::Halving | Self::Blocks => Some(widest_round(work.team, pattern)),
+            Self::Tree | Self::Prefix | Self::Bruck => Some(pattern.radix.max(pattern.groups) as usize),
+            Self::Spread | Self::Columns | Self::Direct => Some(work.size()),
+            _ => None,
         }
     }
 }

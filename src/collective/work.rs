@@ -181,12 +181,15 @@ pub(super) const NEVER: f64 = f64::INFINITY;
 
 /// A stage as the choice of its algorithm sees it. Every member has to choose alike, so a cost may go by
 /// the task, the team's size, the length of the whole and the cut, and never by this rank's own place or parts.
+#[derive(Clone, Copy)]
 pub(super) struct Case<'a> {
     pub work: &'a Work<'a>,
-    /// The network as one leader has it, when others share its rail. An algorithm that keeps to the team's
-    /// [tour](super::topology::Tour) has `along`. Any other has `net`, in which the members of a rack share its uplink too.
+    /// The network as one leader has it, when others share its rail.
     pub net: Model,
-    pub along: Model,
+    /// The time that a message takes up a rack's uplink, over its time on a member's link.
+    pub uplink: f64,
+    /// Tells the algorithms' searches apart.
+    pub algorithm: u8,
     /// Whether the order of combining may differ from rank order, and between elements.
     pub allows_any_order: bool,
 }
@@ -200,12 +203,5 @@ impl Case<'_> {
     #[inline(always)]
     pub fn size(&self) -> usize {
         self.work.size()
-    }
-
-    /// The sum of `cost` over the lengths of the segments.
-    pub fn by_segment(&self, cost: impl Fn(usize) -> f64) -> f64 {
-        let pieces = self.work.segments(self.len());
-        let last = cost(pieces.get(pieces.count() - 1).len());
-        if pieces.count() == 1 { last } else { (pieces.count() - 1) as f64 * cost(pieces.piece) + last }
     }
 }

@@ -208,8 +208,8 @@ impl Endpoint {
 
     /// Sends mail to a peer, or returns `false` if there is no room yet. The sender has to bound what is on its way.
     pub fn post(&mut self, peer: usize, context: u64, len: usize, fill: Fill) -> Result<bool> {
-        let lead = self.wire.lead(peer);
-        self.wire.send(lead, Header { kind: MAIL, target: context, ..Header::default() }, len, fill)
+        let path = (peer, self.wire.peers.of(peer).mail);
+        self.wire.send(path, Header { kind: MAIL, target: context, ..Header::default() }, len, fill)
     }
 
     /// The mail that has come.

@@ -139,7 +139,7 @@ impl Mover {
 
     pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
         self.retire(side, wire);
-        if self.exposed.is_some() && (wire.is_silenced(side.receipt.peer) || wire.lead(side.receipt.peer).1 > 0) {
+        if self.exposed.is_some() && !wire.reaches_windows(side.receipt.peer) {
             self.roll_back(side, wire, |_| 0);
             return Ok(true);
         }

@@ -58,6 +58,8 @@ pub(super) struct Peer {
     /// The path for all that has to stay in order, and its link. Each end has its own.
     pub lead: usize,
     pub lead_link: usize,
+    /// The path for mail, which has to stay behind a window's writes. It is the first, or the lead while that is lost or slow.
+    pub mail: usize,
     /// A bit for each path that may be used now.
     pub usable: u8,
     /// Shorter messages than this go unasked in one call of the lead's link. It is 0 while no path is usable.
@@ -102,6 +104,13 @@ impl Peer {
     }
 }
 
+/// The path that two nodes take for their lead, of so many that are equally good. A short message is never cut, so this is
+/// what spreads a wide round over the rails. A sum of digits also does that for peers that lie at even distances.
+fn favourite([a, b]: [u32; 2], paths: usize) -> usize {
+    let digits = std::iter::successors(Some((a as usize + b as usize).saturating_sub(1)), |rest| Some(rest / paths));
+    if paths > 1 { digits.take_while(|&rest| rest > 0).sum::<usize>() % paths } else { 0 }
+}
+
 /// The peers, each of which is made on first use.
 pub(super) struct Directory {
     peers: Peers<Peer>,
@@ -140,12 +149,16 @@ impl Directory {
             let (links, usual) = (self.routes.links_to(rank), self.routes.usual_links_to(rank));
             let (credits, packets_in, early, expected) = Default::default();
             let steered = self.abilities[usual.clone()].iter().filter(|_| usual.len() > 1);
+            let rates = self.abilities[usual.clone()].iter().map(|link| link.rate);
+            let alike = rates.take_while(|&rate| rate == self.abilities[links.start].rate).count();
+            let lead = favourite([self.routes.node, self.routes.nodes[rank]], alike);
             Ok::<_, std::convert::Infallible>(Peer {
-                lead: 0,
-                lead_link: links.start,
+                lead,
+                lead_link: links.start + lead,
+                mail: 0,
                 usable: u8::MAX >> (8 - usual.len()),
                 short: self.abilities[links.start].at_once.min(self.eager_limit) + 1,
-                course: Course::new(if links.start < self.routes.network { links.len() } else { 0 }, usual.len()),
+                course: Course::new(if links.start < self.routes.network { links.len() } else { 0 }, usual.len(), lead),
                 inflows: links.clone().map(|_| Inflow::default()).collect(),
                 gauges: steered.map(|link| Gauge::new(link.rate)).collect(),
                 links,
@@ -164,6 +177,7 @@ impl Directory {
         let link = self.of(rank).links.start + lead;
         let (short, peer) = (self.abilities[link].at_once.min(self.eager_limit) + 1, self.of(rank));
         (peer.lead, peer.lead_link, peer.usable, peer.short) = (lead, link, usable, short);
+        peer.mail = if usable & 1 == 1 && !peer.course.is_slow(0) { 0 } else { lead };
     }
 
     pub fn signal(&mut self, rank: usize, signal: Signal) {

@@ -70,6 +70,12 @@ impl Wire {
         self.peers.of(peer).usable == 0
     }
 
+    /// Whether a peer's windows are reached by its first path, which alone has their keys.
+    pub(super) fn reaches_windows(&mut self, peer: usize) -> bool {
+        let peer = self.peers.of(peer);
+        peer.usable != 0 && peer.mail == 0
+    }
+
     /// The place of a path's link among the links.
     #[inline]
     pub(super) fn link_of(&mut self, (peer, path): Path) -> usize {

@@ -15,10 +15,12 @@ pub use self::log::log_to_stderr;
 pub use self::typed::{Family, Offloading, Transport};
 pub(crate) use self::values::Named;
 use self::values::*;
+#[cfg(feature = "cli")]
+pub use self::values::{rate, short_time};
 use crate::error::{Error, Result, warn};
 
 /// How many settings have to agree between ranks.
-pub(crate) const SHARED: usize = 13;
+pub(crate) const SHARED: usize = 14;
 
 /// One setting and its value, for display.
 #[derive(Clone, Debug)]
@@ -130,6 +132,12 @@ settings! {
     algorithm: Family = "ZCOLL_ALGORITHM", "auto",
         one_of(&[("auto", Family::Auto), ("latency", Family::Latency), ("bandwidth", Family::Bandwidth), ("ring", Family::Ring)]),
         "`auto`, `latency`, `bandwidth` or `ring`: the algorithms used between nodes";
+    delay: Option<Duration> = "ZCOLL_DELAY", "auto", or_auto(short_time),
+        "How long a short message takes from node to node, such as `1.3us`, for the choice of algorithms. `auto` is 1.5 µs on verbs and 25 on TCP";
+    gap: Option<Duration> = "ZCOLL_GAP", "auto", or_auto(short_time),
+        "The least time between two messages of a rank, likewise. `auto` is 250 ns on verbs and 3 µs on TCP";
+    rate: Option<f64> = "ZCOLL_RATE", "auto", or_auto(rate),
+        "The rate of a port, such as `200G`, likewise. `auto` is the lowest that any port claims";
     segment: usize = "ZCOLL_SEGMENT", "1MiB", bytes(1..=1 << 30),
         "The piece in which long messages are pipelined, and the size of an algorithm's temporary";
     node_segment: Option<usize> = "ZCOLL_NODE_SEGMENT", "auto", or_auto(bytes(16 << 10..=64 << 10)),
@@ -258,6 +266,7 @@ impl Settings {
             ("ZCOLL_ALLREDUCE_SWITCHES", digest(&self.allreduce_switches)),
             ("ZCOLL_BCAST_SWITCHES", digest(&self.bcast_switches)),
             ("ZCOLL_ALLGATHER_SWITCHES", digest(&self.allgather_switches)),
+            ("ZCOLL_DELAY, ZCOLL_GAP or ZCOLL_RATE", digest(&(self.delay, self.gap, self.rate))),
             ("ZCOLL_TRANSPORT", self.transport as u64),
             ("ZCOLL_RANKS_PER_NODE", self.ranks_per_node.unwrap_or(0) as u64),
             ("ZCOLL_RANKS_PER_DOMAIN", digest(&self.ranks_per_domain)),

@@ -9,7 +9,10 @@ const VERSION: &str = "1";
 const LONGEST: u64 = 1 << 16;
 
 /// The settings that a file may give.
-pub(super) const TUNABLE: [&str; 10] = [
+pub(super) const TUNABLE: [&str; 13] = [
+    "ZCOLL_DELAY",
+    "ZCOLL_GAP",
+    "ZCOLL_RATE",
     "ZCOLL_LOCAL_RUN",
     "ZCOLL_REMOTE_RUN",
     "ZCOLL_REGISTER_MIN",

@@ -68,6 +68,28 @@ pub fn limited_time(value: &str) -> Parsed<Duration> {
     limited.ok_or("a time such as 30, 30s or 5m, of at most 12 days".into())
 }
 
+/// A time of the network's. It needs its unit, since nobody would mean seconds.
+pub fn short_time(value: &str) -> Parsed<Duration> {
+    let parsed = humantime::parse_duration(&value.to_lowercase().replace(['µ', 'μ'], "u")).ok();
+    let parsed = parsed.filter(|time| (Duration::from_nanos(1)..=Duration::from_secs(1)).contains(time));
+    parsed.ok_or("a time with a unit, such as 250ns or 1.3us, from 1ns to 1s".into())
+}
+
+/// Bits a second with a unit, as Gb/s.
+pub fn rate(value: &str) -> Parsed<f64> {
+    let (number, unit) = value.trim().split_at(value.trim().find(char::is_alphabetic).unwrap_or(0));
+    let is_bytes = unit.contains('B') && unit.contains(char::is_lowercase) || unit.ends_with('B');
+    let scale = match unit.to_ascii_lowercase().trim_end_matches("/s").trim_end_matches("ps").trim_end_matches("it") {
+        "m" | "mb" => Some(1e-3),
+        "g" | "gb" => Some(1.0),
+        "t" | "tb" => Some(1e3),
+        _ => None,
+    };
+    let rate = number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
+    let rate = rate.filter(|rate| (1e-3..=1e5).contains(rate) && !is_bytes);
+    rate.ok_or("bits a second with a unit, such as 100Mb/s or 200G, from 1M to 100T".into())
+}
+
 /// A device, or one port of it.
 #[derive(Clone, Debug)]
 pub(crate) struct Named(String, Option<u8>);

@@ -1,6 +1,7 @@
 //! `zcoll plan`: the stages of a call on a cluster of any shape, and what they cost in the simulator.
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::json;
@@ -33,24 +34,23 @@ pub struct Args {
     /// The rate of a rack's link to the others, on each rail [default: a port's]
     #[arg(long, value_name = "RATE", value_parser = rate)]
     uplink: Option<f64>,
+    /// How long a short message takes from node to node, such as 1.3us [default: 1.5us, or 25us with ZCOLL_TRANSPORT=tcp]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    delay: Option<Duration>,
+    /// The least time between two messages on a link [default: 250ns, or 3us with ZCOLL_TRANSPORT=tcp]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    gap: Option<Duration>,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-/// Bits a second with a unit, as Gb/s.
 fn rate(text: &str) -> Result<f64> {
-    let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(0));
-    let is_bytes = unit.contains('B') && unit.contains(char::is_lowercase) || unit.ends_with('B');
-    let scale = match unit.to_ascii_lowercase().trim_end_matches("/s").trim_end_matches("ps").trim_end_matches("it") {
-        "m" | "mb" => Some(1e-3),
-        "g" | "gb" => Some(1.0),
-        "t" | "tb" => Some(1e3),
-        _ => None,
-    };
-    let rate = number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
-    let rate = rate.filter(|rate| (1e-3..=1e5).contains(rate) && !is_bytes);
-    rate.ok_or_else(|| anyhow::anyhow!("give bits a second with a unit, such as 100Mb/s or 200G, from 1M to 100T"))
+    zcoll::parse_rate(text).map_err(|allowed| anyhow::anyhow!("give {allowed}"))
+}
+
+fn time(text: &str) -> Result<Duration> {
+    zcoll::parse_short_time(text).map_err(|allowed| anyhow::anyhow!("give {allowed}"))
 }
 
 /// Makes `reduce_scatter` of `ReduceScatter`, `Reduce-Scatter` or `MPI_Reduce_scatter`.
@@ -60,8 +60,9 @@ fn plain(name: &str) -> String {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let &Args { nodes, ranks_per_node: per_node, rails, racks, rate, uplink, .. } = args;
-    let (collective, shape) = (plain(&args.collective), ClusterShape { nodes, per_node, rails, racks, rate, uplink });
+    let &Args { nodes, ranks_per_node: per_node, rails, racks, rate, uplink, delay, gap, .. } = args;
+    let (collective, shape) =
+        (plain(&args.collective), ClusterShape { nodes, per_node, rails, racks, rate, uplink, delay, gap });
     let bytes = match args.bytes {
         None if collective != "barrier" => anyhow::bail!("give the size of the message, as in --bytes 1MiB"),
         bytes => bytes.unwrap_or(0),
@@ -70,7 +71,7 @@ pub fn main(args: &Args) -> Result<()> {
     let ([latency, network, cores], time) = (plan.bounds.map(|bound| bound / 1e3), plan.time / 1e3);
     let (bound, out) = (latency.max(network).max(cores), &mut std::io::stdout().lock());
     if args.json {
-        let stage = |it: &zcoll::StageShown| json!({"medium": it.medium, "ranks": it.ranks, "task": it.task, "algorithm": it.algorithm, "bytes": it.bytes});
+        let stage = |it: &zcoll::StageShown| json!({"medium": it.medium, "ranks": it.ranks, "task": it.task, "algorithm": it.algorithm, "radix": it.radix, "pieces": it.pieces, "bytes": it.bytes});
         let report = json!({
             "collective": collective,
             "nodes": args.nodes,
@@ -94,9 +95,11 @@ pub fn main(args: &Args) -> Result<()> {
         });
         return Ok(writeln!(out, "{report}")?);
     }
-    writeln!(out, "{:8} {:>6}  {:14} {:17} {:>12}", "medium", "ranks", "task", "algorithm", "bytes")?;
-    for it in &plan.stages {
-        writeln!(out, "{:8} {:6}  {:14} {:17} {:12}", it.medium, it.ranks, it.task, it.algorithm, it.bytes)?;
+    writeln!(out, "medium    ranks  task           algorithm    radix pieces        bytes")?;
+    for it @ zcoll::StageShown { medium, ranks, task, algorithm, bytes, .. } in &plan.stages {
+        let [radix, pieces] =
+            [it.radix, it.pieces].map(|count| count.map(|count| count.to_string()).unwrap_or_default());
+        writeln!(out, "{medium:8} {ranks:6}  {task:14} {algorithm:12} {radix:>5} {pieces:>6} {bytes:12}")?;
     }
     let ratio = if bound > 0.0 { format!(", {:.2} times the bound", time / bound) } else { String::new() };
     let facts = [

@@ -6,6 +6,7 @@
 mod alltoall;
 mod bcast;
 mod blocks;
+mod costs;
 mod reductions;
 mod scan;
 
@@ -13,6 +14,7 @@ use std::ops::Range;
 
 use super::algorithm::local::Local;
 use super::outline::Outline;
+use super::pattern::{Pattern, Priced};
 use super::schedule::{Buf, Cut, Data, Pieces};
 use super::table::{self, OnBoard, OnNetwork};
 use super::topology::{Arrangement, Hierarchy, Level, Topology};
@@ -23,12 +25,8 @@ use crate::settings::Family;
 
 /// Segments that are under way at once: one going in, one across and one out.
 const IN_FLIGHT: usize = 3;
-/// Up to this many ranks that are nodes of their own gain nothing by passing blocks on.
-const FEW: usize = 16;
 /// Up to this many sockets cost a rank less than passing blocks on.
 const FEW_SOCKETS: usize = 64;
-/// No port says what a rack's uplink carries. The nodes under it are taken to get a share as if at most so many had one link.
-const OVERSUBSCRIPTION: usize = 4;
 
 /// How much of a buffer a stage works on each time that it runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +75,7 @@ impl Method {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stage {
     pub method: Method,
+    pub pattern: Pattern,
     pub task: Duty,
     pub team: (Arrangement, u32),
     pub place: usize,
@@ -113,17 +112,22 @@ impl Pass {
     /// The first of a call, and this rank's word for it.
     #[inline]
     pub fn first(call: &Outline, topology: &Topology) -> (Self, u64) {
-        let limit = (call.kind == Kind::Alltoallv).then(|| longest_for_leaders(topology.near(), call)).flatten();
-        limit.map_or((Self::Call, 0), |limit| (Self::Measure, alltoall::longest_within(call, limit) as u64))
+        if call.kind != Kind::Alltoallv {
+            return (Self::Call, 0);
+        }
+        let (route, hierarchy) = (&mut Route { slices: 1, ..Route::default() }, topology.near());
+        match (Builder { route, call, topology, hierarchy, word: 0, offload: None }).is_measured() {
+            true => (Self::Measure, alltoall::longest_within(call, longest_for_leaders(hierarchy, call)) as u64),
+            false => (Self::Call, 0),
+        }
     }
 }
 
-/// The longest block that is quicker through the leaders than straight to its rank. A leader copies its whole
-/// node's blocks several times over, where the ranks would each send a message.
-fn longest_for_leaders(near: &Hierarchy, call: &Outline) -> Option<usize> {
+/// The longest block that goes through the leaders however much room that takes. A leader copies its whole node's blocks
+/// several times over, where the ranks would each send a message.
+fn longest_for_leaders(near: &Hierarchy, call: &Outline) -> usize {
     let rows = call.terms.slot / if call.kind == Kind::Alltoall && has_relays(near, call) { 16 } else { 2 };
-    let limit = (call.terms.slot / 16).min(rows / near.widest);
-    (near.nodes > 1 && (near.widest > 1 || call.size > FEW)).then_some(limit)
+    (call.terms.slot / 16).min(rows / near.widest)
 }
 
 /// Whether an alltoall has so many pairs of ranks that they are not to be connected.
@@ -223,7 +227,7 @@ fn all(data: Data) -> Span {
 #[inline]
 fn stage(level: Level, task: Duty, input: Span, output: Span) -> Stage {
     let (method, team, place) = (Method::Local(Local::Copy), level.team.id, level.place);
-    Stage { method, task, team, place, root: 0, input, output, cut: Cut::Whole }
+    Stage { method, pattern: Pattern::default(), task, team, place, root: 0, input, output, cut: Cut::Whole }
 }
 
 impl<'a> Builder<'a> {
@@ -236,11 +240,6 @@ impl<'a> Builder<'a> {
     #[inline]
     pub fn fits_one_board(&self) -> bool {
         self.hierarchy.nodes == 1 && self.topology.arranged(Arrangement::Flat).teams[0].is_shared
-    }
-
-    /// Whether blocks of this length go through the leaders.
-    pub fn suits_leaders(&self, block: usize) -> bool {
-        longest_for_leaders(self.hierarchy, self.call).is_some_and(|limit| block <= limit)
     }
 
     pub fn suits_relays(&self) -> bool {
@@ -303,31 +302,6 @@ impl<'a> Builder<'a> {
         self.route.across = overlaps.then_some(start..self.route.stages.len());
     }
 
-    /// The cheapest algorithm for a stage between nodes, or the one that the settings ask for, and its cost.
-    fn pick_on_network(&self, work: &Work, is_offloaded: bool) -> (OnNetwork, f64) {
-        let (terms, sharers) = (self.call.terms, self.route.slices.div_ceil(self.hierarchy.rails));
-        let along = terms.model.shared_by(sharers);
-        let net = along.shared_by(work.team.tour.widest.min(OVERSUBSCRIPTION));
-        let (settings, len) = (terms.settings, work.whole().len * self.route.slices);
-        let switches = match work.task {
-            _ if settings.algorithm != Family::Auto
-                || settings.switch_nodes.is_some_and(|nodes| nodes != work.size()) =>
-            {
-                None
-            }
-            Duty::Allreduce => settings.allreduce_switches,
-            Duty::Bcast => settings.bcast_switches,
-            Duty::Allgather => settings.allgather_switches,
-            _ => None,
-        };
-        let measured = |sizes: [usize; 2]| {
-            [Family::Latency, Family::Bandwidth, Family::Ring][sizes.partition_point(|&from| from <= len)]
-        };
-        // What a provider reduces has no order to keep.
-        let allows_any_order = self.call.allows_any_order() || (is_offloaded && self.call.is_commutative);
-        OnNetwork::pick(&Case { work, net, along, allows_any_order }, switches.map_or(settings.algorithm, measured))
-    }
-
     /// Adds a stage with its algorithm. If it is between nodes and there is a provider, that is asked first.
     fn push(&mut self, stage: Stage) {
         self.push_as(stage, self.offload.is_some());
@@ -335,17 +309,18 @@ impl<'a> Builder<'a> {
 
     fn push_as(&mut self, stage: Stage, is_offloaded: bool) {
         let work = &self.route.work(&stage, 0, self.call, self.topology);
-        let method = if work.team.is_shared {
-            Method::OnBoard(OnBoard::choose(work))
+        let (method, pattern) = if work.team.is_shared {
+            (Method::OnBoard(OnBoard::choose(work)), Pattern::default())
         } else {
             // The first slice of the first segment is the longest.
             let longest = work.input.len.max(self.route.block(self.route.segments.get(0).len(), 0, self.call).len());
-            let algorithm = self.pick_on_network(work, is_offloaded).0;
+            let picked = self.pick_on_network(work, is_offloaded);
+            let (algorithm, Priced { pattern, .. }) = picked.expect("a route has only tasks that some algorithm does");
             // A later segment, or another slice, runs the same algorithm.
-            self.route.spare = self.route.spare.max(algorithm.spare(work, longest));
-            Method::OnNetwork(algorithm, is_offloaded)
+            self.route.spare = self.route.spare.max(algorithm.spare(work, pattern, longest));
+            (Method::OnNetwork(algorithm, is_offloaded), pattern)
         };
-        self.route.stages.push(Stage { method, ..stage });
+        self.route.stages.push(Stage { method, pattern, ..stage });
     }
 
     /// Adds a stage that this rank runs by itself.

@@ -31,8 +31,8 @@ impl<'a> Builder<'a> {
             if !this.ends_by_multicast() {
                 return this.push(whole);
             }
-            let is_ring =
-                this.pick_on_network(&this.route.work(&whole, 0, this.call, this.topology), false).0 == OnNetwork::Ring;
+            let picked = this.pick_on_network(&this.route.work(&whole, 0, this.call, this.topology), false);
+            let is_ring = picked.is_some_and(|picked| picked.0 == OnNetwork::Ring);
             let [first, second] =
                 if is_ring { [Duty::ReduceShares, Duty::Allgather] } else { [Duty::Reduce, Duty::Bcast] };
             this.push_as(Stage { task: first, cut: Cut::Shares, ..whole }, false);
@@ -78,37 +78,39 @@ impl<'a> Builder<'a> {
 
     fn is_pairwise_cheaper(&self) -> bool {
         match self.call.terms.settings.algorithm {
-            Family::Auto => self.cost_of(Duty::ReduceScatter) < self.cost_of(Duty::Allreduce),
+            Family::Auto => self.cost_of_sum(Duty::ReduceScatter) < self.cost_of_sum(Duty::Allreduce),
             family => family != Family::Latency,
         }
     }
 
     /// What the node leaders' part of a reduce-scatter would take as one of these tasks.
-    fn cost_of(&self, task: Duty) -> f64 {
-        let (team, input) = (self.hierarchy.top(), all(self.call.input.data));
-        let whole = Stage { cut: Cut::Shares, ..stage(Level { team, place: 0 }, task, input, input) };
-        let whole = self.route.work(&whole, 0, self.call, self.topology);
-        let segments = if task == Duty::Allreduce { whole.segments(whole.input.len) } else { Pieces::default() };
-        let input = if segments.count() > 1 { whole.input.slice(segments.get(0)) } else { whole.input };
-        segments.count() as f64 * self.pick_on_network(&Work { input, ..whole }, false).1
+    fn cost_of_sum(&self, task: Duty) -> f64 {
+        let (call, len) = (self.call, self.call.input.data.len);
+        let segments = Pieces::new(len, call.terms.settings.segment, call.unit);
+        match task {
+            Duty::Allreduce => segments.count() as f64 * self.cost_of(task, segments.get(0).len(), Cut::Whole),
+            _ => self.cost_of(task, len, call.input.cut(call.output.data.len)),
+        }
     }
 
-    /// Whether a reduce-scatter goes round a ring of the nodes. That needs each node's shares to lie side by side.
+    /// Whether the node leaders scatter the shares as they reduce them. That needs each node's shares to lie side by side.
     pub fn suits_shares(&self) -> bool {
         let (call, near) = (self.call, self.hierarchy);
-        let is_possible = near.nodes > 1 && self.offload.is_none() && call.allows_any_order();
+        let is_possible = near.nodes > 1 && self.offload.is_none() && (call.allows_any_order() || self.is_one_team());
         if !is_possible || self.topology.arranged(Arrangement::Ordered).nodes != near.nodes {
             return false;
         }
-        // The work within a node does not overlap the ring, and a rank's share is copied out of a temporary.
+        // The work within a node does not overlap that between them, and a rank's share is copied out of a temporary.
         let bytes = if near.widest > 1 { 2 * call.input.data.len } else { call.input.data.len / call.size };
-        let cost = || self.cost_of(Duty::ReduceShares) + bytes as f64 * call.terms.model.per_reduced_byte;
+        let cost = || self.cost_of_sum(Duty::ReduceShares) + bytes as f64 * call.terms.model.per_reduced_byte;
         match call.terms.settings.algorithm {
-            Family::Auto if self.is_one_team() && (call.size == 2 || self.cost_of(Duty::ReduceScatter) < cost()) => {
+            Family::Auto
+                if self.is_one_team() && (call.size == 2 || self.cost_of_sum(Duty::ReduceScatter) < cost()) =>
+            {
                 false
             }
-            Family::Auto => cost() < self.cost_of(Duty::Allreduce),
-            family => family == Family::Ring,
+            Family::Auto => cost() < self.cost_of_sum(Duty::Allreduce),
+            family => family == Family::Ring && call.allows_any_order(),
         }
     }
 

@@ -1,5 +1,7 @@
 //! What `zcoll plan` shows: one call's stages, and what they come to in the simulator.
 
+use std::time::Duration;
+
 use super::*;
 use crate::collective::route::Method;
 use crate::error::refuse;
@@ -45,6 +47,10 @@ pub struct StageShown {
     pub task: String,
     /// How it does that.
     pub algorithm: String,
+    /// The most members that come together in a round, where it has rounds.
+    pub radix: Option<usize>,
+    /// The pieces whose rounds overlap, unless it is a stream.
+    pub pieces: Option<usize>,
     /// Its longer side, in the first segment.
     pub bytes: usize,
 }
@@ -88,6 +94,10 @@ pub struct ClusterShape {
     pub rate: Option<f64>,
     /// The Gb/s of each rail of a rack's uplink, unless it is a port's.
     pub uplink: Option<f64>,
+    /// How long the shortest message takes, unless it is the usual time.
+    pub delay: Option<Duration>,
+    /// The least time between two messages on a link, likewise.
+    pub gap: Option<Duration>,
 }
 
 /// The share of a call's bytes that has to leave one of so many equal groups, which have `ranks` each.
@@ -100,6 +110,18 @@ fn leaving(kind: Kind, groups: usize, ranks: usize) -> f64 {
         Alltoall | Alltoallv => elsewhere * ranks as f64,
         _ => elsewhere,
     }
+}
+
+/// The least time in which one node's word reaches all, if each that has it tells another on every rail in every gap.
+fn spreading(nodes: usize, rails: usize, model: Model) -> f64 {
+    // Times that are not negative order as their bits do.
+    let mut sends = BinaryHeap::from(vec![Reverse(0u64); rails]);
+    (1..nodes).fold(0.0, |_, _| {
+        let sent = sends.pop().map_or(0.0, |Reverse(bits)| f64::from_bits(bits));
+        let next = std::iter::repeat_n(sent + model.latency, rails).chain([sent + model.per_message]);
+        sends.extend(next.map(|time| Reverse(time.to_bits())));
+        sent + model.latency
+    })
 }
 
 /// The times under which no algorithm can get. `model` has the rate of one port.
@@ -118,8 +140,7 @@ fn bounds(call: &Outline, model: Model, shape: ClusterShape) -> [f64; 3] {
     };
     let of_rack = leaving(call.kind, racks, call.size / racks) * model.with_ports(uplink, 1).per_byte;
     let crossing = of_rack.max(leaving(call.kind, nodes, per_node) * model.per_byte);
-    // A rank can send to many at once, so only one message's latency is certain.
-    let latency = if nodes > 1 { model.latency } else { others.ceil() * POST_LATENCY };
+    let latency = if nodes > 1 { spreading(nodes, rails, model) } else { others.ceil() * POST_LATENCY };
     [latency, len * crossing / rails as f64, len * per_byte]
 }
 
@@ -131,7 +152,7 @@ impl Forecast {
 
     /// Simulates a call in which each rank has `bytes`, or has that many for each rank.
     pub fn new(collective: &str, shape: ClusterShape, bytes: usize, settings: Settings) -> Result<Self> {
-        let ClusterShape { nodes, per_node, rails, racks, rate, uplink } = shape;
+        let ClusterShape { nodes, per_node, rails, racks, rate, uplink, delay, gap } = shape;
         let Some(kind) = KINDS.into_iter().find(|kind| kind.name() == collective) else {
             refuse!(Argument, "there is no collective `{collective}`; take one of {}", Self::collectives().join(", "));
         };
@@ -149,6 +170,7 @@ impl Forecast {
             refuse!(Argument, "{collective} is simulated on 1 to {most} {what}, and not on {count}");
         }
         let model = if settings.transport == Transport::Tcp { Model::STREAMS } else { Model::REMOTE_MEMORY };
+        let (model, rate) = (model.with_times(delay.or(settings.delay), gap.or(settings.gap)), rate.or(settings.rate));
         // A rank keeps to one rail only on verbs, and only if its node has a rank for each.
         let (port, stripes) =
             (model.with_ports(rate, 1), if model.moves_memory && per_node >= rails { 1 } else { rails });
@@ -186,7 +208,12 @@ impl Forecast {
                 Method::OnBoard(_) => ("board", work.size(), format!("{:?}", work.task)),
                 Method::OnNetwork(..) => ("network", work.size(), format!("{:?}", work.task)),
             };
+            let radix = if let Method::OnNetwork(it, _) = stage.method { it.radix(&work, stage.pattern) } else { None };
             StageShown {
+                radix,
+                pieces: radix.map(|_| {
+                    if stage.pattern.piece > 0 { work.input.len.div_ceil(stage.pattern.piece).max(1) } else { 1 }
+                }),
                 medium,
                 ranks,
                 task,

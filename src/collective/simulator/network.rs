@@ -28,21 +28,26 @@ struct Direction {
 }
 
 impl Direction {
-    const REMEMBERED: usize = 16;
+    const REMEMBERED: usize = 64;
 
     /// Takes it for so long, for a message that has got so far.
     fn pass(&mut self, mut time: f64, (first, last): Passage) -> Passage {
-        let mut start = None;
-        for (from, until) in self.idle.iter_mut().filter(|(from, until)| from.max(first) < *until) {
+        let (mut start, mut next) = (None, self.idle.partition_point(|idle| idle.1 <= first));
+        while let Some(&(from, until)) = self.idle.get(next) {
             let at = from.max(first);
-            let (start, taken) = (*start.get_or_insert(at), time.min(*until - at));
-            (*from, time) = (at + taken, time - taken);
-            if time == 0.0 {
-                return (start, last.max(*from));
+            let (start, end) = (*start.get_or_insert(at), until.min(at + time));
+            time = if end < until { 0.0 } else { time - (until - at) };
+            self.idle.remove(next);
+            for left in [(from, at), (end, until)].into_iter().filter(|left| left.0 < left.1) {
+                self.idle.insert(next, left);
+                next += 1;
+            }
+            if time <= 0.0 {
+                return (start, last.max(end));
             }
         }
         if first > self.free {
-            self.idle.drain(..usize::from(self.idle.len() == Self::REMEMBERED));
+            self.idle.drain(..self.idle.len().saturating_sub(Self::REMEMBERED));
             self.idle.push_back((self.free, first));
         }
         let at = first.max(self.free);
@@ -148,10 +153,11 @@ impl World<'_> {
         let mut passage @ (_, mut gone) = link.outward.pass(cluster.model.wire(len), (time, time));
         if from.rack != to.rack {
             let [up, down] = [from, to].map(|site| 16 * site.rack as usize + 8 + usize::from(site.rail));
-            passage = self.links[up].outward.pass(len as f64 * cluster.per_uplink_byte, passage);
+            let wire = Model { per_byte: cluster.per_uplink_byte, ..cluster.model }.wire(len);
+            passage = self.links[up].outward.pass(wire, passage);
             // A busy uplink holds its senders back.
             gone = passage.1;
-            passage = self.links[down].inward.pass(len as f64 * cluster.per_uplink_byte, passage);
+            passage = self.links[down].inward.pass(wire, passage);
         }
         (gone, passage)
     }
@@ -198,6 +204,8 @@ impl World<'_> {
         let (model, site, is_eager) = (self.cluster.model, self.cluster.sites[to], eager.is_some());
         let is_far = site.node != self.cluster.sites[from].node;
         let latency = if is_far { model.latency } else { POST_LATENCY };
+        // The model's delay is that of the shortest message, which has taken up the link for the gap.
+        let gap = if is_far { model.per_message } else { 0.0 };
         let (mut bytes, mut passage) = eager.unwrap_or_else(|| {
             let cleared = (posted.time + self.stretched(latency)).max(receive.posted) + self.stretched(latency);
             (self.read(from, spot), self.leave(from, to, spot.len, cleared).1)
@@ -206,7 +214,7 @@ impl World<'_> {
             let link = &mut self.links[16 * site.node as usize + usize::from(site.rail)];
             passage = link.inward.pass(model.wire(spot.len), passage);
         }
-        let mut done = Moment { time: passage.1 + self.stretched(latency), rounds: posted.rounds + 1 };
+        let mut done = Moment { time: passage.1 + self.stretched(latency) - gap, rounds: posted.rounds + 1 };
         if !is_eager {
             self.settle(from, round, Moment { rounds: 0, ..done });
         }

@@ -160,7 +160,7 @@ fn every_collective_is_right_on_random_clusters_and_every_algorithm_has_run() {
         }
         // With no latency, the streams are chosen for short messages too.
         cluster.model.latency /= [1.0, 1e4][rng.usize(..2)];
-        cluster.model.per_message = 0.0;
+        cluster.model.per_message = cluster.model.latency / [1.0, 3.0, 10.0, 100.0][rng.usize(..4)];
         for kind in KINDS {
             let is_whole = matches!(kind, Bcast | Allreduce | Reduce | Scan | Exscan);
             let longest = if is_whole { [8, 200, 5000] } else { [1, 4, 3000 / nodes.len()] }[rng.usize(..3)];
@@ -275,7 +275,7 @@ fn the_simulator_finds_a_deadlock() {
 }
 
 fn shaped([nodes, per_node, rails]: [usize; 3]) -> ClusterShape {
-    ClusterShape { nodes, per_node, rails, racks: 1, rate: None, uplink: None }
+    ClusterShape { nodes, per_node, rails, racks: 1, rate: None, uplink: None, delay: None, gap: None }
 }
 
 fn forecast(collective: &str, shape: [usize; 3], bytes: usize, vars: &[(&str, &str)]) -> Forecast {

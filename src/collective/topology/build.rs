@@ -98,7 +98,7 @@ impl Builder {
         let local_leaders =
             local_leaders.iter().map(|&place| LocalLeader { place, ..LocalLeader::default() }).collect();
         let (id, tour) = ((self.arrangement, index as u32), Tour::default());
-        teams.push(Team { id, is_shared, members: ranks, firsts, local_leaders, tour, spans_racks: false });
+        teams.push(Team { id, is_shared, members: ranks, firsts, local_leaders, tour, ..Team::default() });
         index
     }
 
@@ -208,6 +208,7 @@ pub(super) fn flat(arrangement: Arrangement, sites: &[Site], is_shared: bool) ->
             local_leaders: Vec::new(),
             tour: Tour::new(&Vec::from_iter(sites.iter().map(|site| site.node))),
             spans_racks: sites.iter().any(|site| site.rack != sites[0].rack),
+            ..Team::default()
         }],
         innermost: order.iter().map(|&rank| (0, rank)).collect(),
         order,

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 pub(super) use self::tour::Tour;
+use super::pattern::Searches;
 use crate::engine::{Group, Place};
 
 /// The most ranks that read each other's posts in one stage of a reduction.
@@ -53,6 +54,7 @@ pub(super) struct Team {
     pub tour: Tour,
     /// Whether it sends messages, and some of them cross an uplink.
     pub spans_racks: bool,
+    pub searches: Searches,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -73,6 +75,16 @@ impl Team {
     /// The positions that it stands for.
     pub fn span(&self) -> Range<usize> {
         self.firsts[0] as usize..self.firsts[self.members.len()] as usize
+    }
+
+    /// The stops of the first member's rack, or none if no uplink is in the way.
+    pub fn first_rack(&self) -> Range<usize> {
+        if self.spans_racks { self.tour.group(0) } else { 0..0 }
+    }
+
+    /// Whether no uplink lies between the members at two places.
+    pub fn share_rack(&self, a: usize, b: usize) -> bool {
+        !self.spans_racks || self.tour.group_at(self.tour.stop(a)) == self.tour.group_at(self.tour.stop(b))
     }
 
     /// The place of the member that stands for a position, if one does.

@@ -11,8 +11,9 @@ pub(in crate::collective) struct Tour {
     stops: Vec<u32>,
     /// The first stop of each group, and then the end.
     firsts: Vec<u32>,
-    /// The members of the largest group.
+    /// The members of the largest group, and of the smallest.
     pub widest: usize,
+    pub narrowest: usize,
 }
 
 impl Tour {
@@ -27,7 +28,8 @@ impl Tour {
         places.iter().zip(0..).for_each(|(&place, stop)| stops[place as usize] = stop);
         let ends = groups.iter().scan(0, |end, group| Some((*end += group.len() as u32, *end).1));
         let widest = groups.iter().map(Vec::len).max().unwrap_or(1);
-        Self { places, stops, firsts: [0].into_iter().chain(ends).collect(), widest }
+        let narrowest = groups.iter().map(Vec::len).min().unwrap_or(1);
+        Self { places, stops, firsts: [0].into_iter().chain(ends).collect(), widest, narrowest }
     }
 
     /// The stop may be past the end.

@@ -333,7 +333,7 @@ impl Engine {
             descriptor_exchange,
             places: shape.places,
             racks,
-            model: model.with_ports(rate, stripes),
+            model: model.with_times(settings.delay, settings.gap).with_ports(settings.rate.or(rate), stripes),
             rank,
             settings,
             nodes: shape.nodes,

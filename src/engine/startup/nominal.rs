@@ -1,6 +1,8 @@
 //! What the ranks agree that the network is like: the racks, and the rate that the ports claim.
 //!
-//! Algorithms are chosen by this, so nothing in it is measured. Two runs of a job then give the same bits.
+//! Algorithms are chosen by this, so nothing in it is measured while the job runs. Two runs of a job then give the same bits.
+
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -12,6 +14,7 @@ use crate::settings::Settings;
 /// A network, in nanoseconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Model {
+    /// From the start of the shortest message to its arrival.
     pub latency: f64,
     /// The least time that a message takes up a link, however short it is.
     pub per_message: f64,
@@ -26,10 +29,10 @@ pub(crate) struct Model {
 }
 
 impl Model {
-    /// A 100 Gb/s RDMA fabric. The time for a message is UCX's estimate.
+    /// A 100 Gb/s RDMA fabric. The time for a message is the least that MPI libraries measure through verbs.
     pub const REMOTE_MEMORY: Self = Self {
         latency: 1500.0,
-        per_message: 40.0,
+        per_message: 250.0,
         per_byte: 0.08,
         per_reduced_byte: 0.05,
         eager: crate::sge::LONGEST_COPIED,
@@ -45,6 +48,13 @@ impl Model {
         moves_memory: false,
         ..Self::REMOTE_MEMORY
     };
+
+    /// With a delay and a gap, where those are known. No delay is shorter than the gap.
+    pub fn with_times(self, delay: Option<Duration>, gap: Option<Duration>) -> Self {
+        let [delay, gap] = [delay, gap].map(|time| time.map(|time| time.as_nanos() as f64));
+        let per_message = gap.unwrap_or(self.per_message.min(delay.unwrap_or(f64::MAX)));
+        Self { latency: delay.unwrap_or(self.latency).max(per_message), per_message, ..self }
+    }
 
     /// With ports of so many Gb/s, if that is known, of which each rank uses so many `rails` at once.
     pub fn with_ports(self, rate: Option<f64>, rails: usize) -> Self {

@@ -104,6 +104,8 @@ pub(in crate::p2p) struct Course {
     pub(super) doubt: Doubt,
     /// How many paths that had stalled have lately turned out to work.
     pub(super) false_alarms: u32,
+    /// The path that is the lead whenever it is as good as any.
+    favourite: usize,
     /// How often the lead has been moved, and whether this epoch was begun for that.
     pub(super) moves: u32,
     pub(super) is_planned: bool,
@@ -117,7 +119,7 @@ pub(in crate::p2p) struct Course {
 }
 
 impl Course {
-    pub fn new(paths: usize, usual: usize) -> Self {
+    pub fn new(paths: usize, usual: usize, favourite: usize) -> Self {
         let track =
             |path| Track { standing: if path < usual { Standing::Up } else { Standing::Down }, ..Track::default() };
         let (legacy, doubt, opened, used, in_vain, stuck) = Default::default();
@@ -127,6 +129,7 @@ impl Course {
             epoch: 0,
             tracks: (0..paths).map(track).collect(),
             usual,
+            favourite,
             legacy,
             was_open: false,
             may_miss: false,
@@ -161,7 +164,12 @@ impl Course {
 
     /// The best for the lead, of the paths with these bits.
     pub(super) fn best(&self, paths: u8) -> Option<usize> {
-        (0..self.tracks.len()).filter(|path| paths >> path & 1 == 1).min_by_key(|&path| self.tracks[path].is_slow)
+        let all = (0..self.tracks.len()).filter(|path| paths >> path & 1 == 1);
+        all.min_by_key(|&path| (self.tracks[path].is_slow, path != self.favourite))
+    }
+
+    pub fn is_slow(&self, path: usize) -> bool {
+        self.tracks.get(path).is_some_and(|track| track.is_slow)
     }
 
     /// A measure of what would be lost here if this process exited now. What the paths of an open epoch hold is not in it.

@@ -15,7 +15,10 @@ pub fn cost(case: &Case) -> f64 {
     }
     let pieces = pieces(case.work);
     let piece = pieces.get(0).len();
-    (case.size() - 1) as f64 * case.along.fold(piece) + (pieces.count() - 1) as f64 * stream::pace(case, piece)
+    // It keeps rank order, and so may leave a rack many times.
+    let uplink = case.problem().leaving(1, false) as f64 * case.uplink * case.net.wire(piece);
+    (case.size() - 1) as f64 * case.net.fold(piece)
+        + (pieces.count() - 1) as f64 * stream::pace(case, piece).max(uplink)
 }
 
 /// In an exscan, the first member's output is not touched.

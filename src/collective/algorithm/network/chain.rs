@@ -14,7 +14,7 @@ pub fn cost(case: &Case) -> f64 {
     if case.size() == 2 || (case.work.task == Duty::Reduce && !case.allows_any_order) {
         return NEVER;
     }
-    let (pieces, net) = (pieces(case.work), case.along);
+    let (pieces, net) = (pieces(case.work), case.net);
     let piece = pieces.get(0).len();
     let hop = if case.work.task == Duty::Reduce { net.fold(piece) } else { net.send(piece) };
     (case.size() - 1) as f64 * hop + (pieces.count() - 1) as f64 * stream::pace(case, piece)

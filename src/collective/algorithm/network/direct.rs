@@ -1,20 +1,21 @@
 //! Each message goes straight to its member. It wins on long ones, which may differ in size and layout and
 //! need no temporary. An empty one is sent too, so that a member which expects otherwise finds out.
 //!
-//! Cost: ⌈p / 16⌉ α + nβ, where n is all that the busiest member sends or receives.
+//! Cost: α + nβ, where n is all that the busiest member sends or receives, and at least the time of p - 1 messages.
 
 use super::*;
 use crate::engine::Kind;
 
-/// The peers that a member deals with at once.
+/// The peers of a round, of which two are under way at once.
 const WINDOW: usize = 16;
 /// In an exchange they are fewer once they have this much. Long flows that share a link get uneven shares of it, and the
 /// last of them leave other links idle. But with racks, a turn among near peers would leave the uplinks idle.
 const WINDOW_SLOTS: usize = 16;
 
 pub fn cost(case: &Case) -> f64 {
-    let sent = case.len() - case.len() / case.size();
-    case.size().div_ceil(WINDOW) as f64 * case.net.latency + sent as f64 * case.net.per_byte
+    let (problem, size, width) = (case.problem(), case.size(), case.work.team.first_rack().len());
+    let round = problem.round((size - 1) as f64, (width * (size - width)) as f64, case.len() / size);
+    problem.with_peers(round.time(), size - 1)
 }
 
 pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {
@@ -38,9 +39,10 @@ pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Resu
         let lens = [outgoing, incoming].map(|data| data.map_or(0, |data| data.len));
         (peers, bytes) = (peers + 1, bytes + if is_paced { lens[0].min(lens[1]) } else { 0 });
         // Members need not agree on where a window ends, since all take their peers in order of distance.
-        if peers == WINDOW || distance + 1 == size || bytes >= WINDOW_SLOTS * work.call.terms.slot {
+        let is_last_at_once = distance + 1 == size || bytes >= WINDOW_SLOTS * work.call.terms.slot;
+        if peers == WINDOW || is_last_at_once {
             own.take().into_iter().for_each(|(to, from)| runner.post(Step::Copy { to, from }));
-            runner.finish().await?;
+            runner.network.end_round(usize::from(!is_last_at_once)).await?;
             (peers, bytes) = (0, 0);
         }
     }

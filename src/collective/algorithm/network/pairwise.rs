@@ -6,7 +6,10 @@
 use super::*;
 
 pub fn cost(case: &Case) -> f64 {
-    if case.allows_any_order { (case.size() - 1) as f64 * case.net.fold(case.len() / case.size()) } else { NEVER }
+    let (problem, share) = (case.problem(), case.len() / case.size());
+    let crossing = if case.work.team.spans_racks { case.work.team.tour.widest } else { 0 };
+    let time = (case.size() - 1) as f64 * problem.reducing(1.0, crossing as f64, share).time();
+    if case.allows_any_order { problem.with_peers(time, case.size() - 1) } else { NEVER }
 }
 
 pub async fn run(runner: &mut Runner<'_, impl Network>, work: &Work<'_>) -> Result<()> {

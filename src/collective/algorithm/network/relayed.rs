@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::*;
 
 pub fn cost(case: &Case) -> f64 {
-    case.work.team.tour.groups() as f64 * case.along.latency + case.along.wire(case.len())
+    case.work.team.tour.groups() as f64 * case.net.latency + case.net.wire(case.len())
 }
 
 /// The pieces of a block. A rank relays fewer than two of the widest node's worth at a time.

@@ -14,6 +14,7 @@
 use std::ops::Range;
 
 use super::*;
+use crate::collective::schedule::Cut;
 
 /// The fewest waves with racks, unless that would make pieces shorter than a quarter of a slot.
 const WAVES: usize = 8;
@@ -49,7 +50,7 @@ impl<'a> Cutting<'a> {
 }
 
 pub fn cost(case: &Case) -> f64 {
-    let (work, net) = (case.work, case.along);
+    let (work, net) = (case.work, case.net);
     if (work.task != Duty::Allgather && !case.allows_any_order) || (case.size() == 2 && work.task != Duty::ReduceShares)
     {
         return NEVER;
@@ -58,7 +59,10 @@ pub fn cost(case: &Case) -> f64 {
     let (piece, count) = (cutting.piece.min(block), block.div_ceil(cutting.piece));
     let hop = if work.task == Duty::Allgather { net.send(piece) } else { net.fold(piece) };
     let step = (count as f64 * stream::pace(case, block / count.max(1))).max(cutting.waves.div_ceil(2) as f64 * hop);
-    cutting.steps.len() as f64 * step + hop - net.wire(piece)
+    // A block that is longer than the others still has to go all the way round.
+    let longest =
+        if work.cut == Cut::Parts { net.wire(work.longest_block()) + (case.size() - 1) as f64 * hop } else { 0.0 };
+    (cutting.steps.len() as f64 * step + hop - net.wire(piece)).max(longest)
 }
 
 /// Where the link from one stop to the next has got in a wave.

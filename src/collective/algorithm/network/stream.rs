@@ -38,7 +38,7 @@ pub(super) fn pieces(work: &Work, len: usize, hops: usize) -> Pieces {
 
 /// The time between two pieces on one link.
 pub(super) fn pace(case: &Case, piece: usize) -> f64 {
-    case.along.wire(piece).max(case.along.send(piece) / LAG as f64)
+    case.net.wire(piece).max(case.net.send(piece) / LAG as f64)
 }
 
 /// The most that a stream needs of each spare.

@@ -24,7 +24,7 @@ pub fn cost(case: &Case) -> f64 {
         return NEVER;
     }
     let (pieces, depth) = (pieces(case.work, case.len().div_ceil(2)), depth(case.work));
-    let (piece, net) = (pieces.get(0).len(), case.along);
+    let (piece, net) = (pieces.get(0).len(), case.net);
     let round = stream::pace(case, piece).max(2.0 * net.wire(piece));
     // The trees keep step, so a piece waits at each hop, once there are enough of them to keep the links busy.
     let hop = ((pieces.count() as f64 / 8.0).min(2.0) * round).max(net.fold(piece));
