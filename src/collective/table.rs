@@ -182,6 +182,7 @@ impl OnNetwork {
     }
 
     /// The most members that come together in one of its rounds, unless it is a stream.
+    #[cfg(feature = "cli")]
     pub fn radix(self, work: &Work, pattern: Pattern) -> Option<usize> {
         match self {
             Self::Doubling | Self::Halving | Self::Blocks => Some(widest_round(work.team, pattern)),

@@ -78,7 +78,7 @@ impl Meter {
         // Time in which another thread had the core is left out, unless this thread went to sleep.
         let usage = (self.leeway > 0 || 2 * self.between < whole).then(usage);
         let is_wait = match self.usage.zip(usage).filter(|(a, b)| a.sleeps == b.sleeps).map(|(a, b)| b.ran - a.ran) {
-            Some(ran) => 2 * self.inside.max(ran.saturating_sub(self.between)) >= ran,
+            Some(ran) => ran < LOOP || 2 * self.inside.max(ran.saturating_sub(self.between)) >= ran,
             None => 2 * self.inside >= whole,
         };
         let leeway = if is_wait { LONGEST_BREAK.min(self.leeway + whole) } else { self.leeway.saturating_sub(whole) };

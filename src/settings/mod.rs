@@ -137,7 +137,7 @@ settings! {
     gap: Option<Duration> = "ZCOLL_GAP", "auto", or_auto(short_time),
         "The least time between two messages of a rank, likewise. `auto` is 250 ns on verbs and 3 µs on TCP";
     rate: Option<f64> = "ZCOLL_RATE", "auto", or_auto(rate),
-        "The rate of a port, such as `200G`, likewise. `auto` is the lowest that any port claims";
+        "How fast a rank sends over all its rails, such as `200G`, likewise. `auto` goes by the lowest rate that any port claims";
     segment: usize = "ZCOLL_SEGMENT", "1MiB", bytes(1..=1 << 30),
         "The piece in which long messages are pipelined, and the size of an algorithm's temporary";
     node_segment: Option<usize> = "ZCOLL_NODE_SEGMENT", "auto", or_auto(bytes(16 << 10..=64 << 10)),
@@ -167,6 +167,11 @@ settings! {
 }
 
 impl Settings {
+    /// The Gb/s that `ZCOLL_RATE` gives each of the rails that a rank uses at once.
+    pub(crate) fn port_rate(&self, rails: usize) -> Option<f64> {
+        self.rate.map(|rate| rate / rails as f64)
+    }
+
     /// Reads the environment. An unknown `ZCOLL_*` variable gets a warning with the nearest name.
     pub fn from_env() -> Result<Self> {
         let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();

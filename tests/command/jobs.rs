@@ -212,6 +212,7 @@ fn tune_writes_a_file_that_a_job_can_use_if_all_its_ranks_do() {
             .iter()
             .all(|line| file.contains(line))
     );
+    assert!(["\ndelay = \"", "\ngap = \"", "\nrate = \""].iter().all(|line| file.contains(line)), "{file}");
     run("ZCOLL_TUNING=t.toml zcoll check -n 3 --cases 23").succeeds();
     run("zcoll run -n 2 -- bash -c '((PMI_RANK)) && export ZCOLL_TUNING=t.toml; exec zcoll check'")
         .fails_with("ZCOLL_TUNING differs");

@@ -17,6 +17,16 @@ fn a_short_alltoall_on_fat_nodes_needs_few_queue_pairs_and_a_long_one_a_pair_a_r
 }
 
 #[test]
+fn a_longer_delay_widens_the_rounds_and_a_longer_gap_narrows_them() {
+    let call = "allreduce --nodes 64 --ranks-per-node 1 --bytes 8";
+    let radix = |times| plan(&format!("{call} {times}"))["stages"][0]["radix"].as_u64().unwrap();
+    assert_eq!(["--delay 1us --gap 1us", "--delay 1.25µs --gap 125ns"].map(radix), [2, 8]);
+    let by_settings = run(&format!("ZCOLL_DELAY=1us ZCOLL_GAP=1us zcoll plan {call}")).succeeds();
+    assert_eq!(by_settings, run(&format!("zcoll plan {call} --delay 1us --gap 1us")).succeeds());
+    run(&format!("zcoll plan {call} --delay 5000")).fails_with("a time with a unit");
+}
+
+#[test]
 fn more_rails_shorten_a_long_call() {
     for collective in ["allreduce", "bcast"] {
         let call = format!("{collective} --nodes 4 --ranks-per-node 8 --bytes 32MiB");

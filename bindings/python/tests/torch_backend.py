@@ -198,7 +198,9 @@ class AsOnGloo(unittest.TestCase):
             lambda group: group.broadcast([floats(), whole()]),
             lambda group: group.alltoall_base(whole(size), floats(size), [], []),
         ]
-        ours, gloos = ([is_allowed(call, group) for call in calls] for group in (dist.group.WORLD, dist.new_group(backend="gloo")))
+        ours, gloos = (
+            [is_allowed(call, group) for call in calls] for group in (dist.group.WORLD, dist.new_group(backend="gloo"))
+        )
         self.assertEqual((ours, ours.count(True)), (gloos, 1))
 
     def test_premultiplied_sums_and_large_means(self) -> None:

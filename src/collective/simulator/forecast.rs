@@ -170,10 +170,10 @@ impl Forecast {
             refuse!(Argument, "{collective} is simulated on 1 to {most} {what}, and not on {count}");
         }
         let model = if settings.transport == Transport::Tcp { Model::STREAMS } else { Model::REMOTE_MEMORY };
-        let (model, rate) = (model.with_times(delay.or(settings.delay), gap.or(settings.gap)), rate.or(settings.rate));
+        let model = model.with_times(delay.or(settings.delay), gap.or(settings.gap));
         // A rank keeps to one rail only on verbs, and only if its node has a rank for each.
-        let (port, stripes) =
-            (model.with_ports(rate, 1), if model.moves_memory && per_node >= rails { 1 } else { rails });
+        let stripes = if model.moves_memory && per_node >= rails { 1 } else { rails };
+        let port = model.with_ports(rate.or(settings.port_rate(stripes)), 1);
         let (sites, model) =
             (Vec::from_iter((0..size).map(|rank| (rank / per_node) as u32)), port.with_ports(None, stripes));
         let cluster =

@@ -257,6 +257,39 @@ fn a_reproducible_sum_does_not_depend_on_the_count_whatever_the_levels_and_rails
     assert!(results("0", Allreduce) > 1);
 }
 
+/// Neither associative nor commutative, so the whole bracketing shows in the result.
+fn mix(first: u32, second: u32) -> u32 {
+    (first.rotate_left(7) ^ second).wrapping_mul(0x9e37_79b9).wrapping_add(first)
+}
+
+/// The first operands pair off until a power of two is left, and then neighbours do so until one is.
+fn paired_off(operands: &[u32]) -> u32 {
+    let paired = match operands.len() {
+        1 => return operands[0],
+        count if count.is_power_of_two() => count,
+        count => 2 * (count - (1 << count.ilog2())),
+    };
+    let pairs = operands[..paired].chunks(2).map(|pair| mix(pair[0], pair[1]));
+    paired_off(&Vec::from_iter(pairs.chain(operands[paired..].iter().copied())))
+}
+
+#[test]
+fn a_reproducible_allreduce_is_bracketed_as_with_radix_2_however_wide_its_rounds() {
+    let op: Op = |a, b, to| to.copy_from_slice(&mix(word(a), word(b)).to_ne_bytes());
+    for (size, gaps_in_delay) in (2..=37).flat_map(|size| [1.0, 4.0, 10.0, 100.0].map(|gaps| (size, gaps))) {
+        let mut cluster = small(&in_blocks(vec![1; size]), 1, &[("ZCOLL_REPRODUCIBLE", "1")], 0);
+        (cluster.op, cluster.model.per_message) = (Some(op), cluster.model.latency / gaps_in_delay);
+        cluster.model.per_byte = cluster.model.latency / 200.0;
+        let operands = Vec::from_iter((0..size).map(|rank| word(&values(rank, 0..UNIT))));
+        for count in [1, 40, 300] {
+            let memory = |rank: usize| [operands[rank].to_ne_bytes().repeat(count), vec![0; UNIT * count]];
+            let ranks = simulate(&cluster, memory, |rank| cluster.outline(Allreduce, rank, UNIT * count, UNIT));
+            let expected = paired_off(&operands).to_ne_bytes().repeat(count);
+            assert!(ranks.iter().all(|rank| rank.memory[1] == expected), "{count} on {size} with {gaps_in_delay}");
+        }
+    }
+}
+
 #[test]
 #[should_panic(expected = "deadlock")]
 fn the_simulator_finds_a_deadlock() {
@@ -288,6 +321,7 @@ fn over_bound(collective: &str, shape: ClusterShape, all: usize) -> f64 {
     plan.time / plan.bounds.into_iter().fold(0.0, f64::max)
 }
 
+const SHORT: [&str; 3] = ["allreduce", "bcast", "barrier"];
 const STREAMED: [&str; 5] = ["bcast", "reduce", "allreduce", "allgather", "reduce_scatter"];
 
 #[test]
@@ -309,6 +343,27 @@ fn on_a_thousand_nodes_long_calls_keep_near_their_bound_and_short_ones_take_few_
         let (ratio, short) =
             (over_bound(collective, shaped([nodes, 1, 1]), 64 << 20), forecast(collective, [nodes, 1, 1], 8, &[]));
         assert!(ratio < 1.2 && short.rounds <= 20, "{collective} on {nodes}: {ratio}, and {} rounds", short.rounds);
+    }
+}
+
+#[test]
+fn on_a_thousand_nodes_short_calls_keep_near_their_bound_with_few_peers() {
+    for (nodes, collective) in [1000, 1024].into_iter().flat_map(|it| SHORT.map(|collective| (it, collective))) {
+        let plan = forecast(collective, [nodes, 1, 1], 8, &[]);
+        let (ratio, peers) = (plan.time / plan.bounds[0], plan.queue_pairs_per_node);
+        assert!((0.999..=1.4).contains(&ratio) && peers <= 36, "{collective} on {nodes}: {ratio}, and {peers} peers");
+    }
+}
+
+#[test]
+fn a_prime_count_of_nodes_costs_little_more_than_a_count_beside_it() {
+    for (prime, collective) in [7, 11, 13, 17, 23, 31, 61, 127].into_iter().flat_map(|it| SHORT.map(|name| (it, name)))
+    {
+        for bytes in [8, 4 << 10, 32 << 10, 256 << 10] {
+            let [before, time, next] =
+                [prime - 1, prime, prime + 1].map(|nodes| forecast(collective, [nodes, 1, 1], bytes, &[]).time);
+            assert!(time <= 1.15 * before.max(next), "{collective} of {bytes} on {prime}: {before}, {time}, {next}");
+        }
     }
 }
 

@@ -166,5 +166,6 @@ fn a_rank_connects_only_to_the_peers_that_it_talks_to() {
         in_step.wait();
         after - before
     });
-    assert_eq!(objects[0], 16 * 4);
+    // Two rounds of four ranks give each six peers.
+    assert_eq!(objects[0], 16 * 6);
 }

@@ -333,7 +333,9 @@ impl Engine {
             descriptor_exchange,
             places: shape.places,
             racks,
-            model: model.with_times(settings.delay, settings.gap).with_ports(settings.rate.or(rate), stripes),
+            model: model
+                .with_times(settings.delay, settings.gap)
+                .with_ports(settings.port_rate(stripes).or(rate), stripes),
             rank,
             settings,
             nodes: shape.nodes,

@@ -1,6 +1,7 @@
 //! `zcoll tune`: times the same calls under rival settings, and writes down the winners.
 
 mod choice;
+mod links;
 mod trial;
 
 use std::io::Write;
@@ -64,8 +65,13 @@ fn measure(world: &mut Comm) -> Result<Vec<String>> {
     world.allgather(&world.node(), &mut nodes)?;
     let (node_count, on_verbs) =
         (nodes.iter().max().map_or(1, |last| last + 1), matches!(world.fabric(), Fabric::Verbs { .. }));
+    let figures = if node_count > 1 { links::measure(world, &nodes)?.into() } else { Vec::new() };
     // A rank sends to the one as far along as a node is long, which is on another.
     let (mut tuner, mut lines) = (Tuner::new(world, nodes.iter().position(|&node| node > 0).unwrap_or(1))?, Vec::new());
+    for (name, value) in figures {
+        lines.push(format!("{} = \"{value}\"", name.to_lowercase()));
+        tuner.keep(name, value);
+    }
     let mut segment = |name: &str, sizes: Vec<usize>, works: &[Work]| {
         let chosen = sizes[best(&tuner.compare(name, &sizes, works)?)];
         tuner.keep(name, chosen);

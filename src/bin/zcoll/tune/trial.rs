@@ -43,7 +43,7 @@ impl<'a> Tuner<'a> {
         Ok(Self { world, shift, kept: Vec::new(), slices: [vec![1; LONG_MESSAGE], vec![1; LONG_MESSAGE]], buffers })
     }
 
-    pub fn keep(&mut self, name: &str, value: usize) {
+    pub fn keep(&mut self, name: &str, value: impl ToString) {
         self.kept.push((format!("ZCOLL_{name}"), value.to_string()));
     }
 

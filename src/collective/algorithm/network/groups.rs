@@ -32,7 +32,8 @@ pub(super) fn groupings(team: &Team, grouping: Grouping) -> impl Iterator<Item =
     };
     firsts.sort_unstable();
     firsts.dedup();
-    firsts.into_iter().flat_map(move |groups| {
+    // Of patterns that cost the same, the first is taken. One that starts narrow gets every member's first message out soonest.
+    firsts.into_iter().rev().flat_map(move |groups| {
         let joined = if grouping == Grouping::Racks { racks } else { groups };
         let mut radices = match grouping {
             Grouping::Bracketed => Vec::from_iter(powers_below(joined).map(|power| 2 * power)),
@@ -49,6 +50,7 @@ pub(super) fn groupings(team: &Team, grouping: Grouping) -> impl Iterator<Item =
 }
 
 /// The most children that any round joins.
+#[cfg(feature = "cli")]
 pub fn widest_round(team: &Team, pattern: Pattern) -> usize {
     let groups = Groups::new(team, pattern);
     (0..groups.rounds).map(|round| groups.widths(round)[1]).max().unwrap_or(1)

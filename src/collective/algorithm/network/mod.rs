@@ -23,6 +23,7 @@ pub mod stream;
 pub mod tree;
 pub mod two_trees;
 
+#[cfg(feature = "cli")]
 pub(in crate::collective) use self::groups::widest_round;
 use crate::collective::medium::{LAG, Network, Runner};
 use crate::collective::pattern::{Grouping, Pattern, Priced, Problem};
