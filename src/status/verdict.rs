@@ -305,6 +305,19 @@ impl Report {
     }
 }
 
+impl Rank {
+    /// The waits whose ranks it is said to wait for. While some ranks have yet to enter a collective call of the
+    /// program's MPI, the calls that the MPI makes within it are left out.
+    pub fn shown_needs(&self) -> &[Need] {
+        match self.needs.first() {
+            Some(Need { wait, ranks, .. }) if wait.is_foreign && wait.number.is_some() && !ranks.is_empty() => {
+                &self.needs[..1]
+            }
+            _ => &self.needs,
+        }
+    }
+}
+
 impl Need {
     pub fn others(&self, own: usize) -> impl Iterator<Item = &usize> {
         self.ranks.iter().filter(move |&&rank| rank != own)

@@ -55,7 +55,7 @@ fn find(pid: Option<u32>) -> Result<(u32, Directory)> {
 fn to_json(report: &Report, verdict: &Verdict) -> Value {
     let rank = |(rank, it): (usize, &Rank)| {
         let need = it.needs.first();
-        let awaited = it.needs.iter().flat_map(|need| need.others(rank).take(MOST_AWAITED));
+        let awaited = it.shown_needs().iter().flat_map(|need| need.others(rank).take(MOST_AWAITED));
         json!({
             "rank": rank,
             "host": it.host,

@@ -19,8 +19,9 @@ fn row(report: &Report, ranks: &[usize]) -> [String; 4] {
     };
     let time = all().filter_map(|rank| rank.seconds).reduce(f64::max).map(words::time).unwrap_or_default();
     let doing = first.needs.first().map_or(first.condition.words().into(), |need| {
-        let lists =
-            BTreeMap::from_iter(all().flat_map(|rank| &rank.needs).map(|need| (need.ranks.as_ptr(), &need.ranks)));
+        let lists = BTreeMap::from_iter(
+            all().flat_map(|rank| rank.shown_needs()).map(|need| (need.ranks.as_ptr(), &need.ranks)),
+        );
         let awaited = Vec::from_iter(BTreeSet::from_iter(lists.values().flat_map(|list| list.iter().copied())));
         let is_for_any = awaited.is_empty() || (need.wait.awaited.is_none() && need.wait.number.is_none());
         let whom = match is_for_any {
