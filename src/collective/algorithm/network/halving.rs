@@ -22,9 +22,12 @@ fn patterns(problem: Problem) -> impl Iterator<Item = Pattern> {
         // Splitting a later round and not the one after it only pays at the last two.
         let splits = (1..=groups.rounds).filter(move |&splits| splits <= 2 || splits + 2 > groups.rounds);
         slices.into_iter().flat_map(move |slices| {
-            let counts = PIECES
-                .into_iter()
-                .take_while(move |&count| count == 1 || (problem.size > 2 && count * slices <= 2 * full));
+            let mut most = if problem.size > 2 { 2 * full / slices } else { 1 };
+            // Only an announced message is cut across verbs rails and needs no copy, so one that is stays so.
+            if problem.net.is_striped && problem.len / slices > problem.net.eager {
+                most = most.min(problem.len / slices / (2 * problem.net.eager));
+            }
+            let counts = PIECES.into_iter().take_while(move |&count| count <= most.max(1));
             let lens =
                 counts.map(
                     move |count| if count == 1 { usize::MAX } else { problem.len.div_ceil(count).next_multiple_of(64) },
