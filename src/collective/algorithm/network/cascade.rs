@@ -17,8 +17,10 @@ pub fn cost(case: &Case) -> f64 {
     let piece = pieces.get(0).len();
     // It keeps rank order, and so may leave a rack many times.
     let uplink = case.problem().leaving(1, false) as f64 * case.uplink * case.net.wire(piece);
-    (case.size() - 1) as f64 * case.net.fold(piece)
-        + (pieces.count() - 1) as f64 * stream::pace(case, piece).max(uplink)
+    let pace = stream::pace(case, piece).max(uplink);
+    // A member goes on to the call's next segment at once, so the pipeline is filled once for all of them.
+    let segments = case.work.call.input.data.len.div_ceil(case.len().max(1)).max(1);
+    ((case.size() - 1) as f64 * case.net.fold(piece) - pace) / segments as f64 + pieces.count() as f64 * pace
 }
 
 /// In an exscan, the first member's output is not touched.

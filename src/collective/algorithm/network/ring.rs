@@ -58,7 +58,10 @@ pub fn cost(case: &Case) -> f64 {
     let (block, cutting) = (case.len() / case.size(), Cutting::new(work, case.len() / case.size()));
     let (piece, count) = (cutting.piece.min(block), block.div_ceil(cutting.piece));
     let hop = if work.task == Duty::Allgather { net.send(piece) } else { net.fold(piece) };
-    let step = (count as f64 * stream::pace(case, block / count.max(1))).max(cutting.waves.div_ceil(2) as f64 * hop);
+    // Two waves have twice as many pieces under way.
+    let mean = block / count.max(1);
+    let pace = net.wire(mean).max(stream::pace(case, mean) / cutting.waves.min(2) as f64);
+    let step = (count as f64 * pace).max(cutting.waves.div_ceil(2) as f64 * hop);
     // A block that is longer than the others still has to go all the way round.
     let longest =
         if work.cut == Cut::Parts { net.wire(work.longest_block()) + (case.size() - 1) as f64 * hop } else { 0.0 };
