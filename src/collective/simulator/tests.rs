@@ -370,7 +370,7 @@ fn a_prime_count_of_nodes_costs_little_more_than_a_count_beside_it() {
 #[test]
 fn a_long_scan_is_one_stream_however_many_segments_a_node_makes_of_it() {
     let plan = forecast("scan", [6, 2, 1], 4 << 20, &[("ZCOLL_TRANSPORT", "tcp")]);
-    assert!(plan.segments > 1 && plan.time < 1.3 * plan.bounds[1], "{} for {:?}", plan.time, plan.bounds);
+    assert!(plan.segments > 1 && plan.time < 1.4 * plan.bounds[1], "{} for {:?}", plan.time, plan.bounds);
 }
 
 #[test]

@@ -18,6 +18,9 @@ const MOST_RADIX: usize = 32;
 const MOST_CHILDREN: usize = 64;
 /// The share of the time on uplinks that is charged even where it delays nothing, since other jobs use them too.
 const TOLL: f64 = 0.25;
+/// The gaps that are charged for a relay on the way to the root. The leaves have finished by then, and the relayed message
+/// queues behind what they send next.
+const RELAYING: f64 = 2.0;
 
 /// How many of `count` members a sender leaves to its next child: those that it could not reach by itself in as little time.
 fn given(radix: usize, count: usize) -> usize {
@@ -71,6 +74,8 @@ fn times(problem: &Problem, pattern: Pattern, mut head: Head) -> [f64; 2] {
         let bytes = if has_blocks { problem.len * child.run.len() / problem.size } else { problem.len };
         let is_near = [&head, &child].map(|it| team.share_rack(0, it.place(team, pattern)));
         let work = if problem.task == Duty::Reduce { net.fold_lag(bytes) } else { 0.0 };
+        let is_relay = child.run.len() > 1 && matches!(problem.task, Duty::Reduce | Duty::Gather);
+        let work = work + if is_relay { RELAYING * net.per_message } else { 0.0 };
         let [below, crossing] = times(problem, pattern, child);
         let hop = problem.round(1.0, if is_near[0] == is_near[1] { 0.0 } else { 1.0 }, bytes);
         end = end.max(sent + hop.link + hop.lag + work + below);
