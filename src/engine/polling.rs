@@ -153,7 +153,7 @@ mod tests {
     /// The share of the time that counts as a wait, where each poll follows a gap in which the thread ran so long.
     fn waited([poll, on_core]: [u64; 2], gap: impl Fn(u64) -> (u64, u64), sleeps: bool) -> f64 {
         let (mut meter, mut now, mut ran, mut waited) = (Meter::NEW, 1, 0, 0);
-        for index in 0..100_000 {
+        for index in 0..102_500 {
             let (pause, work) = gap(index);
             (now, ran) = (now + pause + poll, ran + work + on_core);
             if !meter.is_tight || index % u64::from(STRIDE) == 0 {
