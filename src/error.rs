@@ -59,6 +59,9 @@ pub enum Error {
     /// An RDMA device is missing or has failed.
     #[error("{0}")]
     Device(String),
+    /// The nodes have no verbs between them, and [TCP is ruled out](crate::Settings::without_tcp). Its kind is `Device`.
+    #[error("the nodes have no RC verbs between them: {0}")]
+    NoVerbs(String),
     /// An offload provider cannot start, or has failed.
     #[error("{0}")]
     Offload(String),
@@ -99,6 +102,7 @@ macro_rules! kinds {
             pub fn kind(&self) -> ErrorKind {
                 match self {
                     $(Self::$kind { .. } => ErrorKind::$kind,)*
+                    Self::NoVerbs(_) => ErrorKind::Device,
                 }
             }
         }
@@ -129,8 +133,6 @@ impl std::fmt::Debug for Error {
     }
 }
 
-const LACK_OF_VERBS: &str = "the nodes have no RC verbs between them";
-
 impl Error {
     /// Whether an argument was refused, so that nothing was sent and the communicator is still usable.
     pub fn is_refusal(&self) -> bool {
@@ -153,13 +155,9 @@ impl Error {
         if let Self::OutOfBounds { low, high, len } = *self { Some((low..high, len)) } else { None }
     }
 
-    pub(crate) fn lack_of_verbs(why: String) -> Self {
-        Self::Device(format!("{LACK_OF_VERBS}: {why}"))
-    }
-
     /// Whether start-up failed only because of [`Settings::without_tcp`](crate::Settings::without_tcp).
     pub fn is_lack_of_verbs(&self) -> bool {
-        matches!(self, Self::Device(text) if text.starts_with(LACK_OF_VERBS))
+        matches!(self, Self::NoVerbs(_))
     }
 }
 

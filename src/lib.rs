@@ -103,7 +103,7 @@ pub use crate::comm::{
     wait_any,
 };
 #[doc(hidden)]
-pub use crate::comm::{Letter, Mailbox, Observer, Repeated, Ticket, Wanted};
+pub use crate::comm::{Mailbox, Observer, Repeated};
 pub use crate::convertor::local::{copy, reduce};
 pub use crate::convertor::{RecvConvertor, ReduceConvertor, SendConvertor};
 pub use crate::counters::Counters;
@@ -113,7 +113,7 @@ pub use crate::datatype::{
 };
 pub use crate::engine::{Fabric, Idle};
 #[doc(hidden)]
-pub use crate::engine::{Party, Sought};
+pub use crate::engine::{Letter, Party, Probed, Search, Sought, Wanted};
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::grid::{Grid, Halo};
 pub use crate::isa::kernels;
@@ -122,7 +122,7 @@ pub use crate::memory::Buffer;
 pub use crate::offload::{ProviderInfo, providers};
 pub use crate::op::{Op, UserOp};
 #[doc(hidden)]
-pub use crate::p2p::WaitCount;
+pub use crate::p2p::{Ticket, WaitCount};
 #[cfg(feature = "log")]
 #[doc(hidden)]
 pub use crate::settings::log_to_stderr;

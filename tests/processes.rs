@@ -227,6 +227,12 @@ fn a_rank_at_its_hard_limit_on_open_files_says_so_and_is_not_taken_for_dead() {
         limit_open_files(100, Some(100));
         let (open, is_short) = (|| std::fs::File::open("/dev/null").ok(), world.rank() == 5);
         let held: Vec<_> = std::iter::from_fn(open).take(if is_short { 100 } else { 0 }).collect();
+        // No rank may connect before the files have run out. Making a folder takes no file.
+        let sign = format!("{}/short-of-files-{}", env!("CARGO_TARGET_TMPDIR"), nix::unistd::getppid());
+        is_short.then(|| std::fs::create_dir_all(&sign).unwrap());
+        while !std::fs::exists(&sign).unwrap() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         let outcome = world.barrier().and_then(|()| everyone_sends(&mut world)).and_then(|()| world.barrier());
         assert!(matches!(&outcome, Err(Error::System(text)) if text.contains("100 open files")), "{outcome:?}");
         drop(held);
@@ -235,6 +241,7 @@ fn a_rank_at_its_hard_limit_on_open_files_says_so_and_is_not_taken_for_dead() {
             .take(100)
             .find_map(|outcome| outcome.inspect_err(|_| std::thread::sleep(Duration::from_millis(20))).ok());
         assert_eq!(all.unwrap().size(), 6);
+        is_short.then(|| std::fs::remove_dir(&sign).unwrap());
     });
 }
 

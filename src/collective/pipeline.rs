@@ -2,9 +2,11 @@
 
 use futures_lite::future::zip;
 
+use super::algorithm::shared::{Progress, single_round, streams};
 use super::medium::{Network, Runner, Shared};
 use super::outline::Outline;
 use super::route::{Method, Route, Stage};
+use super::table::OnBoard;
 use super::topology::Topology;
 use crate::error::Result;
 
@@ -16,8 +18,29 @@ pub(super) struct Pipeline<'a> {
 }
 
 impl Pipeline<'_> {
-    /// An error has failed the communicator by the time that it is returned.
-    pub async fn run(self, board: &mut impl Shared, network: &mut impl Network) -> Result<()> {
+    /// Goes as far as it can with no wait and no future, and returns how far that is unless the call has finished. It gets
+    /// anywhere only on a route of one stage whose first round is a plain function.
+    #[inline(always)]
+    pub fn attempt(self, board: &mut impl Shared) -> Result<Option<Progress>> {
+        let [stage @ Stage { method: Method::OnBoard(algorithm @ (OnBoard::SingleRound | OnBoard::Streams)), .. }] =
+            &self.route.stages[..]
+        else {
+            return Ok(Some(Progress::Nothing));
+        };
+        if self.route.segments.count() > 1 || self.route.temp() > 0 {
+            return Ok(Some(Progress::Nothing));
+        }
+        let work = &self.route.work(stage, 0, self.call, self.topology);
+        board.enter(work)?;
+        match algorithm {
+            OnBoard::Streams => streams::attempt(board, work, Progress::Nothing),
+            _ => single_round::attempt(board, work, Progress::Nothing),
+        }
+    }
+
+    /// Goes on from where an [`attempt`](Self::attempt) has got. An error has failed the communicator by the time that it
+    /// is returned.
+    pub async fn run(self, board: &mut impl Shared, network: &mut impl Network, progress: Progress) -> Result<()> {
         if let Some(across) = &self.route.across {
             return self.overlapped(across.clone(), board, network).await;
         }
@@ -25,7 +48,7 @@ impl Pipeline<'_> {
             for stage in &self.route.stages {
                 match stage.method {
                     Method::OnNetwork(..) => self.between_nodes(stage, segment, network).await?,
-                    _ => self.on_node(stage, segment, board).await?,
+                    _ => self.on_node(stage, segment, board, progress).await?,
                 }
             }
         }
@@ -54,7 +77,7 @@ impl Pipeline<'_> {
                 for (stages, segment) in [(&stages[..across.start], segment(0)), (&stages[across.end..], segment(2))] {
                     let Some(segment) = segment else { continue };
                     for stage in stages {
-                        self.on_node(stage, segment, board).await?;
+                        self.on_node(stage, segment, board, Progress::Nothing).await?;
                     }
                 }
                 Ok(())
@@ -67,11 +90,13 @@ impl Pipeline<'_> {
         Ok(())
     }
 
-    async fn on_node(self, stage: &Stage, segment: usize, board: &mut impl Shared) -> Result<()> {
+    async fn on_node(self, stage: &Stage, segment: usize, board: &mut impl Shared, progress: Progress) -> Result<()> {
         let work = &self.route.work(stage, segment, self.call, self.topology);
         let outcome = match stage.method {
             Method::OnBoard(algorithm) => match board.enter(work) {
-                Ok(()) => algorithm.run(board, work).await,
+                Ok(()) if matches!(progress, Progress::Nothing) => algorithm.run(board, work).await,
+                Ok(()) if algorithm == OnBoard::Streams => streams::resume(board, work, Some(progress)).await,
+                Ok(()) => single_round::resume(board, work, Some(progress)).await,
                 failed => failed,
             },
             Method::Local(local) => local.run(board, work, self.topology),

@@ -10,27 +10,6 @@ use crate::offload::Lease;
 use crate::op::mean::Mean;
 use crate::op::{Op, Reducer};
 
-/// Gives each common kind its own copy of some code, from which the compiler drops what is for the others.
-macro_rules! by_kind {
-    ($of:expr, |$kind:ident| $code:expr) => {
-        by_kind!($of, $kind, $code, Barrier Bcast Allreduce Reduce ReduceScatter Scan Exscan Gather Gatherv Scatter
-            Scatterv Allgather Allgatherv Alltoall Alltoallv)
-    };
-    ($of:expr, $kind:ident, $code:expr, $($name:ident)*) => {
-        match $of {
-            $(Kind::$name => {
-                let $kind = || Kind::$name;
-                $code
-            })*
-            other => {
-                let $kind = move || other;
-                $code
-            }
-        }
-    };
-}
-pub(super) use by_kind;
-
 pub(crate) struct Plan {
     pub(super) kind: Kind,
     /// `None` when the output is the input too.
@@ -91,13 +70,12 @@ impl Plan {
     /// Checks the arguments, and works out what the other ranks have to agree with.
     #[inline(always)]
     pub fn check(&mut self, group: &Group) -> Result<()> {
-        by_kind!(self.kind, |kind| self.check_as(group, kind)).map_err(left_out)
+        self.check_arguments(group).map_err(left_out)
     }
 
-    #[inline(never)]
-    fn check_as(&mut self, group: &Group, kind: impl Fn() -> Kind) -> Result<()> {
+    fn check_arguments(&mut self, group: &Group) -> Result<()> {
         use Kind::*;
-        let kind = kind();
+        let kind = self.kind;
         if self.is_rooted_here {
             self.root = group.rank;
         }

@@ -2,8 +2,7 @@
 
 use super::Plan;
 use super::host::Offloaded;
-use super::route::Method;
-use super::table::OnBoard;
+use super::route::{Method, Route};
 use crate::engine::{Fabric, Group};
 
 fn algorithms(methods: impl Iterator<Item = Method>) -> String {
@@ -32,13 +31,25 @@ fn is_far(mut methods: impl Iterator<Item = Method>) -> bool {
     methods.any(|method| matches!(method, Method::OnNetwork(..)))
 }
 
+/// Logs a call that is about to take a route.
+#[inline]
+pub(super) fn start(group: &Group, plan: &Plan, route: &Route, offloaded: Option<&Offloaded>) {
+    if tracing::enabled!(tracing::Level::DEBUG) {
+        log(group, plan, route, offloaded);
+    }
+}
+
+/// Traces a call that has taken its route.
+#[inline]
+pub(super) fn end(group: &Group, plan: &Plan, route: &Route, offloaded: Option<&Offloaded>) {
+    if group.engine.trace.is_some() {
+        trace(group, plan, route, offloaded);
+    }
+}
+
 #[cold]
-pub(super) fn log(
-    group: &Group,
-    plan: &Plan,
-    methods: impl Iterator<Item = Method> + Clone,
-    offloaded: Option<&Offloaded>,
-) {
+fn log(group: &Group, plan: &Plan, route: &Route, offloaded: Option<&Offloaded>) {
+    let methods = route.stages.iter().map(|stage| stage.method);
     let way = path(group, plan, is_far(methods.clone()), offloaded, || {
         group.engine.registry.path(plan.output.region()).to_string()
     });
@@ -46,22 +57,9 @@ pub(super) fn log(
     tracing::debug!("rank {}: {}: algorithm {names}, provider {provider}, {way}", group.rank, plan.summary);
 }
 
-/// Of a call that has ended with one stage on one board.
-#[inline(always)]
-pub(super) fn on_board(group: &Group, plan: &Plan, algorithm: OnBoard) {
-    if group.engine.trace.is_some() {
-        trace(group, plan, std::iter::once(Method::OnBoard(algorithm)), None);
-    }
-}
-
-/// Of a call that has ended.
 #[inline(never)]
-pub(super) fn trace(
-    group: &Group,
-    plan: &Plan,
-    methods: impl Iterator<Item = Method> + Clone,
-    offloaded: Option<&Offloaded>,
-) {
+fn trace(group: &Group, plan: &Plan, route: &Route, offloaded: Option<&Offloaded>) {
+    let methods = route.stages.iter().map(|stage| stage.method);
     let (Some(trace), is_far, name) = (&group.engine.trace, is_far(methods.clone()), plan.summary.name()) else {
         return;
     };
@@ -73,7 +71,7 @@ pub(super) fn trace(
     let key = methods
         .clone()
         .fold(first, |key, method| (key ^ method.code()).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29));
-    trace.collective(group, plan.len(), key | 1 << 63, &|| {
+    trace.collective(&group.comm_state, plan.len(), key | 1 << 63, &|| {
         let way = path(group, plan, is_far, offloaded, || if is_zero_copy { "zero-copy" } else { "staged" }.into());
         format!("{name}\t{}\t{way}", algorithms(methods.clone()))
     });

@@ -27,7 +27,7 @@ use std::time::Duration;
 pub use self::call::Call;
 use self::call::Work;
 pub use self::embedding::Job;
-pub use self::mailbox::{Letter, Mailbox, Ticket, Wanted};
+pub use self::mailbox::Mailbox;
 pub use self::messages::Status;
 pub use self::neighbours::{NeighbourRanks, Neighbours};
 pub use self::observer::Observer;
@@ -178,14 +178,9 @@ impl Comm {
 
     fn run_messages(&mut self, messages: &messages::Messages) -> Result<Status> {
         messages.check(&self.group)?;
-        let began = self.group.engine.trace.as_ref().map(|_| crate::status::clock::ticks());
-        let transfers = messages.start(&self.group, &mut self.pending, true)?;
-        let receipt = match transfers.is_empty() {
-            true => Default::default(),
-            false => self.group.engine.block_on(messages.finish(&self.group, transfers, None))?,
-        };
-        messages.trace(&self.group, began, &receipt);
-        Ok(receipt.into())
+        let began = self.group.start_of_trace();
+        let receipt = messages.start(&self.group, &mut self.pending)?.wait(|| messages.waiting())?;
+        Ok(messages.conclude(&self.group, began, receipt).into())
     }
 
     fn run_collective(&mut self, plan: &mut Plan) -> Result<()> {

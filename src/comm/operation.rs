@@ -9,7 +9,7 @@ use super::queue::Queue;
 use super::{Call, Comm, Status};
 use crate::collective::{Operand, Plan, State};
 use crate::engine::{Group, Pending, Signal, Start, Task};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::offload::Lease;
 use crate::p2p::Receipt;
 
@@ -21,8 +21,8 @@ pub(super) struct Operation {
     /// A short collective is tried on the spot, and may never need one.
     task: Option<Task>,
     plan: Option<Arc<Plan>>,
-    /// Of a run that has ended on the spot, until it is waited for.
-    outcome: Option<Result<(), Box<Error>>>,
+    /// Whether a run has ended on the spot, and has yet to be waited for.
+    has_ended_at_once: bool,
     pub group: Arc<Group>,
     how: Start,
 }
@@ -47,7 +47,7 @@ impl Operation {
             }
             Work::Refused(error) => return Err(error),
         };
-        Ok(Self { task, plan, outcome: None, group, how })
+        Ok(Self { task, plan, has_ended_at_once: false, group, how })
     }
 
     /// Makes the task now, so that no start has to allocate.
@@ -78,7 +78,7 @@ impl Operation {
         };
         let mut task = Task::new(&comm.group.engine, false, run);
         task.start(0, Start::Long);
-        Self { task: Some(task), plan: None, outcome: None, group: comm.group.clone(), how: Start::Long }
+        Self { task: Some(task), plan: None, has_ended_at_once: false, group: comm.group.clone(), how: Start::Long }
     }
 
     pub fn start(&mut self, comm: &mut Comm) -> Result<()> {
@@ -92,15 +92,10 @@ impl Operation {
         let (mut ticket, mut is_queued, how) = (0, false, self.how);
         if let Some(plan) = &self.plan {
             let mut state = comm.state.take().or_else(|| comm.queue.take_if_idle());
-            if let Some(idle) = state.as_mut().filter(|_| how == Start::Short) {
-                match idle.try_here(&self.group, plan) {
-                    Ok(false) => {}
-                    outcome => {
-                        comm.state = state.filter(|_| outcome.is_ok());
-                        self.outcome = Some(outcome.map(drop).map_err(|error| self.group.fail(error).into()));
-                        return Ok(());
-                    }
-                }
+            let may_try = how == Start::Short && self.group.check().is_ok();
+            if state.as_mut().is_some_and(|idle| may_try && idle.try_here(&self.group, plan)) {
+                (comm.state, self.has_ended_at_once) = (state, true);
+                return Ok(());
             }
             is_queued = state.is_none();
             ticket = comm.queue.ticket(state);
@@ -112,7 +107,7 @@ impl Operation {
     /// Whether it has been started, and its outcome not yet taken.
     #[inline]
     pub fn is_running(&self) -> bool {
-        self.outcome.is_some() || self.running_task().is_some()
+        self.has_ended_at_once || self.running_task().is_some()
     }
 
     #[inline]
@@ -130,7 +125,8 @@ impl Operation {
     pub fn wait(&mut self, limit: Option<Duration>) -> Result<Option<Status>> {
         self.check_process()?;
         let Some(task) = self.task.as_mut().filter(|task| task.is_running()) else {
-            return self.outcome.take().unwrap_or(Ok(())).map(|()| Some(Status::default())).map_err(|error| *error);
+            self.has_ended_at_once = false;
+            return Ok(Some(Status::default()));
         };
         if !task.wait(limit) {
             return Ok(None);
@@ -181,14 +177,15 @@ fn serve_messages(
         let mut pending = Pending::default();
         loop {
             signal.started().await;
-            let finishing = match messages.start(&group, &mut pending, false) {
-                Ok(transfers) => messages.finish(&group, transfers, Some(&signal)),
+            let finishing = match messages.start(&group, &mut pending) {
+                Ok(tickets) => tickets.finish(messages.waiting(), Some(&signal)),
                 Err(error) => {
                     signal.finish(Err(error));
                     continue;
                 }
             };
-            let outcome = finishing.await.inspect(|receipt| messages.trace(&group, None, receipt));
+            // A call that has not blocked has no start, and the trace shows it as a moment.
+            let outcome = finishing.await.map(|receipt| messages.conclude(&group, group.start_of_trace(), receipt));
             signal.finish(outcome);
         }
     }

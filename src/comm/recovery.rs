@@ -40,8 +40,7 @@ impl Comm {
     /// # Ok::<(), zcoll::Error>(())
     /// ```
     pub fn abort(&self, reason: impl std::fmt::Display) {
-        let rank = self.group.engine.rank;
-        self.group.fail(Error::Failed(format!("on rank {rank} of the job, it was aborted: {reason}")));
+        self.group.abort(format!("it was aborted: {reason}"));
     }
 
     /// Makes a communicator of the ranks that are left, in their order here, usually after this

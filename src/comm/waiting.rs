@@ -5,7 +5,7 @@ use std::time::Duration;
 use self::sealed::{Sealed, Sight};
 use super::Status;
 use super::operation::Operation;
-use crate::engine::Task;
+use crate::engine::{Search, Task};
 use crate::error::Result;
 
 pub(super) mod sealed {
@@ -67,14 +67,15 @@ pub fn wait_all<W: Waitable>(calls: &mut [W]) -> Result<Vec<Status>> {
 /// # Ok::<(), zcoll::Error>(())
 /// ```
 pub fn wait_any<W: Waitable>(calls: &mut [W]) -> Option<(usize, Result<Status>)> {
-    let mut engines = Vec::new();
+    let (mut engines, mut search) = (Vec::new(), Search::new(calls.len()));
     let mut look = |engines: &mut Vec<_>| {
-        calls.iter_mut().position(|call| match call.look().0 {
-            Some(Err(engine)) if !engines.iter().any(|known| std::sync::Arc::ptr_eq(known, &engine)) => {
-                engines.push(engine);
-                false
+        search.find(|index| match calls[index].look().0? {
+            Ok(()) => Some(index),
+            Err(engine) => {
+                let is_new = !engines.iter().any(|known| std::sync::Arc::ptr_eq(known, &engine));
+                engines.extend(is_new.then_some(engine));
+                None
             }
-            sight => matches!(sight, Some(Ok(()))),
         })
     };
     let index = look(&mut engines).or_else(|| {

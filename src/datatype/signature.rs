@@ -9,6 +9,10 @@ const BASE: u64 = 0x0b3c_5f71_d29e_4a87;
 /// Set in the digest of one repeated primitive, whose code is then the low byte.
 const UNIFORM: u64 = 1 << 63;
 
+/// The highest bit in the fingerprint of mixed primitives, which then fits a short header. Two different sequences of one
+/// size pass for each other once in a billion times.
+const MIXED: u64 = 1 << 30;
+
 /// The fingerprint of plain bytes, which match any stream of their size.
 pub(crate) const ANY: u64 = 0;
 
@@ -101,7 +105,11 @@ impl Signature {
     /// What a message carries for its receiver to check, with [`compatible`].
     #[inline]
     pub fn fingerprint(self) -> u64 {
-        if matches!(self, Self::Uniform { primitive: Primitive::Byte, .. }) { ANY } else { self.digest() }
+        match self {
+            Self::Uniform { primitive: Primitive::Byte, .. } => ANY,
+            Self::Uniform { .. } => self.digest(),
+            Self::Mixed { hash, .. } => hash & (MIXED - 1) | MIXED,
+        }
     }
 
     /// Words for a stream of `bytes` bytes that had this fingerprint.

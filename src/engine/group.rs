@@ -1,7 +1,7 @@
 //! The ranks of one communicator, and whether it has failed.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -22,9 +22,11 @@ pub(crate) struct Group {
     pub rank: usize,
     /// The job's rank of each of the communicator's.
     pub members: Arc<[u32]>,
-    pub(super) comm_state: Arc<CommState>,
+    pub comm_state: Arc<CommState>,
     /// The program's own limit, in place of the setting's.
     pub(super) timeout: Mutex<Option<Option<Duration>>>,
+    /// Whether several of the program's threads may use its messages at once.
+    pub is_threaded: AtomicBool,
 }
 
 impl Group {
@@ -36,7 +38,7 @@ impl Group {
         let rank =
             members.iter().position(|&member| member as usize == engine.rank).expect("a rank is in its own group");
         engine.health.set_members(&comm_state, members.clone());
-        Self { engine, rank, members, comm_state, timeout: Mutex::new(None) }
+        Self { engine, rank, members, comm_state, timeout: Mutex::new(None), is_threaded: false.into() }
     }
 
     /// A group made from this one, whose timeout it takes.
@@ -117,7 +119,7 @@ impl Group {
         self.comm_state.context + 3
     }
 
-    /// Of the messages that a matched probe has set aside.
+    /// The context of the messages that a matched probe has set aside.
     pub fn claimed_context(&self) -> u64 {
         self.comm_state.context + 4
     }
@@ -148,6 +150,14 @@ impl Group {
         self.failure()
     }
 
+    /// Fails the communicator on every rank, for a reason of the program's own.
+    pub fn abort(&self, reason: String) {
+        if !self.engine.is_inherited() {
+            self.engine.health.abort(&self.comm_state, reason);
+            self.failure();
+        }
+    }
+
     pub fn fail_if_panicking(&self) {
         if std::thread::panicking() {
             self.fail(Error::RankLost { rank: self.engine.rank, how: "panicked".into() });
@@ -163,19 +173,7 @@ impl Group {
     /// Records the start of a send or a receive.
     #[inline(always)]
     pub fn note(&self, note: Note) {
-        self.comm_state.notes.record(note, clock::stamp());
-    }
-
-    /// The same, with a [rough](clock::rough_stamp) time.
-    #[inline(always)]
-    pub fn note_roughly(&self, note: Note) {
         self.comm_state.notes.record(note, clock::rough_stamp());
-    }
-
-    /// When the latest collective began, in ticks.
-    #[inline]
-    pub fn began(&self) -> u64 {
-        self.comm_state.history.latest_ticks()
     }
 }
 

@@ -15,12 +15,13 @@ use parking_lot::Mutex;
 
 use super::call::{History, Notes, Summary};
 use super::losses::Losses;
-use super::paths::{PROVIDER_LOST, Paths};
+use super::paths::Paths;
 use super::progress_waker::ProgressWaker;
 use super::survivors::Meetings;
+use super::verdict::Verdict;
 use super::waits::Waits;
 use crate::error::Error;
-use crate::transport::control::{Control, Event, Notice, Subject, fixed, unfixed};
+use crate::transport::control::{Control, Event, Notice, Subject};
 use crate::transport::shm::{Owner, Waker};
 
 /// The part of a communicator that the control thread sees. It exists from before the call that
@@ -31,6 +32,8 @@ pub(crate) struct CommState {
     /// The job's rank of each of the communicator's.
     pub(super) members: OnceLock<Arc<[u32]>>,
     pub(super) error: OnceLock<Error>,
+    /// The error as the other ranks are told of it, if it has come from one of them or is the same on all.
+    pub(super) verdict: OnceLock<Box<Verdict>>,
     pub(super) name: Mutex<String>,
     pub(super) history: History,
     pub(super) notes: Notes,
@@ -80,45 +83,6 @@ pub(crate) struct Health {
 struct Question(u64, Summary);
 
 const NO_CALL: u64 = u64::MAX;
-
-/// An error as it travels.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Verdict {
-    /// 0 for a mismatch, 1 for a lost rank, 3 for a timeout, 4 for a limit of the host, 5 for a provider, and 2 for any other.
-    kind: u32,
-    rank: u32,
-    text: [u8; 488],
-}
-
-impl Verdict {
-    fn new(error: &Error, here: usize) -> Self {
-        let (kind, rank, text) = match error {
-            Error::Mismatch(text) => (0, here, text.clone()),
-            Error::RankLost { rank, how } => (1, *rank, how.clone()),
-            Error::Timeout(text) => (3, here, text.clone()),
-            Error::Failed(text) => (2, here, text.clone()),
-            Error::System(text) => (4, here, text.clone()),
-            Error::Offload(text) if text == PROVIDER_LOST => (5, here, text.clone()),
-            other => (2, here, other.to_string()),
-        };
-        Self { kind, rank: rank as u32, text: fixed(&text) }
-    }
-
-    fn error(&self) -> Error {
-        let (rank, text) = (self.rank as usize, unfixed(&self.text));
-        match self.kind {
-            0 => Error::Mismatch(text),
-            1 => Error::RankLost { rank, how: text },
-            3 => Error::Timeout(text),
-            5 => Error::Offload(text),
-            4 if text.starts_with("on rank ") => Error::System(text),
-            4 => Error::System(format!("on rank {rank} of the job, {text}")),
-            _ if text.starts_with("on rank ") => Error::Failed(text),
-            _ => Error::Failed(format!("on rank {rank} of the job, {text}")),
-        }
-    }
-}
 
 impl Health {
     pub(super) fn new(
@@ -227,8 +191,20 @@ impl Health {
 
     /// Tells the other ranks of a communicator's error, unless they have been told.
     pub(super) fn spread(&self, comm_state: &CommState) {
-        let verdict = comm_state.error.get().map(|error| Verdict::new(error, self.control.rank));
-        verdict.into_iter().for_each(|it| self.pass_on(Notice::new(Subject::Failed, comm_state.context, it)));
+        self.notice_of_failure(comm_state).into_iter().for_each(|notice| self.pass_on(notice));
+    }
+
+    fn notice_of_failure(&self, comm_state: &CommState) -> Option<Notice> {
+        let error = comm_state.error.get()?;
+        let known = comm_state.verdict.get().map(|known| **known).filter(|known| known.error() == *error);
+        let own = || Verdict::new(error, self.control.rank, self.are_providers_retired());
+        Some(Notice::new(Subject::Failed, comm_state.context, known.unwrap_or_else(own)))
+    }
+
+    /// Fails a communicator with the error that the other ranks will have, which names this rank.
+    pub(super) fn abort(&self, comm_state: &CommState, reason: String) {
+        let verdict = Verdict::new(&Error::Failed(reason), self.control.rank, false);
+        self.fail(comm_state, comm_state.verdict.get_or_init(|| verdict.into()).error());
     }
 
     fn pass_on(&self, failure: Notice) {
@@ -286,7 +262,9 @@ impl Health {
             (Some(Subject::Present), _) => self.meetings.lock().hear(from, &notice),
             (Some(Subject::Closed), Some(comm_state)) => drop(comm_state.closed.lock().insert(from, notice.value())),
             (Some(Subject::Failed), comm_state) => {
-                comm_state.inspect(|comm_state| drop(comm_state.error.set(notice.value::<Verdict>().error())));
+                if let Some(comm_state) = comm_state {
+                    let _ = comm_state.error.set(comm_state.verdict.get_or_init(|| Box::new(notice.value())).error());
+                }
                 self.pass_on(notice);
             }
             (Some(Subject::Lost), _) => self.hear_of_loss(&notice),
@@ -310,9 +288,7 @@ impl Health {
             } else if let Some(error) = self.broken_link(from) {
                 self.fail(comm_state, error);
             }
-            if let Some(error) = comm_state.error.get() {
-                self.control.send(from, Notice::new(Subject::Failed, context, Verdict::new(error, here)));
-            }
+            self.notice_of_failure(comm_state).into_iter().for_each(|notice| self.control.send(from, notice));
         } else {
             // Packets that a broken link has lost are not worth waiting for.
             let sent = if self.broken_link(from).is_some() { 0 } else { self.packets_out[from].load(Relaxed) };

@@ -17,12 +17,15 @@ mod progress;
 mod progress_waker;
 mod registry;
 mod services;
+mod set;
 mod stall;
 mod startup;
 mod survivors;
+mod tagged;
 mod task;
+mod tickets;
 mod trace;
-mod transfers;
+mod verdict;
 mod vigil;
 mod wait;
 mod waits;
@@ -40,16 +43,18 @@ pub(crate) use self::health::CommState;
 use self::health::Health;
 pub(crate) use self::health_handle::HealthHandle;
 pub use self::party::Party;
-pub(crate) use self::paths::PROVIDER_LOST;
 pub(crate) use self::polling::test;
 pub(crate) use self::progress::AWAKE;
 pub(crate) use self::services::{Outlet, Service};
+pub use self::set::Search;
+pub(crate) use self::set::place_in_list;
 pub(crate) use self::stall::{Wait, Waiting};
 pub use self::startup::Fabric;
 pub(crate) use self::startup::{Devices, Model, Place};
 pub(crate) use self::survivors::{Roll, Shrinking};
+pub use self::tagged::{Letter, Probed, Wanted};
 pub(crate) use self::task::{Signal, Start, Task};
-pub(crate) use self::transfers::{Pending, Transfers};
+pub(crate) use self::tickets::{Pending, Tickets};
 pub use self::vigil::Sought;
 pub use self::wait::Idle;
 pub(crate) use self::wait::{give_way, look_at};
@@ -134,12 +139,6 @@ impl Engine {
             biased::nominate(&self.endpoint);
             self.health.wake_here();
         }
-    }
-
-    /// Whether a blocking call may poll with the endpoint locked: a poll is a few loads, and nothing else needs a turn.
-    #[inline]
-    pub fn may_poll_locked(&self) -> bool {
-        !(self.services.are_any() || self.tasks.have_background() || self.crowded || self.registry.routes.network > 0)
     }
 
     /// Whether this is a forked child's copy, which may only be leaked.

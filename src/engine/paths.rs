@@ -14,9 +14,6 @@ use crate::error::{Error, warn};
 use crate::p2p::{Change, Supervisor};
 use crate::transport::control::{Notice, Subject};
 
-pub(crate) const PROVIDER_LOST: &str =
-    "a path between nodes was lost while this call was in the offload provider; shrink, and go on without it";
-
 pub(super) struct Paths {
     nodes: Arc<[u32]>,
     /// The last change of each path that has had one, by the peer's node and this rank's port, and whether it has been shown.
@@ -89,6 +86,11 @@ impl Health {
         changes.lock().iter().filter_map(describe).take(64).collect()
     }
 
+    #[inline]
+    pub fn are_providers_retired(&self) -> bool {
+        self.paths.are_providers_retired.load(Relaxed)
+    }
+
     /// A provider has paths of its own, and nothing tells which. So the loss of any path ends the use of all providers.
     pub(super) fn retire_providers(&self) {
         if !self.paths.are_providers_retired.swap(true, Relaxed) {
@@ -100,7 +102,7 @@ impl Health {
 impl Engine {
     #[inline]
     pub fn are_providers_retired(&self) -> bool {
-        self.health.paths.are_providers_retired.load(Relaxed)
+        self.health.are_providers_retired()
     }
 
     /// Breaks this rank's connections as a fault would, and returns to how many ranks of other nodes they led.

@@ -49,10 +49,10 @@ pub(super) fn turn(endpoint: &Lock<Endpoint>, services: &Services, health: &Heal
     }
     let outcome = locked.progress().map_err(Box::new);
     locked.has_had_turn = is_callers;
-    let has_mail = !locked.mail().is_empty();
+    let has_messages = !locked.active_messages().is_empty();
     drop(locked);
     let moved = outcome.inspect_err(|error| health.fail_all(error)).unwrap_or(false);
-    moved | ((has_mail || services.are_any()) && services.turn(endpoint, has_mail))
+    moved | ((has_messages || services.are_any()) && services.turn(endpoint, has_messages))
 }
 
 /// What the thread works on.

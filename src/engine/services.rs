@@ -1,4 +1,4 @@
-//! What acts on mail: the servers of windows. They run on whichever thread makes progress, with the endpoint unlocked.
+//! What serves active messages: the servers of windows. They run on whichever thread makes progress, with the endpoint unlocked.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -6,9 +6,9 @@ use parking_lot::Mutex;
 
 use super::wait::PATIENCE;
 use crate::error::Result;
-use crate::p2p::{Endpoint, Mail};
+use crate::p2p::{ActiveMessages, Endpoint};
 
-/// Sends mail to the same service on a rank, or returns `false` if there is no room yet.
+/// Sends an active message to the same service on a rank, or returns `false` if there is no room yet.
 pub(crate) type Outlet<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<bool>;
 
 /// None of its methods waits, since every other service would wait too.
@@ -32,7 +32,7 @@ pub(crate) struct Services {
 struct Desk {
     /// With their contexts.
     services: Vec<(u64, Box<dyn Service>)>,
-    mail: Mail,
+    messages: ActiveMessages,
 }
 
 impl Services {
@@ -56,15 +56,15 @@ impl Services {
         self.are_any.load(Relaxed)
     }
 
-    /// Hands out the mail and gives each service a turn, unless another thread is. Returns whether anything happened.
-    pub(super) fn turn(&self, endpoint: &super::Lock<Endpoint>, has_mail: bool) -> bool {
+    /// Hands out the active messages and gives each service a turn, unless another thread is. Returns whether anything happened.
+    pub(super) fn turn(&self, endpoint: &super::Lock<Endpoint>, has_messages: bool) -> bool {
         let Some(mut desk) = self.desk.try_lock() else { return false };
-        let Desk { services, mail } = &mut *desk;
-        if has_mail {
-            std::mem::swap(endpoint.lock().mail(), mail);
+        let Desk { services, messages } = &mut *desk;
+        if has_messages {
+            std::mem::swap(endpoint.lock().active_messages(), messages);
         }
-        let mut moved = !mail.is_empty();
-        mail.drain(|context, peer, payload| {
+        let mut moved = !messages.is_empty();
+        messages.drain(|context, peer, payload| {
             services.iter_mut().filter(|service| service.0 == context).for_each(|it| it.1.receive(peer, payload))
         });
         services.retain_mut(|(context, service)| {

@@ -8,7 +8,7 @@ use std::future::{Future, poll_fn};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -16,9 +16,10 @@ use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 
 use super::Engine;
+use super::set::place_in_list;
 use super::wait::{AUDIENCE, Audience, INTERRUPTED};
 use crate::error::{Error, Result};
-use crate::p2p::Receipt;
+use crate::p2p::{Receipt, finished};
 
 const NOT_STARTED: u64 = u64::MAX;
 
@@ -40,7 +41,9 @@ pub(crate) struct Signal {
     is_sleepy: AtomicBool,
     /// Whether it is in the queue of those that are awake.
     is_listed: AtomicBool,
-    /// Of the async task that awaits it.
+    /// Its place in the list that was last [waited for](finished), if that was long.
+    place: AtomicU32,
+    /// The waker of the async task that awaits it.
     waker: Mutex<Option<Waker>>,
 }
 
@@ -175,6 +178,7 @@ impl Tasks {
 
     fn retire(&self, signal: &Signal, body: &mut Body) -> Option<Waker> {
         signal.is_over.store(true, Release);
+        finished::note(signal.place.load(Relaxed));
         self.unfinished.lock().remove(body.key.take()? as usize);
         self.counts[usize::from(signal.is_foreground)].fetch_sub(1, Relaxed);
         self.take_waker(signal)
@@ -228,6 +232,7 @@ impl Task {
             is_foreground: has_closure || !engine.settings.progress,
             start: NOT_STARTED.into(),
             is_over: true.into(),
+            place: finished::NOWHERE.into(),
             outcome,
             is_ending,
             unwanted,
@@ -271,6 +276,7 @@ impl Task {
 
     /// Returns whether it has finished. Asleep, it would not notice its own end, a failure or a stall.
     pub fn look(&self) -> bool {
+        self.signal.place.store(place_in_list(), Relaxed);
         let is_due = !self.is_over() && !self.signal.is_listed.load(Relaxed) && !INTERRUPTED.get();
         if let Some(body) = is_due.then(|| self.signal.body.try_lock()).flatten() {
             self.engine.tasks.poll(&self.signal, body);

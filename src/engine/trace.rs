@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{JoinHandle, Thread};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use super::{Group, Lock, biased};
+use super::{CommState, Lock, biased};
 use crate::error::warn;
 use crate::status::answer::{Question, Span};
 use crate::status::clock::{self, Reading};
@@ -141,25 +141,24 @@ impl Trace {
         }
     }
 
-    /// The latest collective of a group has ended.
+    /// The latest collective of a communicator has ended.
     #[inline(always)]
-    pub fn collective(&self, group: &Group, len: usize, key: u64, text: &dyn Fn() -> String) {
-        self.push(Record::new(0, [group.began(), clock::ticks()], len, None, group.comm_state.context), key, text);
+    pub fn collective(&self, of: &CommState, len: usize, key: u64, text: &dyn Fn() -> String) {
+        self.push(Record::new(0, [of.history.latest_ticks(), clock::ticks()], len, None, of.context), key, text);
     }
 
-    /// A message's call has ended, which began at those ticks. Its peer is a rank of the job.
-    #[inline(never)]
-    pub fn message(&self, group: &Group, call: &'static str, began: u64, len: usize, peer: Option<usize>) {
-        let engine = &group.engine;
-        let is_near = peer.is_some_and(|peer| engine.nodes[peer] == engine.nodes[engine.rank]);
-        let text = || {
-            format!(
-                "{call}\t\t{}",
-                if is_near { "in shared memory".into() } else { format!("over {}", engine.fabric.name()) }
-            )
-        };
-        let record = Record::new(0, [began, clock::ticks()], len, peer, group.comm_state.context);
-        self.push(record, key_of(call, 1 + u64::from(is_near)), &text);
+    /// A message's call has ended, which began at those ticks. It names its fabric unless it has stayed on the node.
+    pub fn message(
+        &self,
+        context: u64,
+        (call, fabric): (&'static str, Option<&str>),
+        began: u64,
+        len: usize,
+        peer: Option<usize>,
+    ) {
+        let text = || format!("{call}\t\t{}", fabric.map_or("in shared memory".into(), |name| format!("over {name}")));
+        let record = Record::new(0, [began, clock::ticks()], len, peer, context);
+        self.push(record, key_of(call, 1 + u64::from(fabric.is_none())), &text);
     }
 
     pub(super) fn wait(&self, context: u64, call: &'static str, span: Span) {

@@ -9,7 +9,8 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Engine, progress};
+use super::{Engine, Locked, progress};
+use crate::p2p::{Endpoint, Receipt, Ticket};
 use crate::transport::shm::Interest;
 
 /// How a wait goes on. It goes by the clock, since a turn takes from ten nanoseconds to a system call.
@@ -27,6 +28,8 @@ const ONE_NODE: Pace =
 /// run. A sleep costs much, since the end of a long transfer does not cut it short.
 const NETWORK: Pace =
     Pace { spinning: Duration::from_micros(5), turns_per_clock: 2, yielding: Duration::from_millis(20) };
+/// Within a node, a wait for a message begins with this many turns under one lock, which take a few microseconds.
+const LOCKED_TURNS: u32 = 128;
 /// While it spins, the idle hook runs once in this many turns.
 const SPINS_PER_HOOK: u32 = 256;
 /// A device or a socket does not wake a sleeper, so a sleep is an eighth of the wait so far, up to this.
@@ -127,12 +130,44 @@ impl Engine {
         }
     }
 
-    /// Makes progress until `look` has a value or the limit has passed: spinning, then yielding, then sleeping.
+    /// Whether a wait may begin with the endpoint locked: a turn is then a few loads, and nothing else needs one.
+    #[inline]
+    pub fn may_spin_locked(&self) -> bool {
+        !(self.services.are_any() || self.tasks.have_background() || self.crowded || self.registry.routes.network > 0)
+    }
+
+    /// The first moments of a wait for a transfer. It takes the receipt if the transfer succeeds within them, and otherwise
+    /// the wait goes on in [`drive`](Self::drive).
+    #[inline(always)]
+    pub fn spin_for(&self, endpoint: &mut Locked<Endpoint>, ticket: Ticket) -> Option<Receipt> {
+        (endpoint.has_succeeded(ticket) || self.spin(endpoint, ticket)).then(|| endpoint.take_receipt(ticket))
+    }
+
+    fn spin(&self, endpoint: &mut Locked<Endpoint>, ticket: Ticket) -> bool {
+        endpoint.has_had_turn = true;
+        for _ in 0..if self.may_spin_locked() { LOCKED_TURNS } else { 0 } {
+            match endpoint.progress() {
+                Ok(false) => std::hint::spin_loop(),
+                Ok(true) if endpoint.has_succeeded(ticket) => return true,
+                Ok(true) => {}
+                Err(error) => return Locked::unlocked(endpoint, || (self.health.fail_all(&error), false).1),
+            }
+        }
+        false
+    }
+
+    /// Makes progress until `look` has a value or the limit has passed: spinning, then yielding, then sleeping. With a limit
+    /// of zero it is a test, which takes one turn.
+    #[inline]
     pub fn drive<T>(&self, tasks: bool, limit: Option<Duration>, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        let caller = (tasks && self.tasks.have_background()).then(|| Caller::new(self));
+        if limit == Some(Duration::ZERO) {
+            self.progress(tasks);
+            return look().ok_or_else(|| self.note_empty_look()).ok();
+        }
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
         let pace = if self.crowded || self.registry.routes.network == 0 { ONE_NODE } else { NETWORK };
         let (mut idle, mut idle_since, mut waited, mut armed) = (0u32, None, Duration::ZERO, None);
-        let caller = (tasks && self.tasks.have_background()).then(|| Caller::new(self));
         loop {
             let moved = self.progress(tasks);
             if let Some(value) = look() {

@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use crate::datatype::Region;
-use crate::engine::{Group, PROVIDER_LOST, Pending, Transfers};
+use crate::engine::{Group, Pending, Tickets};
 use crate::error::{Error, Result};
 use crate::p2p::{Keys, Payload, Tag};
 use crate::transport::shm::Stamp;
@@ -16,7 +16,8 @@ use crate::transport::shm::Stamp;
 const GRACE: Duration = Duration::from_secs(5);
 
 fn lost(group: &Group) -> Error {
-    group.fail(Error::Offload(PROVIDER_LOST.into()))
+    let why = "a path between nodes was lost while this call was in the offload provider; shrink, and go on without it";
+    group.fail(Error::Offload(why.into()))
 }
 
 /// Waits until every rank has come to leave the provider before the call with this stamp.
@@ -25,8 +26,8 @@ pub(crate) async fn leave(group: &Group, stamp: Stamp) -> Result<()> {
     for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
         let [to, from] = [distance, size - distance].map(|step| (group.rank + step) % size);
         // Only a window has other traffic in this context, and it has no provider.
-        let mut transfers = Transfers::new(group, &mut pending, group.window_context());
-        transfers.receive(Some(from), Tag::Any, 0, Payload { region: Region::default(), keys: Keys::None }, None);
+        let mut transfers = Tickets::new(group, &mut pending, group.window_context());
+        transfers.receive(from, Tag::Any, 0, Payload { region: Region::default(), keys: Keys::None }, None);
         transfers.send(to, Tag::Next(stamp.digest), 0, &Region::default(), Keys::None);
         if transfers.finish_while(|| Ok(())).await?.is_none_or(|receipt| receipt.tag != stamp.digest) {
             return Err(lost(group));

@@ -1,7 +1,7 @@
 //! A vote among a communicator's leaders, by zcoll's own messages.
 
 use crate::datatype::Region;
-use crate::engine::{Group, Pending, Transfers};
+use crate::engine::{Group, Pending, Tickets};
 use crate::error::{Error, Result};
 use crate::p2p::{Keys, Payload, Tag};
 use crate::transport::shm::Stamp;
@@ -34,9 +34,9 @@ impl Voters {
         let (size, mut known) = (self.ranks.len(), if own { YES } else { NO });
         for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
             let [to, from] = [distance, size - distance].map(|step| self.ranks[(self.place + step) % size]);
-            let mut transfers = Transfers::new(group, &mut self.pending, group.collective_context());
+            let mut transfers = Tickets::new(group, &mut self.pending, group.collective_context());
             let room = Payload { region: Region::default(), keys: Keys::None };
-            transfers.receive(Some(from), Tag::Any, stamp.signature, room, None);
+            transfers.receive(from, Tag::Any, stamp.signature, room, None);
             transfers.send(to, Tag::Next(stamp.digest ^ known), stamp.signature, &Region::default(), Keys::None);
             let heard = transfers.finish_while(|| Ok(())).await?.map_or(0, |receipt| receipt.tag ^ stamp.digest);
             if !(YES..=YES | NO).contains(&heard) {

@@ -4,13 +4,12 @@
 
 use std::time::Duration;
 
-use super::packet::CLEAR;
-use super::side::Side;
+use super::packet::Reply;
+use super::side::LocalSide;
 use super::wire::Wire;
 use crate::counters::Tally;
-use crate::datatype::Region;
 use crate::error::Result;
-use crate::transport::{Header, Loan};
+use crate::transport::Loan;
 
 /// The most that is read in one turn.
 const STEP: usize = 4 << 20;
@@ -31,27 +30,27 @@ pub(super) struct Borrower {
 
 impl Borrower {
     /// `None` unless the payload of a request is a loan, and the message fits into one run.
-    pub fn new(side: &Side, payload: &[u8]) -> Option<Box<Self>> {
+    pub fn new(side: &LocalSide, payload: &[u8]) -> Option<Box<Self>> {
         let loan = Some(bytemuck::try_pod_read_unaligned(payload).ok()?);
         let fits = !side.is_cut() && side.payload.region.layout().runs() == 1;
         fits.then(|| Self { loan, stored: 0, has_asked: false, is_reading: false, quiet: None }.into())
     }
 
-    pub fn is_finished(&self, side: &Side) -> bool {
+    pub fn is_finished(&self, side: &LocalSide) -> bool {
         self.stored == side.receipt.len
     }
 
     /// Stores a packet of the stream, unless its bytes have been read already. Packets come in order.
-    pub fn take(&mut self, side: &Side, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
+    pub fn take(&mut self, side: &LocalSide, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
         if at + payload.len() > self.stored {
-            Region::lend(payload, |bytes| side.store(at, (bytes, 0), payload.len(), tally))?;
+            side.store_packed(at, payload, tally)?;
             self.stored = at + payload.len();
         }
         Ok(())
     }
 
     /// Asks for the stream or reads some more, and returns whether it did either.
-    pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
+    pub fn advance(&mut self, side: &LocalSide, wire: &mut Wire) -> Result<bool> {
         let path @ (peer, _) = (side.receipt.peer, 0);
         let prefers_reading = wire.link(path).loans().is_some_and(|loans| loans.are_quickest());
         self.is_reading = self.is_reading || prefers_reading || (self.has_asked && self.is_left_waiting(peer, wire));
@@ -65,7 +64,7 @@ impl Borrower {
             }
             return Ok(true);
         }
-        let asks = !self.has_asked && wire.send_empty(path, Header { len: 1, ..side.header(CLEAR) })?;
+        let asks = !self.has_asked && wire.send_empty(path, side.reply(Reply::Clear { keeps_loan: true }))?;
         self.has_asked |= asks;
         Ok(asks)
     }

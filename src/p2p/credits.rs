@@ -6,10 +6,9 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use super::packet::EAGER;
-use crate::transport::Header;
+use super::packet::{Delivery, Opening};
 
-/// The bytes that one credit pays for. An account then fits into half of a header's field.
+/// The bytes that one credit pays for. An account then fits into 16 bits.
 const UNIT: usize = 16;
 /// The bytes that a message costs beyond its payload, so that empty messages are bounded too.
 const OVERHEAD: usize = 112;
@@ -47,10 +46,10 @@ fn price(len: usize) -> usize {
     (len + OVERHEAD).div_ceil(UNIT)
 }
 
-/// The account that pays for a packet, and the credits.
+/// The account that pays for a message, and the credits.
 #[inline]
-fn cost(header: &Header) -> (Account, u32) {
-    (Account::of(header.target), if header.kind == EAGER { price(header.len as usize) as u32 } else { 0 })
+fn cost(opening: &Opening) -> (Account, u32) {
+    (Account::of(opening.context), if opening.delivery == Delivery::Eager { price(opening.len) as u32 } else { 0 })
 }
 
 /// The bytes that an account of MPI's messages may reach in a job of this size.
@@ -91,21 +90,22 @@ impl Credits {
         self.owed & MUCH != 0
     }
 
+    /// Notes that a packet has gone with all that was owed. It pays for a message if it is the `opening` of one.
     #[inline]
-    pub fn note_sent(&mut self, header: &Header) {
-        let (account, cost) = cost(header);
-        (self.owed, self.spent) = (self.owed - header.credits, self.spent + (cost << account.shift()));
+    pub fn note_sent(&mut self, opening: Option<&Opening>) {
+        self.owed = 0;
+        self.spent += opening.map(cost).map_or(0, |(account, cost)| cost << account.shift());
     }
 
     #[inline]
-    pub fn note_arrived(&mut self, header: &Header) {
-        self.spent -= header.credits;
+    pub fn note_returned(&mut self, credits: u32) {
+        self.spent -= credits;
     }
 
     /// Owes the credits of a message that has found its receive at once.
     #[inline]
-    pub fn release(&mut self, header: &Header) {
-        let (account, cost) = cost(header);
+    pub fn release(&mut self, opening: &Opening) {
+        let (account, cost) = cost(opening);
         self.owed += cost << account.shift();
     }
 
@@ -173,8 +173,8 @@ impl Backlog {
     }
 
     /// Adds a message that has found no receive. It `is_in_the_way` of a collective that waits for its sender.
-    pub fn add(&mut self, rank: usize, credits: &mut Credits, header: &Header, is_in_the_way: bool) {
-        let (account, cost) = cost(header);
+    pub fn add(&mut self, rank: usize, credits: &mut Credits, opening: &Opening, is_in_the_way: bool) {
+        let (account, cost) = cost(opening);
         let is_mpi = account == Account::Messages && self.waits.is_some();
         self.totals[account as usize] += cost as usize;
         credits.held[account as usize] += cost;
@@ -187,8 +187,8 @@ impl Backlog {
 
     /// Takes out a message that has been received or dropped.
     #[inline]
-    pub fn remove(&mut self, credits: &mut Credits, header: &Header) {
-        let (account, cost) = cost(header);
+    pub fn remove(&mut self, credits: &mut Credits, opening: &Opening) {
+        let (account, cost) = cost(opening);
         self.totals[account as usize] -= cost as usize;
         if account == Account::Collectives || self.waits.is_none() {
             credits.release_held(account, cost);

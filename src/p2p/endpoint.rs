@@ -4,21 +4,20 @@ use std::sync::Arc;
 
 use crossbeam::queue::SegQueue;
 
-use super::arrivals::Start;
+use super::arrivals::Received;
 use super::credits::{Account, WaitCount};
 use super::failover::{Supervisor, Timing, Watchdog};
 use super::matching::Unexpected;
-use super::packet::*;
+use super::packet::{Delivery, Packet};
 use super::peer::Taker;
-use super::table::{Handle, Table, find};
+use super::table::{Table, Ticket, find};
 use super::transfer::{Phase, Transfer};
 use super::wire::Wire;
-use super::{Envelope, Fold, Keys, Mail, Manner, Payload, Receipt, Remote, Tag, index};
+use super::{ActiveMessages, Envelope, Fold, Keys, Options, Payload, Receipt, Remote, Tag, finished, index};
 use crate::datatype::Region;
-use crate::datatype::signature::compatible;
 use crate::error::{Error, Result};
 use crate::transport::control::{Event, Subject};
-use crate::transport::{Fill, Header, Sent, Watch};
+use crate::transport::{Fill, Sent, Watch};
 
 pub(crate) struct Endpoint {
     /// First, so that the queue pairs are gone before any transfer lets go of its memory.
@@ -48,129 +47,84 @@ impl Endpoint {
         }
     }
 
-    /// Starts a send. There is no handle if it finished on the spot.
+    /// Starts a send. There is no ticket if it has finished on the spot.
+    ///
+    /// What has to be dropped is made last, by a closure, here and for a receive. Otherwise it would be built in memory
+    /// and copied.
     #[inline(always)]
-    pub fn send(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: Keys) -> Option<Handle> {
-        self.send_as(Manner::Plain, peer, envelope, region, || keys)
-    }
-
-    /// What has to be dropped is made last, here and for a receive. Otherwise it would be built in memory and copied.
-    #[inline(always)]
-    pub fn send_as(
+    pub fn send(
         &mut self,
-        manner: Manner,
         peer: usize,
-        envelope: Envelope,
+        (envelope, options): (Envelope, Options),
         region: &Region,
         keys: impl FnOnce() -> Keys,
-    ) -> Option<Handle> {
-        let is_clear = self.table.turns.is_clear(peer);
-        let sent = match is_clear && self.wire.is_short(peer, envelope.context, region.len(), manner) {
+    ) -> Option<Ticket> {
+        let may_go = !options.is_piece && self.table.turns.is_clear(peer);
+        let sent = match may_go && self.wire.is_short(peer, envelope.context, region.len(), options) {
             // After an error a transfer is made, which tries again and so gets the error itself.
             true => self.wire.send_short(peer, &envelope, region).unwrap_or(Sent::Not),
             false => Sent::Not,
         };
-        match sent {
-            Sent::Gone => None,
-            _ => {
-                let payload = Payload { region: region.clone(), keys: keys() };
-                Some(self.start_send(manner, envelope, payload, sent == Sent::WithLink))
-            }
-        }
+        let payload = || Payload { region: region.clone(), keys: keys() };
+        (sent != Sent::Gone).then(|| self.start_send(envelope, options, payload(), sent == Sent::WithLink))
     }
 
-    /// Starts to send a piece of a stream. It takes every path, and waits for credits where another would be announced.
-    pub fn pass(&mut self, peer: usize, envelope: Envelope, region: &Region, keys: Keys) -> Option<Handle> {
+    /// Whether a piece of a stream has to be sent as one. A short piece that has its credits can go as any message does.
+    pub fn is_piece(&mut self, peer: usize, len: usize) -> bool {
         let (link, state) = (self.wire.abilities(peer), self.wire.peers.of(peer));
-        let is_short = region.len() < state.short && (link.moves_memory || state.gauges.is_empty());
-        if is_short && state.credits.afford(Account::Collectives, region.len()) {
-            state.starved = None;
-            return self.send(peer, envelope, region, keys);
-        }
-        Some(self.start_send(Manner::Piece, envelope, Payload { region: region.clone(), keys }, false))
+        let is_short = len < state.short && (link.moves_memory || state.gauges.is_empty());
+        let may_go = is_short && state.credits.afford(Account::Collectives, len);
+        state.starved.take_if(|_| may_go);
+        !may_go
     }
 
     #[inline(never)]
-    fn start_send(&mut self, manner: Manner, envelope: Envelope, payload: Payload, is_with_link: bool) -> Handle {
+    fn start_send(&mut self, envelope: Envelope, options: Options, payload: Payload, is_with_link: bool) -> Ticket {
         let Self { wire, table, .. } = self;
-        let handle = table.insert(manner, envelope, true, || payload, None);
+        let ticket = table.insert(options, envelope, true, || payload, None);
         if is_with_link {
-            table.transfers[index(handle.0)].phase = Phase::Draining;
+            table.transfers[index(ticket.id())].phase = Phase::Draining;
         }
-        table.activate(handle.0, wire);
-        handle
+        table.activate(ticket.id(), wire);
+        ticket
     }
 
-    pub fn receive(&mut self, envelope: Envelope, payload: Payload, fold: Option<Fold>) -> Handle {
-        self.receive_as(Manner::Plain, envelope, || payload, fold, true)
-    }
-
-    /// Unless the caller `stays` to wait for it, a loan that has come already is read at once.
+    /// Starts a receive. Unless the caller `stays` to wait for it, a loan that has come already is read at once.
     #[inline(always)]
-    pub fn receive_as(
+    pub fn receive(
         &mut self,
-        manner: Manner,
-        envelope: Envelope,
+        (envelope, options): (Envelope, Options),
         payload: impl FnOnce() -> Payload,
         fold: Option<Fold>,
         stays: bool,
-    ) -> Handle {
-        let handle = self.table.insert(manner, envelope, false, payload, fold);
-        if let Some(early) = self.table.matcher.post(&envelope, index(handle.0)) {
-            self.take_early(handle, early, stays);
-        } else if let (Manner::Plain, Account::Collectives, Some(peer)) =
-            (manner, Account::of(envelope.context), envelope.peer)
-        {
+    ) -> Ticket {
+        let ticket = self.table.insert(options, envelope, false, payload, fold);
+        if let Some(early) = self.table.matcher.post(&envelope, index(ticket.id())) {
+            self.take_early(index(ticket.id()), early, stays);
+        } else if let (Account::Collectives, Some(peer)) = (Account::of(envelope.context), envelope.peer) {
             self.wire.peers.note_awaited(peer);
         }
-        handle
+        ticket
     }
 
     #[inline(never)]
-    fn take_early(&mut self, handle: Handle, Unexpected { peer, header, payload, rest }: Unexpected, stays: bool) {
+    fn take_early(&mut self, index: usize, Unexpected { peer, opening, payload, rest }: Unexpected, stays: bool) {
         let Self { wire, table, .. } = self;
-        table.begin(
-            index(handle.0),
-            Start { peer, header: &header, payload: &payload, rest },
-            &mut wire.peers,
-            &wire.tally,
-        );
+        table.begin(index, &opening, Received { peer, payload: &payload, rest }, &mut wire.peers, &wire.tally);
         table.matcher.recycle(payload);
-        wire.peers.note_taken(peer, &header);
-        if let Phase::Borrowing(borrower) = &mut table.transfers[index(handle.0)].phase {
+        wire.peers.note_taken(peer, &opening);
+        if let Phase::Borrowing(borrower) = &mut table.transfers[index].phase {
             borrower.is_reading = !stays;
         }
-        if header.kind != EAGER {
+        if opening.delivery != Delivery::Eager {
             table.advance_all(wire);
         }
     }
 
-    /// Receives a message with no transfer, if it has come whole and fits the region exactly. Returns whether it has.
-    #[inline(always)]
-    pub fn receive_at_once(&mut self, envelope: &Envelope, region: &Region) -> bool {
-        let Self { wire, table, .. } = self;
-        table.matcher.offer(envelope, |Unexpected { peer, header, payload, .. }| {
-            let is_whole = header.kind == EAGER && payload.len() == header.len as usize;
-            let fits = is_whole && payload.len() == region.len() && compatible(header.signature, envelope.signature);
-            if fits {
-                region.unpack(0, payload);
-                wire.tally.staged_bytes.add(payload.len());
-                wire.peers.note_taken(*peer, header);
-            }
-            fits
-        })
-    }
-
-    /// Whether there is no transfer.
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.table.is_empty()
-    }
-
     /// The first message that is waiting for such a receive, and its fingerprint.
     pub fn probe(&self, wanted: &Envelope) -> Option<(Receipt, u64)> {
-        let Unexpected { peer, header, .. } = self.table.matcher.peek(wanted)?;
-        Some((Receipt { peer: *peer, tag: header.tag, len: header.len as usize }, header.signature))
+        let Unexpected { peer, opening, .. } = self.table.matcher.peek(wanted)?;
+        Some((Receipt { peer: *peer, tag: opening.tag, len: opening.len }, opening.signature))
     }
 
     /// Gives that message another context and tag, so that only a receive with those takes it.
@@ -179,21 +133,21 @@ impl Endpoint {
     }
 
     /// Sets the tag in the receipt of a receive that has been matched.
-    pub fn restore_tag(&mut self, handle: Handle, tag: u64) {
-        self.table.transfers[index(handle.0)].side.receipt.tag = tag;
+    pub fn restore_tag(&mut self, ticket: Ticket, tag: u64) {
+        self.table.transfers[index(ticket.id())].side.receipt.tag = tag;
     }
 
     /// Starts to write or read a peer's memory by its first path, with no part for the peer to play. If that path is
     /// lost, the receipt has no bytes, though some may have been moved.
-    pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Handle {
+    pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Ticket {
         let Self { wire, table, .. } = self;
         let envelope = Envelope { peer: Some(peer), context: 0, tag: Tag::Any, signature: 0 };
-        let (handle, mut mover) =
-            (table.insert(Manner::Plain, envelope, writes, || payload, None), table.spares.mover(1));
+        let (ticket, mut mover) =
+            (table.insert(Options::default(), envelope, writes, || payload, None), table.spares.mover(1));
         mover.exposed = Some(remote);
-        table.transfers[index(handle.0)].phase = Phase::Moving(mover);
-        table.activate(handle.0, wire);
-        handle
+        table.transfers[index(ticket.id())].phase = Phase::Moving(mover);
+        table.activate(ticket.id(), wire);
+        ticket
     }
 
     /// Whether a peer's memory can be read as well as written.
@@ -201,21 +155,21 @@ impl Endpoint {
         self.wire.link((peer, 0)).remote().is_some_and(|link| link.can_read())
     }
 
-    /// The longest mail to a peer.
+    /// The longest active message to a peer.
     pub fn capacity(&mut self, peer: usize) -> usize {
         self.wire.abilities(peer).whole
     }
 
-    /// Sends mail to a peer, or returns `false` if there is no room yet. The sender has to bound what is on its way.
+    /// Sends an active message, or returns `false` if there is no room yet. The sender has to bound what is on its way.
     pub fn post(&mut self, peer: usize, context: u64, len: usize, fill: Fill) -> Result<bool> {
-        let path = (peer, self.wire.peers.of(peer).mail);
-        self.wire.send(path, Header { kind: MAIL, target: context, ..Header::default() }, len, fill)
+        let path = (peer, self.wire.peers.of(peer).active_path);
+        self.wire.send(path, Packet::Active { context }, len, fill)
     }
 
-    /// The mail that has come.
+    /// The active messages that have come.
     #[inline]
-    pub fn mail(&mut self) -> &mut Mail {
-        &mut self.table.mail
+    pub fn active_messages(&mut self) -> &mut ActiveMessages {
+        &mut self.table.active
     }
 
     /// Shows `watch` each descriptor on which the network's next event may come. Returns whether that covers all.
@@ -230,33 +184,36 @@ impl Endpoint {
         self.table.faults.clone()
     }
 
+    /// The tag and the signature of the last message that did not suit its receive.
     pub fn misfit(&self) -> (u64, u64) {
         self.table.misfit
     }
 
     /// Takes the outcome of a finished transfer, after which nothing touches its memory. Until
-    /// then it gives the peer that the transfer waits for, if that is known.
+    /// then it gives the peer that the transfer waits for, if that is known, and the transfer notes its `place` in a list.
     #[inline]
-    pub fn take(&mut self, handle: Handle) -> Result<Result<Receipt>, Option<usize>> {
-        let transfer = &mut self.table.transfers[index(handle.0)];
+    pub fn take(&mut self, ticket: Ticket, place: impl FnOnce() -> u32) -> Result<Result<Receipt>, Option<usize>> {
+        let transfer = &mut self.table.transfers[index(ticket.id())];
         if !matches!(transfer.phase, Phase::Done) {
+            transfer.place = place();
             return Err(Some(transfer.side.receipt.peer).filter(|&peer| peer != usize::MAX));
         }
         let outcome = transfer.side.error.take().map_or(Ok(transfer.side.receipt), |error| Err(*error));
-        self.table.remove(handle);
+        self.table.remove(ticket.id());
         Ok(outcome)
     }
 
     /// Whether a transfer is a send, and its peer and its tag if those are known.
-    pub fn describe(&self, handle: Handle) -> (bool, Option<usize>, Option<u32>) {
-        let Transfer { side, envelope, .. } = &self.table.transfers[index(handle.0)];
+    pub fn describe(&self, ticket: Ticket) -> (bool, Option<usize>, Option<u32>) {
+        let Transfer { side, envelope, .. } = &self.table.transfers[index(ticket.id())];
         let tag = if let Tag::Is(tag) = envelope.tag { Some(tag as u32) } else { None };
         (side.sending, Some(side.receipt.peer).filter(|&peer| peer != usize::MAX), tag)
     }
 
-    /// A transfer of one of these contexts that has yet to finish.
-    pub fn unfinished_in(&self, contexts: [u64; 2]) -> Option<Handle> {
-        self.table.unfinished().find(|it| contexts.contains(&it.envelope.context)).map(|it| Handle(it.side.own))
+    /// The peer of a transfer in one of these contexts that has yet to finish, unless that takes any source.
+    pub fn unfinished_in(&self, contexts: [u64; 2]) -> Option<Option<usize>> {
+        let transfer = self.table.unfinished().find(|it| contexts.contains(&it.envelope.context))?;
+        Some(Some(transfer.side.receipt.peer).filter(|&peer| peer != usize::MAX))
     }
 
     /// Whether only another rank can move a transfer on: none needs a turn, and all that was sent has arrived.
@@ -265,8 +222,8 @@ impl Endpoint {
     }
 
     /// Marks a receive as one whose request has been freed, and returns whether it has been matched.
-    pub fn orphan(&mut self, handle: Handle) -> bool {
-        let transfer = &mut self.table.transfers[index(handle.0)];
+    pub fn orphan(&mut self, ticket: Ticket) -> bool {
+        let transfer = &mut self.table.transfers[index(ticket.id())];
         transfer.is_orphan = true;
         !matches!(transfer.phase, Phase::Posted)
     }
@@ -282,37 +239,33 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    pub fn has_succeeded(&self, handle: Handle) -> bool {
-        let transfer = &self.table.transfers[index(handle.0)];
+    pub fn has_succeeded(&self, ticket: Ticket) -> bool {
+        let transfer = &self.table.transfers[index(ticket.id())];
         matches!(transfer.phase, Phase::Done) && transfer.side.error.is_none()
     }
 
-    /// [`take`](Self::take) for one that has.
+    /// Takes the receipt of a transfer that [has succeeded](Self::has_succeeded).
     #[inline(always)]
-    pub fn take_receipt(&mut self, handle: Handle) -> Receipt {
-        let receipt = self.table.transfers[index(handle.0)].side.receipt;
-        self.table.remove(handle);
+    pub fn take_receipt(&mut self, ticket: Ticket) -> Receipt {
+        let receipt = self.table.transfers[index(ticket.id())].side.receipt;
+        self.table.remove(ticket.id());
         receipt
     }
 
-    /// Takes back a receive that has not been matched, and returns whether it could.
-    pub fn withdraw(&mut self, handle: Handle) -> bool {
-        self.table.withdraw(handle.0).then(|| self.table.remove(handle)).is_some()
-    }
-
     /// Ends a receive with [`Receipt::CANCELLED`], if it is still there and has not been matched.
-    pub fn cancel(&mut self, handle: Handle) {
-        if find(&mut self.table.transfers, handle.0).is_some() && self.table.withdraw(handle.0) {
-            let transfer = &mut self.table.transfers[index(handle.0)];
+    pub fn cancel(&mut self, ticket: Ticket) {
+        if find(&mut self.table.transfers, ticket.id()).is_some() && self.table.withdraw(ticket.id()) {
+            let transfer = &mut self.table.transfers[index(ticket.id())];
             (transfer.phase, transfer.side.receipt) = (Phase::Done, Receipt::CANCELLED);
+            finished::note(transfer.place);
         }
     }
 
     /// Makes a transfer wind down. It is finished once neither this device nor the peer's can touch its memory.
-    pub fn abandon(&mut self, handle: Handle) {
-        let transfer = &mut self.table.transfers[index(handle.0)];
+    pub fn abandon(&mut self, ticket: Ticket) {
+        let transfer = &mut self.table.transfers[index(ticket.id())];
         transfer.side.error.get_or_insert_with(|| Error::Failed("a call was abandoned".into()).into());
-        self.table.stop(handle.0);
+        self.table.stop(ticket.id());
     }
 
     /// Gives everything a turn, and returns whether anything happened. An error is one of the
@@ -322,7 +275,7 @@ impl Endpoint {
         let connected = !self.inbox.is_empty() && self.open_inbox()?;
         let arrived = self.poll();
         self.wire.peers.countdown -= 1;
-        let mended = self.wire.peers.countdown == 0 && self.mind_paths();
+        let mended = self.wire.peers.countdown == 0 && self.attend_to_faults()?;
         let Self { wire, table, .. } = self;
         let moved = !(table.turns.is_idle() && table.replies.is_empty()) && {
             wire.is_quiet = matches!(arrived, Ok(false));
@@ -345,6 +298,18 @@ impl Endpoint {
             self.wire.return_credits();
         }
         Ok(on_last | on_others)
+    }
+
+    /// A link never damages a packet, so such a packet shows a fault that no failover would mend.
+    #[cold]
+    fn attend_to_faults(&mut self) -> Result<bool> {
+        let mended = self.mind_paths();
+        match self.wire.peers.damaged.take() {
+            Some(rank) => Err(Error::Failed(format!(
+                "rank {rank} of the job has sent a packet that cannot be read; give all ranks the same build of zcoll"
+            ))),
+            None => Ok(mended),
+        }
     }
 
     #[cold]
@@ -373,11 +338,11 @@ impl Endpoint {
     /// Drops the messages that were never received in contexts which have closed.
     pub fn purge(&mut self, is_open: impl Fn(u64) -> bool) {
         let Self { wire, table, .. } = self;
-        for Unexpected { peer, header, payload, rest } in table.matcher.take_closed(is_open) {
-            wire.peers.note_taken(peer, &header);
-            if header.kind == EAGER {
-                let first = Start { peer, header: &header, payload: &payload, rest };
-                table.redirect(first, Taker::Nobody, &mut wire.peers, &wire.tally);
+        for Unexpected { peer, opening, payload, rest } in table.matcher.take_closed(is_open) {
+            wire.peers.note_taken(peer, &opening);
+            if opening.delivery == Delivery::Eager {
+                let first = Received { peer, payload: &payload, rest };
+                table.redirect(opening, first, Taker::Nobody, &mut wire.peers, &wire.tally);
             }
         }
     }
@@ -389,7 +354,7 @@ impl Endpoint {
         let kept: usize = kept.map(|peer| peer.course.undelivered()).sum();
         let is_open = |rank| peers.get(rank).is_none_or(|peer| peer.usable != 0);
         let sent: usize = self.wire.links.iter_mut().map(|link| link.undelivered(&|it| gone(it) || !is_open(it))).sum();
-        kept + sent + peers.signals.len()
+        kept + sent + peers.incidents.len()
     }
 
     #[cfg(test)]

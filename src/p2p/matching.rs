@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
+use super::arrivals::Received;
+use super::packet::Opening;
 use super::{Envelope, Tag};
 use crate::convertor::append;
-use crate::transport::Header;
 
 /// The most of each kind that are searched in turn, and the most payload buffers kept for reuse.
 const FEW: usize = 64;
@@ -17,7 +18,7 @@ const SPARE_LEN: usize = 16 << 10;
 /// A message that came before its receive.
 pub(super) struct Unexpected {
     pub peer: usize,
-    pub header: Header,
+    pub opening: Opening,
     pub payload: Vec<u8>,
     /// The bytes of its first packet that have yet to come.
     pub rest: usize,
@@ -43,16 +44,16 @@ impl Pattern {
         Self::new(wanted.context, wanted.peer, tag)
     }
 
-    /// Those that take a message.
+    /// The four patterns that take a message.
     #[inline(always)]
-    fn taking(peer: usize, header: &Header) -> [Self; 4] {
-        let Self(context, both) = Self::new(header.target, Some(peer), Some(header.tag));
+    fn taking(peer: usize, opening: &Opening) -> [Self; 4] {
+        let Self(context, both) = Self::new(opening.context, Some(peer), Some(opening.tag));
         [Self(context, both), Self(context, both & !Self::TAG), Self(context, both & Self::TAG), Self(context, 0)]
     }
 
     #[inline(always)]
-    fn takes(self, peer: usize, header: &Header) -> bool {
-        let [a, b, c, d] = Self::taking(peer, header);
+    fn takes(self, peer: usize, opening: &Opening) -> bool {
+        let [a, b, c, d] = Self::taking(peer, opening);
         self == a || self == b || self == c || self == d
     }
 
@@ -154,7 +155,7 @@ impl Matcher {
 
     #[inline(always)]
     fn take(&mut self, pattern: Pattern) -> Option<Unexpected> {
-        match self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.header)) {
+        match self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.opening)) {
             Some(found) => take_out(&mut self.unexpected, found),
             None if self.takers.is_empty() => None,
             None => self.remove_later(self.takers.range(pattern.entries()).next()?.1),
@@ -162,71 +163,59 @@ impl Matcher {
     }
 
     /// Gives the earliest message for a receive another context and tag.
-    pub fn readdress(&mut self, wanted: &Envelope, target: u64, tag: u64) {
+    pub fn readdress(&mut self, wanted: &Envelope, context: u64, tag: u64) {
         if let Some(early) = self.take(Pattern::of(wanted)) {
-            self.keep(Unexpected { header: Header { target, tag, ..early.header }, ..early });
+            self.enqueue(Unexpected { opening: Opening { context, tag, ..early.opening }, ..early });
         }
-    }
-
-    /// Gives `take` the earliest message for a receive, if that is among the first few, and drops it if it is taken.
-    #[inline(always)]
-    pub fn offer(&mut self, wanted: &Envelope, take: impl FnOnce(&Unexpected) -> bool) -> bool {
-        let pattern = Pattern::of(wanted);
-        let found = self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.header));
-        let taken = found.filter(|&index| take(&self.unexpected[index]));
-        taken.and_then(|index| take_out(&mut self.unexpected, index)).map(|it| self.recycle(it.payload)).is_some()
     }
 
     /// The message that [`post`](Self::post) would give, which stays where it is.
     pub fn peek(&self, wanted: &Envelope) -> Option<&Unexpected> {
         let pattern = Pattern::of(wanted);
         let later = || self.more_unexpected.get(&self.takers.range(pattern.entries()).next()?.1);
-        self.unexpected.iter().find(|early| pattern.takes(early.peer, &early.header)).or_else(later)
+        self.unexpected.iter().find(|early| pattern.takes(early.peer, &early.opening)).or_else(later)
     }
 
     fn remove_later(&mut self, serial: u64) -> Option<Unexpected> {
         let early = self.more_unexpected.remove(&serial)?;
-        Pattern::taking(early.peer, &early.header)
+        Pattern::taking(early.peer, &early.opening)
             .iter()
             .for_each(|&pattern| _ = self.takers.remove(&(pattern, serial)));
         Some(early)
     }
 
-    /// The earliest receive for a message. If there is none, the message is kept.
+    /// Takes out the earliest receive for a message, and gives its transfer.
     #[inline(always)]
-    pub fn arrive(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
-        let found = self.posted.take(|(pattern, _)| pattern.takes(peer, header));
-        found.or_else(|| self.search_or_keep(peer, header, payload, rest))
+    pub fn take_receive(&mut self, peer: usize, opening: &Opening) -> Option<usize> {
+        match self.posted.take(|(pattern, _)| pattern.takes(peer, opening)) {
+            None if !self.more_posted.is_empty() => self.take_later_receive(Pattern::taking(peer, opening)),
+            found => found,
+        }
     }
 
-    #[inline(never)]
-    fn search_or_keep(&mut self, peer: usize, header: &Header, payload: &[u8], rest: usize) -> Option<usize> {
-        if !self.more_posted.is_empty()
-            && let Some(transfer) = self.take_later_receive(peer, header)
-        {
-            return Some(transfer);
-        }
+    /// Keeps a message that has found no receive.
+    #[inline]
+    pub fn keep(&mut self, opening: Opening, Received { peer, payload, rest }: Received) {
         let mut kept = (payload.len() + rest > 0).then(|| self.spare.pop()).flatten().unwrap_or_default();
         kept.reserve_exact(payload.len() + rest);
         append(&mut kept, payload);
-        self.keep(Unexpected { peer, header: *header, payload: kept, rest });
-        None
+        self.enqueue(Unexpected { peer, opening, payload: kept, rest });
     }
 
     #[inline(always)]
-    fn keep(&mut self, early: Unexpected) {
+    fn enqueue(&mut self, early: Unexpected) {
         if self.unexpected.len() < FEW && self.more_unexpected.is_empty() {
             self.unexpected.push_back(early);
         } else {
             self.serial += 1;
-            self.takers.extend(Pattern::taking(early.peer, &early.header).map(|pattern| (pattern, self.serial)));
+            self.takers.extend(Pattern::taking(early.peer, &early.opening).map(|pattern| (pattern, self.serial)));
             self.more_unexpected.insert(self.serial, early);
         }
     }
 
     #[cold]
-    fn take_later_receive(&mut self, peer: usize, header: &Header) -> Option<usize> {
-        let oldest = Pattern::taking(peer, header).map(|pattern| self.more_posted.range(pattern.entries()).next());
+    fn take_later_receive(&mut self, patterns: [Pattern; 4]) -> Option<usize> {
+        let oldest = patterns.map(|pattern| self.more_posted.range(pattern.entries()).next());
         let (&(pattern, _), &transfer) = oldest.into_iter().flatten().min_by_key(|((_, serial), _)| serial)?;
         self.withdraw_later(pattern, transfer).then_some(transfer)
     }
@@ -267,10 +256,10 @@ impl Matcher {
     /// Takes out the messages of the contexts that have closed.
     pub fn take_closed(&mut self, is_open: impl Fn(u64) -> bool) -> Vec<Unexpected> {
         let mut taken = Vec::new();
-        while let Some(place) = self.unexpected.iter().position(|early| !is_open(early.header.target)) {
+        while let Some(place) = self.unexpected.iter().position(|early| !is_open(early.opening.context)) {
             taken.extend(self.unexpected.remove(place));
         }
-        let later = self.more_unexpected.iter().filter(|(_, early)| !is_open(early.header.target));
+        let later = self.more_unexpected.iter().filter(|(_, early)| !is_open(early.opening.context));
         let serials: Vec<_> = later.map(|(&serial, _)| serial).collect();
         taken.extend(serials.into_iter().filter_map(|serial| self.remove_later(serial)));
         taken
@@ -279,22 +268,25 @@ impl Matcher {
     #[cfg(test)]
     pub fn unexpected_bytes(&self) -> usize {
         let all = self.unexpected.iter().chain(self.more_unexpected.values());
-        all.filter(|early| early.header.kind == super::packet::EAGER).map(|early| early.payload.len()).sum()
+        all.filter(|early| early.opening.delivery == super::packet::Delivery::Eager)
+            .map(|early| early.payload.len())
+            .sum()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::p2p::packet::Delivery;
 
     #[test]
     fn it_matches_as_two_plain_lists_would() {
         let (mut rng, mut matcher) = (fastrand::Rng::with_seed(1), Matcher::default());
-        let (mut receives, mut messages) = (Vec::<(Envelope, usize)>::new(), Vec::<(usize, Header)>::new());
-        let fits = |wanted: &Envelope, peer, header: &Header| {
-            wanted.context == header.target
+        let (mut receives, mut messages) = (Vec::<(Envelope, usize)>::new(), Vec::<(usize, Opening)>::new());
+        let fits = |wanted: &Envelope, peer, opening: &Opening| {
+            wanted.context == opening.context
                 && wanted.peer.is_none_or(|source| source == peer)
-                && [Tag::Any, Tag::Is(header.tag)].contains(&wanted.tag)
+                && [Tag::Any, Tag::Is(opening.tag)].contains(&wanted.tag)
         };
         for id in 0..20_000 {
             let (context, peer, tag) = (rng.u64(..2), rng.usize(..3), rng.u64(..20));
@@ -302,19 +294,21 @@ mod tests {
             if rng.u8(..10) < [1, 9][id / 1000 % 2] {
                 let tag = if rng.u8(..9) > 0 { Tag::Is(tag) } else { Tag::Any };
                 let wanted = Envelope { peer: (rng.u8(..9) > 0).then_some(peer), context, tag, signature: 0 };
-                let found = messages.iter().position(|(peer, header)| fits(&wanted, *peer, header));
-                let expected = found.map(|index| messages.remove(index).1.source);
-                assert_eq!(matcher.peek(&wanted).map(|early| early.header.source), expected);
-                assert_eq!(matcher.post(&wanted, id).map(|early| early.header.source), expected);
+                let found = messages.iter().position(|(peer, opening)| fits(&wanted, *peer, opening));
+                let expected = found.map(|index| messages.remove(index).1.sender);
+                assert_eq!(matcher.peek(&wanted).map(|early| early.opening.sender), expected);
+                assert_eq!(matcher.post(&wanted, id).map(|early| early.opening.sender), expected);
                 receives.extend(found.is_none().then_some((wanted, id)));
             } else if rng.u8(..50) == 0 && !receives.is_empty() {
                 let (wanted, transfer) = receives.remove(rng.usize(..receives.len()));
                 assert!(matcher.withdraw(&wanted, transfer) && !matcher.withdraw(&wanted, transfer));
             } else {
-                let header = Header { target: context, tag, source: id as u64, ..Header::default() };
-                let found = receives.iter().position(|(wanted, _)| fits(wanted, peer, &header));
-                assert_eq!(matcher.arrive(peer, &header, &[], 0), found.map(|index| receives.remove(index).1));
-                messages.extend(found.is_none().then_some((peer, header)));
+                let opening =
+                    Opening { context, tag, len: 0, signature: 0, sender: id as u64, delivery: Delivery::Eager };
+                let found = receives.iter().position(|(wanted, _)| fits(wanted, peer, &opening));
+                assert_eq!(matcher.take_receive(peer, &opening), found.map(|index| receives.remove(index).1));
+                found.is_none().then(|| matcher.keep(opening, Received { peer, payload: &[], rest: 0 }));
+                messages.extend(found.is_none().then_some((peer, opening)));
             }
         }
         assert!(matcher.serial > 5_000);

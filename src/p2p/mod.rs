@@ -7,13 +7,14 @@
 //!
 //! Nothing here waits, runs a user's code, or knows a link by more than its traits. Ranks are those of the job.
 
+mod active;
 mod arrivals;
 mod borrower;
 mod credits;
 mod endpoint;
 mod failover;
+pub(crate) mod finished;
 mod keys;
-mod mail;
 mod matching;
 mod mover;
 mod offerer;
@@ -29,21 +30,21 @@ mod transfer;
 mod turns;
 mod wire;
 
+pub(crate) use self::active::ActiveMessages;
 #[cfg(test)]
 pub(crate) use self::credits::BACKLOG;
 pub use self::credits::WaitCount;
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::failover::{Change, Supervisor, Timing};
 pub(crate) use self::keys::Keys;
-pub(crate) use self::mail::Mail;
-pub(crate) use self::table::Handle;
+pub use self::table::Ticket;
 pub(crate) use self::wire::Wire;
 use crate::datatype::Region;
 use crate::op::Reducer;
 
-/// The place in the table of the transfer that a handle names.
-fn index(handle: u64) -> usize {
-    handle as u32 as usize
+/// The place in the table of the transfer with this id.
+fn index(id: packet::TransferId) -> usize {
+    id as u32 as usize
 }
 
 /// What a message is matched by, and what its receiver checks.
@@ -53,6 +54,7 @@ pub(crate) struct Envelope {
     pub peer: Option<usize>,
     pub context: u64,
     pub tag: Tag,
+    /// With [`ANY`](crate::datatype::signature::ANY) on either side, the primitives are not checked.
     pub signature: u64,
 }
 
@@ -69,17 +71,19 @@ pub(crate) enum Tag {
     Next(u64),
 }
 
-/// Which rules a transfer keeps.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Manner {
-    Plain,
-    /// It is one of many pieces, none of which is worth a round trip.
-    Piece,
-    /// MPI's. A send of up to [`BUFFERED`] bytes may wait for credits but never for its receive, and a longer one may be
-    /// lent. A receive takes a message of any length, and drops what it has no room for.
-    Standard,
-    /// Like a standard send, but it ends only once it has been matched.
-    Synchronous,
+/// The ways in which a transfer may differ from a plain one. Each is independent of the others.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    /// The send ends only once it has been matched.
+    pub is_synchronous: bool,
+    /// A send of up to [`BUFFERED`] bytes may wait for credits, but never for its receive.
+    pub is_buffered: bool,
+    /// Within a node, the receiver of a longer send may read it where it lies.
+    pub may_lend: bool,
+    /// The send is one of many pieces, none of which is worth a round trip. It takes every path, and waits for credits.
+    pub is_piece: bool,
+    /// The receive takes a message that is too long, and drops what it has no room for.
+    pub may_truncate: bool,
 }
 
 /// No MPI library sends a longer message unasked by default, so no program counts on more.
@@ -116,6 +120,11 @@ pub(crate) struct Receipt {
 }
 
 impl Receipt {
-    /// That of a receive which was cancelled.
+    /// The receipt of a receive that was cancelled.
     pub const CANCELLED: Self = Self { peer: usize::MAX, tag: 0, len: 0 };
+
+    #[inline]
+    pub fn is_cancelled(&self) -> bool {
+        self.peer == Self::CANCELLED.peer
+    }
 }

@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 
 use super::offerer::{RANGES, reach, slot_len};
-use super::packet::{DONE, WRITTEN};
-use super::side::Side;
+use super::packet::{RANGE, Reply};
+use super::side::LocalSide;
 use super::wire::Wire;
 use super::{Remote, index};
 use crate::convertor::{Place, copy};
 use crate::error::Result;
 use crate::sge::{Reach, Sge, gather};
-use crate::transport::{Chain, Header, Hold, Room, Staged, WorkRequest};
+use crate::transport::{Chain, Hold, Room, Staged, WorkRequest};
 
 /// No chain is longer, so that a path which works shows its headway.
 const LONGEST_CHAIN: usize = 4 << 20;
@@ -73,11 +73,11 @@ impl Mover {
         }
     }
 
-    pub fn take_offer(&mut self, path: usize, header: &Header, payload: &[u8]) {
-        let (moves, mut at, key) = (&mut self.paths[path], header.signature as usize, header.tag as u32);
-        let mut ranges = payload.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>).peekable();
+    pub fn take_offer(&mut self, path: usize, (mut at, key, are_apart): (usize, u32, bool), payload: &[u8]) {
+        let moves = &mut self.paths[path];
+        let mut ranges = payload.chunks_exact(RANGE).map(bytemuck::pod_read_unaligned::<[u64; 2]>).peekable();
         while let Some([address, len]) = ranges.next() {
-            let ends_offer = header.len == 1 || ranges.peek().is_none();
+            let ends_offer = are_apart || ranges.peek().is_none();
             moves.remote.push_back(Piece { at, address, len: len as usize, key, ends_offer });
             at += len as usize;
         }
@@ -99,7 +99,7 @@ impl Mover {
 
     /// Forgets every offer that the peer will not hear of as dealt with, since it will make those again. The paths have
     /// been silenced, and so many of the latest `marks` on each did not arrive. Returns how much of the stream is done.
-    pub fn roll_back(&mut self, side: &Side, wire: &mut Wire, marks: impl Fn(usize) -> usize) -> usize {
+    pub fn roll_back(&mut self, side: &LocalSide, wire: &mut Wire, marks: impl Fn(usize) -> usize) -> usize {
         self.retire(side, wire);
         self.is_interrupted |= self.exposed.is_some() && !self.is_finished(side);
         for (path, moves) in self.paths.iter_mut().enumerate() {
@@ -117,11 +117,11 @@ impl Mover {
         self.posted
     }
 
-    pub fn is_finished(&self, side: &Side) -> bool {
+    pub fn is_finished(&self, side: &LocalSide) -> bool {
         self.posted == side.receipt.len && self.paths.iter().all(|it| it.posted.is_empty() && it.unreported.0 == 0)
     }
 
-    fn retire(&mut self, side: &Side, wire: &mut Wire) {
+    fn retire(&mut self, side: &LocalSide, wire: &mut Wire) {
         for (path, moves) in self.paths.iter_mut().enumerate() {
             for Batch { slot, range, offer, is_marked } in moves.posted.drain(..std::mem::take(&mut moves.completed)) {
                 if let Some(slot) = slot {
@@ -137,7 +137,7 @@ impl Mover {
         }
     }
 
-    pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
+    pub fn advance(&mut self, side: &LocalSide, wire: &mut Wire) -> Result<bool> {
         self.retire(side, wire);
         if self.exposed.is_some() && !wire.reaches_windows(side.receipt.peer) {
             self.roll_back(side, wire, |_| 0);
@@ -156,7 +156,7 @@ impl Mover {
             let moves = &mut self.paths[path];
             // While reads are under way, one notice does for two offers, unless the peer steers by them.
             let is_due = moves.unreported.0 > usize::from(is_alone && !moves.posted.is_empty());
-            let done = Header { len: moves.unreported.0 as u64, ..side.header(DONE) };
+            let done = side.reply(Reply::Done { offers: moves.unreported.0 });
             if is_due && wire.send_empty((side.receipt.peer, path), done)? {
                 (moves.unreported, any) = ((0, 0), true);
             } else if let Some(start) = moves.remote.front().map(|next| next.at) {
@@ -189,7 +189,7 @@ impl Mover {
         (bytes, false)
     }
 
-    fn post(&mut self, side: &Side, wire: &mut Wire, path: usize, start: usize) -> Result<bool> {
+    fn post(&mut self, side: &LocalSide, wire: &mut Wire, path: usize, start: usize) -> Result<bool> {
         let (peer, region) = (side.receipt.peer, &side.payload.region);
         if !wire.peers.may_use(peer, path)? {
             return Ok(false);
@@ -228,10 +228,9 @@ impl Mover {
         moves.begun += len;
         let offer = if ends_offer { std::mem::take(&mut moves.begun) } else { 0 };
         let hold = match slot {
-            Some(slot) if !waits => Hold::Slot(
-                slot,
-                Header { tag: start as u64, len: len as u64, signature: is_marked.into(), ..side.header(WRITTEN) },
-            ),
+            Some(slot) if !waits => {
+                Hold::Slot { slot, len, header: side.reply(Reply::Written { at: start, is_marked }).encode(0) }
+            }
             slot => {
                 moves.posted.push_back(Batch { slot, range, offer, is_marked });
                 Hold::Token(side.own)
@@ -248,7 +247,7 @@ impl Mover {
     }
 
     /// Returns whether the devices are done with this side's memory.
-    pub fn wind_down(&mut self, side: &Side, wire: &mut Wire) -> bool {
+    pub fn wind_down(&mut self, side: &LocalSide, wire: &mut Wire) -> bool {
         if wire.is_silenced(side.receipt.peer) {
             self.paths.iter_mut().for_each(|moves| moves.completed = moves.posted.len());
         }

@@ -12,13 +12,13 @@ use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 
 use super::Keys;
-use super::packet::OFFER;
-use super::side::Side;
+use super::packet::Reply;
+use super::side::LocalSide;
 use super::wire::{Path, Wire};
 use crate::convertor::copy;
 use crate::error::Result;
 use crate::sge::Reach;
-use crate::transport::{Header, LONGEST_SLOT, Staged};
+use crate::transport::{LONGEST_SLOT, Staged};
 
 /// The offers that may be open at once on a path, which lets packing and reducing overlap with the wire.
 const OPEN_OFFERS: usize = 4;
@@ -29,18 +29,18 @@ const SHORTEST_SLOT: usize = 32 << 10;
 pub(super) const RANGES: usize = 128;
 
 /// The slots of a staged side. Longer ones take fewer doorbells, but there have to be several for any overlap.
-pub(super) fn slot_len(side: &Side) -> usize {
+pub(super) fn slot_len(side: &LocalSide) -> usize {
     let len = (side.receipt.len / OPEN_OFFERS).next_multiple_of(SHORTEST_SLOT).clamp(SHORTEST_SLOT, LONGEST_SLOT);
     len - len % side.unit()
 }
 
-pub(super) fn reach(side: &Side, wire: &Wire) -> Reach {
+pub(super) fn reach(side: &LocalSide, wire: &Wire) -> Reach {
     let is_staged = matches!(side.payload.keys, Keys::None) || side.fold.is_some();
     if is_staged { Reach::Staged } else { wire.policy.reach(side.payload.region.layout()) }
 }
 
 /// The length of the pieces that a sender could offer, or 0 if it would rather write.
-pub(super) fn piece(side: &Side, wire: &mut Wire) -> usize {
+pub(super) fn piece(side: &LocalSide, wire: &mut Wire) -> usize {
     match reach(side, wire) {
         _ if !can_read(side, wire) => 0,
         Reach::Remote => side.payload.region.mean_run(),
@@ -49,13 +49,13 @@ pub(super) fn piece(side: &Side, wire: &mut Wire) -> usize {
     }
 }
 
-fn can_read(side: &Side, wire: &mut Wire) -> bool {
+fn can_read(side: &LocalSide, wire: &mut Wire) -> bool {
     let (peer, usual) = (side.receipt.peer, wire.peers.routes.usual_links_to(side.receipt.peer));
     (0..usual.len()).all(|path| wire.remote((peer, path)).can_read())
 }
 
 /// Whether a receiver should read the sender's pieces, and not offer its own.
-pub(super) fn should_pull(side: &Side, piece: usize, wire: &mut Wire) -> bool {
+pub(super) fn should_pull(side: &LocalSide, piece: usize, wire: &mut Wire) -> bool {
     let fewer_requests = piece > side.payload.region.mean_run().min(side.receipt.len);
     can_read(side, wire)
         && match reach(side, wire) {
@@ -120,18 +120,17 @@ impl Offerer {
     }
 
     /// Does what a write would have done that was lost with its path.
-    pub fn take_write(&mut self, path: usize, side: &Side, header: &Header, payload: &[u8]) {
-        let at = header.tag as usize;
+    pub fn take_write(&mut self, path: usize, side: &LocalSide, at: usize, is_marked: bool, payload: &[u8]) {
         match self.paths[path].open.iter().find(|offer| offer.range.contains(&at)) {
             Some(Offer { range, slot: Some(slot) }) => slot.region().unpack(at - range.start, payload),
             Some(_) => side.payload.region.unpack(at, payload),
             None => return,
         }
-        self.dealt_with(path, header.signature as usize);
+        self.dealt_with(path, is_marked.into());
     }
 
     /// Takes back the offers that the peer has not dealt with, to make them again. Their paths have been closed.
-    pub fn withdraw_offers(&mut self, side: &Side, wire: &mut Wire) {
+    pub fn withdraw_offers(&mut self, side: &LocalSide, wire: &mut Wire) {
         for (path, offers) in self.paths.iter_mut().enumerate() {
             let open = offers.open.drain(offers.dealt_with..);
             self.later.extend(open.map(|offer| offer.close((side.receipt.peer, path), wire)));
@@ -139,12 +138,12 @@ impl Offerer {
         }
     }
 
-    pub fn is_finished(&self, side: &Side) -> bool {
+    pub fn is_finished(&self, side: &LocalSide) -> bool {
         self.moved == side.receipt.len
     }
 
     /// Offering comes before storing, so that the wire is busy meanwhile.
-    pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
+    pub fn advance(&mut self, side: &LocalSide, wire: &mut Wire) -> Result<bool> {
         if !self.paths.iter().any(|offers| offers.is_released) && self.offer(side, wire)? {
             return Ok(true);
         }
@@ -167,7 +166,7 @@ impl Offerer {
         stored.map(|()| true)
     }
 
-    fn offer(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
+    fn offer(&mut self, side: &LocalSide, wire: &mut Wire) -> Result<bool> {
         let (peer, mut any) = (side.receipt.peer, false);
         if self.next.is_empty() {
             self.next = self.later.pop().unwrap_or_default();
@@ -183,13 +182,13 @@ impl Offerer {
         Ok(any)
     }
 
-    fn open(&mut self, side: &Side, wire: &mut Wire, path: usize, len: usize, slot: Option<Staged>) {
+    fn open(&mut self, side: &LocalSide, wire: &mut Wire, path: usize, len: usize, slot: Option<Staged>) {
         self.paths[path].open.push_back(Offer { range: self.next.start..self.next.start + len, slot });
         self.next.start += len;
         wire.count_offers((side.receipt.peer, path), len, 0);
     }
 
-    fn offer_runs(&mut self, side: &Side, wire: &mut Wire, path: usize, end: usize, key: u32) -> Result<bool> {
+    fn offer_runs(&mut self, side: &LocalSide, wire: &mut Wire, path: usize, end: usize, key: u32) -> Result<bool> {
         if self.next.start == end || self.paths[path].open.len() == OPEN_OFFERS {
             return Ok(false);
         }
@@ -205,7 +204,7 @@ impl Offerer {
     }
 
     /// A receiver offers all the slots that it may have in one packet. A sender offers each as soon as it is packed.
-    fn offer_slots(&mut self, side: &Side, wire: &mut Wire, path: usize, end: usize) -> Result<bool> {
+    fn offer_slots(&mut self, side: &LocalSide, wire: &mut Wire, path: usize, end: usize) -> Result<bool> {
         let on = (side.receipt.peer, path);
         while self.next.start < end {
             let (Offers { open, unsent, .. }, len) = (&self.paths[path], slot_len(side).min(end - self.next.start));
@@ -232,7 +231,7 @@ impl Offerer {
     }
 
     /// Returns whether the peer is done with this side's memory, and then gives back the slots.
-    pub fn wind_down(&mut self, side: &Side, wire: &mut Wire) -> bool {
+    pub fn wind_down(&mut self, side: &LocalSide, wire: &mut Wire) -> bool {
         let is_quiet = |it: &Offers| it.is_released || it.dealt_with + it.unsent >= it.open.len();
         let quiet = wire.is_silenced(side.receipt.peer) || self.paths.iter().all(is_quiet);
         for (path, offers) in self.paths.iter_mut().enumerate().filter(|_| quiet) {
@@ -242,15 +241,14 @@ impl Offerer {
     }
 }
 
-/// The ranges hold the stream from position `at` on. With `apart`, each is an offer of its own.
+/// The ranges hold the stream from position `at` on. If they `are_apart`, each is an offer of its own.
 fn send_offer(
-    side: &Side,
+    side: &LocalSide,
     wire: &mut Wire,
     (path, key, at): (usize, u32, usize),
     ranges: &[[usize; 2]],
-    apart: bool,
+    are_apart: bool,
 ) -> Result<bool> {
-    let header = Header { tag: key.into(), len: apart.into(), signature: at as u64, ..side.header(OFFER) };
-    let list = bytemuck::cast_slice(ranges);
-    wire.send((side.receipt.peer, path), header, list.len(), &mut |room| room.copy_from_slice(list))
+    let (offer, list) = (side.reply(Reply::Offer { at, key, are_apart }), bytemuck::cast_slice(ranges));
+    wire.send((side.receipt.peer, path), offer, list.len(), &mut |room| room.copy_from_slice(list))
 }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::credits::{self, Account, Backlog, Credits};
-use super::failover::{Course, Signal, Stage};
+use super::failover::{Course, Incident, Stage};
+use super::packet::{Opening, TransferId};
 use super::steering::Gauge;
 use crate::error::{Error, Result};
-use crate::transport::{Abilities, Header, Peers, Routes};
+use crate::transport::{Abilities, Peers, Routes};
 
 /// How long a piece waits for credits. A peer with a full backlog holds them, and may need the piece to get any further.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -22,9 +23,9 @@ pub(super) enum Taker {
     /// To the message that it starts, which waits for its receive.
     Unexpected,
     /// To the latest of the early pieces of this transfer of the sender's on its path.
-    Early(u64),
+    Early(TransferId),
     /// To a transfer, if that is still there.
-    Transfer(u64),
+    Transfer(TransferId),
 }
 
 /// The packet that is coming on a path.
@@ -47,7 +48,7 @@ pub(super) struct Early {
 
 /// An eager message that has been matched or dropped, and of which so many bytes are in pieces that have yet to start.
 pub(super) struct Expected {
-    pub source: u64,
+    pub sender: TransferId,
     pub taker: Taker,
     pub left: usize,
 }
@@ -58,8 +59,9 @@ pub(super) struct Peer {
     /// The path for all that has to stay in order, and its link. Each end has its own.
     pub lead: usize,
     pub lead_link: usize,
-    /// The path for mail, which has to stay behind a window's writes. It is the first, or the lead while that is lost or slow.
-    pub mail: usize,
+    /// The path for active messages, which have to stay behind a window's writes. It is the first path, or the lead while
+    /// the first is lost or slow.
+    pub active_path: usize,
     /// A bit for each path that may be used now.
     pub usable: u8,
     /// Shorter messages than this go unasked in one call of the lead's link. It is 0 while no path is usable.
@@ -91,8 +93,8 @@ impl Peer {
 
     /// Notes the start of a packet.
     #[inline]
-    pub fn note_arrived(&mut self, header: &Header, rest: usize) {
-        self.credits.note_arrived(header);
+    pub fn note_arrived(&mut self, credits: u32, rest: usize) {
+        self.credits.note_returned(credits);
         self.packets_in += u64::from(rest == 0);
     }
 
@@ -124,15 +126,17 @@ pub(super) struct Directory {
     /// The bytes of MPI's messages that may be unreceived at a peer.
     pub overdraft: usize,
     /// What failover has yet to act on, and how many more turns pass before it looks.
-    pub signals: Vec<(usize, Signal)>,
+    pub incidents: Vec<(usize, Incident)>,
     pub countdown: u32,
+    /// A peer from which a packet has come that could not be decoded, until that has been reported.
+    pub damaged: Option<usize>,
 }
 
 impl Directory {
     pub fn new(routes: Arc<Routes>, abilities: Vec<Abilities>, eager_limit: usize) -> Self {
-        let (due, backlog, signals) = Default::default();
+        let (due, backlog, incidents) = Default::default();
         let (peers, overdraft) = (Peers::new(routes.nodes.len()), credits::overdraft(routes.nodes.len()));
-        Self { peers, routes, abilities, eager_limit, due, backlog, overdraft, signals, countdown: 1 }
+        Self { peers, routes, abilities, eager_limit, due, backlog, overdraft, incidents, countdown: 1, damaged: None }
     }
 
     pub fn known(&self) -> &[usize] {
@@ -155,7 +159,7 @@ impl Directory {
             Ok::<_, std::convert::Infallible>(Peer {
                 lead,
                 lead_link: links.start + lead,
-                mail: 0,
+                active_path: 0,
                 usable: u8::MAX >> (8 - usual.len()),
                 short: self.abilities[links.start].at_once.min(self.eager_limit) + 1,
                 course: Course::new(if links.start < self.routes.network { links.len() } else { 0 }, usual.len(), lead),
@@ -177,12 +181,18 @@ impl Directory {
         let link = self.of(rank).links.start + lead;
         let (short, peer) = (self.abilities[link].at_once.min(self.eager_limit) + 1, self.of(rank));
         (peer.lead, peer.lead_link, peer.usable, peer.short) = (lead, link, usable, short);
-        peer.mail = if usable & 1 == 1 && !peer.course.is_slow(0) { 0 } else { lead };
+        peer.active_path = if usable & 1 == 1 && !peer.course.is_slow(0) { 0 } else { lead };
     }
 
-    pub fn signal(&mut self, rank: usize, signal: Signal) {
-        self.signals.push((rank, signal));
+    /// Has failover act on an incident at the end of this turn.
+    pub fn report(&mut self, rank: usize, incident: Incident) {
+        self.incidents.push((rank, incident));
         self.countdown = 1;
+    }
+
+    #[cold]
+    pub fn note_damage(&mut self, rank: usize) {
+        (self.damaged, self.countdown) = (Some(rank), 1);
     }
 
     /// Whether a path may be used. If none may, failover hears that one is wanted.
@@ -198,7 +208,7 @@ impl Directory {
             Stage::Ended(error) => return Err(Error::clone(error)),
             Stage::Open => {}
             _ if std::mem::replace(&mut course.is_wanted, true) => {}
-            _ => self.signal(rank, Signal::Wanted),
+            _ => self.report(rank, Incident::Wanted),
         }
         Ok(())
     }
@@ -215,8 +225,8 @@ impl Directory {
 
     /// Notes that the message with this first packet no longer waits for a receive.
     #[inline(always)]
-    pub fn note_taken(&mut self, rank: usize, header: &Header) {
-        self.settle(rank, |credits, backlog| backlog.remove(credits, header));
+    pub fn note_taken(&mut self, rank: usize, opening: &Opening) {
+        self.settle(rank, |credits, backlog| backlog.remove(credits, opening));
     }
 
     /// Notes that a collective waits for a peer, whose messages of other collectives must not keep it from sending.

@@ -1,30 +1,31 @@
 //! What every way of moving a message knows of it.
 
+use super::packet::{Packet, Reply, TransferId};
 use super::{Fold, Payload, Receipt};
 use crate::convertor::{Place, combine, copy};
 use crate::counters::Tally;
+use crate::datatype::Region;
 use crate::error::{Error, Result};
-use crate::transport::Header;
 
-/// The user's side of a transfer, and how far it has got.
-pub(super) struct Side {
+/// This rank's side of a message: its memory, and what is known of the other side.
+pub(super) struct LocalSide {
     pub sending: bool,
     pub payload: Payload,
-    /// It and the error are boxed, since there may be very many transfers.
+    /// The fold and the error are boxed, since there may be very many transfers.
     pub fold: Option<Box<Fold>>,
     /// Final once the message has been matched.
     pub receipt: Receipt,
-    /// The handles of this transfer and of the peer's.
-    pub own: u64,
-    pub remote: u64,
+    /// The ids of this transfer and of the peer's.
+    pub own: TransferId,
+    pub remote: TransferId,
     /// Once this is set, the transfer only winds down.
     pub error: Option<Box<Error>>,
 }
 
-impl Side {
-    /// A header for the peer's transfer.
-    pub fn header(&self, kind: u32) -> Header {
-        Header { kind, target: self.remote, source: self.own, ..Header::default() }
+impl LocalSide {
+    /// A packet for the peer's transfer.
+    pub fn reply(&self, reply: Reply) -> Packet {
+        Packet::Reply { to: self.remote, from: self.own, reply }
     }
 
     /// Whether the message is longer than its receive.
@@ -36,8 +37,18 @@ impl Side {
         self.fold.as_ref().map_or(1, |fold| fold.reducer.unit)
     }
 
-    /// Unpacks or reduces staged bytes into their place.
+    /// Stores the payload of a packet from position `at` on.
     #[inline]
+    pub fn store_packed(&self, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
+        if self.fold.is_some() || self.is_cut() {
+            return Region::lend(payload, |bytes| self.store(at, (bytes, 0), payload.len(), tally));
+        }
+        tally.staged_bytes.add(payload.len());
+        self.payload.region.unpack(at, payload);
+        Ok(())
+    }
+
+    /// Unpacks or reduces staged bytes into their place.
     pub fn store(&self, at: usize, incoming: Place, len: usize, tally: &Tally) -> Result<()> {
         tally.staged_bytes.add(len);
         let (to, room) = ((&self.payload.region, at), self.payload.region.len());

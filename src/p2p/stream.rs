@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use super::credits::Account;
-use super::packet::{DATA, EAGER, PIECE, REQUEST};
-use super::side::Side;
+use super::packet::{Delivery, Opening, Packet};
+use super::side::LocalSide;
 use super::wire::Wire;
-use super::{BUFFERED, Manner};
+use super::{BUFFERED, Options};
 use crate::convertor::Elements;
 use crate::counters::Tally;
 use crate::error::Result;
 use crate::sge::{Policy, Reach};
-use crate::transport::{Header, Read, Stretch};
+use crate::transport::{Read, Stretch};
 
 /// The most packets that a link takes whole in one turn, so that two ranks that send to each other also receive.
 const BURST: usize = 4;
@@ -19,7 +19,7 @@ const BURST: usize = 4;
 const COPIED_BACK: usize = 128 << 10;
 
 /// Whether a link that can is to work on the runs themselves.
-fn is_direct(side: &Side, policy: &Policy) -> bool {
+fn is_direct(side: &LocalSide, policy: &Policy) -> bool {
     side.fold.is_none() && !side.is_cut() && policy.reach(side.payload.region.layout()) > Reach::Staged
 }
 
@@ -41,15 +41,16 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    /// Starts the first packet, and returns whether there was room. `header` describes the message.
-    pub fn start(&mut self, side: &Side, wire: &mut Wire, header: Header, manner: Manner) -> Result<bool> {
+    /// Starts the first packet, and returns whether there was room.
+    pub fn start(&mut self, side: &LocalSide, wire: &mut Wire, opening: Opening, options: Options) -> Result<bool> {
         let (peer, len, link) = (side.receipt.peer, side.receipt.len, wire.abilities(side.receipt.peer));
-        let is_eager = match manner {
-            _ if len > wire.policy.eager_limit => false,
-            Manner::Synchronous => false,
-            Manner::Standard if len <= BUFFERED => true,
-            _ => len <= link.longest && wire.peers.of(peer).credits.afford(Account::of(header.target), len),
-        };
+        let is_affordable =
+            len <= link.longest && wire.peers.of(peer).credits.afford(Account::of(opening.context), len);
+        let is_eager = len <= wire.policy.eager_limit
+            && !options.is_synchronous
+            && (is_affordable || (options.is_buffered && len <= BUFFERED));
+        let opening =
+            Packet::Opening(Opening { delivery: if is_eager { Delivery::Eager } else { Delivery::Stream }, ..opening });
         let is_direct = link.takes_runs && is_direct(side, &wire.policy);
         let mut open = std::mem::take(&mut self.open);
         match wire.paths(peer) {
@@ -58,22 +59,21 @@ impl Sender {
         }
         *self = Self { open, is_eager, is_direct, is_cleared: is_eager, ..Self::default() };
         let (_, lead) = wire.lead(peer);
-        let may_lend = len > BUFFERED && !is_eager && matches!(manner, Manner::Standard | Manner::Synchronous);
+        let may_lend = len > BUFFERED && !is_eager && options.may_lend;
         if let Some(loan) =
             wire.link((peer, lead)).loans().filter(|_| may_lend).and_then(|it| it.lend(peer, &side.payload.region))
         {
-            let (header, loan) = (Header { source: side.own, ..header }, bytemuck::bytes_of(&loan));
+            let loan = bytemuck::bytes_of(&loan);
             self.is_lent = true;
-            return wire.send((peer, lead), header, loan.len(), &mut |room| room.copy_from_slice(loan));
+            return wire.send((peer, lead), opening, loan.len(), &mut |room| room.copy_from_slice(loan));
         }
-        let (kind, first) =
-            if is_eager { (EAGER, wire.pieces(peer, len, link.longest, true)[lead]) } else { (REQUEST, 0) };
-        self.start_on(side, wire, lead, Header { kind, source: side.own, ..header }, first)
+        let first = if is_eager { wire.pieces(peer, len, link.longest, true)[lead] } else { 0 };
+        self.start_on(side, wire, lead, opening, first)
     }
 
-    fn start_on(&mut self, side: &Side, wire: &mut Wire, path: usize, header: Header, len: usize) -> Result<bool> {
+    fn start_on(&mut self, side: &LocalSide, wire: &mut Wire, path: usize, packet: Packet, len: usize) -> Result<bool> {
         let range = self.dealt..side.receipt.len.min(self.dealt + len);
-        let Some(taken) = wire.start((side.receipt.peer, path), header, self.stretch(side, range.clone()))? else {
+        let Some(taken) = wire.start((side.receipt.peer, path), packet, self.stretch(side, range.clone()))? else {
             return Ok(false);
         };
         (self.dealt, self.open[path]) = (range.end, range);
@@ -81,7 +81,7 @@ impl Sender {
         Ok(true)
     }
 
-    fn stretch<'a>(&self, side: &'a Side, range: Range<usize>) -> Stretch<'a> {
+    fn stretch<'a>(&self, side: &'a LocalSide, range: Range<usize>) -> Stretch<'a> {
         Stretch { region: &side.payload.region, range, is_direct: self.is_direct, lender: side.own }
     }
 
@@ -97,23 +97,22 @@ impl Sender {
     }
 
     /// The receiver of a loan has all the bytes.
-    pub fn note_read(&mut self, side: &Side) {
+    pub fn note_read(&mut self, side: &LocalSide) {
         (self.is_cleared, self.is_lent, self.dealt, self.taken) = (true, false, side.receipt.len, side.receipt.len);
     }
 
-    pub fn is_finished(&self, side: &Side) -> bool {
+    pub fn is_finished(&self, side: &LocalSide) -> bool {
         self.is_cleared && self.taken == side.receipt.len && !self.is_lent
     }
 
     /// Whether it may get further with no word from the receiver.
-    pub fn needs_turns(&self, side: &Side) -> bool {
+    pub fn needs_turns(&self, side: &LocalSide) -> bool {
         self.is_cleared && (self.taken < side.receipt.len || !self.is_lent)
     }
 
     /// Sends some more, and returns whether it could.
-    pub fn advance(&mut self, side: &Side, wire: &mut Wire) -> Result<bool> {
+    pub fn advance(&mut self, side: &LocalSide, wire: &mut Wire) -> Result<bool> {
         let (peer, link, start) = (side.receipt.peer, wire.abilities(side.receipt.peer), (self.dealt, self.taken));
-        let kind = if self.is_eager { PIECE } else { DATA };
         for _ in 0..if link.longest > link.at_once { 1 } else { BURST } {
             let (left, before) = ((side.receipt.len - self.dealt) * usize::from(self.is_cleared), self.taken);
             let pieces = wire.pieces(peer, left, link.longest, self.is_eager);
@@ -122,7 +121,11 @@ impl Sender {
                     let taken = wire.link((peer, path)).go_on(peer, self.stretch(side, self.open[path].clone()))?;
                     self.count(wire, path, taken);
                 } else if piece > 0 && self.dealt < side.receipt.len {
-                    self.start_on(side, wire, path, Header { tag: self.dealt as u64, ..side.header(kind) }, piece)?;
+                    let packet = match self.is_eager {
+                        true => Packet::Piece { sender: side.own, at: self.dealt },
+                        false => Packet::Data { to: side.remote, at: self.dealt },
+                    };
+                    self.start_on(side, wire, path, packet, piece)?;
                 }
             }
             if self.taken == before {
@@ -133,7 +136,7 @@ impl Sender {
     }
 
     /// Leaves the links all that they need to end the packets under way, so that others can follow those. Recalls a loan.
-    pub fn hand_over(&mut self, side: &Side, wire: &mut Wire) {
+    pub fn hand_over(&mut self, side: &LocalSide, wire: &mut Wire) {
         let peer = side.receipt.peer;
         wire.link((peer, 0)).loans().filter(|_| self.is_lent).into_iter().for_each(|loans| loans.recall(peer));
         for path in 0..self.open.len() {
@@ -147,7 +150,7 @@ impl Sender {
 
     /// Takes the memory back from the links, and returns whether they have all let go. Unless it `has_to`, it waits for
     /// acknowledgements, and spends only idle turns on copies.
-    pub fn take_back(&mut self, side: &Side, wire: &mut Wire, has_to: bool) -> bool {
+    pub fn take_back(&mut self, side: &LocalSide, wire: &mut Wire, has_to: bool) -> bool {
         let (peer, is_idle) = (side.receipt.peer, std::mem::replace(&mut self.has_asked, true) && wire.is_quiet);
         let most = if has_to { usize::MAX } else { usize::from(is_idle) * COPIED_BACK };
         let paths = 0..if wire.abilities(peer).takes_runs { wire.paths(peer) } else { 0 };
@@ -169,12 +172,12 @@ impl Receiver {
         Self { stored: 0, unfinished: None, owes_answer }
     }
 
-    pub fn is_finished(&self, side: &Side) -> bool {
+    pub fn is_finished(&self, side: &LocalSide) -> bool {
         self.stored == side.receipt.len
     }
 
     /// Stores bytes from position `at` on. They are cut within an element only where the next follow on the same path.
-    pub fn take(&mut self, side: &Side, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
+    pub fn take(&mut self, side: &LocalSide, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
         let begun = self.unfinished.as_mut().and_then(|all| all.extract_if(.., |it| it.position() == at).next());
         let mut elements = begun.unwrap_or(Elements::from(at));
         let before = elements.done;
@@ -187,7 +190,7 @@ impl Receiver {
     }
 
     /// Lets the link store bytes from `at` on if the runs are long, and returns how many it did.
-    pub fn read(&mut self, side: &Side, at: usize, policy: &Policy, read: Read, tally: &Tally) -> usize {
+    pub fn read(&mut self, side: &LocalSide, at: usize, policy: &Policy, read: Read, tally: &Tally) -> usize {
         let (copied, direct) = if is_direct(side, policy) { read(&side.payload.region, at) } else { (0, 0) };
         tally.staged_bytes.add(copied);
         tally.zero_copy_received_bytes.add(direct);

@@ -1,26 +1,42 @@
 //! A rank's transfers, from their making to their removal.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::matching::Matcher;
+use super::packet::{Packet, TransferId};
 use super::transfer::{Phase, Spares, Transfer};
 use super::turns::Turns;
 use super::wire::Path;
-use super::{Envelope, Fold, Keys, Mail, Manner, Payload, Tag, index};
+use super::{ActiveMessages, Envelope, Fold, Keys, Options, Payload, Tag, index};
 use crate::error::Error;
-use crate::transport::Header;
 
-/// Names a transfer. The upper half is a serial number, so a late packet finds no newer transfer.
+/// Names a send or a receive that is under way. It is good until its outcome has been taken.
+///
+/// The lower half is a place in the table. The upper half is a serial number, so a late packet finds no newer transfer.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Handle(pub u64);
+pub struct Ticket(NonZeroU64);
 
-/// No transfer has this handle.
-const VACANT: u64 = u64::MAX;
+impl Ticket {
+    #[inline]
+    fn new(serial: u32, place: u32) -> Self {
+        Self(const { NonZeroU64::new(1 << 63).unwrap() } | (u64::from(serial) << 32 | u64::from(place)))
+    }
+
+    #[inline]
+    pub(super) fn id(self) -> TransferId {
+        self.0.get()
+    }
+}
+
+/// No transfer has this id.
+const VACANT: TransferId = u64::MAX;
 
 #[inline]
-pub(super) fn find(transfers: &mut [Transfer], handle: u64) -> Option<&mut Transfer> {
-    transfers.get_mut(index(handle)).filter(|transfer| transfer.side.own == handle)
+pub(super) fn find(transfers: &mut [Transfer], id: TransferId) -> Option<&mut Transfer> {
+    transfers.get_mut(index(id)).filter(|transfer| transfer.side.own == id)
 }
 
 #[derive(Default)]
@@ -38,8 +54,8 @@ pub(super) struct Table {
     /// Set when a transfer has failed.
     pub faults: Arc<AtomicBool>,
     /// Packets that are owed by transfers which no longer exist.
-    pub replies: Vec<(Path, Header)>,
-    pub mail: Mail,
+    pub replies: Vec<(Path, Packet)>,
+    pub active: ActiveMessages,
     /// The tag and the signature of the last message that did not fit its receive.
     pub misfit: (u64, u64),
     /// Set when a receive that has no request is matched.
@@ -50,12 +66,12 @@ impl Table {
     #[inline(always)]
     pub fn insert(
         &mut self,
-        manner: Manner,
+        options: Options,
         envelope: Envelope,
         sending: bool,
         payload: impl FnOnce() -> Payload,
         fold: Option<Fold>,
-    ) -> Handle {
+    ) -> Ticket {
         self.serial = self.serial.wrapping_add(1);
         let fold = fold.map(|fold| match self.spare_folds.pop() {
             Some(mut spare) => {
@@ -65,34 +81,31 @@ impl Table {
             None => Box::new(fold),
         });
         let place = self.vacant.pop().unwrap_or_else(|| self.grow());
-        let (handle, room) = (u64::from(self.serial) << 32 | u64::from(place), &mut self.transfers[place as usize]);
-        std::mem::forget(std::mem::replace(room, Transfer::new(manner, envelope, sending, payload(), fold, handle)));
-        Handle(handle)
+        let (ticket, room) = (Ticket::new(self.serial, place), &mut self.transfers[place as usize]);
+        let transfer = Transfer::new(options, envelope, sending, payload(), fold, ticket.id());
+        std::mem::forget(std::mem::replace(room, transfer));
+        ticket
     }
 
     #[cold]
     fn grow(&mut self) -> u32 {
         let envelope = Envelope { peer: None, context: 0, tag: Tag::Any, signature: 0 };
-        self.transfers.push(Transfer::new(Manner::Plain, envelope, false, Payload::default(), None, VACANT));
+        self.transfers.push(Transfer::new(Options::default(), envelope, false, Payload::default(), None, VACANT));
         self.vacant.reserve(self.transfers.capacity());
         self.transfers.len() as u32 - 1
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.vacant.len() == self.transfers.len()
-    }
-
     /// Takes back a receive from the matcher, and returns whether it was still there.
-    pub fn withdraw(&mut self, handle: u64) -> bool {
-        self.matcher.withdraw(&self.transfers[index(handle)].envelope, index(handle))
+    pub fn withdraw(&mut self, id: TransferId) -> bool {
+        self.matcher.withdraw(&self.transfers[index(id)].envelope, index(id))
     }
 
     /// Makes a transfer wind down.
-    pub fn stop(&mut self, handle: u64) {
-        if self.withdraw(handle) {
-            self.transfers[index(handle)].phase = Phase::Done;
+    pub fn stop(&mut self, id: TransferId) {
+        if self.withdraw(id) {
+            self.transfers[index(id)].phase = Phase::Done;
         }
-        self.turns.wake(handle);
+        self.turns.wake(id);
     }
 
     /// The transfers that have yet to finish.
@@ -107,26 +120,26 @@ impl Table {
 
     /// Fails some of the transfers with a peer.
     pub fn break_off(&mut self, peer: usize, error: &Error, is_meant: impl Fn(&Transfer) -> bool) {
-        let mut handles = Vec::new();
+        let mut ids = Vec::new();
         for transfer in self.with_peer(peer).filter(|transfer| is_meant(transfer)) {
             transfer.break_off(error);
-            handles.push(transfer.side.own);
+            ids.push(transfer.side.own);
         }
-        self.faults.fetch_or(!handles.is_empty(), Relaxed);
-        handles.into_iter().for_each(|handle| self.stop(handle));
+        self.faults.fetch_or(!ids.is_empty(), Relaxed);
+        ids.into_iter().for_each(|id| self.stop(id));
     }
 
     /// Takes out a transfer that has finished or was never matched.
     #[inline(always)]
-    pub fn remove(&mut self, handle: Handle) {
-        let Transfer { side, phase, .. } = &mut self.transfers[index(handle.0)];
-        assert!(side.own == handle.0 && matches!(phase, Phase::Done | Phase::Posted));
+    pub fn remove(&mut self, id: TransferId) {
+        let Transfer { side, phase, .. } = &mut self.transfers[index(id)];
+        assert!(side.own == id && matches!(phase, Phase::Done | Phase::Posted));
         (side.own, side.receipt.peer) = (VACANT, usize::MAX);
         let is_bare = side.payload.region.layout().shape().is_none() && matches!(side.payload.keys, Keys::None);
         if !(is_bare && side.fold.is_none() && side.error.is_none()) {
-            self.strip(index(handle.0));
+            self.strip(index(id));
         }
-        self.vacant.push(handle.0 as u32);
+        self.vacant.push(id as u32);
     }
 
     #[inline(never)]
@@ -141,9 +154,9 @@ impl Table {
 
     /// Gives the transfer to `act`, if it is still there, and then a turn.
     #[inline]
-    pub fn tell<R>(&mut self, handle: u64, act: impl FnOnce(&mut Transfer, &mut Spares) -> R) -> Option<R> {
-        let outcome = act(find(&mut self.transfers, handle)?, &mut self.spares);
-        self.turns.wake(handle);
+    pub fn tell<R>(&mut self, id: TransferId, act: impl FnOnce(&mut Transfer, &mut Spares) -> R) -> Option<R> {
+        let outcome = act(find(&mut self.transfers, id)?, &mut self.spares);
+        self.turns.wake(id);
         Some(outcome)
     }
 }

@@ -3,17 +3,16 @@
 use super::borrower::Borrower;
 use super::mover::Mover;
 use super::offerer::{self, Offerer};
-use super::packet::*;
-use super::side::Side;
+use super::packet::{Delivery, Opening, Packet, Reply, TransferId};
+use super::side::LocalSide;
 use super::stream::{Receiver, Sender};
 use super::wire::{Path, Wire};
-use super::{Envelope, Fold, Keys, Manner, Payload, Receipt, Tag};
+use super::{Envelope, Fold, Keys, Options, Payload, Receipt, Tag, finished};
 use crate::counters::Tally;
-use crate::datatype::Region;
 use crate::datatype::signature::{Signature, begins, compatible};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result};
 use crate::sge::Policy;
-use crate::transport::{Header, Read, Sent};
+use crate::transport::{Read, Sent};
 
 pub(super) enum Phase {
     /// A send whose first packet has yet to go.
@@ -77,7 +76,7 @@ impl Spares {
 
 pub(super) struct Transfer {
     pub envelope: Envelope,
-    pub side: Side,
+    pub side: LocalSide,
     pub phase: Phase,
     /// Whether it is among those that take turns.
     pub is_waiting: bool,
@@ -85,46 +84,54 @@ pub(super) struct Transfer {
     pub has_moved: bool,
     /// Whether it is a receive whose request has been freed.
     pub is_orphan: bool,
-    pub manner: Manner,
+    pub options: Options,
+    /// Its place in the list that was last [waited for](finished), if that was long.
+    pub place: u32,
 }
 
 impl Envelope {
+    /// The first packet of a send of `len` bytes.
     #[inline]
-    pub(super) fn header(&self, kind: u32, len: usize) -> Header {
+    pub(super) fn opening(&self, len: usize, sender: TransferId, delivery: Delivery) -> Opening {
         let (Tag::Is(tag) | Tag::Exact(tag) | Tag::Next(tag)) = self.tag else { unreachable!("a send has a tag") };
-        Header { kind, target: self.context, tag, len: len as u64, signature: self.signature, ..Header::default() }
+        Opening { context: self.context, tag, len, signature: self.signature, sender, delivery }
     }
 
-    /// Checks a matched message against a receive with `room` bytes.
+    /// Whether a matched message suits a receive with `room` bytes.
     #[inline]
-    fn admit(&self, peer: usize, header: &Header, room: usize) -> Result<()> {
-        let len = header.len as usize;
-        let fits = match self.tag {
-            Tag::Next(digest) if digest != header.tag => refuse!(Mismatch, "rank {peer} of the job is in another call"),
-            Tag::Any | Tag::Is(_) if len < room => begins(header.signature, self.signature),
-            _ => len == room && compatible(header.signature, self.signature),
-        };
-        if !fits {
-            let (sent, wanted) =
-                (Signature::describe(header.signature, len), Signature::describe(self.signature, room));
-            refuse!(Mismatch, "rank {peer} of the job sent {sent} where its receiver takes {wanted}");
+    fn admits(&self, opening: &Opening, room: usize, may_truncate: bool) -> bool {
+        match self.tag {
+            Tag::Next(digest) if digest != opening.tag => false,
+            _ if opening.len == room => compatible(opening.signature, self.signature),
+            Tag::Any | Tag::Is(_) => (opening.len < room || may_truncate) && begins(opening.signature, self.signature),
+            _ => false,
         }
-        Ok(())
+    }
+
+    /// The error for a message that it does not admit.
+    #[cold]
+    fn mismatch(&self, peer: usize, opening: Opening, room: usize) -> Box<Error> {
+        let (sent, wanted) =
+            (Signature::describe(opening.signature, opening.len), Signature::describe(self.signature, room));
+        Box::new(Error::Mismatch(match self.tag {
+            Tag::Next(digest) if digest != opening.tag => format!("rank {peer} of the job is in another call"),
+            _ => format!("rank {peer} of the job sent {sent} where its receiver takes {wanted}"),
+        }))
     }
 }
 
 impl Transfer {
     #[inline(always)]
     pub fn new(
-        manner: Manner,
+        options: Options,
         envelope: Envelope,
         sending: bool,
         payload: Payload,
         fold: Option<Box<Fold>>,
-        own: u64,
+        own: TransferId,
     ) -> Self {
         let receipt = Receipt { peer: envelope.peer.unwrap_or(usize::MAX), tag: 0, len: payload.region.len() };
-        let side = Side { sending, payload, fold, receipt, own, remote: 0, error: None };
+        let side = LocalSide { sending, payload, fold, receipt, own, remote: 0, error: None };
         Self {
             envelope,
             side,
@@ -132,47 +139,41 @@ impl Transfer {
             is_waiting: false,
             has_moved: false,
             is_orphan: false,
-            manner,
+            options,
+            place: finished::NOWHERE,
         }
     }
 
     /// Gives a receive the first packet of its message.
     #[inline(always)]
-    pub fn begin(&mut self, peer: usize, header: &Header, payload: &[u8], tally: &Tally) {
-        let side = &mut self.side;
-        (side.receipt, side.remote) = (Receipt { peer, tag: header.tag, len: header.len as usize }, header.source);
-        // What it replaces holds nothing.
+    pub fn begin(&mut self, peer: usize, opening: &Opening, payload: &[u8], tally: &Tally) {
+        let (room, side) = (self.side.payload.region.len(), &mut self.side);
+        (side.receipt, side.remote) = (Receipt { peer, tag: opening.tag, len: opening.len }, opening.sender);
+        // The phase was `Posted`, which holds nothing that has to be dropped.
         std::mem::forget(std::mem::replace(&mut self.phase, Phase::Done));
-        if self.manner == Manner::Standard
-            && header.kind == EAGER
-            && payload.len() == side.receipt.len
-            && !side.is_cut()
-        {
-            tally.staged_bytes.add(payload.len());
-            side.payload.region.unpack(0, payload);
-        } else {
-            self.check_and_begin(peer, header, payload, tally);
+        if !self.envelope.admits(opening, room, self.options.may_truncate) {
+            side.error = Some(self.envelope.mismatch(peer, *opening, room));
+        } else if opening.delivery != Delivery::Eager || payload.len() < opening.len {
+            self.await_rest(opening.delivery, payload, tally);
+        } else if let Err(error) = side.store_packed(0, payload, tally) {
+            side.error = Some(error.into());
         }
     }
 
-    fn check_and_begin(&mut self, peer: usize, header: &Header, payload: &[u8], tally: &Tally) {
+    /// Makes a receive ready for a message that is not whole in its first packet.
+    fn await_rest(&mut self, delivery: Delivery, payload: &[u8], tally: &Tally) {
         let side = &mut self.side;
         if side.is_cut() {
             side.payload.keys = Keys::None;
         }
-        if self.manner != Manner::Standard
-            && let Err(error) = self.envelope.admit(peer, header, side.payload.region.len())
-        {
-            side.error = Some(error.into());
-        } else if header.kind == EAGER && payload.len() == side.receipt.len {
-            side.error =
-                Region::lend(payload, |bytes| side.store(0, (bytes, 0), payload.len(), tally)).err().map(Box::new);
-        } else if header.kind == ANNOUNCE {
-            self.phase = Phase::Matched { piece: bytemuck::pod_read_unaligned(payload) };
-        } else if header.kind == REQUEST {
-            self.phase = Borrower::new(side, payload).map_or(Phase::Receiving(Receiver::new(true)), Phase::Borrowing);
-        } else {
-            self.phase = Phase::Receiving(Receiver::new(false));
+        self.phase = match delivery {
+            Delivery::Eager => Phase::Receiving(Receiver::new(false)),
+            Delivery::Stream => {
+                Borrower::new(side, payload).map_or(Phase::Receiving(Receiver::new(true)), Phase::Borrowing)
+            }
+            Delivery::Remote => Phase::Matched { piece: bytemuck::pod_read_unaligned(payload) },
+        };
+        if delivery == Delivery::Eager {
             self.take(0, payload, tally);
         }
     }
@@ -206,36 +207,39 @@ impl Transfer {
         }
     }
 
-    /// Takes a packet by which the peer's transfer steers this one. It came on `path` of so many `paths`.
+    /// Takes a reply `from` the peer's transfer. It came on `path` of so many `paths`.
     /// Returns `false` for an offer that it will not act on.
     pub fn hear(
         &mut self,
         (path, paths): (usize, usize),
-        header: &Header,
+        from: TransferId,
+        reply: Reply,
         payload: &[u8],
         spares: &mut Spares,
     ) -> bool {
         let side = &mut self.side;
         if matches!(self.phase, Phase::Announced) && side.error.is_none() {
-            side.remote = header.source;
-            self.phase = match header.kind {
-                PULL => Phase::Offering(spares.offerer(paths, side.receipt.len)),
+            side.remote = from;
+            self.phase = match reply {
+                Reply::Pull => Phase::Offering(spares.offerer(paths, side.receipt.len)),
                 _ => Phase::Moving(spares.mover(paths)),
             };
         }
-        match (&mut self.phase, header.kind) {
-            (Phase::Sending(sender), CLEAR) => {
-                side.remote = header.source;
-                sender.clear(header.len == 1)
+        match (&mut self.phase, reply) {
+            (Phase::Sending(sender), Reply::Clear { keeps_loan }) => {
+                side.remote = from;
+                sender.clear(keeps_loan)
             }
-            (Phase::Sending(sender), DONE) => sender.note_read(side),
-            (Phase::Moving(mover), OFFER) => mover.take_offer(path, header, payload),
-            (Phase::Offering(offerer), DONE) => offerer.dealt_with(path, header.len as usize),
-            (Phase::Offering(offerer), REFUSE) => offerer.release(path),
-            (Phase::Offering(offerer), WRITTEN) if side.error.is_none() => {
-                offerer.take_write(path, side, header, payload)
+            (Phase::Sending(sender), Reply::Done { .. }) => sender.note_read(side),
+            (Phase::Moving(mover), Reply::Offer { at, key, are_apart }) => {
+                mover.take_offer(path, (at, key, are_apart), payload)
             }
-            (_, OFFER) => return false,
+            (Phase::Offering(offerer), Reply::Done { offers }) => offerer.dealt_with(path, offers),
+            (Phase::Offering(offerer), Reply::Refuse) => offerer.release(path),
+            (Phase::Offering(offerer), Reply::Written { at, is_marked }) if side.error.is_none() => {
+                offerer.take_write(path, side, at, is_marked, payload)
+            }
+            (_, Reply::Offer { .. }) => return false,
             _ => {}
         }
         true
@@ -249,7 +253,7 @@ impl Transfer {
     }
 
     /// Goes as far as it can without waiting, and returns whether it got anywhere.
-    pub fn advance(&mut self, wire: &mut Wire, spares: &mut Spares, replies: &mut Vec<(Path, Header)>) -> bool {
+    pub fn advance(&mut self, wire: &mut Wire, spares: &mut Spares, replies: &mut Vec<(Path, Packet)>) -> bool {
         if matches!(self.phase, Phase::Done) {
             return false;
         }
@@ -270,7 +274,7 @@ impl Transfer {
             Phase::Offering(offerer) => offerer.wind_down(&self.side, wire),
             Phase::Moving(mover) => {
                 let quiet = mover.wind_down(&self.side, wire);
-                let refusal = |path| ((self.side.receipt.peer, path), self.side.header(REFUSE));
+                let refusal = |path| ((self.side.receipt.peer, path), self.side.reply(Reply::Refuse));
                 replies.extend(mover.paths_with_offers().filter(|_| quiet).map(refusal));
                 quiet
             }
@@ -285,24 +289,24 @@ impl Transfer {
     fn step(&mut self, wire: &mut Wire, spares: &mut Spares) -> Result<Step> {
         let side = &self.side;
         let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
-        let is_piece = self.manner == Manner::Piece;
+        let options @ Options { is_piece, .. } = self.options;
         let is_spread = is_piece && wire.steers(peer) && !wire.abilities(peer).moves_memory;
         let next = match &mut self.phase {
             Phase::Announcing if is_piece && wire.expects_credits(peer, len) => None,
-            Phase::Announcing if self.manner == Manner::Standard && wire.is_overdrawn(peer, len) => None,
-            Phase::Announcing if !is_spread && wire.is_short(peer, self.envelope.context, len, self.manner) => {
+            Phase::Announcing if options.is_buffered && !options.is_synchronous && wire.is_overdrawn(peer, len) => None,
+            Phase::Announcing if !is_spread && wire.is_short(peer, self.envelope.context, len, options) => {
                 (wire.send_short(peer, &self.envelope, region)? != Sent::Not).then_some(Phase::Draining)
             }
             Phase::Announcing if wire.abilities(peer).moves_memory && len > 0 => {
                 let piece = offerer::piece(side, wire);
-                let header = Header { source: side.own, ..self.envelope.header(ANNOUNCE, len) };
+                let opening = Packet::Opening(self.envelope.opening(len, side.own, Delivery::Remote));
                 let lead = wire.lead(peer);
-                wire.send(lead, header, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
+                wire.send(lead, opening, 8, &mut |room| room.copy_from_slice(&piece.to_ne_bytes()))?
                     .then_some(Phase::Announced)
             }
             Phase::Announcing => {
                 let mut sender = spares.senders.pop().unwrap_or_default();
-                if sender.start(side, wire, self.envelope.header(REQUEST, len), self.manner)? {
+                if sender.start(side, wire, self.envelope.opening(len, side.own, Delivery::Stream), options)? {
                     Some(Phase::Sending(sender))
                 } else {
                     spares.senders.push(sender);
@@ -312,7 +316,7 @@ impl Transfer {
             &mut Phase::Matched { piece } => match (offerer::should_pull(side, piece, wire), wire.paths(peer)) {
                 (true, paths) => {
                     let lead = wire.lead(peer);
-                    wire.send_empty(lead, side.header(PULL))?.then(|| Phase::Moving(spares.mover(paths)))
+                    wire.send_empty(lead, side.reply(Reply::Pull))?.then(|| Phase::Moving(spares.mover(paths)))
                 }
                 (false, paths) => Some(Phase::Offering(spares.offerer(paths, len))),
             },
@@ -326,7 +330,7 @@ impl Transfer {
             }
             Phase::Receiving(receiver) if receiver.owes_answer => {
                 let lead = wire.lead(peer);
-                receiver.owes_answer = !wire.send_empty(lead, side.header(CLEAR))?;
+                receiver.owes_answer = !wire.send_empty(lead, side.reply(Reply::Clear { keeps_loan: false }))?;
                 return Ok(Step::again_if(!receiver.owes_answer));
             }
             // The last byte of a stream shows that the answer has gone.
@@ -334,7 +338,7 @@ impl Transfer {
                 receiver.is_finished(side).then_some(if len > 0 { Phase::Done } else { Phase::Draining })
             }
             Phase::Borrowing(borrower) if borrower.is_finished(side) => {
-                wire.send_empty((peer, 0), side.header(DONE))?.then_some(Phase::Done)
+                wire.send_empty((peer, 0), side.reply(Reply::Done { offers: 0 }))?.then_some(Phase::Done)
             }
             Phase::Borrowing(borrower) => {
                 let moved = borrower.advance(side, wire)?;

@@ -1,34 +1,36 @@
 //! Which transfers get a turn, so that a turn costs the same however many there are.
 //!
-//! One that only a packet can move gets none until that comes. Those that wait for room in a link
+//! A transfer that only a packet can move gets no turn until that comes. Those that wait for room in a link
 //! or a pool take turns a few at a time, since any of them can use what comes free.
 
 use std::collections::{HashMap, VecDeque};
 
+use super::credits::Account;
+use super::packet::TransferId;
 use super::table::{Table, find};
 use super::transfer::Phase;
 use super::wire::Wire;
-use super::{Manner, index};
+use super::{finished, index};
 
 /// The most waiting transfers that are tried in one turn.
 const TRIED: usize = 64;
 
-/// Transfers are named by their handles, since one may have gone before its turn comes.
+/// Transfers are named by their ids, since one may have gone before its turn comes.
 #[derive(Default)]
 pub(super) struct Turns {
     /// Those for which something has happened.
-    woken: VecDeque<u64>,
-    waiting: VecDeque<u64>,
+    woken: VecDeque<TransferId>,
+    waiting: VecDeque<TransferId>,
     /// For each peer, the sends whose first packet has yet to go, in order. Only the first gets turns.
-    lines: HashMap<usize, VecDeque<u64>>,
+    lines: HashMap<usize, VecDeque<TransferId>>,
     in_line: usize,
 }
 
 impl Turns {
     #[inline]
-    pub fn wake(&mut self, handle: u64) {
-        if self.woken.back() != Some(&handle) {
-            self.woken.push_back(handle);
+    pub fn wake(&mut self, id: TransferId) {
+        if self.woken.back() != Some(&id) {
+            self.woken.push_back(id);
         }
     }
 
@@ -47,33 +49,36 @@ impl Turns {
         self.lines.get(&peer).is_none_or(VecDeque::is_empty)
     }
 
-    fn join_line(&mut self, peer: usize, handle: u64) {
-        self.lines.entry(peer).or_default().push_back(handle);
+    fn join_line(&mut self, peer: usize, id: TransferId) {
+        self.lines.entry(peer).or_default().push_back(id);
         self.in_line += 1;
     }
 }
 
 impl Table {
     /// Gives a new transfer its first turn, unless it is a send that has to wait behind others.
-    pub fn activate(&mut self, handle: u64, wire: &mut Wire) {
-        let transfer = &self.transfers[index(handle)];
+    pub fn activate(&mut self, id: TransferId, wire: &mut Wire) {
+        let transfer = &self.transfers[index(id)];
         let (peer, is_send) = (transfer.side.receipt.peer, matches!(transfer.phase, Phase::Announcing));
         if !is_send || self.turns.is_clear(peer) {
-            self.advance(handle, wire);
+            self.advance(id, wire);
         }
-        if matches!(self.transfers[index(handle)].phase, Phase::Announcing) {
-            self.turns.join_line(peer, handle);
+        if matches!(self.transfers[index(id)].phase, Phase::Announcing) {
+            self.turns.join_line(peer, id);
         }
     }
 
     /// Gives one transfer a turn, and returns whether it got anywhere.
-    fn advance(&mut self, handle: u64, wire: &mut Wire) -> bool {
-        let Some(transfer) = find(&mut self.transfers, handle) else { return false };
+    fn advance(&mut self, id: TransferId, wire: &mut Wire) -> bool {
+        let Some(transfer) = find(&mut self.transfers, id) else { return false };
         let (peer, was_in_line) = (transfer.side.receipt.peer, matches!(transfer.phase, Phase::Announcing));
         let moved = transfer.advance(wire, &mut self.spares, &mut self.replies);
         transfer.has_moved = moved;
+        if moved && matches!(transfer.phase, Phase::Done) {
+            finished::note(transfer.place);
+        }
         if transfer.needs_turns() && !std::mem::replace(&mut transfer.is_waiting, true) {
-            self.turns.waiting.push_back(handle);
+            self.turns.waiting.push_back(id);
         }
         if transfer.side.error.is_some() && moved {
             self.faults.store(true, std::sync::atomic::Ordering::Relaxed);
@@ -88,7 +93,7 @@ impl Table {
     fn move_line(&mut self, peer: usize) {
         let Some(line) = self.turns.lines.get_mut(&peer) else { return };
         let mut has_left =
-            |&&handle: &&u64| find(&mut self.transfers, handle).is_none_or(|it| !matches!(it.phase, Phase::Announcing));
+            |&&id: &&TransferId| find(&mut self.transfers, id).is_none_or(|it| !matches!(it.phase, Phase::Announcing));
         let count = line.iter().take_while(&mut has_left).count();
         line.drain(..count);
         self.turns.in_line -= count;
@@ -98,21 +103,22 @@ impl Table {
     pub fn advance_all(&mut self, wire: &mut Wire) -> bool {
         let mut moved = false;
         // A halo's messages often share cache lines, so none is always the first to get the room that comes free.
-        let first = self.turns.waiting.front().and_then(|&handle| find(&mut self.transfers, handle));
-        if first.is_some_and(|it| it.manner == Manner::Standard && std::mem::take(&mut it.has_moved)) {
+        let first = self.turns.waiting.front().and_then(|&id| find(&mut self.transfers, id));
+        let message = first.filter(|it| Account::of(it.envelope.context) == Account::Messages);
+        if message.is_some_and(|it| std::mem::take(&mut it.has_moved)) {
             self.turns.waiting.rotate_left(1);
         }
         for _ in 0..self.turns.waiting.len().min(TRIED) {
-            let Some(handle) = self.turns.waiting.pop_front() else { break };
-            if let Some(transfer) = find(&mut self.transfers, handle) {
+            let Some(id) = self.turns.waiting.pop_front() else { break };
+            if let Some(transfer) = find(&mut self.transfers, id) {
                 transfer.is_waiting = false;
-                self.turns.wake(handle);
+                self.turns.wake(id);
             }
         }
-        while let Some(handle) = self.turns.woken.pop_front() {
-            moved |= self.advance(handle, wire);
+        while let Some(id) = self.turns.woken.pop_front() {
+            moved |= self.advance(id, wire);
         }
-        self.replies.retain(|&(path, header)| wire.send_empty(path, header) == Ok(false));
+        self.replies.retain(|&(path, packet)| wire.send_empty(path, packet) == Ok(false));
         moved
     }
 }

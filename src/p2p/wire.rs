@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use super::credits::Account;
 use super::failover::Stage;
-use super::packet::{CREDIT, EAGER};
+use super::packet::{Delivery, Packet};
 use super::peer::Directory;
 use super::steering::{self, Gauge};
-use super::{BUFFERED, Envelope, Manner};
+use super::{BUFFERED, Envelope, Options};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::error::Result;
 use crate::sge::Policy;
-use crate::transport::{Abilities, Fill, Header, Link, MOST_PATHS, RemoteMemory, Routes, Sent, Stretch};
+use crate::transport::{Abilities, Fill, Link, MOST_PATHS, RemoteMemory, Routes, Sent, Stretch};
 
 /// The time since any fixed moment. It is read for a long message on several paths, and once in many turns.
 pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
@@ -73,7 +73,7 @@ impl Wire {
     /// Whether a peer's windows are reached by its first path, which alone has their keys.
     pub(super) fn reaches_windows(&mut self, peer: usize) -> bool {
         let peer = self.peers.of(peer);
-        peer.usable != 0 && peer.mail == 0
+        peer.usable != 0 && peer.active_path == 0
     }
 
     /// The place of a path's link among the links.
@@ -88,14 +88,14 @@ impl Wire {
         &mut *self.links[link]
     }
 
-    /// Those of a peer's first path, which the others have too.
+    /// The abilities of a peer's first path, which its other paths have too.
     #[inline]
     pub(super) fn abilities(&mut self, peer: usize) -> Abilities {
         let link = self.link_of((peer, 0));
         self.peers.abilities[link]
     }
 
-    /// Of a peer whose links move memory.
+    /// The remote memory of a path. The caller has checked that the peer's links move memory.
     pub(super) fn remote(&mut self, path: Path) -> &mut dyn RemoteMemory {
         self.link(path).remote().expect("only such links are asked to move memory")
     }
@@ -145,7 +145,7 @@ impl Wire {
         is_eager && self.peers.of(rank).should_wait(len, &self.clock)
     }
 
-    /// Whether a standard send of MPI's has to wait for credits, since it is too short to be announced.
+    /// Whether a buffered send has to wait for credits, since it is too short to be announced.
     pub(super) fn is_overdrawn(&mut self, rank: usize, len: usize) -> bool {
         let overdraft = self.peers.overdraft;
         len <= BUFFERED.min(self.policy.eager_limit)
@@ -154,25 +154,23 @@ impl Wire {
 
     /// Whether a message may go whole and unasked.
     #[inline(always)]
-    pub(super) fn is_short(&mut self, rank: usize, context: u64, len: usize, manner: Manner) -> bool {
+    pub(super) fn is_short(&mut self, rank: usize, context: u64, len: usize, options: Options) -> bool {
         let (overdraft, peer) = (self.peers.overdraft, self.peers.of(rank));
         len < peer.short
-            && match manner {
-                Manner::Synchronous => false,
-                Manner::Standard if len <= BUFFERED => peer.credits.stay_within(overdraft, Account::Messages, len),
-                _ => peer.credits.afford(Account::of(context), len),
+            && !options.is_synchronous
+            && match options.is_buffered && len <= BUFFERED {
+                true => peer.credits.stay_within(overdraft, Account::Messages, len),
+                false => peer.credits.afford(Account::of(context), len),
             }
     }
 
     /// Sends a message eagerly. The caller has checked `is_short`.
     #[inline(always)]
     pub(super) fn send_short(&mut self, rank: usize, envelope: &Envelope, region: &Region) -> Result<Sent> {
-        let (mut header, peer) = (envelope.header(EAGER, region.len()), self.peers.of(rank));
-        // One store of both halves can be passed on to a load of the whole word.
-        bytemuck::cast_mut::<_, [u64; 6]>(&mut header)[0] = bytemuck::cast([EAGER, peer.credits.owed()]);
-        let sent = self.links[peer.lead_link].send_short(rank, &header, region)?;
+        let (opening, peer) = (envelope.opening(region.len(), 0, Delivery::Eager), self.peers.of(rank));
+        let sent = self.links[peer.lead_link].send_short(rank, &opening.encode_whole(peer.credits.owed()), region)?;
         if sent != Sent::Not {
-            peer.credits.note_sent(&header);
+            peer.credits.note_sent(Some(&opening));
             self.count_packet(rank);
             self.tally.staged_bytes.add(region.len());
         }
@@ -180,37 +178,32 @@ impl Wire {
     }
 
     /// Sends a packet that is sure to arrive whole.
-    pub(super) fn send(&mut self, path @ (peer, _): Path, mut header: Header, len: usize, fill: Fill) -> Result<bool> {
-        header.credits = self.peers.of(peer).credits.owed();
+    pub(super) fn send(&mut self, path @ (peer, _): Path, packet: Packet, len: usize, fill: Fill) -> Result<bool> {
+        let header = packet.encode(self.peers.of(peer).credits.owed());
         let sent = self.peers.may_use(peer, path.1)? && self.link(path).try_send(peer, &header, len, fill)?;
         if sent {
-            self.note_sent(path, &header, 0);
+            self.note_sent(path, &packet, 0);
         }
         Ok(sent)
     }
 
-    pub(super) fn send_empty(&mut self, path: Path, header: Header) -> Result<bool> {
-        self.send(path, header, 0, &mut |_| ())
+    pub(super) fn send_empty(&mut self, path: Path, packet: Packet) -> Result<bool> {
+        self.send(path, packet, 0, &mut |_| ())
     }
 
     /// See [`Link::start`].
-    pub(super) fn start(
-        &mut self,
-        path @ (peer, _): Path,
-        mut header: Header,
-        payload: Stretch,
-    ) -> Result<Option<usize>> {
-        header.credits = self.peers.of(peer).credits.owed();
+    pub(super) fn start(&mut self, path @ (peer, _): Path, packet: Packet, payload: Stretch) -> Result<Option<usize>> {
+        let header = packet.encode(self.peers.of(peer).credits.owed());
         let len = payload.range.len();
         if !self.peers.may_use(peer, path.1)? {
             return Ok(None);
         }
-        Ok(self.link(path).start(peer, &header, payload)?.inspect(|_| self.note_sent(path, &header, len)))
+        Ok(self.link(path).start(peer, &header, payload)?.inspect(|_| self.note_sent(path, &packet, len)))
     }
 
-    fn note_sent(&mut self, (rank, path): Path, header: &Header, streamed: usize) {
+    fn note_sent(&mut self, (rank, path): Path, packet: &Packet, streamed: usize) {
         let peer = self.peers.of(rank);
-        peer.credits.note_sent(header);
+        peer.credits.note_sent(if let Packet::Opening(opening) = packet { Some(opening) } else { None });
         peer.gauges.get_mut(path).into_iter().for_each(|gauge| gauge.give(streamed));
         self.count_packet(rank);
     }
@@ -233,9 +226,8 @@ impl Wire {
             let rank = self.peers.due[place];
             let peer = self.peers.of(rank);
             let (lead, is_free) = ((rank, peer.lead), peer.inflows.iter().all(|inflow| inflow.rest == 0));
-            let credit = Header { kind: CREDIT, ..Header::default() };
             let is_lost = matches!(peer.course.stage, Stage::Ended(_));
-            if !peer.credits.are_due() || is_lost || (is_free && self.send_empty(lead, credit) != Ok(false)) {
+            if !peer.credits.are_due() || is_lost || (is_free && self.send_empty(lead, Packet::Credit) != Ok(false)) {
                 self.peers.due.swap_remove(place);
             }
         }

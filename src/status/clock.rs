@@ -46,10 +46,14 @@ pub(crate) fn stamp() -> u64 {
     now
 }
 
-/// A stamp that only follows the latest, for a call so short that reading the counter would take a sixth of it.
+/// The start of a message. Reading the counter would take a sixth of a short one, so in a process that keeps the rough
+/// stamps up to date, the stamp only follows the latest.
 #[inline(always)]
 pub(crate) fn rough_stamp() -> u64 {
-    let next = LATEST.load(Relaxed) + 1;
+    let next = match LATEST.load(Relaxed) {
+        0 => return ticks(),
+        latest => latest + 1,
+    };
     LATEST.store(next, Relaxed);
     next
 }

@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Arrival, Header};
+use super::Arrival;
 
 /// Tells one connection of a path from another. A later one has a higher number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
@@ -17,28 +17,10 @@ impl Attempt {
     pub const FIRST: Self = Self(0);
 }
 
-/// What goes before a payload where packets form a stream of bytes. It fills a cache line, so that the payload starts on one.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Prefix {
-    pub header: Header,
-    pub len: usize,
-    unused: usize,
-}
-
-pub(crate) const PREFIX: usize = size_of::<Prefix>();
-
-impl Prefix {
-    #[inline]
-    pub fn new(header: &Header, len: usize) -> Self {
-        Self { header: *header, len, unused: 0 }
-    }
-}
-
 /// What was sent on a connection, and did not arrive.
 #[derive(Default)]
 pub(crate) struct Missing {
-    /// Packets, each after its [`Prefix`]. They may start with the rest of one that has come in part.
+    /// Packets, each [framed](super::Header::framed) as in a stream. They may start with the rest of one that has come in part.
     pub stream: Vec<u8>,
     /// The token of each marked write among it. Writes that hold a slot are in the stream.
     pub marks: Vec<u64>,

@@ -6,6 +6,7 @@
 
 pub(crate) mod control;
 mod failover;
+mod header;
 mod pool;
 mod rails;
 mod remote;
@@ -16,10 +17,9 @@ pub(crate) mod verbs;
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-
 use self::control::Event;
-pub(crate) use self::failover::{Attempt, Condition, Failover, Kept, Missing, PREFIX, Prefix, Remains};
+pub(crate) use self::failover::{Attempt, Condition, Failover, Kept, Missing, Remains};
+pub(crate) use self::header::{Header, PREFIX};
 use self::pool::{Pool, Slot};
 pub(crate) use self::rails::{MOST_PATHS, Rails, Routes};
 pub(crate) use self::remote::{Chain, Hold, LONGEST_SLOT, RemoteMemory, Room, WorkRequest};
@@ -27,22 +27,6 @@ pub(crate) use self::shm::Loan;
 pub(crate) use self::staging::{Staged, Staging};
 use crate::datatype::Region;
 use crate::error::Result;
-
-/// What a packet starts with. The point-to-point layer gives the fields their meaning.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Header {
-    /// A link may send packets of kind 0 for its own ends, and never delivers them.
-    pub kind: u32,
-    pub credits: u32,
-    pub target: u64,
-    pub source: u64,
-    pub tag: u64,
-    pub len: u64,
-    pub signature: u64,
-}
-
-const HEADER: usize = size_of::<Header>();
 
 /// Something that a link has to report.
 pub(crate) enum Arrival<'a> {

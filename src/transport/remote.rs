@@ -35,7 +35,7 @@ pub(crate) struct Room {
 pub(crate) enum Hold {
     /// A slot of the outgoing pool, which goes back by itself. If the write is lost, a packet with this header takes its
     /// place, and carries the slot's first `len` bytes.
-    Slot(Staged, Header),
+    Slot { slot: Staged, len: usize, header: Header },
     /// It is reported.
     Token(u64),
 }

@@ -12,7 +12,7 @@ use super::server::{Awaited, Shared};
 use super::types::Sent;
 use crate::counters::Tally;
 use crate::datatype::{Datatype, Region};
-use crate::engine::{AWAKE, Group, Pending, Transfers, Wait, Waiting};
+use crate::engine::{AWAKE, Group, Pending, Tickets, Wait, Waiting};
 use crate::error::{Error, Result};
 use crate::memory::Access as Rights;
 use crate::p2p::{Payload, Remote};
@@ -189,7 +189,7 @@ impl Turn<'_> {
         let (group, mut pending, mut receipt) = (&*self.origin.group, Pending::default(), None);
         let (registry, link) = (&group.engine.registry, group.engine.registry.links_to(Some(self.peer)).start);
         let keys = registry.register(link..link + 1, region, None, if writes { Rights::Read } else { Rights::Local }).0;
-        let mut transfers = Transfers::new(group, &mut pending, group.window_context());
+        let mut transfers = Tickets::new(group, &mut pending, group.window_context());
         transfers.access(self.rank, writes, Payload { region: region.clone(), keys }, remote);
         let look = || match transfers.look(&mut receipt) {
             Wait::Ready(outcome) => Some(outcome.map_err(|(error, _)| error)),

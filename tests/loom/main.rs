@@ -6,6 +6,9 @@
 #[allow(dead_code)]
 mod stand_ins;
 #[allow(dead_code)]
+#[path = "../../src/transport/header.rs"]
+mod transport;
+#[allow(dead_code)]
 #[path = "../../src/transport/shm"]
 mod shm {
     pub const LINE: usize = 128;
@@ -25,7 +28,8 @@ use loom::thread::{spawn, yield_now};
 use self::shm::cells::{CELLS, Cells, Post, Stamp};
 use self::shm::latch::{Latch, Refusal};
 use self::shm::ring::{self, Ring};
-use self::stand_ins::{Mapping, Segment, Word, convertor, isa, memory, transport};
+use self::stand_ins::{Mapping, Segment, Word, convertor, isa, memory};
+use self::transport::Header;
 
 /// Stands for memory that is read and written with no atomics. Loom fails any race on it.
 #[derive(Clone, Default)]
@@ -69,12 +73,14 @@ fn a_ring_hands_over_each_packet_and_then_its_slot() {
         let (mut writer, mut reader, written) = (Ring::new(segment.clone()), Ring::new(segment), payload.clone());
         let thread = spawn(move || {
             for number in [1, 2] {
-                wait(|| writer.try_write(&[number], 200, |_| written.write(number)).then_some(()));
+                wait(|| writer.try_write(&Header([2 * number; 6]), 200, |_| written.write(number)).then_some(()));
             }
         });
         for number in [1, 2] {
             wait(|| {
-                reader.try_read(|header, _| assert_eq!((*header, payload.read()), ([number], number))).then_some(())
+                reader
+                    .try_read(|header, _| assert_eq!((header.0[5], payload.read()), (2 * number, number)))
+                    .then_some(())
             });
         }
         thread.join().unwrap();

@@ -28,11 +28,6 @@ pub mod isa {
     }
 }
 
-pub mod transport {
-    pub type Header = [u64; 1];
-    pub const HEADER: usize = size_of::<Header>();
-}
-
 pub struct Mapping {
     pub segment: Segment,
 }

@@ -59,7 +59,7 @@ pub fn guard(work: impl FnOnce() -> Result<()>) -> zcoll_status {
                 Error::Overlap => ZcollErrorOverlap,
                 Error::Setting(_) => ZcollErrorSetting,
                 Error::Startup(_) => ZcollErrorStartup,
-                Error::Device(_) => ZcollErrorDevice,
+                Error::Device(_) | Error::NoVerbs(_) => ZcollErrorDevice,
                 Error::Offload(_) => ZcollErrorOffload,
                 Error::System(_) => ZcollErrorSystem,
                 Error::RankLost { .. } => ZcollErrorRankLost,

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
-use zcoll::{Observer, Sought};
+use zcoll::{Observer, Search, Sought};
 
 use crate::handler::Failure;
 use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at, with_handle};
@@ -49,17 +49,54 @@ pub struct Listed {
     len: c_int,
     /// A test leaves a value other than 0 here if it finds anything.
     flag: Option<*mut c_int>,
+    /// Whether one finished request is all that the call needs.
+    takes_any: bool,
 }
 
 impl Listed {
     #[inline(always)]
     pub fn wait(call: &'static str, list: Pointer, len: c_int) -> Self {
-        Self { call, list, len, flag: None }
+        Self { call, list, len, flag: None, takes_any: false }
     }
 
     #[inline(always)]
     pub fn test(call: &'static str, list: Pointer, len: c_int, flag: *mut c_int) -> Self {
-        Self { call, list, len, flag: Some(flag) }
+        Self { call, list, len, flag: Some(flag), takes_any: false }
+    }
+
+    pub fn for_any(self) -> Self {
+        Self { takes_any: true, ..self }
+    }
+
+    /// The request at an index if it is zcoll's and active, or an error if it is the host's.
+    #[inline(always)]
+    unsafe fn request(self, host: &Host, index: usize) -> Result<Option<Ours>, ()> {
+        // SAFETY: the program's promises.
+        unsafe {
+            match handle_at(self.list, index) {
+                handle if handle == slots::finished() => Ok(Some(Ours(index, None))),
+                handle if handle == host.request_null => Ok(None),
+                handle => match find(handle).ok_or(())? {
+                    (_, Entry { phase: Phase::Inactive, .. }) => Ok(None),
+                    (slot, _) => Ok(Some(Ours(index, Some(slot)))),
+                },
+            }
+        }
+    }
+
+    /// The request at an index, if it is zcoll's and has finished.
+    #[inline]
+    unsafe fn finished(self, host: &Host, index: usize, manner: Manner) -> Option<Ours> {
+        // SAFETY: the program's promises.
+        unsafe { self.request(host, index).ok()?.filter(|ours| ours.settle(host, manner.glance())) }
+    }
+
+    /// A request that has finished, if that can be found without reading the whole list.
+    #[inline(never)]
+    unsafe fn guess(self, host: &Host) -> Option<Ours> {
+        // SAFETY: the program's promises.
+        let look = |index| unsafe { self.finished(host, index, Manner::Test) };
+        Search::new(self.len.max(0) as usize).guess(look)
     }
 
     /// Makes it on the host, for a list that has some of the host's requests.
@@ -110,15 +147,15 @@ pub unsafe fn among(
     unsafe {
         let host = Host::found().filter(|_| may_be_ours);
         if let Some(host) = host {
-            for index in 0..len.max(0) as usize {
-                match handle_at(list, index) {
-                    handle if handle == slots::finished() => ours.push(Ours(index, None)),
-                    handle if handle == host.request_null => {}
-                    handle => match find(handle) {
-                        Some((_, Entry { phase: Phase::Inactive, .. })) => {}
-                        Some((slot, _)) => ours.push(Ours(index, Some(slot))),
-                        None => has_others = true,
-                    },
+            if let Some(found) = listed.takes_any.then(|| listed.guess(host)).flatten() {
+                ours.push(found);
+            } else {
+                for index in 0..len.max(0) as usize {
+                    match listed.request(host, index) {
+                        Ok(Some(active)) => ours.push(active),
+                        Ok(None) => {}
+                        Err(()) => has_others = true,
+                    }
                 }
             }
         }
@@ -367,7 +404,7 @@ impl Mixed<'_> {
             };
             let (start, row) = (SETUP.keeps_stats.then(Instant::now), first.entry()?.row());
             let at_once = look().map(|found| found.0);
-            let wait = || stats::uncounted(|| channel.mailbox.turn_until(&mut look, || self.sought(needs_all)));
+            let wait = || stats::uncounted(|| channel.mailbox.wait_among(&mut look, || self.sought(needs_all)));
             let found = at_once.or_else(|| std::iter::repeat_with(wait).find_map(Result::ok));
             start.into_iter().for_each(|start| stats::record(row, 0, 0, start.elapsed()));
             found
@@ -465,17 +502,21 @@ impl Mixed<'_> {
         status: Pointer,
         test: &dyn Fn() -> c_int,
     ) -> c_int {
-        let host = self.host;
+        let (host, mut search) = (self.host, Search::new(self.listed.len as usize));
         // SAFETY: the program's promises.
         unsafe {
-            let of_ours = || self.ours.iter().find(|ours| ours.settle(host, manner.glance())).map(|&ours| Ok(ours));
+            let mut of_ours = || match *self.ours {
+                [only] => only.settle(host, manner.glance()).then_some(Ok(only)),
+                _ => search.find(|index| self.listed.finished(host, index, manner)).map(Ok),
+            };
             let of_others = || {
                 let code = self.has_others.then(|| stats::time_wait(self.listed.list, self.listed.len, test))?;
                 (code != 0 || (*flag != 0 && *index != host.undefined)).then_some(Err(code))
             };
             let look = || {
                 let is_hosts_turn = self.has_others && !WAS_HOSTS.get();
-                let found = if is_hosts_turn { of_others().or_else(of_ours) } else { of_ours().or_else(of_others) }?;
+                let found =
+                    if is_hosts_turn { of_others().or_else(&mut of_ours) } else { of_ours().or_else(of_others) }?;
                 if self.has_others {
                     WAS_HOSTS.set(found.is_err());
                 }
@@ -508,13 +549,17 @@ impl Mixed<'_> {
             if manner == Manner::Wait {
                 self.turn();
             }
+            let mut search = Search::new(self.listed.len as usize);
             let look = || {
                 *count = 0;
                 let code = if self.has_others { stats::time_wait(self.listed.list, self.listed.len, test) } else { 0 };
+                let is_over = code != 0 || *count > 0;
+                (is_over || search.find(|index| self.listed.finished(self.host, index, manner)).is_some())
+                    .then_some(())?;
                 let finished = self.ours.iter().filter(|ours| ours.settle(self.host, manner.glance()));
                 let (over, last) = finished.fold((0, None), |(over, _), &ours| (over + 1, Some(ours)));
                 // The host gives a negative count if it has no active request.
-                (code != 0 || *count > 0 || over > 0).then_some(((code, (*count).max(0) as usize, over), last))
+                Some(((code, (*count).max(0) as usize, over), last))
             };
             let Some((code, others, over)) = self.until(manner, false, look) else { return self.not_yet(count) };
             *count = (others + over) as c_int;

@@ -7,7 +7,7 @@ use crate::collective::schedule::{Buf, Data, Step};
 use crate::collective::work::Work;
 use crate::convertor::combine;
 use crate::datatype::{Region, ViewMut};
-use crate::engine::{Kind, Pending, Transfers};
+use crate::engine::{Kind, Pending, Tickets};
 use crate::error::Result;
 use crate::memory::{Access, Scratch};
 use crate::p2p::{Fold, Keys, Payload, Tag};
@@ -18,7 +18,7 @@ const COPY_PIECE: usize = 64 << 10;
 pub(in crate::collective) struct Messages<'a, 'offload> {
     buffers: &'a Buffers<'a>,
     call: &'a Outline<'a>,
-    transfers: Transfers<'a>,
+    transfers: Tickets<'a>,
     /// The operands that wait for a closure. After the transfers, which write them.
     operands: Vec<Awaiting>,
     offload: Option<&'a mut Offloaded<'offload>>,
@@ -48,7 +48,7 @@ impl<'a, 'offload> Messages<'a, 'offload> {
         Self {
             buffers,
             call,
-            transfers: Transfers::new(buffers.group, pending, buffers.group.collective_context()),
+            transfers: Tickets::new(buffers.group, pending, buffers.group.collective_context()),
             operands: Vec::new(),
             offload,
             slice: None,
@@ -103,7 +103,7 @@ impl Network for Messages<'_, '_> {
                 self.transfers.pass(to, tag, signature(data), &region, keys);
             }
             Step::Receive { from, data } => {
-                self.transfers.receive(Some(from), tag, signature(data), self.payload(data, from), None);
+                self.transfers.receive(from, tag, signature(data), self.payload(data, from), None);
             }
             Step::Fold { from, own, into, incoming_first } if buffers.reducer().is_closure() => {
                 let mut room = buffers.group.engine.scratches.take_plain(into.len);
@@ -111,12 +111,12 @@ impl Network for Messages<'_, '_> {
                 let round = self.transfers.round;
                 self.operands.push(Awaiting { round, incoming: incoming.clone(), own, into, incoming_first, room });
                 let payload = Payload { region: incoming, keys: Keys::None };
-                self.transfers.receive(Some(from), tag, buffers.stamp.signature, payload, None);
+                self.transfers.receive(from, tag, buffers.stamp.signature, payload, None);
             }
             Step::Fold { from, own, into, incoming_first } => {
                 let fold = Fold { reducer: buffers.reducer().clone(), own: buffers.region(own), incoming_first };
                 let payload = Payload { region: buffers.region(into), keys: Keys::None };
-                self.transfers.receive(Some(from), tag, buffers.stamp.signature, payload, Some(fold));
+                self.transfers.receive(from, tag, buffers.stamp.signature, payload, Some(fold));
             }
             Step::Copy { to, from } if to != from => {
                 for at in (0..to.len).step_by(COPY_PIECE) {

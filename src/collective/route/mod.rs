@@ -7,11 +7,15 @@ mod alltoall;
 mod bcast;
 mod blocks;
 mod costs;
+mod kept;
 mod reductions;
 mod scan;
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
+pub(super) use self::kept::KeptRoutes;
 use super::algorithm::local::Local;
 use super::outline::Outline;
 use super::pattern::{Pattern, Priced};
@@ -49,7 +53,7 @@ pub(super) enum Method {
 }
 
 impl Method {
-    /// Equal only for those with one name.
+    /// Two methods have the same code only if they have the same name.
     #[inline(always)]
     pub fn code(self) -> u64 {
         match self {
@@ -85,19 +89,23 @@ pub(super) struct Stage {
     pub cut: Cut,
 }
 
-/// A call takes one route, but for these two cases. Their word lies at the start of the temporary.
+/// Most calls take one route. Two kinds also take a route that works on one word, at the start of the temporary.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pass {
-    /// Before an alltoallv that goes through the leaders, the ranks find the longest of their short parts.
-    Measure,
-    Call,
+    /// The call itself, unless it is an alltoallv through the leaders. That first finds the longest of the short parts.
+    First,
+    /// Such an alltoallv, once that length is known.
+    Measured(u64),
     /// After a call that a provider has rehearsed, each leader tells its node how that went.
     Tell,
 }
 
 #[derive(Default)]
 pub(super) struct Route {
-    pub stages: Vec<Stage>,
+    /// A short call within a node has one stage, and must not allocate.
+    pub stages: SmallVec<[Stage; 1]>,
+    /// Whether it works on a word, and not on the call's data.
+    pub is_of_word: bool,
     pub segments: Pieces,
     /// Where the stages between nodes are, or would be, if they overlap the others.
     pub across: Option<Range<usize>>,
@@ -109,17 +117,9 @@ pub(super) struct Route {
 }
 
 impl Pass {
-    /// The first of a call, and this rank's word for it.
-    #[inline]
-    pub fn first(call: &Outline, topology: &Topology) -> (Self, u64) {
-        if call.kind != Kind::Alltoallv {
-            return (Self::Call, 0);
-        }
-        let (route, hierarchy) = (&mut Route { slices: 1, ..Route::default() }, topology.near());
-        match (Builder { route, call, topology, hierarchy, word: 0, offload: None }).is_measured() {
-            true => (Self::Measure, alltoall::longest_within(call, longest_for_leaders(hierarchy, call)) as u64),
-            false => (Self::Call, 0),
-        }
+    /// This rank's word for a first pass that measures.
+    pub fn own_measure(call: &Outline, topology: &Topology) -> u64 {
+        alltoall::longest_within(call, longest_for_leaders(topology.near(), call)) as u64
     }
 }
 
@@ -136,25 +136,20 @@ fn has_relays(near: &Hierarchy, call: &Outline) -> bool {
 }
 
 impl Route {
-    /// `word` is what the last pass has left, and `offload` what a provider would do of the call.
-    #[inline]
-    pub fn select(
-        &mut self,
-        pass: Pass,
-        word: u64,
-        call: &Outline,
-        topology: &Topology,
-        offload: Option<offload::Collective>,
-    ) {
+    /// Makes it the route for a pass of a call. `offload` is what a provider would do of the call.
+    pub fn select(&mut self, pass: Pass, call: &Outline, topology: &Topology, offload: Option<offload::Collective>) {
         self.stages.clear();
         (self.segments, self.across, self.slices, self.slice, self.temp, self.spare) =
             (Pieces::default(), None, 1, 0, 0, 0);
-        let builder = &mut Builder { route: self, call, topology, hierarchy: topology.near(), word, offload };
-        match pass {
-            Pass::Measure => builder.measure(),
-            Pass::Call => table::route(builder),
-            Pass::Tell => builder.tell(),
+        let word = if let Pass::Measured(word) = pass { word } else { 0 };
+        let mut builder = Builder { route: self, call, topology, hierarchy: topology.near(), word, offload };
+        let measures = pass == Pass::First && call.kind == Kind::Alltoallv && builder.is_measured();
+        builder.route.is_of_word = measures || pass == Pass::Tell;
+        if !builder.route.is_of_word {
+            return table::route(&mut builder);
         }
+        let builder = &mut Builder { call: &call.of_word(), ..builder };
+        if measures { builder.measure() } else { builder.tell() }
     }
 
     /// The bytes of the temporary for all segments that are under way.

@@ -272,28 +272,32 @@ impl Memory for Handle<'_, '_> {
 /// One rank's part in a call.
 async fn take_part(world: &RefCell<World<'_>>, call: Outline<'_>) -> Result<()> {
     let (cluster, rank, mut route) = (world.borrow().cluster, call.rank, Route::default());
-    let (mut pass, mut word) = Pass::first(&call, &cluster.topology);
+    let mut pass = Pass::First;
     loop {
-        let call = &if pass == Pass::Call { call } else { call.of_word() };
-        route.select(pass, word, call, &cluster.topology, None);
+        route.select(pass, &call, &cluster.topology, None);
+        let word = if route.is_of_word { Pass::own_measure(&call, &cluster.topology) } else { 0 };
+        let call = &if route.is_of_word { call.of_word() } else { call };
         if cluster.op.is_some() {
             let own = &mut world.borrow_mut().ranks[rank];
             (own.memory[2], own.memory[3], own.memory[4]) =
                 (vec![0; route.temp()], vec![0; route.spare], vec![0; route.spare]);
-            own.is_in_word_pass = pass != Pass::Call;
+            own.is_in_word_pass = route.is_of_word;
         }
-        let at = Spot { buffer: 2, start: 0, len: if pass == Pass::Call { 0 } else { 8 } };
+        let at = Spot { buffer: 2, start: 0, len: if route.is_of_word { 8 } else { 0 } };
         world.borrow_mut().write(rank, at, &word.to_ne_bytes());
         let handle = Handle { world, call, board: 0, place: 0 };
-        Pipeline { route: &route, call, topology: &cluster.topology }.run(&mut { handle }, &mut { handle }).await?;
-        if pass == Pass::Call {
+        let pipeline = Pipeline { route: &route, call, topology: &cluster.topology };
+        if let Some(progress) = pipeline.attempt(&mut { handle })? {
+            pipeline.run(&mut { handle }, &mut { handle }, progress).await?;
+        }
+        if !route.is_of_word {
             let own = &mut world.borrow_mut().ranks[rank];
             own.route = route;
             own.memory[2..].fill(Vec::new());
             return Ok(());
         }
         // With no data, all ranks have the same parts.
-        (pass, word) = (Pass::Call, bytemuck::try_pod_read_unaligned(&world.borrow().read(rank, at)).unwrap_or(word));
+        pass = Pass::Measured(bytemuck::try_pod_read_unaligned(&world.borrow().read(rank, at)).unwrap_or(word));
     }
 }
 

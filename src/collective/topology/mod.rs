@@ -150,12 +150,6 @@ impl Hierarchy {
         self.teams.iter().find(|team| !team.is_shared).expect("there are several nodes")
     }
 
-    /// The team, if there is only one and it has a board.
-    #[inline]
-    pub fn only_board(&self) -> Option<&Team> {
-        self.teams.first().filter(|team| self.is_one_team() && team.is_shared)
-    }
-
     #[inline]
     pub fn is_one_team(&self) -> bool {
         self.teams.len() == 1

@@ -61,10 +61,10 @@ fn a_message_may_be_longer_or_shorter_than_its_receive_and_a_synchronous_one_wai
                     let letter = unsafe {
                         let send =
                             mailbox.send((&double, data.as_mut_ptr().cast(), len), 1 - rank, 5, true).unwrap().unwrap();
-                        let (_, claim) = mailbox.probe((None, None), true).unwrap();
+                        let claim = mailbox.probe(Wanted::first(None, None), true).unwrap().claim;
                         assert!(
                             mailbox.look(send).is_none()
-                                && mailbox.try_probe((None, None), false, || ()).unwrap().is_none()
+                                && mailbox.try_probe(Wanted::first(None, None), false, || ()).unwrap().is_none()
                         );
                         comm.barrier().unwrap();
                         let receive =
@@ -104,7 +104,7 @@ fn a_send_that_has_failed_is_not_read_from_memory_that_has_been_used_again() {
             data.fill(2);
             (0..2).for_each(|_| _ = has_failed.wait());
         } else {
-            mailbox.probe((None, None), false).unwrap();
+            mailbox.probe(Wanted::first(None, None), false).unwrap();
             (0..2).for_each(|_| _ = has_failed.wait());
             // SAFETY: the buffer outlives the wait.
             let outcome =

@@ -252,7 +252,7 @@ fn connect(mut search: Search, devices: Devices) -> Result<Network> {
     if settings.transport == Transport::Verbs {
         refuse!(Device, "verbs was asked for, but {}; or unset ZCOLL_TRANSPORT", job.reason_of(rank, &why)?);
     } else if job.first(settings.forbids_tcp)?.is_some() {
-        return Err(Error::lack_of_verbs(job.reason_of(rank, &why)?));
+        return Err(Error::NoVerbs(job.reason_of(rank, &why)?));
     } else if rank == job.rank && settings.transport == Transport::Auto {
         warn(format_args!("using TCP between nodes: on rank {rank}, {why}"));
     }

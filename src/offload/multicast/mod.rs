@@ -14,7 +14,7 @@ use self::packets::Packets;
 use super::{Allgather, Collective, Piece, Provider};
 use crate::counters::Tally;
 use crate::datatype::Region;
-use crate::engine::{Group, Pending, Transfers, Wait, Waiting};
+use crate::engine::{Group, Pending, Tickets, Wait, Waiting};
 use crate::error::Result;
 use crate::p2p::{Keys, Payload, Tag};
 use crate::transport::verbs::Channel;
@@ -74,7 +74,7 @@ impl Multicast {
         post: impl FnOnce(&mut Post, &Packets, &mut [Vec<u8>; 2]),
     ) -> Result<()> {
         let mut round = Post {
-            transfers: Transfers::new(group, &mut self.pending, group.collective_context()),
+            transfers: Tickets::new(group, &mut self.pending, group.collective_context()),
             leaders: &self.leaders,
             piece,
         };
@@ -158,7 +158,7 @@ impl Multicast {
 
 /// Posts RC messages between leaders.
 struct Post<'a> {
-    transfers: Transfers<'a>,
+    transfers: Tickets<'a>,
     leaders: &'a [usize],
     piece: &'a Piece<'a>,
 }
@@ -176,7 +176,7 @@ impl Post<'_> {
 
     fn receive(&mut self, from: usize, region: Region) {
         let (stamp, payload) = (self.piece.stamp, Payload { region, keys: Keys::None });
-        self.transfers.receive(Some(self.leaders[from]), Tag::Next(stamp.digest), stamp.signature, payload, None);
+        self.transfers.receive(self.leaders[from], Tag::Next(stamp.digest), stamp.signature, payload, None);
     }
 
     fn swap(&mut self, to: Option<usize>, from: Option<usize>, [data, room]: [Region; 2]) {

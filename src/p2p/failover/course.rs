@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::error::Error;
+use crate::p2p::packet::PathPacket;
 use crate::transport::{Attempt, Kept};
 
 pub(in crate::p2p) enum Stage {
@@ -42,8 +43,8 @@ pub(in crate::p2p) struct Joining {
 pub(super) enum Standing {
     #[default]
     Down,
-    /// An attempt to connect it is under way, and may owe a packet of this kind.
-    Trying(Option<u32>),
+    /// An attempt to connect it is under way, and may owe this packet.
+    Trying(Option<PathPacket>),
     Up,
 }
 

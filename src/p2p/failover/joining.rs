@@ -7,10 +7,11 @@ use std::time::Duration;
 use super::course::{Joining, Standing};
 use super::{Change, Stage, Word};
 use crate::p2p::endpoint::Endpoint;
-use crate::p2p::packet::{PROBE, PROVEN, REPLAY, REPLAYED};
+use crate::p2p::packet::Packet;
+use crate::p2p::packet::PathPacket::{self, Probe, Proven, Replay, Replayed};
 use crate::p2p::steering::{self, Gauge};
 use crate::p2p::wire::Path;
-use crate::transport::{Attempt, Header};
+use crate::transport::Attempt;
 
 /// Each end says that it is trying once in so many beats. One that has not for three times as long may be stopped.
 const WORD_EVERY: u32 = 5;
@@ -78,19 +79,19 @@ impl Endpoint {
         true
     }
 
-    pub(super) fn heed_packet(&mut self, (rank, path): Path, kind: u32, len: usize, part: &[u8]) {
+    pub(super) fn heed_packet(&mut self, (rank, path): Path, kind: PathPacket, part: &[u8]) {
         let (is_lower, course) = (self.watchdog.rank < rank, &mut self.wire.peers.of(rank).course);
         let is_live = course.is_live();
         match (kind, &mut course.tracks[path].standing) {
-            (PROBE, Standing::Trying(owed)) => *owed = Some(if is_lower { PROVEN } else { PROBE }),
-            (PROVEN, Standing::Trying(_)) if is_live => self.note_up((rank, path)),
-            (REPLAY, _) => {
+            (Probe, Standing::Trying(owed)) => *owed = Some(if is_lower { Proven } else { Probe }),
+            (Proven, Standing::Trying(_)) if is_live => self.note_up((rank, path)),
+            (Replay { len }, _) => {
                 course.legacy.incoming.extend(part);
                 if course.legacy.incoming.len() == len {
                     self.take_in_replay(rank);
                 }
             }
-            (REPLAYED, _) => course.joining().into_iter().for_each(|joining| joining.is_acknowledged = true),
+            (Replayed, _) => course.joining().into_iter().for_each(|joining| joining.is_acknowledged = true),
             _ => {}
         }
         self.attend_to(rank);
@@ -117,7 +118,8 @@ impl Endpoint {
         }
     }
 
-    fn send_own(&mut self, path: Path, header: Header, payload: &[u8]) -> bool {
+    fn send_own(&mut self, path: Path, packet: PathPacket, payload: &[u8]) -> bool {
+        let header = Packet::Failover(packet).encode(0);
         self.wire.link(path).try_send(path.0, &header, payload.len(), &mut |room| room.copy_from_slice(payload))
             == Ok(true)
     }
@@ -132,10 +134,10 @@ impl Endpoint {
                 self.try_again((rank, path), now);
             }
             let Standing::Trying(Some(kind)) = self.wire.peers.of(rank).course.tracks[path].standing else { continue };
-            let (header, len) = (Header { kind, ..Header::default() }, if kind == PROBE { whole } else { 0 });
+            let (header, len) = (Packet::Failover(kind).encode(0), if kind == Probe { whole } else { 0 });
             if self.wire.link((rank, path)).try_send(rank, &header, len, &mut |room| room.fill(0)) == Ok(true) {
                 self.wire.peers.of(rank).course.tracks[path].standing = Standing::Trying(None);
-                (kind == PROVEN).then(|| self.note_up((rank, path)));
+                (kind == Proven).then(|| self.note_up((rank, path)));
                 any = true;
             }
         }
@@ -175,7 +177,7 @@ impl Endpoint {
         };
         let (attempt, track) = (course.attempt(course.tracks[path].tries + 1), &mut course.tracks[path]);
         let is_lost = path < course.usual && track.tries >= LOST_AFTER.0 && now >= since + LOST_AFTER.1 && !is_crowded;
-        (track.standing, track.tries, track.tried) = (Standing::Trying(Some(PROBE)), track.tries + 1, now);
+        (track.standing, track.tries, track.tried) = (Standing::Trying(Some(Probe)), track.tries + 1, now);
         if is_lost && !std::mem::replace(&mut track.is_lost, true) {
             self.announce((rank, path), Change::Lost);
         }
@@ -201,12 +203,11 @@ impl Endpoint {
             unreachable!("only such a peer chooses its lead")
         };
         if !is_due && !joining.has_acknowledged {
-            any = self.send_own(lead, Header { kind: REPLAYED, ..Header::default() }, &[]);
+            any = self.send_own(lead, Replayed, &[]);
             joining.has_acknowledged = any;
         }
         while joining.sent != Some(replay.len()) {
-            let (at, header) =
-                (joining.sent.unwrap_or(0), Header { kind: REPLAY, len: replay.len() as u64, ..Header::default() });
+            let (at, header) = (joining.sent.unwrap_or(0), Replay { len: replay.len() });
             let end = replay.len().min(at + whole);
             if !self.send_own(lead, header, &replay[at..end]) {
                 break;

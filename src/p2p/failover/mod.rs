@@ -27,6 +27,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub(super) use self::course::{Course, Stage};
 pub(super) use self::watchdog::Watchdog;
+use super::packet::PathPacket;
 use crate::error::Error;
 use crate::transport::MOST_PATHS;
 use crate::transport::control::Notice;
@@ -70,17 +71,16 @@ pub(crate) struct Timing {
 }
 
 /// Something for failover that has turned up amid other work.
-pub(super) enum Signal {
+pub(super) enum Incident {
     Broken {
         path: usize,
         why: String,
         is_rejected: bool,
     },
-    /// One of its own kinds, with the length in its header, and the payload if it is a part of a replay.
+    /// One of failover's own packets, with its payload if that is a part of a replay.
     Packet {
         path: usize,
-        kind: u32,
-        len: usize,
+        packet: PathPacket,
         part: Vec<u8>,
     },
     /// There is something to send, and no path.

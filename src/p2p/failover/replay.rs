@@ -1,10 +1,11 @@
 //! A replay holds what did not arrive on each path. Its receiver takes it as if it had come there after all.
 
+use crate::p2p::arrivals::Received;
 use crate::p2p::endpoint::Endpoint;
-use crate::p2p::packet::{CREDIT, OFFER, PROBE};
+use crate::p2p::packet::{Packet, Reply};
 use crate::p2p::transfer::Phase;
 use crate::p2p::wire::Wire;
-use crate::transport::{Arrival, Missing, PREFIX, Prefix};
+use crate::transport::{Arrival, Header, Missing};
 
 const LEN: usize = size_of::<usize>();
 
@@ -47,13 +48,18 @@ impl Endpoint {
         if !payload.is_empty() {
             table.arrive(link, Arrival::More { peer, payload }, policy, peers, tally);
         }
-        while let Some((prefix, after)) = stream.split_first_chunk::<PREFIX>() {
-            let Prefix { mut header, len, .. } = bytemuck::pod_read_unaligned(prefix);
+        while let Some((header, len, after)) = Header::read_prefix(stream) {
             let Some((payload, after)) = after.split_at_checked(len) else { break };
-            // The path of an offer has gone, but its credits still count.
-            header.kind = if header.kind == OFFER { CREDIT } else { header.kind };
-            if (1..PROBE).contains(&header.kind) {
-                table.arrive(link, Arrival::Packet { peer, header: &header, payload, rest: 0 }, policy, peers, tally);
+            let received = Received { peer, payload, rest: 0 };
+            match Packet::decode(&header, len) {
+                // The path of an offer has gone, but its credits still count.
+                Some((Packet::Reply { reply: Reply::Offer { .. }, .. }, credits)) => {
+                    table.take_packet(link, (Packet::Credit, credits), received, peers, tally)
+                }
+                Some((Packet::Failover(_), _)) => {}
+                Some(decoded) => table.take_packet(link, decoded, received, peers, tally),
+                None if header.is_the_links_own() => {}
+                None => peers.note_damage(peer),
             }
             stream = after;
         }

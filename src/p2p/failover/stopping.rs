@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::course::{Doubt, Standing};
-use super::{Change, Signal, Stage, Word, replay};
+use super::{Change, Incident, Stage, Word, replay};
 use crate::error::Error;
 use crate::p2p::endpoint::Endpoint;
 use crate::p2p::peer::Inflow;
@@ -54,14 +54,14 @@ impl Endpoint {
     }
 
     /// Acts on all the signals, and returns whether there were any.
-    pub(super) fn heed_signals(&mut self) -> bool {
-        let any = !self.wire.peers.signals.is_empty();
-        while !self.wire.peers.signals.is_empty() {
-            for (rank, signal) in std::mem::take(&mut self.wire.peers.signals) {
+    pub(super) fn heed_incidents(&mut self) -> bool {
+        let any = !self.wire.peers.incidents.is_empty();
+        while !self.wire.peers.incidents.is_empty() {
+            for (rank, signal) in std::mem::take(&mut self.wire.peers.incidents) {
                 match signal {
-                    Signal::Broken { path, why, is_rejected } => self.heed_break((rank, path), why, is_rejected),
-                    Signal::Packet { path, kind, len, part } => self.heed_packet((rank, path), kind, len, &part),
-                    Signal::Wanted => self.join(rank),
+                    Incident::Broken { path, why, is_rejected } => self.heed_break((rank, path), why, is_rejected),
+                    Incident::Packet { path, packet, part } => self.heed_packet((rank, path), packet, &part),
+                    Incident::Wanted => self.join(rank),
                 }
             }
         }
@@ -138,7 +138,7 @@ impl Endpoint {
             failover.close(rank, &mut |arrival| table.arrive(link, arrival, policy, peers, tally))
         };
         let remains = own.map(close).collect();
-        self.heed_signals();
+        self.heed_incidents();
         remains
     }
 

@@ -83,7 +83,7 @@ impl Endpoint {
             self.wire.peers.countdown = u32::MAX;
             return false;
         }
-        let (mut any, now, beat) = (self.heed_signals(), (self.wire.clock)(), self.watchdog.timing.beat);
+        let (mut any, now, beat) = (self.heed_incidents(), (self.wire.clock)(), self.watchdog.timing.beat);
         if now >= self.watchdog.beat.0 + beat {
             self.beat(now);
         }
@@ -99,7 +99,7 @@ impl Endpoint {
         }
         self.watchdog.is_connecting = is_joining || is_fresh;
         let turns = TURNS_PER_CLOCK[usize::from(self.wire.watch_rates((self.wire.clock)()))];
-        self.wire.peers.countdown = if is_joining || !self.wire.peers.signals.is_empty() { 1 } else { turns };
+        self.wire.peers.countdown = if is_joining || !self.wire.peers.incidents.is_empty() { 1 } else { turns };
         any
     }
 

@@ -3,14 +3,14 @@
 use super::network::Fault;
 use super::*;
 
-const HASTY: Timing = Timing { beat: Duration::from_micros(200), limit: Duration::from_millis(100) };
-const QUICK: Shape = Shape { rate: 1e9, claimed: 1e9, delay: Duration::from_micros(30), queue: 60_000 };
-const FAULTS: [Fault; 5] = [Fault::Reset(0), Fault::Reset(1), Fault::Late(0), Fault::Late(1), Fault::Cut];
+pub(super) const HASTY: Timing = Timing { beat: Duration::from_micros(200), limit: Duration::from_millis(100) };
+pub(super) const QUICK: Shape = Shape { rate: 1e9, claimed: 1e9, delay: Duration::from_micros(30), queue: 60_000 };
+pub(super) const FAULTS: [Fault; 5] = [Fault::Reset(0), Fault::Reset(1), Fault::Late(0), Fault::Late(1), Fault::Cut];
 
 /// Whether the links move memory, the words of the message, each side's runs and registration, and whether it is added.
 type Protocol = (bool, usize, [(usize, bool); 2], bool);
 
-const ALL: usize = usize::MAX;
+pub(super) const ALL: usize = usize::MAX;
 const PROTOCOLS: [Protocol; 11] = [
     // Short, eager in pieces, and streamed.
     (false, 1, [(ALL, false); 2], true),
@@ -37,13 +37,14 @@ fn run(
     sender: usize,
     faults: &[(usize, usize, Fault)],
 ) -> usize {
-    let mut pair = Pair::with_timing(&[QUICK; 2][..paths], moves_memory, HASTY);
+    let mut pair = Pair::with_timing(&[QUICK; 2][..paths], Links::moving_memory(moves_memory), HASTY);
     let data = |len, side: usize, value: &dyn Fn(u64) -> u64| Data::new(len, sides[side].0, sides[side].1, value);
     let mut messages = [1, len, 1].map(|len| (data(len, 0, &|at| at + 1), data(len, 1, &|_| 5)));
     let (mut left, mut posted, mut mail, mut steps) = (Vec::new(), 0u8, Vec::new(), 0);
-    for (from, to) in &mut messages {
-        left.extend([Some(pair.receive(1 - sender, to, adds)), pair.send(sender, from)].into_iter().flatten());
-    }
+    let sends = messages.each_mut().map(|(from, to)| {
+        left.push(pair.receive(1 - sender, to, adds));
+        pair.send(sender, from).inspect(|&send| left.push(send))
+    });
     while !left.is_empty() || mail.len() < 4 {
         assert!(steps < 20_000, "it is stuck");
         faults.iter().filter(|it| it.0 == steps).for_each(|&(_, path, fault)| pair.network.lock().cause(path, fault));
@@ -54,8 +55,12 @@ fn run(
             posted += 1;
         }
         pair.step();
-        pair.endpoints[1 - sender].mail().drain(|_, _, payload| mail.push(payload[0]));
-        left.retain(|&(rank, handle)| pair.endpoints[rank].take(handle).map(Result::unwrap).is_err());
+        pair.endpoints[1 - sender].active_messages().drain(|_, _, payload| mail.push(payload[0]));
+        // A buffer is free once its send has ended.
+        for (index, _) in sends.iter().enumerate().filter(|(_, send)| send.is_none_or(|it| !left.contains(&it))) {
+            messages[index].0.words.fill(0);
+        }
+        left.retain(|&(rank, handle)| pair.take(rank, handle).map(Result::unwrap).is_none());
         steps += 1;
     }
     // What comes late must not land in memory that has been handed back.
@@ -63,7 +68,7 @@ fn run(
     assert!(messages.iter().zip(expected).all(|((_, to), expected)| to.words == expected.words));
     messages.iter_mut().for_each(|(_, to)| to.words.fill(0));
     (0..30).for_each(|_| pair.step());
-    pair.endpoints[1 - sender].mail().drain(|_, _, payload| mail.push(payload[0]));
+    pair.endpoints[1 - sender].active_messages().drain(|_, _, payload| mail.push(payload[0]));
     assert!(mail == [0, 1, 2, 3] && messages.iter().all(|(_, to)| to.words.iter().all(|&word| word == 0)));
     let sent = pair.endpoints[sender].wire.packets_out[1 - sender].load(std::sync::atomic::Ordering::Relaxed);
     assert_eq!(pair.endpoints[1 - sender].packets_from(sender), sent);
@@ -105,7 +110,7 @@ fn every_byte_arrives_once_wherever_a_path_breaks_during_a_failover() {
 fn an_access_to_a_window_says_so_if_its_path_breaks_under_it() {
     let mut outcomes = [0; 2];
     for (step, fault) in (0..24).flat_map(|step| FAULTS.map(|fault| (step, fault))) {
-        let mut pair = Pair::with_timing(&[QUICK; 2], true, HASTY);
+        let mut pair = Pair::with_timing(&[QUICK; 2], Links::Memory, HASTY);
         let (mut window, mut from) =
             (Data::new(1 << 15, ALL, true, |_| 0), Data::new(1 << 15, 512, step % 2 == 0, |at| at));
         let (Payload { region, keys }, payload) = (pair.payload(1, &mut window), pair.payload(0, &mut from));
@@ -113,7 +118,7 @@ fn an_access_to_a_window_says_so_if_its_path_breaks_under_it() {
             pair.endpoints[0].access(1, true, payload, Remote { region, key: keys.on(0).unwrap().remote_key() });
         (0..step).for_each(|_| pair.step());
         pair.network.lock().cause(0, fault);
-        let receipt = (0..20_000).find_map(|_| (pair.step(), pair.endpoints[0].take(handle).ok()).1).unwrap().unwrap();
+        let receipt = (0..20_000).find_map(|_| (pair.step(), pair.take(0, handle)).1).unwrap().unwrap();
         assert!(receipt.len == 0 || window.words.iter().copied().eq(0..1 << 15));
         outcomes[usize::from(receipt.len > 0)] += 1;
     }
@@ -137,7 +142,7 @@ fn a_path_that_is_lost_or_slow_is_named_once_and_used_again_when_it_is_back() {
     for (fault, change) in
         [(Some(Fault::Cut), Change::Lost), (Some(Fault::Narrow(1500)), Change::Lost), (None, Change::Slow)]
     {
-        let mut pair = Pair::with_timing(&[SLOW; 2], false, BRISK);
+        let mut pair = Pair::with_timing(&[SLOW; 2], Links::Streams, BRISK);
         let whole = keep_busy(&mut pair, 0.1);
         match fault {
             Some(fault) => pair.network.lock().cause(0, fault),
@@ -155,7 +160,7 @@ fn a_path_that_is_lost_or_slow_is_named_once_and_used_again_when_it_is_back() {
 
 #[test]
 fn a_peer_that_no_path_reaches_is_given_up_after_the_limit_but_not_while_it_is_stopped() {
-    let mut pair = Pair::with_timing(&[QUICK], false, HASTY);
+    let mut pair = Pair::with_timing(&[QUICK], Links::Streams, HASTY);
     let (mut from, mut to) = (Data::new(1 << 16, ALL, false, |at| at), Data::new(1 << 16, ALL, false, |_| 0));
     let ((_, receive), _) = (pair.receive(1, &mut to, false), pair.send(0, &mut from));
     pair.network.lock().cause(0, Fault::Narrow(1500));
@@ -169,5 +174,5 @@ fn a_peer_that_no_path_reaches_is_given_up_after_the_limit_but_not_while_it_is_s
     assert_eq!(pair.network.lock().verdict, None);
     (0..1500).for_each(|_| pair.step());
     assert_eq!(pair.network.lock().verdict.as_deref(), Some("it has tried fake0 (a long packet does not get through)"));
-    assert!(matches!(pair.endpoints[1].take(receive), Ok(Err(crate::Error::RankLost { rank: 0, .. }))));
+    assert!(matches!(pair.take(1, receive), Some(Err(crate::Error::RankLost { rank: 0, .. }))));
 }

@@ -1,9 +1,11 @@
 //! A link over one of the [network](super::network)'s paths.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::network::{End, Item};
+use crate::datatype::Region;
 use crate::error::Result;
 use crate::memory::{Access, Registrar};
 use crate::p2p::Supervisor;
@@ -11,6 +13,23 @@ use crate::transport::control::{Event, Notice, Subject};
 use crate::transport::*;
 
 const PACKET: usize = 4096;
+
+/// What the links of a pair can do beside carrying packets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Links {
+    /// They take a long packet bit by bit, as TCP does.
+    Streams,
+    /// They read and write a peer's memory, as verbs does.
+    Memory,
+    /// They lend memory, as a node's rings do.
+    Lending { are_quickest: bool },
+}
+
+impl Links {
+    pub fn moving_memory(moves_memory: bool) -> Self {
+        if moves_memory { Self::Memory } else { Self::Streams }
+    }
+}
 
 /// Something that has been sent. It has arrived once the peer's count is past `before`.
 struct Record {
@@ -22,7 +41,8 @@ struct Record {
 
 pub(super) struct FakeLink {
     end: End,
-    /// A link that moves memory has two pools. Any other takes long packets bit by bit.
+    kind: Links,
+    /// A link that moves memory has two pools.
     pools: Option<[Staging; 2]>,
     /// Of the packet that has been started.
     rest: usize,
@@ -34,11 +54,11 @@ pub(super) struct FakeLink {
 }
 
 impl FakeLink {
-    pub fn new(end: End, moves_memory: bool) -> Self {
+    pub fn new(end: End, kind: Links) -> Self {
         let registrar: Arc<dyn Registrar> = Arc::new(end.clone());
         let pool = || Staging::new(&registrar, 48, 32 << 10, Access::Write).unwrap();
-        let (pools, records) = (moves_memory.then(|| [pool(), pool()]), VecDeque::new());
-        Self { pools, end, rest: 0, sent: 0, received: 0, acknowledged: 0, records }
+        let (pools, records) = ((kind == Links::Memory).then(|| [pool(), pool()]), VecDeque::new());
+        Self { pools, end, kind, rest: 0, sent: 0, received: 0, acknowledged: 0, records }
     }
 
     fn room(&self) -> usize {
@@ -49,11 +69,11 @@ impl FakeLink {
     }
 
     fn push(&mut self, item: Item, len: usize, hold: Option<Hold>) {
-        let framed = |header, len, bytes: &[u8]| [bytemuck::bytes_of(&Prefix::new(header, len)), bytes].concat();
+        let framed = Header::framed;
         let (stream, is_marked) = match (&item, &hold) {
             (Item::Packet { header, payload, rest }, _) => (framed(header, payload.len() + rest, payload), false),
             (Item::More(bytes), _) => (bytes.clone(), false),
-            (Item::Writes(writes, mark), Some(Hold::Slot(_, header))) => {
+            (Item::Writes(writes, mark), Some(Hold::Slot { header, .. })) => {
                 (framed(header, len, &Vec::from_iter(writes.iter().flat_map(|write| write.1.clone()))), mark.is_some())
             }
             _ => (Vec::new(), matches!(item, Item::Writes(_, Some(_)))),
@@ -80,7 +100,7 @@ impl FakeLink {
 impl Link for FakeLink {
     fn abilities(&self) -> Abilities {
         let (moves_memory, rate) = (self.pools.is_some(), self.end.with(|_, shape, _| shape.claimed));
-        let longest = if moves_memory { PACKET } else { 1 << 30 };
+        let longest = if self.kind == Links::Streams { 1 << 30 } else { PACKET };
         Abilities { whole: PACKET, at_once: PACKET, longest, takes_runs: false, moves_memory, rate }
     }
 
@@ -90,7 +110,7 @@ impl Link for FakeLink {
         if has_room {
             let mut payload = vec![0; len];
             fill(&mut payload);
-            self.push(Item::Packet { header: *header, payload, rest: 0 }, size_of::<Header>() + len, None);
+            self.push(Item::Packet { header: *header, payload, rest: 0 }, header.size() + len, None);
         }
         Ok(has_room)
     }
@@ -102,7 +122,7 @@ impl Link for FakeLink {
         }
         let payload = self.take(stretch, Self::room(self).max(PACKET));
         let len = payload.len();
-        self.push(Item::Packet { header: *header, payload, rest: self.rest }, size_of::<Header>() + len, None);
+        self.push(Item::Packet { header: *header, payload, rest: self.rest }, header.size() + len, None);
         Ok(Some(len))
     }
 
@@ -139,7 +159,7 @@ impl Link for FakeLink {
                     self.acknowledged += 1;
                     match self.records.pop_front().unwrap().hold {
                         Some(Hold::Token(token)) => report(Arrival::Moved { token }),
-                        Some(Hold::Slot(slot, _)) => self.outgoing().give(slot),
+                        Some(Hold::Slot { slot, .. }) => self.outgoing().give(slot),
                         None => {}
                     }
                 }
@@ -158,8 +178,39 @@ impl Link for FakeLink {
         self.pools.is_some().then_some(self)
     }
 
+    fn loans(&mut self) -> Option<&mut dyn Loans> {
+        matches!(self.kind, Links::Lending { .. }).then_some(self)
+    }
+
     fn failover(&mut self) -> Option<&mut dyn Failover> {
         Some(self)
+    }
+}
+
+/// A loan's first word is its address, and its second the count of recalls before it.
+impl Loans for FakeLink {
+    fn are_quickest(&self) -> bool {
+        self.kind == Links::Lending { are_quickest: true }
+    }
+
+    fn lend(&mut self, _: usize, region: &Region) -> Option<Loan> {
+        let (run, len) = region.run_at(0..region.len());
+        let recalls = self.end.network.lock().recalls[self.end.rank];
+        (len == region.len()).then(|| bytemuck::cast([run.expose_provenance() as u64, recalls, 0, 0, 0]))
+    }
+
+    fn recall(&mut self, _: usize) {
+        self.end.network.lock().recalls[self.end.rank] += 1;
+    }
+
+    /// As on a real link, the bytes are copied first, and only then found to have been recalled.
+    fn read(&mut self, peer: usize, loan: &Loan, to: &Region, range: Range<usize>) -> bool {
+        let ([address, recalls, ..], network) = (bytemuck::cast::<_, [u64; 5]>(*loan), &mut self.end.network.lock());
+        let from = std::ptr::with_exposed_provenance(address as usize + range.start);
+        // SAFETY: a test keeps its buffers until it ends.
+        to.unpack(range.start, unsafe { std::slice::from_raw_parts(from, range.len()) });
+        network.read_from_loans += range.len();
+        network.recalls[peer] == recalls
     }
 }
 
@@ -190,7 +241,7 @@ impl Failover for FakeLink {
                 stream,
                 if let Some(Hold::Token(token)) = hold { is_marked.then_some(token) } else { None },
             ));
-            if let Some(Hold::Slot(slot, _)) = hold {
+            if let Some(Hold::Slot { slot, .. }) = hold {
                 self.outgoing().give(slot);
             }
         }

@@ -3,13 +3,14 @@
 mod failover;
 mod link;
 mod network;
+mod options;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::link::FakeLink;
+use self::link::{FakeLink, Links};
 use self::network::{End, Network, Shape};
 use super::*;
 use crate::counters::{Counters, Ledger};
@@ -51,13 +52,13 @@ impl Data {
 
 impl Pair {
     fn new(shapes: &[Shape], moves_memory: bool) -> Self {
-        Self::with_timing(shapes, moves_memory, TIMING)
+        Self::with_timing(shapes, Links::moving_memory(moves_memory), TIMING)
     }
 
-    fn with_timing(shapes: &[Shape], moves_memory: bool, timing: Timing) -> Self {
+    fn with_timing(shapes: &[Shape], kind: Links, timing: Timing) -> Self {
         let (network, ledger) = (Network::new(shapes), Ledger::default());
         let endpoints = [0, 1].map(|rank| {
-            let link = |path| Box::new(FakeLink::new(End { network: network.clone(), rank, path }, moves_memory));
+            let link = |path| Box::new(FakeLink::new(End { network: network.clone(), rank, path }, kind));
             let links = (0..shapes.len()).map(|path| link(path) as Box<dyn Link>).collect();
             let routes = Routes {
                 nodes: [0, 1].into(),
@@ -73,7 +74,7 @@ impl Pair {
                 (network.lock().inboxes[rank].clone(), End { network: network.clone(), rank, path: 0 });
             Endpoint::new(rank, wire, inbox, Arc::new(control), timing)
         });
-        Self { endpoints, network, ledger, moves_memory }
+        Self { endpoints, network, ledger, moves_memory: kind == Links::Memory }
     }
 
     fn payload(&self, rank: usize, data: &mut Data) -> Payload {
@@ -85,20 +86,36 @@ impl Pair {
         Payload { keys: Keys::for_links(0..paths, key), region }
     }
 
-    fn send(&mut self, rank: usize, data: &mut Data) -> Option<(usize, Handle)> {
-        let Payload { region, keys } = self.payload(rank, data);
-        Some((rank, self.endpoints[rank].send(1 - rank, envelope(rank), &region, keys)?))
+    fn send(&mut self, rank: usize, data: &mut Data) -> Option<(usize, Ticket)> {
+        Some((rank, self.send_as(rank, data, Options::default())?))
     }
 
-    fn receive(&mut self, rank: usize, data: &mut Data, adds: bool) -> (usize, Handle) {
+    fn send_as(&mut self, rank: usize, data: &mut Data, options: Options) -> Option<Ticket> {
+        let Payload { region, keys } = self.payload(rank, data);
+        self.endpoints[rank].send(1 - rank, (envelope(rank), options), &region, || keys)
+    }
+
+    fn receive(&mut self, rank: usize, data: &mut Data, adds: bool) -> (usize, Ticket) {
+        (rank, self.receive_as(rank, data, adds, Options::default()))
+    }
+
+    fn receive_as(&mut self, rank: usize, data: &mut Data, adds: bool, options: Options) -> Ticket {
         let reducer = || Op::Sum.bind(&crate::View::from(&[0u64][..]).message).unwrap();
         let payload = self.payload(rank, data);
         let fold = adds.then(|| Fold { reducer: reducer(), own: payload.region.clone(), incoming_first: true });
-        (rank, self.endpoints[rank].receive(envelope(rank), payload, fold))
+        self.endpoints[rank].receive((envelope(rank), options), || payload, fold, true)
+    }
+
+    fn take(&mut self, rank: usize, ticket: Ticket) -> Option<crate::Result<Receipt>> {
+        self.endpoints[rank].take(ticket, || finished::NOWHERE).ok()
     }
 
     fn step(&mut self) {
-        for endpoint in &mut self.endpoints {
+        self.step_only(0..2);
+    }
+
+    fn step_only(&mut self, ranks: std::ops::Range<usize>) {
+        for endpoint in &mut self.endpoints[ranks] {
             endpoint.hurry();
             while endpoint.progress().unwrap() {}
         }
@@ -106,12 +123,12 @@ impl Pair {
     }
 
     /// Steps until these transfers of their ranks have finished, and returns the seconds that that took.
-    fn finish(&mut self, transfers: impl IntoIterator<Item = (usize, Handle)>) -> f64 {
+    fn finish(&mut self, transfers: impl IntoIterator<Item = (usize, Ticket)>) -> f64 {
         let (mut left, mut seconds) = (Vec::from_iter(transfers), 0.0);
         while !left.is_empty() {
             assert!(seconds < 30.0, "{} transfers are stuck", left.len());
             self.step();
-            left.retain(|&(rank, handle)| self.endpoints[rank].take(handle).map(Result::unwrap).is_err());
+            left.retain(|&(rank, handle)| self.take(rank, handle).map(Result::unwrap).is_none());
             seconds += TICK.as_secs_f64();
         }
         seconds
@@ -210,6 +227,15 @@ fn a_path_that_was_slow_gets_its_share_back() {
     pair.network.lock().shapes[1] = FAST;
     let seconds = [(); 2].map(|()| pair.time(1 << 20, [(1 << 20, false); 2]));
     assert!(seconds[1] < 1.1 * f64::from(8 << 20) / 2e8, "{seconds:?}");
+}
+
+#[test]
+fn a_packet_that_cannot_be_decoded_is_an_error_that_names_its_sender() {
+    let mut pair = Pair::new(&[FAST], false);
+    let header = crate::transport::Header([99 << 8; 6]);
+    assert_eq!(pair.endpoints[0].wire.link((1, 0)).try_send(1, &header, 0, &mut |_| ()), Ok(true));
+    pair.network.lock().pass(100 * TICK);
+    assert!(pair.endpoints[1].progress().unwrap_err().to_string().contains("rank 0 of the job has sent a packet"));
 }
 
 #[test]

@@ -118,6 +118,9 @@ pub(super) struct Network {
     /// What rank 0 has been told of its paths, and why it has given up.
     pub changes: Vec<(String, Change)>,
     pub verdict: Option<String>,
+    /// How often each rank has recalled its loans, and the bytes that have been read from loans.
+    pub recalls: [u64; 2],
+    pub read_from_loans: usize,
 }
 
 impl Network {

@@ -10,7 +10,7 @@ use super::LINE;
 use super::store_policy::StorePolicy;
 use crate::isa::{prefetch, prefetch_to_write};
 use crate::memory::{Segment, Word};
-use crate::transport::{HEADER, Header};
+use crate::transport::Header;
 
 pub(crate) const CAPACITY: usize = 16 << 10;
 /// The line more keeps the slots' first lines out of each other's cache sets.
@@ -19,7 +19,8 @@ const CELLS: u64 = 64;
 /// The reader's counts come first, and then the writer's count of recalls.
 const CELLS_AT: usize = 2 * LINE;
 const SLOTS_AT: usize = CELLS_AT + CELLS as usize * LINE;
-const INLINE_AT: usize = 8 + HEADER;
+/// In a cell, the header follows the word with the sequence number.
+const HEADER_AT: usize = 8;
 /// The sequence number has the upper bits of a cell's first word, and the length the lower.
 const LEN_BITS: u32 = 16;
 /// Past this much of a payload, the processor has seen the pattern.
@@ -43,7 +44,7 @@ pub(crate) struct Ring {
 
 #[inline(always)]
 fn takes_slot(len: usize) -> bool {
-    INLINE_AT + len > LINE
+    HEADER_AT + Header::LONG + len > LINE
 }
 
 impl Ring {
@@ -63,9 +64,16 @@ impl Ring {
     }
 
     #[inline(always)]
-    fn payload(&self, len: usize) -> *mut u8 {
-        let at = if takes_slot(len) { SLOTS_AT + self.slot * SLOT } else { self.cell_at() + INLINE_AT };
-        self.segment.as_ptr().wrapping_add(at)
+    fn next_slot(&self) -> *mut u8 {
+        self.segment.as_ptr().wrapping_add(SLOTS_AT + self.slot * SLOT)
+    }
+
+    #[inline(always)]
+    fn payload(&self, header: &Header, len: usize) -> *mut u8 {
+        match takes_slot(len) {
+            true => self.next_slot(),
+            false => self.segment.as_ptr().wrapping_add(self.cell_at() + HEADER_AT + header.size()),
+        }
     }
 
     #[inline(always)]
@@ -93,14 +101,15 @@ impl Ring {
             }
         }
         // SAFETY: the payload lies in the cell or the slot, which the reader has given back.
-        let room = unsafe { std::slice::from_raw_parts_mut(self.payload(len), len) };
+        let room = unsafe { std::slice::from_raw_parts_mut(self.payload(header, len), len) };
         self.policy.deliver(self.slot, room, None, fill);
-        let (from, to) = (
-            std::ptr::from_ref(header).cast::<u64>(),
-            self.segment.as_ptr().wrapping_add(self.cell_at() + 8).cast::<u64>(),
-        );
+        let to = self.segment.as_ptr().wrapping_add(self.cell_at() + HEADER_AT).cast::<u64>();
         // SAFETY: the cell has room for a header. A wider load would have to wait for the stores that made this one.
-        (0..HEADER / 8).for_each(|word| unsafe { to.add(word).write(from.add(word).read_volatile()) });
+        let copy = |word: usize| unsafe { to.add(word).write((&raw const header.0[word]).read_volatile()) };
+        (0..Header::SHORT / 8).for_each(copy);
+        if header.short_len().is_none() {
+            (Header::SHORT / 8..Header::LONG / 8).for_each(copy);
+        }
         self.segment.words::<1>(self.cell_at())[0].store((self.counts[0] + 1) << LEN_BITS | len as u64, Release);
         self.step(len);
         true
@@ -110,7 +119,7 @@ impl Ring {
     #[inline(always)]
     pub fn get_ready_for(&self, len: usize) {
         if takes_slot(len) && !self.is_full(len) {
-            (0..len).step_by(LINE / 2).for_each(|at| prefetch_to_write(self.payload(len).wrapping_add(at)));
+            (0..len).step_by(LINE / 2).for_each(|at| prefetch_to_write(self.next_slot().wrapping_add(at)));
         }
     }
 
@@ -125,10 +134,13 @@ impl Ring {
         // These misses then pass while the message is matched.
         prefetch(cell.wrapping_add(LINE));
         if takes_slot(len) {
-            (0..len.min(PREFETCHED)).step_by(LINE / 2).for_each(|at| prefetch(self.payload(len).wrapping_add(at)));
+            (0..len.min(PREFETCHED)).step_by(LINE / 2).for_each(|at| prefetch(self.next_slot().wrapping_add(at)));
         }
         // SAFETY: both lie in the cell or the slot, which the writer leaves alone until it is given back.
-        unsafe { take(&*cell.add(8).cast(), std::slice::from_raw_parts(self.payload(len), len)) };
+        unsafe {
+            let header = &*cell.add(HEADER_AT).cast();
+            take(header, std::slice::from_raw_parts(self.payload(header, len), len))
+        };
         self.step(len);
         self.segment.words::<2>(0).iter().zip(self.counts).for_each(|(word, count)| word.store(count, Release));
         true

@@ -10,7 +10,7 @@ use super::spool::{Run, Spares, Spool, message};
 use crate::bootstrap::net::is_transient;
 use crate::datatype::Region;
 use crate::sge::gather;
-use crate::transport::{Arrival, PREFIX, Prefix};
+use crate::transport::{Arrival, Header, PREFIX};
 
 /// What is read before it is known where the bytes go. Copying this much costs about a system call.
 const BLIND_READ: usize = PREFIX + (16 << 10);
@@ -91,14 +91,15 @@ impl Incoming {
             }
             (self.rest, bytes) = (self.rest - payload.len(), &bytes[payload.len()..]);
         }
-        while let Some((prefix, after)) = bytes.split_first_chunk::<PREFIX>().filter(|_| self.rest == 0) {
-            let Prefix { header, len, .. } = bytemuck::pod_read_unaligned(prefix);
+        while self.rest == 0
+            && let Some((header, len, after)) = Header::read_prefix(bytes)
+        {
             if len <= GRAIN && after.len() < len {
                 break;
             }
             let payload = &after[..ready(after, len)];
             (self.rest, bytes) = (len - payload.len(), &after[payload.len()..]);
-            if header.kind != 0 {
+            if !header.is_the_links_own() {
                 report(Arrival::Packet { peer, header: &header, payload, rest: self.rest });
             }
         }

@@ -9,7 +9,7 @@ use super::journal::Journal;
 use super::spool::{Run, Spares, message};
 use crate::bootstrap::net::unacknowledged;
 use crate::sge::gather;
-use crate::transport::{Fill, Header, PREFIX, Prefix, Stretch};
+use crate::transport::{Fill, Header, PREFIX, Stretch};
 
 /// The most bytes packed for one system call. They stay in the level-2 cache until the kernel has them.
 const PACKED: usize = 256 << 10;
@@ -82,10 +82,7 @@ impl Outgoing {
     /// Sends a packet whose payload `fill` writes.
     #[inline]
     pub fn send(&mut self, socket: &Socket, spares: &mut Spares, header: &Header, len: usize, fill: Fill) {
-        self.add(socket, spares, PREFIX + len, |room| {
-            room[..PREFIX].copy_from_slice(bytemuck::bytes_of(&Prefix::new(header, len)));
-            fill(&mut room[PREFIX..]);
-        });
+        self.add(socket, spares, header.prefix_size() + len, |room| fill(header.write_prefix(len, room)));
         self.flush(socket);
     }
 
@@ -98,8 +95,9 @@ impl Outgoing {
         header: Option<&Header>,
         Stretch { region, range, is_direct, lender }: Stretch,
     ) -> usize {
-        let prefix = header.map(|header| Prefix::new(header, range.len()));
-        let prefix: &[u8] = bytemuck::cast_slice(prefix.as_slice());
+        let mut prefix = [0; PREFIX];
+        let unused = header.map_or(PREFIX, |header| header.write_prefix(range.len(), &mut prefix).len());
+        let prefix = &prefix[..PREFIX - unused];
         let packed = if is_direct { 0 } else { range.len().min(PACKED) };
         if let Some((_, _, last)) =
             self.packed.take().filter(|last| (last.0, last.1) == (lender, self.journal.span.end))
@@ -120,7 +118,7 @@ impl Outgoing {
             return packed;
         }
         spares.list.clear();
-        spares.list.extend(header.map(|_| Run::new(prefix.as_ptr().cast_mut(), PREFIX)));
+        spares.list.extend(header.map(|_| Run::new(prefix.as_ptr().cast_mut(), prefix.len())));
         gather(region, range.clone(), Run::MOST, &mut spares.list, Run::new);
         // SAFETY: the kernel only reads the prefix and the region's runs, and only during the call.
         let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &message(&mut spares.list), libc::MSG_NOSIGNAL) };

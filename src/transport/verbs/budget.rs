@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use super::Pool;
 use crate::memory::{Access, Cache, Registrar, page_size};
-use crate::transport::HEADER;
+use crate::transport::Header;
 
 /// The payload that one entry of the receive queue has room for. A longer packet takes several.
 pub(super) const FRAGMENT: usize = 8 << 10;
 /// With these the pools come to 3.5 MiB under the usual locked-memory limit of 8, for any number of peers.
-pub(super) const RECEIVE_SLOT: usize = (HEADER + FRAGMENT).next_multiple_of(64);
+pub(super) const RECEIVE_SLOT: usize = (Header::LONG + FRAGMENT).next_multiple_of(64);
 pub(super) const OUTGOING_BLOCKS: usize = 64;
 pub(super) const OUTGOING_BLOCK: usize = 16 << 10;
 pub(super) const OFFERED_BLOCKS: usize = 48;

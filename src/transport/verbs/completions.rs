@@ -4,7 +4,7 @@ use super::link::{MARKER, RECEIVE};
 use super::sys::*;
 use super::{Slot, VerbsLink, library};
 use crate::error::Result;
-use crate::transport::{Arrival, HEADER, Header};
+use crate::transport::{Arrival, Header};
 
 impl VerbsLink {
     pub(super) fn post_receive(&mut self, slot: Slot) -> Result<()> {
@@ -76,9 +76,9 @@ impl VerbsLink {
         if immediate == Some(0) {
             return Some(Arrival::More { peer, payload: bytes });
         }
-        let (header, payload) = bytes.split_first_chunk::<HEADER>()?;
-        // Slots start on cache lines.
-        let header: &Header = bytemuck::from_bytes(header);
-        (header.kind != 0).then(|| Arrival::Packet { peer, header, payload, rest: immediate.unwrap_or(0) as usize })
+        // SAFETY: a slot starts on a cache line, and has room for a long header even if it holds a short one.
+        let header = unsafe { &*self.receives.address(slot).cast::<Header>() };
+        let (payload, rest) = (bytes.get(header.size()..)?, immediate.unwrap_or(0) as usize);
+        (!header.is_the_links_own()).then_some(Arrival::Packet { peer, header, payload, rest })
     }
 }

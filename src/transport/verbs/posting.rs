@@ -11,7 +11,7 @@ use super::sys::*;
 use super::unconfirmed::{Held, PACKET_AT};
 use crate::error::Result;
 use crate::sge::{LONGEST_COPIED, Sge};
-use crate::transport::{Chain, Fill, HEADER, Header, Hold, RemoteMemory, Room, Staged, Staging};
+use crate::transport::{Chain, Fill, Header, Hold, RemoteMemory, Room, Staged, Staging};
 
 /// A peer that is not receiving can hold up only about this much of the outgoing pool. It is
 /// enough for a second slot to be packed while the first is on the wire.
@@ -108,13 +108,12 @@ impl VerbsLink {
         };
         if connection.room() <= len / FRAGMENT || self.completions_left < LONGEST_CHAIN {
             return Ok(false);
-        } else if HEADER + len > connection.inline {
+        } else if header.size() + len > connection.inline {
             return self.send_from_slot(peer, header, len, fill);
         }
         let signal = signal || connection.is_due_a_signal();
-        let packet = connection.unconfirmed.room_for_inline(HEADER + len);
-        packet[..HEADER].copy_from_slice(bytemuck::bytes_of(header));
-        fill(&mut packet[HEADER..]);
+        let packet = connection.unconfirmed.room_for_inline(header.size() + len);
+        fill(header.write(packet));
         let mut entry = Sge::under(self.outgoing.local_key)(packet.as_mut_ptr(), packet.len());
         let request = ibv_send_wr { send_flags: IBV_SEND_INLINE, ..work_request(peer, IBV_WR_SEND, &mut entry, 1) };
         self.tally.work_requests.add(1);
@@ -129,12 +128,11 @@ impl VerbsLink {
     }
 
     fn send_from_slot(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
-        let Some(slot) = self.slot_for(peer, PACKET_AT + HEADER + len) else { return Ok(false) };
+        let Some(slot) = self.slot_for(peer, PACKET_AT + header.size() + len) else { return Ok(false) };
         // SAFETY: the slot is that long, and ours until it is posted.
-        let packet = unsafe { std::slice::from_raw_parts_mut(slot.address().add(PACKET_AT), HEADER + len) };
-        packet[..HEADER].copy_from_slice(bytemuck::bytes_of(header));
-        fill(&mut packet[HEADER..]);
-        let (first, rest) = packet.split_at_mut(HEADER + len.min(FRAGMENT));
+        let packet = unsafe { std::slice::from_raw_parts_mut(slot.address().add(PACKET_AT), header.size() + len) };
+        fill(header.write(packet));
+        let (first, rest) = packet.split_at_mut(header.size() + len.min(FRAGMENT));
         let (mut follows, mut list) = (rest.len() as u32, [Sge::default(); LONGEST_CHAIN]);
         let opcode = if follows > 0 { IBV_WR_SEND_WITH_IMM } else { IBV_WR_SEND };
         assert!(len <= LONGEST_COPIED);

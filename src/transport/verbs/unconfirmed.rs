@@ -7,10 +7,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::budget::{FRAGMENT, WIDE};
-use crate::transport::{HEADER, Header, Hold, Kept, Missing, Prefix, Staged, Staging};
+use crate::transport::{Header, Hold, Kept, Missing, Staged, Staging};
 
-/// A packet starts this far into its slot, so that its payload starts on a cache line.
-pub(super) const PACKET_AT: usize = 64 - HEADER;
+/// A packet starts this far into its slot, so that a long payload starts on a cache line.
+pub(super) const PACKET_AT: usize = 64 - Header::LONG;
 
 /// What a signalled chain holds until it completes.
 pub(super) enum Held {
@@ -23,7 +23,7 @@ pub(super) enum Held {
 
 impl Held {
     pub fn slot(&self) -> Option<&Staged> {
-        if let Self::Packet(slot) | Self::Moves(Hold::Slot(slot, _)) = self { Some(slot) } else { None }
+        if let Self::Packet(slot) | Self::Moves(Hold::Slot { slot, .. }) = self { Some(slot) } else { None }
     }
 
     /// Gives back its slot, and returns its token.
@@ -31,7 +31,7 @@ impl Held {
     pub fn release(self, pool: &mut Staging) -> Option<u64> {
         match self {
             Self::Nothing => {}
-            Self::Packet(slot) | Self::Moves(Hold::Slot(slot, _)) => pool.give(slot),
+            Self::Packet(slot) | Self::Moves(Hold::Slot { slot, .. }) => pool.give(slot),
             Self::Moves(Hold::Token(token)) => return Some(token),
         }
         None
@@ -69,10 +69,6 @@ struct Item {
     mark: Option<u64>,
 }
 
-fn framed(header: &Header, len: usize, payload: &[u8]) -> Vec<u8> {
-    [bytemuck::bytes_of(&Prefix::new(header, len)), payload].concat()
-}
-
 fn bytes_of(slot: &Staged, range: Range<usize>) -> Vec<u8> {
     let mut bytes = vec![0; range.len()];
     slot.region().pack(range.start, &mut bytes);
@@ -81,9 +77,9 @@ fn bytes_of(slot: &Staged, range: Range<usize>) -> Vec<u8> {
 
 /// An item for each fragment of a packet.
 fn items_of(packet: &[u8], first: u64) -> impl Iterator<Item = Item> {
-    let (header, payload) = packet.split_at(HEADER);
+    let (header, payload) = Header::read(packet).expect("a packet that has been sent has a header");
     let (start, rest) = payload.split_at(payload.len().min(FRAGMENT));
-    let start = framed(&bytemuck::pod_read_unaligned(header), payload.len(), start);
+    let start = header.framed(payload.len(), start);
     let all = [start].into_iter().chain(rest.chunks(FRAGMENT).map(Vec::from));
     all.zip(first..).map(|(bytes, receive)| Item { receive, bytes, mark: None })
 }
@@ -120,9 +116,8 @@ impl Unconfirmed {
             match &held {
                 Held::Nothing => {}
                 Held::Packet(slot) => items.extend(items_of(&bytes_of(slot, PACKET_AT..slot.region().len()), receive)),
-                Held::Moves(Hold::Slot(slot, header)) => {
-                    let payload = bytes_of(slot, 0..header.len as usize);
-                    items.push(Item { receive, bytes: framed(header, payload.len(), &payload), mark: None })
+                Held::Moves(Hold::Slot { slot, len, header }) => {
+                    items.push(Item { receive, bytes: header.framed(*len, &bytes_of(slot, 0..*len)), mark: None })
                 }
                 &Held::Moves(Hold::Token(token)) => {
                     items.push(Item { receive, bytes: Vec::new(), mark: (!receives.is_empty()).then_some(token) })

@@ -17,7 +17,7 @@ export!("", Request_get_status(request: Handle, flag: *mut c_int, status: Pointe
 export!("", Waitall(n: c_int, list: Pointer, statuses: Pointer), on_host =>
     among(Listed::wait("waitall", list, n), &[], on_host, |mixed| mixed.all(Wait, &mut 1, statuses, &on_host)));
 export!("", Waitany(n: c_int, list: Pointer, index: *mut c_int, status: Pointer), on_host =>
-among(Listed::wait("waitany", list, n), &[index], on_host, |mixed| {
+among(Listed::wait("waitany", list, n).for_any(), &[index], on_host, |mixed| {
     let (test, flag) = (mixed.host.mpi.Testany, &mut 0 as *mut c_int);
     mixed.any(Wait, (index, flag), status, &|| test(n, list, index, flag, status))
 }));
@@ -34,7 +34,7 @@ macro_rules! tests {
             mixed.all($manner, flag, statuses, &on_host)
         }));
         export!("", $any(n: c_int, list: Pointer, index: *mut c_int, flag: *mut c_int, status: Pointer), on_host =>
-        among(Listed::test("testany", list, n, flag), &[index, flag], on_host, |mixed| {
+        among(Listed::test("testany", list, n, flag).for_any(), &[index, flag], on_host, |mixed| {
             mixed.any($manner, (index, flag), status, &on_host)
         }));
         export!("", $some(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>

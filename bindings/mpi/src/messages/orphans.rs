@@ -151,7 +151,7 @@ impl Flush {
             };
             let has_moved_on = || self.pending(host).is_none_or(|next| !std::ptr::eq(&*next, &*channel));
             // After a timeout the send fails, and is reported as any orphan's is.
-            let _ = channel.mailbox.turn_until(|| has_moved_on().then_some(((), None)), sought);
+            let _ = channel.mailbox.wait_among(|| has_moved_on().then_some(((), None)), sought);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use zcoll::{Error, Result, Wanted};
+use zcoll::{Error, Probed, Result, Wanted};
 
 use super::channels::{self, Channel, Share};
 use super::sides::pattern;
@@ -61,8 +61,8 @@ pub unsafe fn probe(probe: Probe, on_host: impl Fn() -> c_int) -> c_int {
     }
 }
 
-unsafe fn look(host: &Host, channel: &Share, wanted: (Option<usize>, Option<u32>), probe: &Probe) -> Result<()> {
-    let (mailbox, claims) = (&channel.mailbox, probe.message.is_some());
+unsafe fn look(host: &Host, channel: &Share, (from, tag): (Option<usize>, Option<u32>), probe: &Probe) -> Result<()> {
+    let (mailbox, claims, wanted) = (&channel.mailbox, probe.message.is_some(), Wanted::first(from, tag));
     let found = match probe.flag {
         // A program that only probes has to keep the host going too.
         Some(_) => mailbox.try_probe(wanted, claims, || _ = progress::turn())?,
@@ -71,7 +71,7 @@ unsafe fn look(host: &Host, channel: &Share, wanted: (Option<usize>, Option<u32>
     // SAFETY: the program's promises.
     unsafe {
         probe.flag.into_iter().for_each(|flag| *flag = found.is_some().into());
-        let Some((letter, claim)) = found else {
+        let Some(Probed { letter, claim, .. }) = found else {
             probe.message.into_iter().for_each(|out| set_handle_at(out, 0, host.handle("MESSAGE_NULL")));
             return Ok(());
         };

@@ -89,7 +89,7 @@ fn a_rank_talks_to_a_thousand_peers_in_8_mib_even_if_buffers_have_taken_all_that
     let [mut near, mut far] = linked(&fabric, PEERS, hog).unwrap();
     let (len, mut sent, mut received) = (|peer: usize| [8, 5000, 64 << 10][peer % 3], 0, vec![0; PEERS]);
     while !received.iter().copied().eq((0..PEERS).map(len)) {
-        let header = Header { kind: 1, ..Header::default() };
+        let header = Header([2; 6]);
         while sent < PEERS && near.try_send(sent, &header, len(sent), &mut |room| room.fill(sent as u8)).unwrap() {
             sent += 1;
         }
