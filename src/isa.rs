@@ -86,3 +86,21 @@ pub(crate) fn cache_size(level: usize) -> usize {
     let size = parse_size::Config::new().with_binary().parse_size(text.trim());
     size.map_or(if level == 2 { 1 << 20 } else { 32 << 20 }, |size| size as usize)
 }
+
+/// The processor's counter. It goes up at a steady rate, which only a comparison with a clock tells.
+#[inline(always)]
+pub(crate) fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: Linux lets every process read this register.
+    return unsafe {
+        let ticks;
+        std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nomem, nostack, preserves_flags));
+        ticks
+    };
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    return std::time::Duration::from(nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock"))
+        .as_nanos() as u64;
+}

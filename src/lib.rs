@@ -66,6 +66,7 @@ mod layout;
 mod memory;
 mod offload;
 mod op;
+mod os;
 mod p2p;
 mod settings;
 mod sge;

@@ -3,7 +3,6 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use nix::net::if_::InterfaceFlags;
@@ -180,13 +179,4 @@ pub(crate) fn dial(address: &SockAddr, segment: Option<u32>) -> std::io::Result<
 /// Whether an error on a non-blocking socket only means "not now".
 pub(crate) fn is_transient(cause: &std::io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
-}
-
-/// The bytes that a TCP socket has taken, and that the peer's kernel has yet to acknowledge. That kernel keeps what it
-/// has acknowledged until it is read, also after a reset.
-pub(crate) fn unacknowledged(socket: &Socket) -> usize {
-    let mut queued: libc::c_int = 0;
-    // SAFETY: this request writes one int, or leaves it.
-    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
-    queued as usize
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, RawFd};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -20,11 +20,8 @@ pub(super) struct Client {
 
 impl Client {
     pub fn connect(descriptor: RawFd, patience: Duration) -> Result<Self> {
-        let copy = (descriptor >= 0).then(|| {
-            // SAFETY: the number is only duplicated, which fails cleanly if it is not open.
-            unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned().ok()
-        });
-        let Some(socket) = copy.flatten().map(Socket::from).filter(|socket| socket.r#type().is_ok()) else {
+        let copy = crate::os::duplicate_by_number(descriptor);
+        let Some(socket) = copy.map(Socket::from).filter(|socket| socket.r#type().is_ok()) else {
             refuse!(
                 Startup,
                 "PMI_FD is {descriptor}, which is not an open socket; a wrapper must pass it on, or unset it"

@@ -18,7 +18,7 @@ const SHORT: usize = 4 << 10;
 const GRAIN: usize = 1 << 10;
 
 impl State {
-    pub(super) async fn average(&mut self, group: &Group, plan: &Plan, mean: &Mean) -> Result<()> {
+    pub(super) async fn average(&mut self, group: &Group, plan: &Plan<'_>, mean: &Mean) -> Result<()> {
         let ranks = group.size();
         let terms = match plan.kind {
             Kind::Reduce if group.rank != plan.root => 0,
@@ -39,7 +39,7 @@ impl State {
         self.average_widely(group, plan, mean, Count { ranks, terms }).await
     }
 
-    async fn average_widely(&mut self, group: &Group, plan: &Plan, mean: &Mean, count: Count) -> Result<()> {
+    async fn average_widely(&mut self, group: &Group, plan: &Plan<'_>, mean: &Mean, count: Count) -> Result<()> {
         let (input, number) = (plan.input(), Datatype::from(mean.wide));
         let is_shared_out = matches!(plan.kind, Kind::ReduceScatter | Kind::ReduceScatterv);
         let (shares, own) = if is_shared_out { (count.ranks, group.rank) } else { (1, 0) };

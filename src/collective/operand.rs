@@ -14,17 +14,17 @@ use crate::p2p::Keys;
 type Registered = ((Range<usize>, Option<usize>, Option<(usize, usize)>), Keys);
 
 #[derive(Default)]
-pub(crate) struct Operand {
-    pub message: Message,
+pub(crate) struct Operand<'a> {
+    pub message: Message<'a>,
     /// Without these, the parts are equal stretches of the stream.
     pub parts: Option<Parts>,
     /// The keys that no cache holds, and the refusals. With them here, a persistent call tries to register only once.
     registered: Mutex<Vec<Registered>>,
 }
 
-impl Operand {
+impl<'a> Operand<'a> {
     #[inline(always)]
-    pub fn new(message: Message, parts: Option<Parts>) -> Self {
+    pub fn new(message: Message<'a>, parts: Option<Parts>) -> Self {
         Self { message, parts, registered: Mutex::default() }
     }
 
@@ -34,7 +34,7 @@ impl Operand {
     }
 
     #[inline(always)]
-    pub fn region(&self) -> &Region {
+    pub fn region(&self) -> &Region<'a> {
         &self.message.region
     }
 
@@ -55,7 +55,7 @@ impl Operand {
 
     /// A part with its own layout, if there are parts.
     #[inline(always)]
-    pub fn part(&self, index: usize) -> Option<Region> {
+    pub fn part(&self, index: usize) -> Option<Region<'a>> {
         Some(self.parts.as_ref()?.region(&self.message, index))
     }
 
@@ -103,28 +103,28 @@ impl Operand {
     }
 }
 
-impl From<View<'_>> for Operand {
+impl<'a> From<View<'a>> for Operand<'a> {
     #[inline(always)]
-    fn from(view: View) -> Self {
+    fn from(view: View<'a>) -> Self {
         Self::new(view.message, None)
     }
 }
 
-impl From<ViewMut<'_>> for Operand {
+impl<'a> From<ViewMut<'a>> for Operand<'a> {
     #[inline(always)]
-    fn from(view: ViewMut) -> Self {
+    fn from(view: ViewMut<'a>) -> Self {
         Self::new(view.message, None)
     }
 }
 
-impl From<PartsView<'_>> for Operand {
-    fn from(PartsView(view, parts): PartsView) -> Self {
+impl<'a> From<PartsView<'a>> for Operand<'a> {
+    fn from(PartsView(view, parts): PartsView<'a>) -> Self {
         Self::new(view.message, Some(parts))
     }
 }
 
-impl From<PartsViewMut<'_>> for Operand {
-    fn from(PartsViewMut(view, parts): PartsViewMut) -> Self {
+impl<'a> From<PartsViewMut<'a>> for Operand<'a> {
+    fn from(PartsViewMut(view, parts): PartsViewMut<'a>) -> Self {
         Self::new(view.message, Some(parts))
     }
 }

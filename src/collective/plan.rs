@@ -10,11 +10,11 @@ use crate::offload::Lease;
 use crate::op::mean::Mean;
 use crate::op::{Op, Reducer};
 
-pub(crate) struct Plan {
+pub(crate) struct Plan<'a> {
     pub(super) kind: Kind,
     /// `None` when the output is the input too.
-    pub(super) input: Option<Operand>,
-    pub(super) output: Operand,
+    pub(super) input: Option<Operand<'a>>,
+    pub(super) output: Operand<'a>,
     pub(super) op: Option<Op>,
     pub lease: Option<Arc<Lease>>,
     /// The op, fixed to the call's numbers. Like `mean`, `summary` and `signature`, it is filled in by `check`.
@@ -29,9 +29,9 @@ pub(crate) struct Plan {
     pub(super) signature: u64,
 }
 
-impl Plan {
+impl<'a> Plan<'a> {
     #[inline(always)]
-    pub fn new(kind: Kind, input: Option<Operand>, output: Operand, op: Option<Op>, root: usize) -> Self {
+    pub fn new(kind: Kind, input: Option<Operand<'a>>, output: Operand<'a>, op: Option<Op>, root: usize) -> Self {
         Self {
             kind,
             input,
@@ -53,7 +53,7 @@ impl Plan {
     }
 
     #[inline]
-    pub(super) fn input(&self) -> &Operand {
+    pub(super) fn input(&self) -> &Operand<'a> {
         self.input.as_ref().unwrap_or(&self.output)
     }
 
@@ -154,7 +154,7 @@ impl Plan {
     }
 
     /// Checks a call that is one step of `whole`. Other ranks know it by that call's name, size and primitives.
-    pub(super) fn within(mut self, whole: &Self, group: &Group) -> Result<Self> {
+    pub(super) fn within(mut self, whole: &Plan, group: &Group) -> Result<Self> {
         self.check(group)?;
         Ok(Self { summary: whole.summary, signature: whole.signature, ..self })
     }

@@ -38,8 +38,9 @@ struct Begun {
 }
 
 #[inline(always)]
-fn outline<'a>(group: &'a Group, plan: &'a Plan) -> Outline<'a> {
-    let side = |buf: Buf, operand: &'a Operand| Side { data: buf.first(operand.len()), parts: operand.parts.as_ref() };
+fn outline<'a>(group: &'a Group, plan: &'a Plan<'a>) -> Outline<'a> {
+    let side =
+        |buf: Buf, operand: &'a Operand<'a>| Side { data: buf.first(operand.len()), parts: operand.parts.as_ref() };
     let (engine, output) = (&*group.engine, side(Buf::Output, &plan.output));
     Outline {
         kind: plan.kind,
@@ -80,7 +81,7 @@ impl State {
     }
 
     /// Runs a checked call within a task.
-    pub async fn run(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+    pub async fn run(&mut self, group: &Group, plan: &Plan<'_>) -> Result<()> {
         match plan.mean {
             Some(mean) => self.average(group, plan, mean).await,
             None => self.run_plainly(group, plan).await,
@@ -112,7 +113,7 @@ impl State {
     }
 
     /// [`run`](Self::run) with a mean taken for its sum.
-    pub(super) async fn run_plainly(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+    pub(super) async fn run_plainly(&mut self, group: &Group, plan: &Plan<'_>) -> Result<()> {
         if self.begun.is_none() && group.check().map(|()| self.begin(group, plan))? {
             return Ok(());
         }
@@ -138,9 +139,9 @@ impl State {
                 record::start(group, plan, route, offloaded.as_ref());
             }
             let needs_temps = route.spare + route.temp() > 0;
-            let temps = needs_temps
-                .then(|| group.engine.scratches.take(2 * route.spare, route.temp()).map(Temps::new))
-                .transpose()?;
+            let mut scratch =
+                needs_temps.then(|| group.engine.scratches.take(2 * route.spare, route.temp())).transpose()?;
+            let temps = scratch.as_mut().map(Temps::new);
             temps.iter().filter(|_| route.is_of_word).for_each(|temps| temps.set_word(word));
             {
                 let (call, buffers) =
@@ -155,10 +156,8 @@ impl State {
             if !route.is_of_word {
                 record::end(group, plan, route, offloaded.as_ref());
             }
-            if let Some(temps) = temps {
-                word = if route.is_of_word { temps.word() } else { 0 };
-                group.engine.scratches.give(temps.into_scratch());
-            }
+            word = temps.filter(|_| route.is_of_word).map_or(0, |temps| temps.word());
+            scratch.into_iter().for_each(|scratch| group.engine.scratches.give(scratch));
             (pass, word) = match (pass, offloaded.as_mut().and_then(Offloaded::rehearsal)) {
                 (Pass::First, _) if route.is_of_word => (Pass::Measured(word), word),
                 (_, Some(answer)) => (Pass::Tell, answer),

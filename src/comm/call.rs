@@ -1,13 +1,11 @@
 //! Every operation, as a value and as a blocking method.
 
-use std::marker::PhantomData;
-
 use bytemuck::Pod;
 
 use super::messages::Messages;
 use super::{Comm, NeighbourRanks, Neighbours, Status};
 use crate::collective::{Operand, Plan};
-use crate::datatype::{Element, Parts, PartsView, PartsViewMut, View, ViewMut};
+use crate::datatype::{Detach, Element, Parts, PartsView, PartsViewMut, View, ViewMut};
 use crate::engine::Kind;
 use crate::error::{Error, Result};
 use crate::op::Op;
@@ -19,14 +17,17 @@ use crate::op::Op;
 /// its arguments is reported when it is started.
 #[must_use = "a call does nothing until it is started"]
 pub struct Call<'a> {
-    pub(super) work: Work,
-    borrow: PhantomData<&'a mut [u8]>,
+    pub(super) work: Work<'a>,
 }
 
-pub(super) enum Work {
-    Collective(Plan),
-    Messages(Messages),
+pub(super) enum Work<'a> {
+    Collective(Plan<'a>),
+    Messages(Messages<Operand<'a>>),
     Refused(Error),
+}
+
+impl Detach for Call<'_> {
+    type Detached = Call<'static>;
 }
 
 impl std::fmt::Debug for Call<'_> {
@@ -36,27 +37,27 @@ impl std::fmt::Debug for Call<'_> {
 }
 
 #[inline(always)]
-fn read<'a>(view: impl Into<View<'a>>) -> Operand {
+fn read<'a>(view: impl Into<View<'a>>) -> Operand<'a> {
     view.into().into()
 }
 
 #[inline(always)]
-fn write<'a>(view: impl Into<ViewMut<'a>>) -> Operand {
+fn write<'a>(view: impl Into<ViewMut<'a>>) -> Operand<'a> {
     view.into().into()
 }
 
 #[inline(always)]
-fn in_place(kind: Kind, data: Operand, op: Option<Op>, root: usize) -> Work {
+fn in_place<'a>(kind: Kind, data: Operand<'a>, op: Option<Op>, root: usize) -> Work<'a> {
     Work::Collective(Plan::new(kind, None, data, op, root))
 }
 
 #[inline(always)]
-fn across(kind: Kind, input: Operand, output: Operand, op: Option<Op>, root: usize) -> Work {
+fn across<'a>(kind: Kind, input: Operand<'a>, output: Operand<'a>, op: Option<Op>, root: usize) -> Work<'a> {
     Work::Collective(Plan::new(kind, Some(input), output, op, root))
 }
 
 #[inline(always)]
-fn exchanging(messages: Result<Messages>) -> Work {
+fn exchanging<'a>(messages: Result<Messages<Operand<'a>>>) -> Work<'a> {
     messages.map_or_else(Work::Refused, Work::Messages)
 }
 
@@ -66,7 +67,7 @@ macro_rules! calls {
             #[doc = concat!("See [`Comm::", stringify!($name), "`].")]
             #[inline(always)]
             pub fn $name$(<$generic: $bound>)?($($argument: $type),*) -> Self {
-                Self { work: $work, borrow: PhantomData }
+                Self { work: $work }
             }
         )*}
 

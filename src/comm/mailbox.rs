@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Comm;
 use crate::datatype::signature::ANY;
-use crate::datatype::{Datatype, Region};
+use crate::datatype::{Datatype, Region, Rights};
 use crate::engine::{Group, Letter, Pending, Probed, Sought, Tickets, Wait, Waiting, Wanted, place_in_list};
 use crate::error::Result;
 use crate::memory::Access;
@@ -58,7 +58,9 @@ impl Mailbox {
         // SAFETY: the caller's promise.
         unsafe {
             match self.short_run(memory).filter(|_| group.engine.trace.is_none()) {
-                Some((at, len)) => Ok(group.send((to, tag, ANY), options, &Region::contiguous(at, len), || Keys::None)),
+                Some((at, len)) => {
+                    Ok(group.send((to, tag, ANY), options, &Region::contiguous(at, len, Rights::SHARED), || Keys::None))
+                }
                 None => self.send_any(memory, to, tag, options),
             }
         }
@@ -79,14 +81,14 @@ impl Mailbox {
         tag: u32,
         options: Options,
     ) -> Result<Option<Ticket>> {
-        let send = |region: &Region| {
+        let send = |region: &Region<'static>| {
             let (group, began, keys) = (&*self.0, self.0.start_of_trace(), self.keys(Some(to), region, Access::Read));
             let ticket = group.send((to, tag, ANY), options, region, || keys);
             began.into_iter().for_each(|it| group.trace_message("send", it, region.len(), Some(group.job_rank(to))));
             Ok(ticket)
         };
         // SAFETY: the promise of `send`.
-        unsafe { of.lend(origin, count, 0, send) }
+        unsafe { of.lend((origin, count, Rights::SHARED.with_gaps(true)), 0, send) }
     }
 
     fn keys(&self, rank: Option<usize>, region: &Region, access: Access) -> Keys {
@@ -108,7 +110,7 @@ impl Mailbox {
         // SAFETY: the caller's promise.
         unsafe {
             let Some((at, len)) = self.short_run(memory) else { return self.receive_any(memory, wanted, stays) };
-            let payload = || Payload { region: Region::contiguous(at, len), keys: Keys::None };
+            let payload = || Payload { region: Region::contiguous(at, len, Rights::EXCLUSIVE), keys: Keys::None };
             Ok(self.0.receive((wanted, ANY), STANDARD, (len, payload), stays))
         }
     }
@@ -118,7 +120,7 @@ impl Mailbox {
         let layout = of.layout(count)?;
         layout.check_disjoint()?;
         // SAFETY: the promise of `receive`.
-        let region = unsafe { Region::new(origin.expose_provenance(), layout, true) };
+        let region = unsafe { Region::new(origin.expose_provenance(), layout, Rights::EXCLUSIVE.with_gaps(true)) };
         let keys = self.keys(wanted.source(), &region, Access::Write);
         Ok(self.0.receive((wanted, ANY), STANDARD, (region.len(), || Payload { keys, region }), stays))
     }

@@ -43,7 +43,7 @@ impl From<Receipt> for Status {
 }
 
 /// A request keeps its operands in boxes, so that a lone send or receive pays for one.
-pub(super) enum Messages<O = Operand> {
+pub(super) enum Messages<O> {
     Tagged {
         /// The data, its destination and its tag.
         send: Option<(O, usize, u32)>,
@@ -57,7 +57,7 @@ pub(super) enum Messages<O = Operand> {
     },
 }
 
-impl Messages {
+impl<'a> Messages<Operand<'a>> {
     /// The bytes sent, and those for which there is room.
     pub fn len(&self) -> usize {
         match self {
@@ -68,7 +68,7 @@ impl Messages {
         }
     }
 
-    pub fn boxed(self) -> Messages<Box<Operand>> {
+    pub fn boxed(self) -> Messages<Box<Operand<'a>>> {
         match self {
             Self::Tagged { send, receive } => Messages::Tagged {
                 send: send.map(|(data, to, tag)| (data.into(), to, tag)),
@@ -81,7 +81,7 @@ impl Messages {
     }
 }
 
-impl<O: Borrow<Operand>> Messages<O> {
+impl<'r, O: Borrow<Operand<'r>>> Messages<O> {
     #[inline(always)]
     pub fn check(&self, group: &Group) -> Result<()> {
         let highest = match self {
@@ -95,7 +95,10 @@ impl<O: Borrow<Operand>> Messages<O> {
 
     /// Starts the transfers. A short send is over when this returns.
     #[inline(always)]
-    pub fn start<'a>(&self, group: &'a Group, pending: &'a mut Pending) -> Result<Tickets<'a>> {
+    pub fn start<'a>(&self, group: &'a Group, pending: &'a mut Pending) -> Result<Tickets<'a>>
+    where
+        'r: 'a,
+    {
         group.check()?;
         let (send, receive) = match self {
             Self::Tagged { send, receive } => (send, receive),
@@ -107,18 +110,17 @@ impl<O: Borrow<Operand>> Messages<O> {
         if let Some((room, from, tag)) = receive {
             let room: &Operand = room.borrow();
             let keys = room.keys(group, *from, None, room.region(), Access::Write);
-            let wanted = (Wanted::first(*from, *tag), room.message.signature.fingerprint());
-            let payload = (room.len(), || Payload { region: room.region().clone(), keys });
-            let ticket = group.receive(wanted, Options::default(), payload, true);
-            tickets.keep(ticket, from.map(|rank| group.job_rank(rank)), true);
+            tickets.receive_tagged(
+                Wanted::first(*from, *tag),
+                room.message.signature.fingerprint(),
+                room.region(),
+                keys,
+            );
         }
         if let Some((data, to, tag)) = send {
             let data: &Operand = data.borrow();
-            let (keys, signature) =
-                (data.keys(group, Some(*to), None, data.region(), Access::Read), data.message.signature.fingerprint());
-            if let Some(ticket) = group.send((*to, *tag, signature), Options::default(), data.region(), || keys) {
-                tickets.keep(ticket, Some(group.job_rank(*to)), false);
-            }
+            let keys = data.keys(group, Some(*to), None, data.region(), Access::Read);
+            tickets.send_tagged((*to, *tag, data.message.signature.fingerprint()), data.region(), keys);
         }
         Ok(tickets)
     }
@@ -162,7 +164,7 @@ fn exchange<'a>(
     group: &'a Group,
     pending: &'a mut Pending,
     edges: &NeighbourRanks,
-    [sends, receives]: [&Operand; 2],
+    [sends, receives]: [&Operand<'a>; 2],
 ) -> Tickets<'a> {
     let mut tickets = Tickets::new(group, pending, group.neighbour_context());
     let mut endpoint = tickets.endpoint();

@@ -176,7 +176,7 @@ impl Comm {
         }
     }
 
-    fn run_messages(&mut self, messages: &messages::Messages) -> Result<Status> {
+    fn run_messages(&mut self, messages: &messages::Messages<Operand>) -> Result<Status> {
         messages.check(&self.group)?;
         let began = self.group.start_of_trace();
         let receipt = messages.start(&self.group, &mut self.pending)?.wait(|| messages.waiting())?;
@@ -278,7 +278,12 @@ impl Comm {
     }
 
     /// Opens a new context, and then gathers. No rank uses the context before all have opened it.
-    fn reserve(&mut self, colour: u64, own: Operand, all: Operand) -> Result<Arc<crate::engine::CommState>> {
+    fn reserve<'a>(
+        &mut self,
+        colour: u64,
+        own: Operand<'a>,
+        all: Operand<'a>,
+    ) -> Result<Arc<crate::engine::CommState>> {
         self.check_process()?;
         self.children += 1;
         let comm_state = self.group.reserve(self.children, colour);

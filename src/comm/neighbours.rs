@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::messages::Messages;
 use crate::collective::Operand;
-use crate::datatype::{Datatype, Parts, PartsView, PartsViewMut};
+use crate::datatype::{Datatype, Detach, Message, Parts, PartsView, PartsViewMut};
 use crate::error::{Result, refuse};
 
 /// Which parts of one buffer go to which ranks, and which come from them.
@@ -56,9 +56,8 @@ impl NeighbourRanks {
         &self.0[1]
     }
 
-    /// The caller keeps the buffers borrowed for as long as the messages are used.
     #[inline(always)]
-    pub(super) fn bind(&self, input: PartsView, output: PartsViewMut) -> Result<Messages> {
+    pub(super) fn bind<'a>(&self, input: PartsView<'a>, output: PartsViewMut<'a>) -> Result<Messages<Operand<'a>>> {
         let (given, wanted) = ([input.1.len(), output.1.len()], self.0.each_ref().map(Vec::len));
         if given != wanted {
             refuse!(Argument, "the parts to send and to receive number {given:?}, but the neighbours {wanted:?}");
@@ -91,18 +90,21 @@ impl Neighbours {
         Ok(Self { ranks: NeighbourRanks(Arc::new([to, from])), sends, receives, are_disjoint: false })
     }
 
-    /// The caller keeps the buffer exclusively borrowed for as long as the messages are used.
     #[inline]
-    pub(super) fn bind<T>(
+    pub(super) fn bind<'a, T>(
         &self,
-        buffer: &mut [T],
-        view: impl for<'a> FnOnce(&Parts, &'a [T]) -> Result<PartsView<'a>>,
-        view_mut: impl for<'a> FnOnce(&Parts, &'a mut [T]) -> Result<PartsViewMut<'a>>,
-    ) -> Result<Messages> {
+        buffer: &'a mut [T],
+        view: impl for<'b> FnOnce(&Parts, &'b [T]) -> Result<PartsView<'b>>,
+        view_mut: impl FnOnce(&Parts, &'a mut [T]) -> Result<PartsViewMut<'a>>,
+    ) -> Result<Messages<Operand<'a>>> {
         if !self.are_disjoint {
             refuse!(Argument, "the pattern is for two buffers; call exchange_into, or make it with Neighbours::new");
         }
-        let mut sends = Operand::from(view(&self.sends, buffer)?);
+        let PartsView(sent, parts) = view(&self.sends, buffer)?;
+        let Message { region, signature, makeup, backing } = sent.message;
+        // SAFETY: the buffer stays borrowed for `'a`, and nothing that is received overlaps what is sent.
+        let mut sends =
+            Operand::new(Message { region: unsafe { region.detach() }, signature, makeup, backing }, Some(parts));
         // The gaps of what is sent are being written meanwhile.
         sends.message.region.keep_out_of_gaps();
         Ok(Messages::Neighbours {
@@ -117,7 +119,7 @@ impl Neighbours {
         &self,
         view: impl FnOnce(&Parts) -> Result<PartsView<'a>>,
         view_mut: impl FnOnce(&Parts) -> Result<PartsViewMut<'a>>,
-    ) -> Result<Messages> {
+    ) -> Result<Messages<Operand<'a>>> {
         self.ranks.bind(view(&self.sends)?, view_mut(&self.receives)?)
     }
 

@@ -16,11 +16,11 @@ use crate::p2p::Receipt;
 /// From this many bytes, a call repays the system call that wakes the progress thread at once.
 const LONG: usize = 64 << 10;
 
-/// A checked call that can be started again and again. Its buffers have to outlive it.
+/// A checked call that can be started again and again. Once it has been dropped, nothing uses its buffers.
 pub(super) struct Operation {
     /// A short collective is tried on the spot, and may never need one.
     task: Option<Task>,
-    plan: Option<Arc<Plan>>,
+    plan: Option<Arc<Plan<'static>>>,
     /// Whether a run has ended on the spot, and has yet to be waited for.
     has_ended_at_once: bool,
     pub group: Arc<Group>,
@@ -29,7 +29,7 @@ pub(super) struct Operation {
 
 impl Operation {
     #[inline(always)]
-    pub fn new(comm: &Comm, call: Call, lease: Option<Arc<Lease>>) -> Result<Self> {
+    pub fn new(comm: &Comm, call: Call<'static>, lease: Option<Arc<Lease>>) -> Result<Self> {
         comm.check_process()?;
         let group = comm.group.clone();
         let (task, plan, how) = match call.work {
@@ -144,16 +144,16 @@ impl Drop for Operation {
     }
 }
 
-async fn run_on_heap(state: &mut State, group: &Group, plan: &Plan) -> Result<()> {
+async fn run_on_heap(state: &mut State, group: &Group, plan: &Plan<'_>) -> Result<()> {
     Box::pin(state.run(group, plan)).await
 }
 
 async fn serve_collective(
-    plan: Arc<Plan>,
+    plan: Arc<Plan<'static>>,
     group: Arc<Group>,
     queue: Arc<Queue>,
     signal: Arc<Signal>,
-    run: impl AsyncFn(&mut State, &Group, &Plan) -> Result<()>,
+    run: impl AsyncFn(&mut State, &Group, &Plan<'static>) -> Result<()>,
 ) {
     loop {
         let ticket = signal.started().await;
@@ -169,7 +169,7 @@ async fn serve_collective(
 
 #[allow(clippy::manual_async_fn, reason = "an async fn would hold its arguments twice")]
 fn serve_messages(
-    messages: Messages<Box<Operand>>,
+    messages: Messages<Box<Operand<'static>>>,
     group: Arc<Group>,
     signal: Arc<Signal>,
 ) -> impl Future<Output = ()> {

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use super::operation::Operation;
 use super::waiting::sealed::{Sealed, Sight};
 use super::{Call, Comm, Status, Waitable};
-use crate::datatype::Element;
+use crate::datatype::{Detach, Element};
 use crate::engine::Task;
 use crate::error::{Error, Result, refuse};
 use crate::memory::Buffer;
@@ -219,7 +219,9 @@ impl Comm {
         let addresses = buffers.iter().map(B::leasable).collect::<Option<_>>().filter(|_| N > 0);
         let lease = addresses.map(|all| Arc::new(Lease::new(all)));
         let operation = match describe(buffers.each_mut().map(|buffer| &mut **buffer)) {
-            Ok(call) => Operation::new(self, call, lease.clone()),
+            // SAFETY: the request owns the buffers, which stay where they are. It drops the operation before them, and
+            // lends them out only while that is not running.
+            Ok(call) => Operation::new(self, unsafe { call.detach() }, lease.clone()),
             Err(error) => Err(error),
         };
         Request(OfPod { operation, buffers: Owned { buffers: Some(buffers), lease }, is_reported: false })

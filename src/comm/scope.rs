@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::operation::Operation;
 use super::waiting::sealed::{Sealed, Sight};
 use super::{Call, Comm, Status, Waitable};
+use crate::datatype::Detach;
 use crate::error::{Error, Result};
 
 /// Runs `work`, in which calls on borrowed buffers may be started, and then waits for them all.
@@ -64,7 +65,8 @@ pub struct Started<'scope> {
 impl<'env> Scope<'env> {
     /// Starts a call, which goes on in the background.
     pub fn start(&self, comm: &mut Comm, call: Call<'env>) -> Result<Started<'_>> {
-        let mut operation = Operation::new(comm, call, None)?;
+        // SAFETY: the scope owns the operation, and drops it before `'env` ends.
+        let mut operation = Operation::new(comm, unsafe { call.detach() }, None)?;
         operation.start(comm)?;
         Ok(self.keep(operation))
     }

@@ -36,8 +36,7 @@ fn join(settings: Settings) -> Result<[Comm; 2]> {
     first.set_name(&origin.name());
     job.agree(Ok(()))?;
     TO_CLOSE.get_or_init(|| origin.group.engine.clone());
-    // SAFETY: the handler takes nothing, and does not unwind.
-    unsafe { libc::atexit(close_at_exit) };
+    crate::os::at_exit(close_at_exit);
     Ok([origin, first])
 }
 

@@ -36,7 +36,7 @@ impl Elements {
         self.partial.extend_from_slice(head);
         let finished = self.partial.len() / unit * unit;
         for bytes in [&self.partial[..finished], whole].into_iter().filter(|bytes| !bytes.is_empty()) {
-            Region::lend(bytes, |from| store(self.done, from))?;
+            store(self.done, &Region::shared(bytes))?;
             self.done += bytes.len();
         }
         self.partial.splice(..finished, tail.iter().copied());

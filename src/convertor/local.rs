@@ -1,7 +1,5 @@
 //! Copying and reducing into a typed buffer, from another or from a packed stream.
 
-use std::marker::PhantomData;
-
 use super::Elements;
 use super::transfer::{self, Place};
 use crate::datatype::signature::{Signature, compatible};
@@ -91,10 +89,9 @@ pub fn reduce<'a>(from: impl Into<View<'a>>, into: impl Into<ViewMut<'a>>, op: O
 /// # Ok::<(), zcoll::Error>(())
 /// ```
 pub struct ReduceConvertor<'a> {
-    region: Region,
+    region: Region<'a>,
     update: Update,
     elements: Elements,
-    borrow: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> ReduceConvertor<'a> {
@@ -102,7 +99,7 @@ impl<'a> ReduceConvertor<'a> {
     pub fn new(view: impl Into<ViewMut<'a>>, op: Op) -> Result<Self> {
         let message = view.into().message;
         let update = Update::new(&op, &message)?;
-        Ok(Self { region: message.region, update, elements: Elements::default(), borrow: PhantomData })
+        Ok(Self { region: message.region, update, elements: Elements::default() })
     }
 
     /// The packed byte that comes next.

@@ -9,8 +9,6 @@ mod tests;
 mod transfer;
 mod walk;
 
-use std::marker::PhantomData;
-
 use bytemuck::Pod;
 
 pub(crate) use self::elements::Elements;
@@ -37,9 +35,8 @@ use crate::error::{Context, Error, Result, refuse};
 /// # Ok::<(), zcoll::Error>(())
 /// ```
 pub struct SendConvertor<'a> {
-    region: Region,
+    region: Region<'a>,
     position: usize,
-    borrow: PhantomData<&'a [u8]>,
 }
 
 /// Unpacks pieces of any length into a typed buffer. It never writes a gap.
@@ -58,9 +55,8 @@ pub struct SendConvertor<'a> {
 /// # Ok::<(), zcoll::Error>(())
 /// ```
 pub struct RecvConvertor<'a> {
-    region: Region,
+    region: Region<'a>,
     position: usize,
-    borrow: PhantomData<&'a mut [u8]>,
 }
 
 macro_rules! common {
@@ -130,7 +126,7 @@ impl<'a> SendConvertor<'a> {
     /// A convertor at the start of the stream.
     #[inline]
     pub fn new(view: impl Into<View<'a>>) -> Self {
-        Self { region: view.into().message.region, position: 0, borrow: PhantomData }
+        Self { region: view.into().message.region, position: 0 }
     }
 
     /// Fills `piece` with the next bytes, and returns how many there were. It may stop inside an element.
@@ -158,8 +154,7 @@ impl<'a> SendConvertor<'a> {
 
     /// Starts again with the same layout in another buffer, whose byte `origin` is offset 0.
     pub fn rebind<T: Pod>(&mut self, buffer: &'a [T], origin: usize) -> Result<()> {
-        // SAFETY: the convertor holds the borrow, and `Pod` has no uninitialised bytes.
-        self.region = unsafe { Binding::new(buffer, origin).region(self.region.layout().clone(), true)? };
+        self.region = Binding::shared(buffer).region(self.region.layout().clone(), origin)?;
         self.position = 0;
         Ok(())
     }
@@ -169,7 +164,7 @@ impl<'a> RecvConvertor<'a> {
     /// A convertor at the start of the stream.
     #[inline]
     pub fn new(view: impl Into<ViewMut<'a>>) -> Self {
-        Self { region: view.into().message.region, position: 0, borrow: PhantomData }
+        Self { region: view.into().message.region, position: 0 }
     }
 
     /// Unpacks `piece` as the next bytes, and returns how many it took. It may stop inside an element.
@@ -195,8 +190,7 @@ impl<'a> RecvConvertor<'a> {
 
     /// Starts again with the same layout in another buffer, whose byte `origin` is offset 0.
     pub fn rebind<T: Pod>(&mut self, buffer: &'a mut [T], origin: usize) -> Result<()> {
-        // SAFETY: the convertor holds the exclusive borrow, and any bits are valid in `Pod`.
-        self.region = unsafe { Binding::new(&raw mut *buffer, origin).region(self.region.layout().clone(), true)? };
+        self.region = Binding::exclusive(buffer).region(self.region.layout().clone(), origin)?;
         self.position = 0;
         Ok(())
     }

@@ -86,8 +86,14 @@ fn every_kernel_copies_its_runs_and_touches_nothing_else() {
                 let origin = typed.bytes().as_mut_ptr().expose_provenance().wrapping_add(origin);
                 // SAFETY: the layout spans `typed` exactly, and `stream` has `len` bytes.
                 unsafe {
-                    let (mut region, packed) =
-                        (Region::new(origin, datatype.compiled().clone(), true), stream.bytes().as_mut_ptr());
+                    let (mut region, packed) = (
+                        Region::new(
+                            origin,
+                            datatype.compiled().clone(),
+                            crate::datatype::Rights::EXCLUSIVE.with_gaps(true),
+                        ),
+                        stream.bytes().as_mut_ptr(),
+                    );
                     if matches!(isa, Isa::Portable) && at_end {
                         region.stream();
                     }

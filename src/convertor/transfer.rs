@@ -1,4 +1,5 @@
-//! Copying and reducing between regions of any layouts. All payload that the CPU moves goes through here.
+//! Copying and reducing between regions of any layouts. This is the one seam through which the CPU loads
+//! from a user's memory or stores to it, and so where a region's rights are checked.
 
 use std::cell::Cell;
 use std::ptr::copy_nonoverlapping;
@@ -12,7 +13,7 @@ use crate::isa::Isa;
 use crate::op::{Fused, Reducer};
 
 /// A region, and a position in it.
-pub(crate) type Place<'a> = (&'a Region, usize);
+pub(crate) type Place<'a> = (&'a Region<'a>, usize);
 
 /// The temporary for one operand. It is long enough to hold a tile of a transpose.
 const SCRATCH: usize = 64 << 10;
@@ -21,7 +22,7 @@ const STREAMED_STEP: usize = Reducer::MAX_UNIT;
 /// A run this long repays a seek, so it is worked on where it lies.
 const LONG_RUN: usize = 2 << 10;
 
-impl Region {
+impl Region<'_> {
     /// Packs the bytes from position `at` on into `packed`.
     #[inline]
     pub fn pack(&self, at: usize, packed: &mut [u8]) {
@@ -36,6 +37,15 @@ impl Region {
         unsafe { self.walk::<false>(None, at, packed.as_ptr().cast_mut(), packed.len()) }
     }
 
+    /// The bytes of a range, if they lie in one long run.
+    #[inline]
+    pub fn as_slice(&self, range: std::ops::Range<usize>) -> Option<&[u8]> {
+        let (len, run) = (range.len(), self.as_run(range.clone()).filter(|_| !range.is_empty())?);
+        self.check_rights(false);
+        // SAFETY: it is a run of the region. A call does not store to the bytes that it is posting.
+        Some(unsafe { std::slice::from_raw_parts(run, len) })
+    }
+
     /// With no `isa`, it takes the best.
     ///
     /// # Safety
@@ -43,11 +53,14 @@ impl Region {
     #[inline]
     pub(super) unsafe fn walk<const PACK: bool>(&self, isa: Option<Isa>, at: usize, packed: *mut u8, len: usize) {
         assert!(at + len <= self.len());
+        if len == 0 {
+            return;
+        }
+        self.check_rights(!PACK);
         let skip = self.start() + at;
         // SAFETY: the range is within the region, whose maker vouches for it.
         unsafe {
             match self.layout().shape() {
-                _ if len == 0 => {}
                 None if PACK && len < OWN_COPY.start => copy_nonoverlapping(self.base().add(skip), packed, len),
                 None if len < OWN_COPY.start && !self.is_streamed() => {
                     copy_nonoverlapping(packed, self.base().add(skip), len)
@@ -72,7 +85,7 @@ impl Region {
 #[inline]
 pub(crate) fn copy_bytes(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
-    Region::lend(from, |from| from.pack(0, to));
+    Region::shared(from).pack(0, to);
 }
 
 /// `extend_from_slice` for payload, likewise.
@@ -80,7 +93,7 @@ pub(crate) fn append(to: &mut Vec<u8>, from: &[u8]) {
     to.reserve(from.len());
     // SAFETY: there is room for the bytes, and the walk writes them all.
     unsafe {
-        Region::lend(from, |region| region.walk::<true>(None, 0, to.as_mut_ptr().add(to.len()), from.len()));
+        Region::shared(from).walk::<true>(None, 0, to.as_mut_ptr().add(to.len()), from.len());
         to.set_len(to.len() + from.len());
     }
 }
@@ -128,6 +141,11 @@ fn with_scratch<R>(work: impl FnOnce([*mut u8; 2]) -> R) -> R {
 /// Copies `len` bytes of the stream. The two stretches do not overlap.
 #[inline]
 pub(crate) fn copy(to: Place, from: Place, len: usize) {
+    if len == 0 {
+        return;
+    }
+    to.0.check_rights(true);
+    from.0.check_rights(false);
     // SAFETY: a run of one region is valid as the packed side of a walk over the other.
     unsafe {
         if let Some(packed) = contiguous(from, len) {
@@ -165,10 +183,16 @@ fn copy_scattered(to: Place, from: Place, len: usize) {
 /// `to = left op right` over `len` bytes of whole units. `to` is one of the operands or overlaps neither.
 #[inline]
 pub(crate) fn combine(reducer: &Reducer, to: Place, left: Place, right: Place, len: usize) -> Result<()> {
+    if len == 0 {
+        return Ok(());
+    }
+    to.0.check_rights(true);
+    left.0.check_rights(false);
+    right.0.check_rights(false);
     match (contiguous(to, len), contiguous(left, len), contiguous(right, len)) {
         // SAFETY: each is a run of `len` bytes of its region.
         (Some(run), Some(left), Some(right)) if !to.0.is_streamed() => unsafe { reducer.apply(run, left, right, len) },
-        (run, ..) => match reducer.fused().filter(|_| run.is_none() && len > 0 && suits_one_walk(to, [left, right])) {
+        (run, ..) => match reducer.fused().filter(|_| run.is_none() && suits_one_walk(to, [left, right])) {
             Some(fused) => {
                 combine_in_place(fused, to, [left, right], len);
                 Ok(())

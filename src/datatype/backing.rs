@@ -29,7 +29,7 @@ pub(crate) fn reals_of<T: 'static>() -> Option<Primitive> {
     }
 }
 
-impl Message {
+impl Message<'_> {
     /// Notes the type of the slice that it lies in.
     #[inline(always)]
     pub(super) fn over<T: 'static>(self) -> Self {

@@ -1,6 +1,6 @@
 //! Layouts over slices of elements that may have padding.
 
-use super::{Binding, Datatype, Element, Message, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
+use super::{Binding, Datatype, Element, Message, Parts, PartsView, PartsViewMut, Region, Rights, View, ViewMut};
 use crate::error::{Result, refuse};
 use crate::layout::Layout;
 
@@ -27,7 +27,7 @@ impl Datatype {
     /// [`view_at`](Self::view_at) of any [`Element`]s.
     pub fn view_elements_at<'a, T: Element>(&self, buffer: &'a [T], origin: usize, count: usize) -> Result<View<'a>> {
         // SAFETY: the view holds the borrow.
-        unsafe { self.over_fields(buffer, origin, count) }.map(View::new)
+        unsafe { self.over_fields(buffer, origin, count, Rights::SHARED) }.map(View::new)
     }
 
     /// [`view_elements`](Self::view_elements), to receive into.
@@ -43,24 +43,38 @@ impl Datatype {
         count: usize,
     ) -> Result<ViewMut<'a>> {
         // SAFETY: the view holds the exclusive borrow, and any bits are valid in an element's fields.
-        ViewMut::new(unsafe { self.over_fields(&raw mut *buffer, origin, count) }?)
+        ViewMut::new(unsafe { self.over_fields(&raw mut *buffer, origin, count, Rights::EXCLUSIVE) }?)
     }
 
     /// # Safety
-    /// The caller keeps the buffer borrowed for as long as the message is used.
-    unsafe fn over_fields<T: Element>(&self, buffer: *const [T], origin: usize, count: usize) -> Result<Message> {
+    /// For `'a`, the caller has the buffer borrowed as `rights` say.
+    unsafe fn over_fields<'a, T: Element>(
+        &self,
+        buffer: *const [T],
+        origin: usize,
+        count: usize,
+        rights: Rights,
+    ) -> Result<Message<'a>> {
         // SAFETY: the caller's promise.
-        Ok(self.message(unsafe { in_fields(self.layout(count)?, buffer, origin) }?, count).over::<T>())
+        Ok(self.message(unsafe { in_fields(self.layout(count)?, buffer, origin, rights) }?, count).over::<T>())
     }
 }
 
 /// # Safety
-/// The caller keeps the buffer borrowed for as long as the region is used.
-unsafe fn in_fields<T: Element>(layout: Layout, buffer: *const [T], origin: usize) -> Result<Region> {
+/// For `'a`, the caller has the buffer borrowed as `rights` say.
+unsafe fn in_fields<'a, T: Element>(
+    layout: Layout,
+    buffer: *const [T],
+    origin: usize,
+    rights: Rights,
+) -> Result<Region<'a>> {
     let fields = T::describe().0;
     let has_padding = !fields.is_dense();
     // SAFETY: the caller's promise. If there is padding, gaps stay unread, and the runs are checked next.
-    let region = unsafe { Binding::new(buffer, origin).region(layout, !has_padding)? };
+    let binding = unsafe {
+        Binding::new(buffer.expose_provenance(), buffer.len() * size_of::<T>(), rights.with_gaps(!has_padding))
+    };
+    let region = binding.region(layout, origin)?;
     if has_padding
         && region.len() > 0
         && let Some(byte) = region.layout().first_padding(origin, fields.compiled(), fields.extent() as usize)
@@ -74,25 +88,60 @@ unsafe fn in_fields<T: Element>(layout: Layout, buffer: *const [T], origin: usiz
     Ok(region)
 }
 
+impl Message<'_> {
+    /// The elements of a slice.
+    ///
+    /// # Safety
+    /// For the message's lifetime, the caller has the slice borrowed as `rights` say.
+    #[inline(always)]
+    pub(super) unsafe fn of_slice<T: Element>(slice: *const [T], rights: Rights) -> Self {
+        let (datatype, each) = T::describe();
+        let count = if size_of::<T>() == 0 { 0 } else { slice.len() * each };
+        let layout = if datatype.is_dense() {
+            Layout::run(0, count * datatype.size())
+        } else {
+            datatype.layout(count).expect("a slice's size fits in an isize")
+        };
+        // SAFETY: an element's datatype lies within it. Its gaps are padding, so they stay unread.
+        datatype.message(unsafe { Region::new(slice.expose_provenance(), layout, rights) }, count)
+    }
+}
+
+impl<'a, T: Element> From<&'a [T]> for View<'a> {
+    #[inline(always)]
+    fn from(slice: &'a [T]) -> Self {
+        // SAFETY: the view holds the borrow.
+        Self::new(unsafe { Message::of_slice(slice, Rights::SHARED) })
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
+    #[inline(always)]
+    fn from(slice: &'a mut [T]) -> Self {
+        // SAFETY: the view holds the exclusive borrow.
+        Self::disjoint(unsafe { Message::of_slice(&raw mut *slice, Rights::EXCLUSIVE) })
+    }
+}
+
 impl Parts {
     /// [`view`](Self::view) of any [`Element`]s, such as structs with padding. The parts may touch only their fields.
     pub fn view_elements<'a, T: Element>(&self, buffer: &'a [T]) -> Result<PartsView<'a>> {
         // SAFETY: the view holds the borrow.
-        let region = unsafe { in_fields(self.layout().clone(), buffer, 0) }?;
+        let region = unsafe { in_fields(self.layout().clone(), buffer, 0, Rights::SHARED) }?;
         Ok(PartsView(View::new(self.message(region).over::<T>()), self.clone()))
     }
 
     /// [`view_elements`](Self::view_elements), to receive into.
     pub fn view_elements_mut<'a, T: Element>(&self, buffer: &'a mut [T]) -> Result<PartsViewMut<'a>> {
         // SAFETY: the view holds the exclusive borrow, and any bits are valid in an element's fields.
-        let region = unsafe { in_fields(self.layout().clone(), &raw mut *buffer, 0) }?;
+        let region = unsafe { in_fields(self.layout().clone(), &raw mut *buffer, 0, Rights::EXCLUSIVE) }?;
         Ok(PartsViewMut(ViewMut::new(self.message(region).over::<T>())?, self.clone()))
     }
 
     /// A part for each slice, wherever they lie.
     pub(crate) fn of_slices<'a, T: Element>(slices: impl Iterator<Item = &'a [T]>) -> Result<PartsView<'a>> {
         // SAFETY: the view holds the borrows.
-        let (message, parts) = unsafe { Self::of_addresses(slices.map(std::ptr::from_ref)) }?;
+        let (message, parts) = unsafe { Self::of_addresses(slices.map(std::ptr::from_ref), Rights::SHARED) }?;
         Ok(PartsView(View::new(message), parts))
     }
 
@@ -100,17 +149,20 @@ impl Parts {
     pub(crate) fn of_vectors<T: Element>(vectors: &mut [Vec<T>]) -> Result<PartsViewMut<'_>> {
         let slices = vectors.iter_mut().map(|vector| (&raw mut **vector).cast_const());
         // SAFETY: the view holds the exclusive borrow.
-        let (message, parts) = unsafe { Self::of_addresses(slices) }?;
+        let (message, parts) = unsafe { Self::of_addresses(slices, Rights::EXCLUSIVE) }?;
         Ok(PartsViewMut(ViewMut::disjoint(message), parts))
     }
 
     /// # Safety
-    /// The caller keeps the slices borrowed for as long as the message is used.
-    unsafe fn of_addresses<T: Element>(slices: impl Iterator<Item = *const [T]>) -> Result<(Message, Self)> {
+    /// For `'a`, the caller has the slices borrowed as `rights` say.
+    unsafe fn of_addresses<'a, T: Element>(
+        slices: impl Iterator<Item = *const [T]>,
+        rights: Rights,
+    ) -> Result<(Message<'a>, Self)> {
         let of = Datatype::of::<T>();
         let parts = Self::of(slices.map(|slice| (&of, slice.len(), slice.expose_provenance() as isize)))?;
         // SAFETY: the layout names the slices' elements by their addresses, and its gaps stay unread.
-        let region = unsafe { Region::new(0, parts.layout().clone(), false) };
+        let region = unsafe { Region::new(0, parts.layout().clone(), rights) };
         Ok((parts.message(region), parts))
     }
 }

@@ -162,15 +162,13 @@ impl Parts {
 
     /// The parts in `buffer`, to send from.
     pub fn view<'a, T: Pod>(&self, buffer: &'a [T]) -> Result<PartsView<'a>> {
-        // SAFETY: the view holds the borrow, and `Pod` has no uninitialised bytes.
-        let region = unsafe { Binding::new(buffer, 0).region(self.0.whole.clone(), true)? };
+        let region = Binding::shared(buffer).region(self.0.whole.clone(), 0)?;
         Ok(PartsView(View::new(self.message(region).over::<T>()), self.clone()))
     }
 
     /// The parts in `buffer`, to receive into.
     pub fn view_mut<'a, T: Pod>(&self, buffer: &'a mut [T]) -> Result<PartsViewMut<'a>> {
-        // SAFETY: the view holds the exclusive borrow, and any bits are valid in `Pod`.
-        let region = unsafe { Binding::new(&raw mut *buffer, 0).region(self.0.whole.clone(), true)? };
+        let region = Binding::exclusive(buffer).region(self.0.whole.clone(), 0)?;
         Ok(PartsViewMut(ViewMut::new(self.message(region).over::<T>())?, self.clone()))
     }
 
@@ -181,7 +179,7 @@ impl Parts {
     }
 
     #[inline(always)]
-    pub(super) fn message(&self, region: Region) -> Message {
+    pub(super) fn message<'a>(&self, region: Region<'a>) -> Message<'a> {
         Message { region, signature: self.0.signature, makeup: self.0.makeup, backing: None }
     }
 
@@ -203,11 +201,8 @@ impl Parts {
         self.0.parts[index].fingerprint
     }
 
-    /// One part with its own layout, of a message that is a view of these parts.
-    #[inline(always)]
-    pub(crate) fn region(&self, of: &Message, index: usize) -> Region {
-        assert!(of.region.layout().span() == self.0.whole.span());
-        // SAFETY: the whole is made of the parts.
-        unsafe { of.region.within(self.0.parts[index].layout.clone()) }
+    #[inline]
+    pub(super) fn layout_of(&self, index: usize) -> &Layout {
+        &self.0.parts[index].layout
     }
 }

@@ -3,8 +3,12 @@
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 
-use super::{Datatype, Parts, PartsView, PartsViewMut, Region, View, ViewMut};
+use super::{Datatype, Message, Parts, PartsView, PartsViewMut, Region, Rights, View, ViewMut};
 use crate::error::{Result, refuse};
+
+/// Only gaps of under 64 bytes are ever loaded from, which the contracts here allow.
+const TO_READ: Rights = Rights::SHARED.with_gaps(true);
+const TO_WRITE: Rights = Rights::EXCLUSIVE.with_gaps(true);
 
 impl Datatype {
     /// `count` instances, with offset 0 at `origin`. With a null origin, offsets are addresses.
@@ -14,9 +18,9 @@ impl Datatype {
     /// between two of them may be loaded too, though its value is not used.
     #[inline(always)]
     pub unsafe fn view_raw<'a>(&self, origin: *const c_void, count: usize) -> Result<View<'a>> {
-        // SAFETY: the caller's promise. Only such short gaps are ever loaded.
+        // SAFETY: the caller's promise.
         Ok(View::new(
-            self.message(unsafe { Region::new(origin.expose_provenance(), self.layout(count)?, true) }, count),
+            self.message(unsafe { Region::new(origin.expose_provenance(), self.layout(count)?, TO_READ) }, count),
         ))
     }
 
@@ -27,7 +31,9 @@ impl Datatype {
     #[inline(always)]
     pub unsafe fn view_raw_mut<'a>(&self, origin: *mut c_void, count: usize) -> Result<ViewMut<'a>> {
         // SAFETY: the caller's promise.
-        ViewMut::new(unsafe { self.view_raw(origin, count) }?.message)
+        ViewMut::new(
+            self.message(unsafe { Region::new(origin.expose_provenance(), self.layout(count)?, TO_WRITE) }, count),
+        )
     }
 
     /// Fills `packed` from the start of the stream of `count` instances. It spares a short copy the cost of a view.
@@ -38,7 +44,7 @@ impl Datatype {
     pub unsafe fn pack_raw(&self, origin: *const c_void, count: usize, packed: &mut [u8]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.lend(origin, count, packed.len(), |region| {
+            self.lend((origin, count, TO_READ), packed.len(), |region| {
                 region.pack(0, packed);
                 Ok(())
             })
@@ -53,7 +59,7 @@ impl Datatype {
     pub unsafe fn unpack_raw(&self, origin: *mut c_void, count: usize, packed: &[u8]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.lend(origin, count, packed.len(), |region| {
+            self.lend((origin, count, TO_WRITE), packed.len(), |region| {
                 region.layout().check_disjoint()?;
                 region.unpack(0, packed);
                 Ok(())
@@ -78,10 +84,9 @@ impl Datatype {
     #[inline(always)]
     pub(crate) unsafe fn lend<T>(
         &self,
-        origin: *const c_void,
-        count: usize,
+        (origin, count, rights): (*const c_void, usize, Rights),
         len: usize,
-        work: impl FnOnce(&Region) -> Result<T>,
+        work: impl FnOnce(&Region<'static>) -> Result<T>,
     ) -> Result<T> {
         let repeated = if count == 1 { None } else { Some(self.layout(count)?) };
         let layout = repeated.as_ref().unwrap_or_else(|| self.compiled());
@@ -89,7 +94,7 @@ impl Datatype {
             refuse!(Argument, "{len} packed bytes are more than the layout's {}; give no more", layout.size());
         }
         // SAFETY: the caller vouches for the memory. The copy of the layout is never dropped, nor outlives it.
-        work(&ManuallyDrop::new(unsafe { Region::new(origin.expose_provenance(), std::ptr::read(layout), true) }))
+        work(&ManuallyDrop::new(unsafe { Region::new(origin.expose_provenance(), std::ptr::read(layout), rights) }))
     }
 }
 
@@ -101,7 +106,7 @@ impl Parts {
     #[inline(always)]
     pub unsafe fn view_raw<'a>(&self, origin: *const c_void) -> Result<PartsView<'a>> {
         // SAFETY: the caller's promise.
-        let region = unsafe { Region::new(origin.expose_provenance(), self.layout().clone(), true) };
+        let region = unsafe { Region::new(origin.expose_provenance(), self.layout().clone(), TO_READ) };
         Ok(PartsView(View::new(self.message(region)), self.clone()))
     }
 
@@ -112,7 +117,15 @@ impl Parts {
     #[inline(always)]
     pub unsafe fn view_raw_mut<'a>(&self, origin: *mut c_void) -> Result<PartsViewMut<'a>> {
         // SAFETY: the caller's promise.
-        let PartsView(view, parts) = unsafe { self.view_raw(origin) }?;
-        Ok(PartsViewMut(ViewMut::new(view.message)?, parts))
+        let region = unsafe { Region::new(origin.expose_provenance(), self.layout().clone(), TO_WRITE) };
+        Ok(PartsViewMut(ViewMut::new(self.message(region))?, self.clone()))
+    }
+
+    /// One part with its own layout, of a message that is a view of these parts.
+    #[inline(always)]
+    pub(crate) fn region<'a>(&self, of: &Message<'a>, index: usize) -> Region<'a> {
+        assert!(of.region.layout().span() == self.layout().span());
+        // SAFETY: the whole is made of the parts.
+        unsafe { of.region.within(self.layout_of(index).clone()) }
     }
 }

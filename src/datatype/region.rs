@@ -1,61 +1,158 @@
-//! Memory as the layers below the public face see it: an address and a layout, with no lifetime.
+//! Memory as the layers below the public face see it: an address, a layout, and how it is borrowed.
 
+use std::marker::PhantomData;
 use std::ops::{ControlFlow, Range};
 
+use bytemuck::Pod;
+
+use crate::error::{Error, Result};
 use crate::layout::{Cursor, Layout};
 
-/// A stretch of a layout's packed stream, in memory. Positions count from the stretch's start.
+/// A stretch of a layout's packed stream, in memory that is borrowed for `'a`. Positions count from the stretch's start.
 ///
-/// Whoever makes a region promises that its bytes may be read, or for a destination written, for
-/// as long as it or any slice of it is used. The layers below keep their half of that: nothing
-/// touches a region once the call that was given it has finished or been dropped.
+/// A region from a shared borrow may be loaded from, and one from an exclusive borrow also stored to. Either is checked
+/// where the bytes are [touched](crate::convertor::copy). An exclusive region can be cloned as a `&[Cell<u8>]` can, since a
+/// call in place reads and writes the same bytes, and several of its transfers work on them at once.
 #[derive(Clone, Default)]
-pub(crate) struct Region {
+pub(crate) struct Region<'a> {
     /// The address of the layout's offset 0.
     origin: usize,
     layout: Layout,
     start: usize,
     len: usize,
-    /// Of the two below. It is a word so that regions copy quickly.
+    /// The rights, and `STREAMED`. It is a word so that regions copy quickly.
     flags: usize,
+    borrow: PhantomData<&'a [u8]>,
 }
 
-/// The gaps between the runs may be loaded from.
-const READABLE_GAPS: usize = 1;
-/// It is too long to stay in the cache, and will not be read before the call ends.
-const STREAMED: usize = 2;
-/// In a shorter run, too many cache lines are only partly written for that to pay.
+/// What the CPU may do with a region's bytes. With no rights at all, only a device is given their addresses.
+#[derive(Clone, Copy)]
+pub(crate) struct Rights(usize);
+
+impl Rights {
+    pub const SHARED: Self = Self(LOADS);
+    pub const EXCLUSIVE: Self = Self(LOADS | STORES);
+
+    /// The same rights, and if the gaps between runs `are_readable`, the right to load from those too.
+    #[inline]
+    pub const fn with_gaps(self, are_readable: bool) -> Self {
+        Self(self.0 | if are_readable { READABLE_GAPS } else { 0 })
+    }
+}
+
+const LOADS: usize = 1;
+const STORES: usize = 2;
+const READABLE_GAPS: usize = 4;
+/// The region is too long to stay in the cache, and will not be read before the call ends.
+const STREAMED: usize = 8;
+/// In a shorter run, too many cache lines are only partly written for streaming to pay.
 pub(crate) const SHORTEST_STREAMED: usize = 512;
 
-impl Region {
+/// Something that borrows memory through regions, and can be made to outlive the borrow.
+pub(crate) trait Detach: Sized {
+    /// The same type, with `'static` for the lifetime of its regions.
+    type Detached;
+
+    /// Hands the memory to a transfer or a task, which no lifetime can follow.
+    ///
     /// # Safety
-    /// The caller makes the promise that [`Region`] describes, for the gaps too if `readable_gaps`.
-    /// The provenance of `origin` has been exposed.
+    /// Neither the result nor any region made from it is used once the borrow has ended.
+    #[inline(always)]
+    unsafe fn detach(self) -> Self::Detached {
+        const { assert!(size_of::<Self>() == size_of::<Self::Detached>()) };
+        // SAFETY: the two types differ only in lifetimes, and the caller keeps to those.
+        unsafe { std::mem::transmute_copy(&std::mem::ManuallyDrop::new(self)) }
+    }
+}
+
+impl Detach for Region<'_> {
+    type Detached = Region<'static>;
+}
+
+impl<'b> Detach for &'b Region<'_> {
+    type Detached = &'b Region<'static>;
+}
+
+/// A borrowed buffer, over which any layout within its bounds may be put.
+#[derive(Clone, Copy)]
+pub(crate) struct Binding<'a> {
+    address: usize,
+    len: usize,
+    rights: Rights,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Binding<'a> {
+    /// # Safety
+    /// For `'a`, the bytes at these exposed addresses may be used as `rights` say, or at least those of any layout that
+    /// is put over them.
     #[inline]
-    pub unsafe fn new(origin: usize, layout: Layout, readable_gaps: bool) -> Self {
-        Self { origin, len: layout.size, layout, start: 0, flags: if readable_gaps { READABLE_GAPS } else { 0 } }
+    pub unsafe fn new(address: usize, len: usize, rights: Rights) -> Self {
+        Self { address, len, rights, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub fn shared<T: Pod>(buffer: &'a [T]) -> Self {
+        // SAFETY: `Pod` has no uninitialised bytes.
+        unsafe { Self::new(buffer.as_ptr().expose_provenance(), size_of_val(buffer), Rights::SHARED.with_gaps(true)) }
+    }
+
+    #[inline]
+    pub fn exclusive<T: Pod>(buffer: &'a mut [T]) -> Self {
+        let (len, rights) = (size_of_val(buffer), Rights::EXCLUSIVE.with_gaps(true));
+        // SAFETY: any bits are valid in `Pod`.
+        unsafe { Self::new(buffer.as_mut_ptr().expose_provenance(), len, rights) }
+    }
+
+    /// Addresses in another process, which only give their runs to work requests.
+    pub fn far(address: usize, len: usize) -> Self {
+        Self { address, len, rights: Rights(0), borrow: PhantomData }
+    }
+
+    /// The whole buffer as one run.
+    #[inline]
+    pub fn whole(self) -> Region<'a> {
+        // SAFETY: the run is the buffer.
+        unsafe { Region::new(self.address, Layout::run(0, self.len), self.rights) }
+    }
+
+    /// The region of a layout with its offset 0 at byte `origin`, if that lies within the buffer.
+    #[inline(always)]
+    pub fn region(self, layout: Layout, origin: usize) -> Result<Region<'a>> {
+        let span = layout.span();
+        let (low, high) = (origin as i128 + span.start as i128, origin as i128 + span.end as i128);
+        if layout.size > 0 && (low < 0 || high > self.len as i128) {
+            return Err(Error::OutOfBounds { low, high, len: self.len });
+        }
+        // SAFETY: the whole span lies within the buffer.
+        Ok(unsafe { Region::new(self.address.wrapping_add(origin), layout, self.rights) })
+    }
+}
+
+impl<'a> Region<'a> {
+    /// # Safety
+    /// For `'a`, the layout's bytes may be used as `rights` say. The provenance of `origin` has been exposed.
+    #[inline]
+    pub unsafe fn new(origin: usize, layout: Layout, rights: Rights) -> Self {
+        Self { origin, len: layout.size, layout, start: 0, flags: rights.0, borrow: PhantomData }
     }
 
     /// # Safety
-    /// The caller makes the promise that [`Region`] describes.
+    /// For `'a`, the bytes may be used as `rights` say.
     #[inline]
-    pub unsafe fn contiguous(at: *const u8, len: usize) -> Self {
-        // SAFETY: the caller's promise, and one run has no gaps.
-        unsafe { Self::new(at.expose_provenance(), Layout::run(0, len), false) }
+    pub unsafe fn contiguous(at: *const u8, len: usize, rights: Rights) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(at.expose_provenance(), Layout::run(0, len), rights) }
     }
 
-    /// Lends out `bytes` as a region, to be read.
     #[inline]
-    pub fn lend<R>(bytes: &[u8], work: impl FnOnce(&Self) -> R) -> R {
-        // SAFETY: the bytes stay borrowed while the work is done.
-        work(&unsafe { Self::contiguous(bytes.as_ptr(), bytes.len()) })
+    pub fn shared(bytes: &'a [u8]) -> Self {
+        Binding::shared(bytes).whole()
     }
 
-    /// Lends out `bytes` as a region, to be written.
     #[inline]
-    pub fn lend_mut<R>(bytes: &mut [u8], work: impl FnOnce(&Self) -> R) -> R {
-        // SAFETY: the bytes stay exclusively borrowed while the work is done.
-        work(&unsafe { Self::contiguous(bytes.as_mut_ptr(), bytes.len()) })
+    pub fn exclusive(bytes: &'a mut [u8]) -> Self {
+        Binding::exclusive(bytes).whole()
     }
 
     /// Another layout at the same origin.
@@ -65,7 +162,13 @@ impl Region {
     #[inline]
     pub(super) unsafe fn within(&self, layout: Layout) -> Self {
         // SAFETY: the promise made for the whole covers the part.
-        Self { flags: self.flags, ..unsafe { Self::new(self.origin, layout, false) } }
+        unsafe { Self::new(self.origin, layout, Rights(self.flags)) }
+    }
+
+    /// Panics unless the CPU may load from the region, or if `stores`, store to it.
+    #[inline]
+    pub fn check_rights(&self, stores: bool) {
+        assert!(self.flags & if stores { STORES } else { LOADS } != 0, "a region is used beyond its borrow");
     }
 
     #[inline]

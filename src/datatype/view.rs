@@ -1,81 +1,32 @@
 //! A datatype bound to a buffer. Bounds and overlap are checked here, once.
 
-use std::marker::PhantomData;
-
 use bytemuck::Pod;
 
 use super::signature::Signature;
-use super::{Datatype, Element, Makeup, Primitive, Region};
-use crate::error::{Error, Result};
+use super::{Binding, Datatype, Element, Makeup, Primitive, Region};
+use crate::error::Result;
 use crate::layout::Layout;
 
 /// A region and the primitives in it.
 #[derive(Clone)]
-pub(crate) struct Message {
-    pub region: Region,
+pub(crate) struct Message<'a> {
+    pub region: Region<'a>,
     pub signature: Signature,
     pub makeup: Makeup,
     /// The float type of the slice that a layout was put over.
     pub backing: Option<Primitive>,
 }
 
-impl Default for Message {
+impl Default for Message<'_> {
     fn default() -> Self {
         Self { region: Region::default(), signature: Signature::EMPTY, makeup: Makeup::Nothing, backing: None }
     }
 }
 
-impl Message {
+impl Message<'_> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.region.len()
-    }
-
-    /// The elements of a slice.
-    ///
-    /// # Safety
-    /// The caller keeps the slice borrowed for as long as the message is used.
-    #[inline(always)]
-    pub(super) unsafe fn of_slice<T: Element>(slice: *const [T]) -> Self {
-        let (datatype, each) = T::describe();
-        let count = if size_of::<T>() == 0 { 0 } else { slice.len() * each };
-        let layout = if datatype.is_dense() {
-            Layout::run(0, count * datatype.size())
-        } else {
-            datatype.layout(count).expect("a slice's size fits in an isize")
-        };
-        // SAFETY: an element's datatype lies within it. Its gaps are padding, so they stay unread.
-        datatype.message(unsafe { Region::new(slice.expose_provenance(), layout, false) }, count)
-    }
-}
-
-/// A buffer and the place of a layout in it, as addresses.
-#[derive(Clone, Copy)]
-pub(crate) struct Binding {
-    pub address: usize,
-    pub len: usize,
-    pub origin: usize,
-}
-
-impl Binding {
-    #[inline(always)]
-    pub fn new<T>(buffer: *const [T], origin: usize) -> Self {
-        Self { address: buffer.expose_provenance(), len: buffer.len() * size_of::<T>(), origin }
-    }
-
-    /// The region of `layout`, if it lies within the buffer.
-    ///
-    /// # Safety
-    /// The caller keeps the buffer borrowed for as long as the region is used.
-    #[inline(always)]
-    pub unsafe fn region(self, layout: Layout, readable_gaps: bool) -> Result<Region> {
-        let span = layout.span();
-        let (low, high) = (self.origin as i128 + span.start as i128, self.origin as i128 + span.end as i128);
-        if layout.size > 0 && (low < 0 || high > self.len as i128) {
-            return Err(Error::OutOfBounds { low, high, len: self.len });
-        }
-        // SAFETY: the whole span lies within the borrowed buffer.
-        Ok(unsafe { Region::new(self.address.wrapping_add(self.origin), layout, readable_gaps) })
     }
 }
 
@@ -86,34 +37,32 @@ impl Binding {
 /// strides. [`Datatype::view`] makes any other.
 #[derive(Clone)]
 pub struct View<'a> {
-    pub(crate) message: Message,
-    borrow: PhantomData<&'a [u8]>,
+    pub(crate) message: Message<'a>,
 }
 
 /// Room to receive into: an exclusively borrowed buffer, and a layout that names no byte twice.
 pub struct ViewMut<'a> {
-    pub(crate) message: Message,
-    borrow: PhantomData<&'a mut [u8]>,
+    pub(crate) message: Message<'a>,
 }
 
-impl View<'_> {
+impl<'a> View<'a> {
     #[inline(always)]
-    pub(super) fn new(message: Message) -> Self {
-        Self { message, borrow: PhantomData }
+    pub(super) fn new(message: Message<'a>) -> Self {
+        Self { message }
     }
 }
 
-impl ViewMut<'_> {
+impl<'a> ViewMut<'a> {
     #[inline(always)]
-    pub(super) fn new(message: Message) -> Result<Self> {
+    pub(super) fn new(message: Message<'a>) -> Result<Self> {
         message.region.layout().check_disjoint()?;
         Ok(Self::disjoint(message))
     }
 
     /// For a layout that is known to name no byte twice.
     #[inline(always)]
-    pub(super) fn disjoint(message: Message) -> Self {
-        Self { message, borrow: PhantomData }
+    pub(super) fn disjoint(message: Message<'a>) -> Self {
+        Self { message }
     }
 }
 
@@ -134,8 +83,7 @@ impl Datatype {
     /// `count` instances, with offset 0 at byte `origin` of `buffer`.
     #[inline(always)]
     pub fn view_at<'a, T: Pod>(&self, buffer: &'a [T], origin: usize, count: usize) -> Result<View<'a>> {
-        // SAFETY: the view holds the borrow, and `Pod` has no uninitialised bytes.
-        let region = unsafe { Binding::new(buffer, origin).region(self.layout(count)?, true)? };
+        let region = Binding::shared(buffer).region(self.layout(count)?, origin)?;
         Ok(View::new(self.message(region, count).over::<T>()))
     }
 
@@ -148,13 +96,12 @@ impl Datatype {
     /// [`view_at`](Self::view_at), to receive into.
     #[inline(always)]
     pub fn view_mut_at<'a, T: Pod>(&self, buffer: &'a mut [T], origin: usize, count: usize) -> Result<ViewMut<'a>> {
-        // SAFETY: the view holds the exclusive borrow, and any bits are valid in `Pod`.
-        let region = unsafe { Binding::new(&raw mut *buffer, origin).region(self.layout(count)?, true)? };
+        let region = Binding::exclusive(buffer).region(self.layout(count)?, origin)?;
         ViewMut::new(self.message(region, count).over::<T>())
     }
 
     #[inline(always)]
-    pub(crate) fn message(&self, region: Region, count: usize) -> Message {
+    pub(crate) fn message<'a>(&self, region: Region<'a>, count: usize) -> Message<'a> {
         Message { region, signature: self.facts().signature.repeat(count), makeup: self.facts().makeup, backing: None }
     }
 }
@@ -187,22 +134,6 @@ macro_rules! common {
 }
 
 common!(View, ViewMut);
-
-impl<'a, T: Element> From<&'a [T]> for View<'a> {
-    #[inline(always)]
-    fn from(slice: &'a [T]) -> Self {
-        // SAFETY: the view holds the borrow.
-        Self { message: unsafe { Message::of_slice(slice) }, borrow: PhantomData }
-    }
-}
-
-impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
-    #[inline(always)]
-    fn from(slice: &'a mut [T]) -> Self {
-        // SAFETY: the view holds the exclusive borrow.
-        Self { message: unsafe { Message::of_slice(&raw mut *slice) }, borrow: PhantomData }
-    }
-}
 
 impl<'a, T: Element> From<&'a T> for View<'a> {
     #[inline(always)]
@@ -245,12 +176,12 @@ impl<'a> From<&'a View<'_>> for View<'a> {
 
 impl<'a> From<&'a ViewMut<'_>> for View<'a> {
     fn from(view: &'a ViewMut<'_>) -> Self {
-        Self { message: view.message.clone(), borrow: PhantomData }
+        Self { message: view.message.clone() }
     }
 }
 
 impl<'a> From<&'a mut ViewMut<'_>> for ViewMut<'a> {
     fn from(view: &'a mut ViewMut<'_>) -> Self {
-        Self { message: view.message.clone(), borrow: PhantomData }
+        Self { message: view.message.clone() }
     }
 }

@@ -124,8 +124,7 @@ impl Group {
         let descriptor = self.heap_of(job_rank).await?;
         let mapped = &mut self.engine.descriptor_exchange.0.lock().mapped;
         if mapped.get(&job_rank).is_none_or(|mapping| mapping.segment.len() < len) {
-            // SAFETY: only what is on loan is read.
-            mapped.insert(job_rank, Arc::new(unsafe { Mapping::new(Segment::open(&descriptor)?) }));
+            mapped.insert(job_rank, Arc::new(Mapping::new(Segment::open(&descriptor)?)));
         }
         Ok(mapped[&job_rank].clone())
     }

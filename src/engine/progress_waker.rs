@@ -35,7 +35,7 @@ pub(super) struct ProgressWaker {
     /// The program's threads that are waiting in zcoll, and so do its work.
     callers: AtomicUsize,
     /// The thread's id and whether it is in the batch class, unless the program has chosen a class of its own.
-    class: Mutex<Option<(libc::pid_t, bool)>>,
+    class: Mutex<Option<(nix::unistd::Pid, bool)>>,
     /// Whether any communicator has an offload provider, which wakes nobody.
     pub has_provider: AtomicBool,
     /// Whether the program may wait in another library, with transfers under way that no task stands for.
@@ -98,11 +98,7 @@ impl ProgressWaker {
 
     fn set_batch(&self, wanted: bool) {
         if let Some((thread, is_batch)) = self.class.lock().as_mut().filter(|class| class.1 != wanted) {
-            // SAFETY: zeros are a parameter, which is only read. A refusal costs speed alone.
-            unsafe {
-                let class = if wanted { libc::SCHED_BATCH } else { libc::SCHED_OTHER };
-                libc::sched_setscheduler(*thread, class, &std::mem::zeroed())
-            };
+            crate::os::schedule_as_batch(*thread, wanted);
             *is_batch = wanted;
         }
     }
@@ -112,9 +108,7 @@ impl ProgressWaker {
 impl ProgressWaker {
     pub fn report(&self) -> OnDuty<'_> {
         self.thread.get_or_init(std::thread::current);
-        // SAFETY: it takes no pointer.
-        let is_ordinary = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
-        *self.class.lock() = is_ordinary.then(|| (nix::unistd::gettid().as_raw(), false));
+        *self.class.lock() = crate::os::is_scheduled_ordinarily().then(|| (nix::unistd::gettid(), false));
         OnDuty(self)
     }
 

@@ -86,7 +86,7 @@ impl Group {
         &self,
         (to, tag, signature): (usize, u32, u64),
         options: Options,
-        region: &Region,
+        region: &Region<'static>,
         keys: impl FnOnce() -> Keys,
     ) -> Option<Ticket> {
         let (peer, whole) = (self.job_rank(to), Tag::Is(whole_tag(self.rank, tag)));
@@ -102,7 +102,7 @@ impl Group {
         &self,
         (wanted, signature): (Wanted, u64),
         options: Options,
-        (len, payload): (usize, impl FnOnce() -> Payload),
+        (len, payload): (usize, impl FnOnce() -> Payload<'static>),
         stays: bool,
     ) -> Ticket {
         let envelope = self.envelope(wanted, signature);

@@ -1,4 +1,5 @@
-//! The tickets of the transfers that one operation has in flight. No transfer outlives this guard.
+//! The tickets of the transfers that one operation has in flight. No transfer outlives this guard, which is what lets
+//! it take regions that are only borrowed. So a guard must be dropped, and never forgotten.
 //!
 //! Messages, the steps of collectives, offload providers and windows all start their transfers here and wait for them here.
 
@@ -6,8 +7,8 @@ use smallvec::SmallVec;
 
 use super::set::place_in_list;
 use super::wait::PATIENCE;
-use super::{Group, Locked, Signal, Wait, Waiting};
-use crate::datatype::Region;
+use super::{Group, Locked, Signal, Wait, Waiting, Wanted};
+use crate::datatype::{Detach, Region};
 use crate::error::{Error, Result};
 use crate::p2p::{Endpoint, Envelope, Fold, Keys, Options, Payload, Receipt, Remote, Tag, Ticket};
 use crate::transport::shm::Stamp;
@@ -51,12 +52,12 @@ impl<'a> Tickets<'a> {
     }
 
     #[inline]
-    pub fn send(&mut self, to: usize, tag: Tag, signature: u64, region: &Region, keys: Keys) {
+    pub fn send(&mut self, to: usize, tag: Tag, signature: u64, region: &Region<'a>, keys: Keys) {
         self.send_on(&mut self.endpoint(), (to, tag, signature), Options::default(), region, keys);
     }
 
     /// Starts to send a piece of a stream.
-    pub fn pass(&mut self, to: usize, tag: Tag, signature: u64, region: &Region, keys: Keys) {
+    pub fn pass(&mut self, to: usize, tag: Tag, signature: u64, region: &Region<'a>, keys: Keys) {
         let mut endpoint = self.endpoint();
         let is_piece = endpoint.is_piece(self.group.job_rank(to), region.len());
         self.send_on(&mut endpoint, (to, tag, signature), Options { is_piece, ..Options::default() }, region, keys);
@@ -68,18 +69,19 @@ impl<'a> Tickets<'a> {
         endpoint: &mut Endpoint,
         (to, tag, signature): (usize, Tag, u64),
         options: Options,
-        region: &Region,
+        region: &Region<'a>,
         keys: Keys,
     ) {
         let peer = self.group.job_rank(to);
         let envelope = Envelope { peer: Some(peer), context: self.context, tag, signature };
-        if let Some(ticket) = endpoint.send(peer, (envelope, options), region, || keys) {
+        // SAFETY: the guard ends the transfer before the borrow ends.
+        if let Some(ticket) = endpoint.send(peer, (envelope, options), unsafe { region.detach() }, || keys) {
             self.keep(ticket, Some(peer), false);
         }
     }
 
     #[inline]
-    pub fn receive(&mut self, from: usize, tag: Tag, signature: u64, payload: Payload, fold: Option<Fold>) {
+    pub fn receive(&mut self, from: usize, tag: Tag, signature: u64, payload: Payload<'a>, fold: Option<Fold<'a>>) {
         self.receive_on(&mut self.endpoint(), (from, tag, signature), payload, fold);
     }
 
@@ -88,17 +90,39 @@ impl<'a> Tickets<'a> {
         &mut self,
         endpoint: &mut Endpoint,
         (from, tag, signature): (usize, Tag, u64),
-        payload: Payload,
-        fold: Option<Fold>,
+        payload: Payload<'a>,
+        fold: Option<Fold<'a>>,
     ) {
         let peer = Some(self.group.job_rank(from));
         let envelope = Envelope { peer, context: self.context, tag, signature };
+        // SAFETY: the guard ends the transfer before the borrow ends.
+        let (payload, fold) = unsafe { (payload, fold).detach() };
         self.keep(endpoint.receive((envelope, Options::default()), || payload, fold, true), peer, true);
     }
 
+    /// Starts one of the program's own sends, given its destination, its tag and its signature.
+    #[inline(always)]
+    pub fn send_tagged(&mut self, address: (usize, u32, u64), region: &Region<'a>, keys: Keys) {
+        // SAFETY: the guard ends the transfer before the borrow ends.
+        if let Some(ticket) = self.group.send(address, Options::default(), unsafe { region.detach() }, || keys) {
+            self.keep(ticket, Some(self.group.job_rank(address.0)), false);
+        }
+    }
+
+    /// Starts one of the program's own receives.
+    #[inline(always)]
+    pub fn receive_tagged(&mut self, wanted: Wanted, signature: u64, region: &Region<'a>, keys: Keys) {
+        // SAFETY: the guard ends the transfer before the borrow ends.
+        let payload = (region.len(), || Payload { region: unsafe { region.detach() }.clone(), keys });
+        let ticket = self.group.receive((wanted, signature), Options::default(), payload, true);
+        self.keep(ticket, wanted.source().map(|rank| self.group.job_rank(rank)), true);
+    }
+
     /// Starts to write or read a rank's memory. The access has a receipt, as a receive has.
-    pub fn access(&mut self, rank: usize, writes: bool, payload: Payload, remote: Remote) {
+    pub fn access(&mut self, rank: usize, writes: bool, payload: Payload<'a>, remote: Remote) {
         let peer = self.group.job_rank(rank);
+        // SAFETY: the guard ends the transfer before the borrow ends.
+        let (payload, _) = unsafe { (payload, None).detach() };
         let ticket = self.endpoint().access(peer, writes, payload, remote);
         self.keep(ticket, Some(peer), true);
     }
@@ -163,29 +187,32 @@ impl Tickets<'_> {
 
     /// Waits for the messages of a call. If they are a task's, that sleeps meanwhile, since transfers go on by
     /// themselves. A lone receive that the task's owner no longer wants is cancelled.
-    pub async fn finish(mut self, waiting: Waiting, task: Option<&Signal>) -> Result<Option<Receipt>> {
-        let (group, mut receipt) = (self.group, None);
-        let lone_receive =
-            if let [InFlight { ticket, is_receive: true, .. }] = self.pending[..] { Some(ticket) } else { None };
-        let may_cancel = matches!(waiting, Waiting::Message("recv", _));
-        let look = || {
-            if let Some(ticket) = lone_receive.filter(|_| may_cancel && task.is_some_and(Signal::is_unwanted)) {
-                self.endpoint().cancel(ticket);
+    #[allow(clippy::manual_async_fn, reason = "an async fn would hold its arguments twice, and there may be very many")]
+    pub fn finish(mut self, waiting: Waiting, task: Option<&Signal>) -> impl Future<Output = Result<Option<Receipt>>> {
+        let (group, is_receive, mut receipt) = (self.group, matches!(waiting, Waiting::Message("recv", _)), None);
+        let mut look = move || {
+            if is_receive && task.is_some_and(Signal::is_unwanted) {
+                self.pending.iter().for_each(|receive| self.endpoint().cancel(receive.ticket));
             }
             let found = self.look(&mut receipt);
             if let Some(task) = task.filter(|_| !matches!(found, Wait::Ready(_))) {
                 task.sleep();
             }
             match (found, receipt.filter(|receipt| !receipt.is_cancelled())) {
-                (Wait::Ready(outcome), Some(receipt)) => Wait::Received(outcome, receipt.peer),
-                (Wait::For(peer), _) if may_cancel => group.awaiting_message(Some(peer)),
-                (Wait::ForAnyone, _) if may_cancel => group.awaiting_message(None),
-                (found, _) => found,
+                (Wait::Ready(outcome), Some(got)) => Wait::Received(outcome.map(|()| receipt), got.peer),
+                (Wait::Ready(outcome) | Wait::Received(outcome, _), _) => Wait::Ready(outcome.map(|()| receipt)),
+                (Wait::For(peer), _) if is_receive => group.awaiting_message(Some(peer)),
+                (Wait::For(peer), _) => Wait::For(peer),
+                _ if is_receive => group.awaiting_message(None),
+                _ => Wait::ForAnyone,
             }
         };
-        match group.until(waiting, look).await? {
-            Ok(()) => Ok(receipt),
-            Err((error, _)) => Err(Box::pin(group.fail_transfer(error)).await),
+        async move {
+            // The guard goes with `look`, which has to last until the communicator has been failed with the true cause.
+            match group.until(waiting, &mut look).await? {
+                Ok(receipt) => Ok(receipt),
+                Err((error, _)) => Err(Box::pin(group.fail_transfer(error)).await),
+            }
         }
     }
 

@@ -19,6 +19,7 @@ pub(crate) use self::cache::{Cache, Found};
 pub(crate) use self::scratch::{Scratch, Scratches};
 pub(crate) use self::segment::{Mapping, Segment, anonymous_file, check_file_size};
 use crate::error::Result;
+pub(crate) use crate::os::page_size;
 
 /// What a device may do to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,9 +44,4 @@ pub(crate) trait Registration: Send + Sync {
 pub(crate) trait Registrar: Send + Sync {
     /// The memory has to stay mapped for as long as work requests name it.
     fn register(self: Arc<Self>, addresses: Range<usize>, access: Access) -> Result<Arc<dyn Registration>>;
-}
-
-pub(crate) fn page_size() -> usize {
-    // SAFETY: `sysconf` takes no pointer.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

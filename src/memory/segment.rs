@@ -9,7 +9,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::datatype::Region;
+use crate::datatype::{Region, Rights};
 use crate::descriptors;
 use crate::error::{Context, Result, refuse};
 use crate::fork::Process;
@@ -21,16 +21,20 @@ pub(crate) struct Segment {
 
 /// A segment with its region, which are kept together.
 pub(crate) struct Mapping {
-    pub region: Region,
+    region: Region<'static>,
     pub segment: Segment,
 }
 
 impl Mapping {
-    /// # Safety
-    /// A protocol keeps any process from writing bytes while another reads or writes them.
-    pub unsafe fn new(segment: Segment) -> Self {
-        // SAFETY: the caller's promise, and the region goes with the segment.
-        Self { region: unsafe { segment.region() }, segment }
+    pub fn new(segment: Segment) -> Self {
+        // SAFETY: the region goes with the segment, and is lent out for no longer. It holds plain bytes.
+        Self { region: unsafe { Region::contiguous(segment.as_ptr(), segment.len(), Rights::EXCLUSIVE) }, segment }
+    }
+
+    /// The whole segment. Only a protocol can keep another process from writing bytes while this one uses them.
+    #[inline]
+    pub fn region(&self) -> &Region<'_> {
+        &self.region
     }
 }
 
@@ -112,16 +116,6 @@ impl Segment {
         assert!(offset.is_multiple_of(4) && offset + 4 <= self.len());
         // SAFETY: as for `words`.
         unsafe { &*self.as_ptr().add(offset).cast() }
-    }
-
-    /// The whole segment as a region.
-    ///
-    /// # Safety
-    /// The region is not used after the segment is dropped, and a protocol keeps any process from
-    /// writing bytes while another reads or writes them.
-    pub unsafe fn region(&self) -> Region {
-        // SAFETY: the caller's promise.
-        unsafe { Region::contiguous(self.as_ptr(), self.len()) }
     }
 }
 

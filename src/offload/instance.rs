@@ -55,16 +55,16 @@ impl Offload {
         self.leader = Some(match chosen {
             Chosen::Ucc(ucc) => {
                 let len = (segment - segment % LARGEST_UNIT).max((size + 1) * LARGEST_UNIT);
-                let (slots, team) = (Slots::new(len, leaders)?, ucc::Team::new(ucc, group, leaders, allgather)?);
-                if !team.has_a_layer(slots.region.base(), len) {
+                let (mut slots, team) = (Slots::new(len, leaders)?, ucc::Team::new(ucc, group, leaders, allgather)?);
+                if !team.has_a_layer(slots.region().base(), len) {
                     refuse!(Offload, "no layer of UCC takes a collective on a team of {size} nodes");
                 }
                 (Backend::Ucc(team), slots)
             }
             Chosen::Multicast => {
                 let payload = Multicast::agree_on_payload(leaders, allgather)?;
-                let slots = Slots::new(Multicast::slot_len(payload, size, segment), leaders)?;
-                let multicast = Multicast::join(group, leaders, payload, &slots.region, self.tally.clone())?;
+                let mut slots = Slots::new(Multicast::slot_len(payload, size, segment), leaders)?;
+                let multicast = Multicast::join(group, leaders, payload, &slots.region(), self.tally.clone())?;
                 (Backend::Multicast(Box::new(multicast)), slots)
             }
         });
@@ -111,7 +111,7 @@ impl Offload {
         &self,
         task: Collective,
         lease: Option<&'a Lease>,
-        regions: [&Region; 2],
+        regions: [&Region<'_>; 2],
     ) -> Option<&'a Lease> {
         let is_direct =
             matches!((&self.leader, task), (Some((Backend::Ucc(_), _)), Collective::Allreduce | Collective::Bcast));

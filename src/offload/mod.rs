@@ -56,8 +56,8 @@ struct Piece<'a> {
     arithmetic: Arithmetic,
     root: usize,
     /// It is worked on in place, unless there is an `input`. A reduce-scatter has one, and this is its share.
-    data: &'a Region,
-    input: Option<&'a Region>,
+    data: &'a Region<'a>,
+    input: Option<&'a Region<'a>>,
     /// In an allgather or a reduce-scatter, the bytes of each leader's block. The blocks lie
     /// evenly spaced.
     lens: &'a [usize],

@@ -2,7 +2,6 @@
 //!
 //! There are two slots. While the provider works on one, the other is unpacked and packed again.
 
-use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 use futures_lite::future::try_zip;
@@ -20,8 +19,8 @@ use crate::transport::shm::Stamp;
 pub(super) const LARGEST_UNIT: usize = 16;
 
 pub(super) struct Slots {
-    memory: ManuallyDrop<Buffer<u8>>,
-    pub region: Region,
+    /// It is taken out only to be leaked.
+    memory: Option<Buffer<u8>>,
     place: usize,
     lens: Vec<usize>,
     /// The digest of the latest call that was rehearsed, and the bytes in the slot and in the blocks of each piece tried.
@@ -36,8 +35,8 @@ pub(crate) struct Order<'a> {
     pub arithmetic: Arithmetic,
     /// The place of the root's node.
     pub root: usize,
-    pub input: &'a Region,
-    pub output: &'a Region,
+    pub input: &'a Region<'a>,
+    pub output: &'a Region<'a>,
     /// Where each leader's block starts: in the output of an allgather, or the input of a reduce-scatter.
     pub start: &'a (dyn Fn(usize) -> usize + Sync),
     pub stamp: Stamp,
@@ -55,11 +54,11 @@ struct Cut {
 }
 
 /// One segment: its range in the message, or in each block.
-struct Segment {
+struct Segment<'a> {
     range: Range<usize>,
     /// The distance between blocks in the slot.
     stride: usize,
-    slot: Region,
+    slot: Region<'a>,
 }
 
 impl Cut {
@@ -68,7 +67,7 @@ impl Cut {
     }
 
     /// `slots` is the memory of both.
-    fn segment(&self, index: usize, slots: &Region) -> Segment {
+    fn segment<'a>(&self, index: usize, slots: &Region<'a>) -> Segment<'a> {
         let range = index * self.piece..self.len.min((index + 1) * self.piece);
         let (stride, at) = (range.len().next_multiple_of(self.grain), index % 2 * (slots.len() / 2));
         let slot = slots.slice(at..at + if self.blocks > 0 { self.blocks * stride } else { range.len() });
@@ -78,7 +77,11 @@ impl Cut {
 
 impl Order<'_> {
     /// The input, if it is not the data, and the data of a segment's piece. `lens` become those of its blocks.
-    fn operands(&self, Segment { range, stride, slot }: &Segment, lens: &mut [usize]) -> (Option<Region>, Region) {
+    fn operands<'a>(
+        &self,
+        Segment { range, stride, slot }: &Segment<'a>,
+        lens: &mut [usize],
+    ) -> (Option<Region<'a>>, Region<'a>) {
         if matches!(self.task, Collective::Allgather | Collective::ReduceScatter) {
             lens.iter_mut().enumerate().for_each(|(place, len)| *len = self.block(place, range).len());
         }
@@ -91,7 +94,7 @@ impl Order<'_> {
 
     fn piece<'a>(
         &self,
-        (input, data): &'a (Option<Region>, Region),
+        (input, data): &'a (Option<Region<'a>>, Region<'a>),
         lens: &'a [usize],
         lease: Option<&'a Lease>,
     ) -> Piece<'a> {
@@ -130,15 +133,23 @@ impl Order<'_> {
     }
 }
 
+fn region_of(memory: &mut Option<Buffer<u8>>) -> Region<'_> {
+    Region::exclusive(memory.as_deref_mut().unwrap_or_default())
+}
+
 impl Slots {
     pub fn new(len: usize, leaders: &Group) -> Result<Self> {
-        let mut memory = ManuallyDrop::new(Buffer::zeroed(2 * len)?);
-        let (region, lens) = (crate::ViewMut::from(&mut *memory).message.region, vec![0; leaders.size()]);
-        Ok(Self { memory, region, place: leaders.rank, lens, rehearsed: Default::default(), in_use: false })
+        let (memory, lens) = (Some(Buffer::zeroed(2 * len)?), vec![0; leaders.size()]);
+        Ok(Self { memory, place: leaders.rank, lens, rehearsed: Default::default(), in_use: false })
+    }
+
+    /// The memory of both slots.
+    pub fn region(&mut self) -> Region<'_> {
+        region_of(&mut self.memory)
     }
 
     fn cut(&self, order: &Order, grain: usize) -> Cut {
-        let (slot_len, leaders) = (self.region.len() / 2, self.lens.len());
+        let (slot_len, leaders) = (self.memory.as_ref().map_or(0, |memory| memory.len() / 2), self.lens.len());
         let blocks = match order.task {
             Collective::Allgather => leaders,
             Collective::ReduceScatter => leaders + 1,
@@ -156,8 +167,9 @@ impl Slots {
         }
         let (cut, mut answer) = (self.cut(order, provider.grain()), Answer::Takes);
         self.in_use = !provider.can_be_stopped();
+        let region = region_of(&mut self.memory);
         for index in 0..cut.count() {
-            let operands = order.operands(&cut.segment(index, &self.region), &mut self.lens);
+            let operands = order.operands(&cut.segment(index, &region), &mut self.lens);
             let sizes = [operands.1.len(), self.lens.iter().sum()];
             if answer == Answer::Takes && !self.rehearsed.1.contains(&sizes) {
                 self.rehearsed.1.push(sizes);
@@ -176,8 +188,9 @@ impl Slots {
         tally: &Tally,
     ) -> Result<()> {
         let (cut, leaders, own, lease) = (self.cut(order, provider.grain()), self.lens.len(), self.place, order.lease);
+        let region = region_of(&mut self.memory);
         let segment = |turn: usize, lag: usize| {
-            turn.checked_sub(lag).filter(|&index| index < cut.count()).map(|index| cut.segment(index, &self.region))
+            turn.checked_sub(lag).filter(|&index| index < cut.count()).map(|index| cut.segment(index, &region))
         };
         self.in_use = !provider.can_be_stopped();
         for turn in 0..cut.count() + 2 {
@@ -210,11 +223,9 @@ impl Slots {
 
 impl Drop for Slots {
     fn drop(&mut self) {
-        if self.in_use {
-            tracing::warn!("leaking {} bytes of staging that a provider may still write", self.memory.len());
-        } else {
-            // SAFETY: this is the last use of the field.
-            unsafe { ManuallyDrop::drop(&mut self.memory) }
+        if let Some(memory) = self.memory.take_if(|_| self.in_use) {
+            tracing::warn!("leaking {} bytes of staging that a provider may still write", memory.len());
+            std::mem::forget(memory);
         }
     }
 }

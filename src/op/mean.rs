@@ -5,7 +5,7 @@
 //! number itself if it is safe to sum, or else a scaled copy beside a zero. So a safe number gives the same bits in
 //! either form.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 
 use half::{bf16, f16};
 
@@ -67,12 +67,16 @@ fn narrow<T: bytemuck::Pod, W: bytemuck::Pod>(from: &[u8], to: &Region, start: u
     }
 }
 
-/// Shows `visit` the address of each number.
-fn each<T>(numbers: &Region, mut visit: impl FnMut(*mut T)) {
-    numbers.each_run(0..numbers.len(), |at, len| {
-        (0..len / size_of::<T>()).for_each(|index| visit(at.cast::<T>().wrapping_add(index)));
-        ControlFlow::Continue(())
-    });
+/// Shows `visit` the numbers a piece at a time, and stores each piece for which it returns `true`.
+fn each_piece<T: bytemuck::Pod>(numbers: &Region, mut visit: impl FnMut(&mut [T]) -> bool) {
+    let mut buffer = [0u64; PIECE / 8];
+    for start in (0..numbers.len()).step_by(PIECE) {
+        let piece = &mut bytemuck::bytes_of_mut(&mut buffer)[..PIECE.min(numbers.len() - start)];
+        numbers.pack(start, piece);
+        if visit(bytemuck::cast_slice_mut(piece)) {
+            numbers.unpack(start, piece);
+        }
+    }
 }
 
 macro_rules! short {
@@ -116,13 +120,17 @@ macro_rules! long {
             plain: Some(Plain {
                 is_safe: |numbers, ranks| {
                     let (limit, mut has_huge) = (<$type>::MAX / scale(ranks) as $type, false);
-                    // SAFETY: the region holds these floats alone, so its runs are whole ones.
-                    each(numbers, |at: *mut $type| has_huge |= is_huge(unsafe { at.read_unaligned() }, limit));
+                    each_piece(numbers, |piece: &mut [$type]| {
+                        piece.iter().for_each(|&number| has_huge |= is_huge(number, limit));
+                        false
+                    });
                     !has_huge
                 },
                 divide: |sums, terms| {
-                    // SAFETY: as above, and the region is a destination.
-                    each(sums, |at: *mut $type| unsafe { at.write_unaligned(at.read_unaligned() / terms as $type) })
+                    each_piece(sums, |piece: &mut [$type]| {
+                        piece.iter_mut().for_each(|sum| *sum /= terms as $type);
+                        true
+                    })
                 },
             }),
         }

@@ -56,7 +56,7 @@ impl Endpoint {
         &mut self,
         peer: usize,
         (envelope, options): (Envelope, Options),
-        region: &Region,
+        region: &Region<'static>,
         keys: impl FnOnce() -> Keys,
     ) -> Option<Ticket> {
         let may_go = !options.is_piece && self.table.turns.is_clear(peer);
@@ -79,7 +79,13 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn start_send(&mut self, envelope: Envelope, options: Options, payload: Payload, is_with_link: bool) -> Ticket {
+    fn start_send(
+        &mut self,
+        envelope: Envelope,
+        options: Options,
+        payload: Payload<'static>,
+        is_with_link: bool,
+    ) -> Ticket {
         let Self { wire, table, .. } = self;
         let ticket = table.insert(options, envelope, true, || payload, None);
         if is_with_link {
@@ -94,8 +100,8 @@ impl Endpoint {
     pub fn receive(
         &mut self,
         (envelope, options): (Envelope, Options),
-        payload: impl FnOnce() -> Payload,
-        fold: Option<Fold>,
+        payload: impl FnOnce() -> Payload<'static>,
+        fold: Option<Fold<'static>>,
         stays: bool,
     ) -> Ticket {
         let ticket = self.table.insert(options, envelope, false, payload, fold);
@@ -139,7 +145,7 @@ impl Endpoint {
 
     /// Starts to write or read a peer's memory by its first path, with no part for the peer to play. If that path is
     /// lost, the receipt has no bytes, though some may have been moved.
-    pub fn access(&mut self, peer: usize, writes: bool, payload: Payload, remote: Remote) -> Ticket {
+    pub fn access(&mut self, peer: usize, writes: bool, payload: Payload<'static>, remote: Remote) -> Ticket {
         let Self { wire, table, .. } = self;
         let envelope = Envelope { peer: Some(peer), context: 0, tag: Tag::Any, signature: 0 };
         let (ticket, mut mover) =

@@ -39,7 +39,7 @@ pub(crate) use self::failover::{Change, Supervisor, Timing};
 pub(crate) use self::keys::Keys;
 pub use self::table::Ticket;
 pub(crate) use self::wire::Wire;
-use crate::datatype::Region;
+use crate::datatype::{Detach, Region};
 use crate::op::Reducer;
 
 /// The place in the table of the transfer with this id.
@@ -91,24 +91,28 @@ const BUFFERED: usize = 64 << 10;
 
 /// Memory to send or to receive into.
 #[derive(Clone, Default)]
-pub(crate) struct Payload {
-    pub region: Region,
+pub(crate) struct Payload<'a> {
+    pub region: Region<'a>,
     pub keys: Keys,
 }
 
 /// Memory of a peer that this rank's device may read or write at any time. The region is never touched here.
 pub(crate) struct Remote {
-    pub region: Region,
+    pub region: Region<'static>,
     pub key: u32,
 }
 
 /// Makes a receive store `own op incoming`, and not the incoming bytes. The op is a built-in one.
 #[derive(Clone, Default)]
-pub(crate) struct Fold {
+pub(crate) struct Fold<'a> {
     pub reducer: Reducer,
-    pub own: Region,
+    pub own: Region<'a>,
     /// Whether the incoming operand is the left one.
     pub incoming_first: bool,
+}
+
+impl Detach for (Payload<'_>, Option<Fold<'_>>) {
+    type Detached = (Payload<'static>, Option<Fold<'static>>);
 }
 
 /// What a finished transfer carried.

@@ -10,9 +10,9 @@ use crate::error::{Error, Result};
 /// This rank's side of a message: its memory, and what is known of the other side.
 pub(super) struct LocalSide {
     pub sending: bool,
-    pub payload: Payload,
+    pub payload: Payload<'static>,
     /// The fold and the error are boxed, since there may be very many transfers.
-    pub fold: Option<Box<Fold>>,
+    pub fold: Option<Box<Fold<'static>>>,
     /// Final once the message has been matched.
     pub receipt: Receipt,
     /// The ids of this transfer and of the peer's.
@@ -41,7 +41,7 @@ impl LocalSide {
     #[inline]
     pub fn store_packed(&self, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
         if self.fold.is_some() || self.is_cut() {
-            return Region::lend(payload, |bytes| self.store(at, (bytes, 0), payload.len(), tally));
+            return self.store(at, (&Region::shared(payload), 0), payload.len(), tally);
         }
         tally.staged_bytes.add(payload.len());
         self.payload.region.unpack(at, payload);

@@ -49,7 +49,7 @@ pub(super) struct Table {
     pub matcher: Matcher,
     pub spares: Spares,
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
-    spare_folds: Vec<Box<Fold>>,
+    spare_folds: Vec<Box<Fold<'static>>>,
     pub turns: Turns,
     /// Set when a transfer has failed.
     pub faults: Arc<AtomicBool>,
@@ -69,8 +69,8 @@ impl Table {
         options: Options,
         envelope: Envelope,
         sending: bool,
-        payload: impl FnOnce() -> Payload,
-        fold: Option<Fold>,
+        payload: impl FnOnce() -> Payload<'static>,
+        fold: Option<Fold<'static>>,
     ) -> Ticket {
         self.serial = self.serial.wrapping_add(1);
         let fold = fold.map(|fold| match self.spare_folds.pop() {

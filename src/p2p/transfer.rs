@@ -126,8 +126,8 @@ impl Transfer {
         options: Options,
         envelope: Envelope,
         sending: bool,
-        payload: Payload,
-        fold: Option<Box<Fold>>,
+        payload: Payload<'static>,
+        fold: Option<Box<Fold<'static>>>,
         own: TransferId,
     ) -> Self {
         let receipt = Receipt { peer: envelope.peer.unwrap_or(usize::MAX), tag: 0, len: payload.region.len() };

@@ -2,7 +2,6 @@
 
 mod path;
 
-use std::marker::PhantomData;
 use std::ops::{ControlFlow, Range};
 
 pub use self::path::Path;
@@ -49,13 +48,12 @@ impl Sge {
 /// # Ok::<(), zcoll::Error>(())
 /// ```
 pub struct Flattener<'a> {
-    region: Region,
+    region: Region<'a>,
     position: usize,
     lkey: u32,
     max_sge: usize,
     max_message: usize,
     list: Vec<Sge>,
-    borrow: PhantomData<&'a [u8]>,
 }
 
 impl<'a> Flattener<'a> {
@@ -69,7 +67,7 @@ impl<'a> Flattener<'a> {
             );
         }
         let region = view.into().message.region;
-        Ok(Self { region, position: 0, lkey, max_sge, max_message, list: Vec::new(), borrow: PhantomData })
+        Ok(Self { region, position: 0, lkey, max_sge, max_message, list: Vec::new() })
     }
 
     /// The next list and the packed byte at which it starts, or `None` at the end of the stream.

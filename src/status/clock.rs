@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
+pub(crate) use crate::isa::ticks;
+
 /// Nanoseconds of the monotonic clock.
 #[inline]
 pub fn now() -> u64 {
@@ -14,23 +16,6 @@ pub fn now() -> u64 {
 
 pub const fn nanoseconds(time: Duration) -> u64 {
     time.as_nanos() as u64
-}
-
-/// It goes up at a steady rate, which only [`Reading`]s tell.
-#[inline(always)]
-pub(crate) fn ticks() -> u64 {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has the instruction.
-    return unsafe { std::arch::x86_64::_rdtsc() };
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: Linux lets every process read this register.
-    return unsafe {
-        let ticks;
-        std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nomem, nostack, preserves_flags));
-        ticks
-    };
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    now()
 }
 
 /// The latest stamp, or 0 if the process takes no rough ones.

@@ -427,7 +427,7 @@ mod tests {
         assert!(judge(3, each).text.contains("circle"));
         assert_eq!(
             judge(2, |rank| wait(2, None, Some(1 - rank)).map(|it| Wait { is_moving: true, ..it })).holding_up,
-            []
+            [0usize; 0]
         );
     }
 }

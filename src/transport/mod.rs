@@ -58,7 +58,7 @@ pub(crate) type Watch<'a> = &'a mut dyn FnMut(std::os::fd::BorrowedFd, bool) -> 
 /// Some of a region's stream, as it is to be sent.
 #[derive(Clone)]
 pub(crate) struct Stretch<'a> {
-    pub region: &'a Region,
+    pub region: &'a Region<'static>,
     pub range: Range<usize>,
     /// Whether a link that [takes runs](Abilities::takes_runs) is to do so, and not pack a copy.
     pub is_direct: bool,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut, MmapRaw};
 
-use crate::datatype::Region;
+use crate::datatype::{Region, Rights};
 use crate::error::{Context, Result};
 use crate::memory::{Access, Registrar, Registration};
 
@@ -49,9 +49,10 @@ impl Pool {
         self.memory.as_mut_ptr().wrapping_add(slot.0 * self.slot_len)
     }
 
-    /// Lends out the slot's memory. The device must not be writing it.
-    pub fn with_region<R>(&self, slot: &Slot, work: impl FnOnce(&Region) -> R) -> R {
-        // SAFETY: the slot lies in the mapping, and its holder alone uses it.
-        work(&unsafe { Region::contiguous(self.address(slot), self.slot_len) })
+    /// The first `len` bytes from a slot on. The device must not be writing what the CPU uses.
+    pub fn region(&self, slot: &Slot, len: usize) -> Region<'_> {
+        assert!(slot.0 * self.slot_len + len <= self.memory.len());
+        // SAFETY: the bytes lie in the mapping, and the slot's holder alone uses them.
+        unsafe { Region::contiguous(self.address(slot), len, Rights::EXCLUSIVE) }
     }
 }

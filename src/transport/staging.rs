@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Pool, Slot};
-use crate::datatype::Region;
+use crate::datatype::{Detach, Region};
 use crate::error::Result;
 use crate::memory::{Access, Registrar};
 
@@ -18,12 +18,12 @@ pub(crate) struct Staging {
 /// The right to some adjacent blocks. It has to be given back before its pool is dropped, or never used again.
 pub(crate) struct Staged {
     blocks: u64,
-    region: Region,
+    region: Region<'static>,
 }
 
 impl Staged {
     /// Its memory. The device must not be writing what the CPU uses.
-    pub fn region(&self) -> &Region {
+    pub fn region(&self) -> &Region<'_> {
         &self.region
     }
 
@@ -50,8 +50,8 @@ impl Staging {
         let first = std::num::NonZero::new(starts)?.trailing_zeros();
         let blocks = u64::MAX >> (64 - count) << first;
         self.free &= !blocks;
-        // SAFETY: the blocks lie in the pool, and their holder alone uses them.
-        Some(Staged { blocks, region: unsafe { Region::contiguous(self.blocks.address(&Slot(first as usize)), len) } })
+        // SAFETY: a link keeps its pools for as long as any slot of them is used.
+        Some(Staged { blocks, region: unsafe { self.blocks.region(&Slot(first as usize), len).detach() } })
     }
 
     /// Gives back a slot that the device has finished with.

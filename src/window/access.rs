@@ -36,7 +36,7 @@ pub(super) struct Terms {
 
 /// An access that has passed the checks.
 pub(super) struct Access {
-    pub region: Region,
+    pub region: Region<'static>,
     /// `None` for a compare-and-swap.
     update: Option<Update>,
     /// The stream is cut at multiples of this, which keeps each element whole.
@@ -44,14 +44,9 @@ pub(super) struct Access {
 }
 
 impl Terms {
-    /// Checks the access against a window of `len` bytes at `address`.
-    ///
-    /// # Safety
-    /// The region is touched only if that memory is mapped here, and only under its latch.
-    pub unsafe fn check(&self, datatype: &Datatype, address: usize, len: usize) -> Result<Access> {
-        let binding = Binding { address, len, origin: self.origin };
-        // SAFETY: the caller's promise, and a window holds `Pod`.
-        let region = unsafe { binding.region(datatype.layout(self.count)?, true)? };
+    /// Checks the access against a window.
+    pub fn check(&self, datatype: &Datatype, window: Binding<'static>) -> Result<Access> {
+        let region = window.region(datatype.layout(self.count)?, self.origin)?;
         let message = datatype.message(region, self.count);
         let fingerprint = message.signature.fingerprint();
         if self.len != message.len() || !compatible(self.fingerprint, fingerprint) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::access::{Access, Terms};
-use crate::datatype::Datatype;
+use crate::datatype::{Binding, Datatype, Rights};
 use crate::error::Result;
 use crate::memory::Segment;
 use crate::transport::shm::{Latch, Refusal};
@@ -48,8 +48,8 @@ impl Mapped {
     pub fn check(&self, terms: &Terms, datatype: &Datatype) -> Result<Access> {
         let counters = self.shares.as_ptr().expose_provenance() + self.place * SHARE + COUNTERS_AT;
         let (address, len) = if terms.to_counters == 0 { (self.address, self.len) } else { (counters, COUNTERS) };
-        // SAFETY: the memory is there for as long as the latch has not been closed.
-        unsafe { terms.check(datatype, address, len) }
+        // SAFETY: the memory is there for as long as the latch has not been closed, and a window holds `Pod`.
+        terms.check(datatype, unsafe { Binding::new(address, len, Rights::EXCLUSIVE.with_gaps(true)) })
     }
 }
 

@@ -23,7 +23,7 @@ use self::origin::{Operation, Origin};
 pub use self::target::Target;
 use crate::comm::{Comm, Scope, Started};
 use crate::datatype::signature::compatible;
-use crate::datatype::{Datatype, Element, Message, Region, View, ViewMut, backing};
+use crate::datatype::{Datatype, Detach, Element, Message, Region, View, ViewMut, backing};
 use crate::engine::Kind;
 use crate::error::{Error, Result, refuse};
 use crate::memory::Buffer;
@@ -205,7 +205,13 @@ impl<T: Pod + Element> Window<T> {
     }
 
     #[inline]
-    fn operation<'a>(&'a self, terms: Terms, target: &Target<'a>, input: Region, old: Region) -> Result<Operation<'a>> {
+    fn operation<'a>(
+        &'a self,
+        terms: Terms,
+        target: &Target<'a>,
+        input: Region<'a>,
+        old: Region<'a>,
+    ) -> Result<Operation<'a>> {
         let datatype = target.layout.map_or(&self.element, |layout| layout.0);
         Ok(Operation {
             rank: target.rank,
@@ -223,7 +229,13 @@ impl<T: Pod + Element> Window<T> {
         self.origin.group.engine.block_on(self.origin.run(operation))
     }
 
-    fn access(&mut self, action: u8, target: &Target, input: Option<Message>, old: Option<Message>) -> Result<()> {
+    fn access<'a>(
+        &mut self,
+        action: u8,
+        target: &Target,
+        input: Option<Message<'a>>,
+        old: Option<Message<'a>>,
+    ) -> Result<()> {
         let stream = input.as_ref().or(old.as_ref()).expect("an access has a buffer");
         let terms = self.terms(action, target, stream, old.is_some())?;
         if old
@@ -292,6 +304,8 @@ impl<'env> Scope<'env> {
             operation.terms.len = 0;
         }
         let Operation { rank, terms, access, datatype, input, old } = operation;
+        // SAFETY: the room is borrowed for longer than the scope, which ends the work.
+        let (input, old) = unsafe { (input.detach(), old.detach()) };
         let (origin, datatype) = (window.origin.clone(), datatype.clone());
         Ok(self.spawn(&window.comm, async move {
             origin.run(&Operation { rank, terms, access, datatype: &datatype, input, old }).await

@@ -11,7 +11,7 @@ use super::packet::*;
 use super::server::{Awaited, Shared};
 use super::types::Sent;
 use crate::counters::Tally;
-use crate::datatype::{Datatype, Region};
+use crate::datatype::{Binding, Datatype, Detach, Region};
 use crate::engine::{AWAKE, Group, Pending, Tickets, Wait, Waiting};
 use crate::error::{Error, Result};
 use crate::memory::Access as Rights;
@@ -69,8 +69,8 @@ pub(super) struct Operation<'a> {
     pub terms: Terms,
     pub access: Access,
     pub datatype: &'a Datatype,
-    pub input: Region,
-    pub old: Region,
+    pub input: Region<'a>,
+    pub old: Region<'a>,
 }
 
 impl Origin {
@@ -87,10 +87,9 @@ impl Origin {
     pub fn check(&self, rank: usize, terms: &Terms, datatype: &Datatype) -> Result<Access> {
         match (self.mapped(rank), &self.targets[rank]) {
             (Some(mapped), _) => mapped.check(terms, datatype),
-            // SAFETY: a far region only gives its runs to work requests.
-            (_, &(len, Approach::Far { address, .. })) => unsafe {
-                terms.check(datatype, address, if terms.to_counters == 0 { len } else { COUNTERS })
-            },
+            (_, &(len, Approach::Far { address, .. })) => {
+                terms.check(datatype, Binding::far(address, if terms.to_counters == 0 { len } else { COUNTERS }))
+            }
             _ => unreachable!("a window that is not mapped is far"),
         }
     }
@@ -185,7 +184,7 @@ impl Turn<'_> {
     }
 
     /// Returns `false` if the path that the key is for has been lost.
-    async fn by_rdma(&self, writes: bool, region: &Region, remote: Remote) -> Result<bool> {
+    async fn by_rdma(&self, writes: bool, region: &Region<'_>, remote: Remote) -> Result<bool> {
         let (group, mut pending, mut receipt) = (&*self.origin.group, Pending::default(), None);
         let (registry, link) = (&group.engine.registry, group.engine.registry.links_to(Some(self.peer)).start);
         let keys = registry.register(link..link + 1, region, None, if writes { Rights::Read } else { Rights::Local }).0;
@@ -208,7 +207,9 @@ impl Turn<'_> {
             (self.define(operation.datatype).await?, operation.terms.len, operation.terms.fetches != 0);
         let step = self.payload() - self.payload() % operation.access.unit;
         if fetches {
-            self.origin.shared.awaited.lock().insert(self.peer, Awaited { room: operation.old.clone(), received: 0 });
+            // SAFETY: this turn takes the room out again as it ends, which is within the operation.
+            let room = unsafe { operation.old.clone().detach() };
+            self.origin.shared.awaited.lock().insert(self.peer, Awaited { room, received: 0 });
         }
         for at in (0..len).step_by(step) {
             if fetches {
@@ -253,10 +254,9 @@ impl Turn<'_> {
     }
 
     async fn flush(&self) -> Result<()> {
-        let (has_written, mut byte) = (self.line.lock().has_written, 0u8);
+        let (has_written, mut byte) = (self.line.lock().has_written, [0]);
         if let Some(key) = self.key.filter(|_| has_written) {
-            // SAFETY: the byte outlives the read, and a far region only gives its runs to work requests.
-            let [own, far] = [&raw mut byte, self.address as *mut u8].map(|at| unsafe { Region::contiguous(at, 1) });
+            let (own, far) = (Region::exclusive(&mut byte), Binding::far(self.address, 1).whole());
             self.by_rdma(false, &own, Remote { region: far, key }).await?;
         }
         self.flush_packets().await

@@ -36,7 +36,7 @@ pub(super) struct Shared {
 #[derive(Default)]
 pub(super) struct Awaited {
     /// Where fetched bytes go.
-    pub room: Region,
+    pub room: Region<'static>,
     /// The bytes fetched, or 1 for a flush that has been answered.
     pub received: usize,
 }
@@ -95,10 +95,8 @@ impl Server {
             reply.resize(LEAD + len, 0);
             reply
         });
-        Region::lend(input, |input| match &mut reply {
-            Some(reply) => Region::lend_mut(reply, |old| access.apply(at, len, (input, 0), Some((old, LEAD)))),
-            None => access.apply(at, len, (input, 0), None),
-        })?;
+        let old = reply.as_deref_mut().map(Region::exclusive);
+        access.apply(at, len, (&Region::shared(input), 0), old.as_ref().map(|old| (old, LEAD)))?;
         self.replies.extend(reply.map(|reply| (peer, reply)));
         Ok(true)
     }

@@ -76,7 +76,7 @@ impl Seat {
 
     #[inline(always)]
     fn fetched(&self, place: usize) -> Place<'_> {
-        (&self.members[place].mapping.region, self.members[place].at)
+        (self.members[place].mapping.region(), self.members[place].at)
     }
 
     #[inline(always)]
@@ -193,7 +193,7 @@ fn with_partial<R>(work: impl FnOnce(&Region) -> R) -> R {
     }
     let mut partial = PARTIAL.try_with(Cell::take).unwrap_or_default();
     partial.resize(LONGEST_POST, 0);
-    let result = Region::lend_mut(&mut partial, work);
+    let result = work(&Region::exclusive(&mut partial));
     let _ = PARTIAL.try_with(|kept| kept.set(partial));
     result
 }

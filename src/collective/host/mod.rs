@@ -20,18 +20,16 @@ use crate::op::{Op, Reducer};
 use crate::transport::shm::Stamp;
 
 /// A call's hold on a set of temporaries.
-pub(super) struct Temps {
+pub(super) struct Temps<'a> {
     /// The two spares, one after the other.
-    spares: Operand,
-    temp: Region,
-    /// Last, so that a registration goes before the memory that it covers.
-    scratch: Scratch,
+    spares: Operand<'a>,
+    temp: Region<'a>,
 }
 
-impl Temps {
-    pub fn new(mut scratch: Scratch) -> Self {
+impl<'a> Temps<'a> {
+    pub fn new(scratch: &'a mut Scratch) -> Self {
         let spares = scratch.registered.as_mut().map(|buffer| ViewMut::from(buffer).into()).unwrap_or_default();
-        Self { spares, temp: ViewMut::from(&mut scratch.plain).message.region, scratch }
+        Self { spares, temp: Region::exclusive(&mut scratch.plain) }
     }
 
     pub fn set_word(&self, word: u64) {
@@ -43,21 +41,17 @@ impl Temps {
         self.temp.pack(0, &mut word);
         u64::from_ne_bytes(word)
     }
-
-    pub fn into_scratch(self) -> Scratch {
-        self.scratch
-    }
 }
 
 /// What the data of a call refers to.
 pub(super) struct Buffers<'a> {
     pub group: &'a Group,
-    pub plan: &'a Plan,
-    pub temps: Option<&'a Temps>,
+    pub plan: &'a Plan<'a>,
+    pub temps: Option<&'a Temps<'a>>,
     pub stamp: Stamp,
 }
 
-impl Buffers<'_> {
+impl<'a> Buffers<'a> {
     /// A call with no op of its own reduces only the word of its first pass.
     #[inline]
     fn reducer(&self) -> &Reducer {
@@ -68,7 +62,7 @@ impl Buffers<'_> {
 
     /// The operand that holds the data, and which part of it the data is in. The route's temporary has none.
     #[inline]
-    fn holder(&self, data: Data) -> Option<(&Operand, Option<usize>)> {
+    fn holder(&self, data: Data) -> Option<(&Operand<'a>, Option<usize>)> {
         match data.buf {
             Buf::Input => Some((self.plan.input(), None)),
             Buf::Output => Some((&self.plan.output, None)),
@@ -81,7 +75,7 @@ impl Buffers<'_> {
 
     /// Where the data starts. A part is found in the stream of its whole.
     #[inline(always)]
-    fn place(&self, data: Data) -> Place<'_> {
+    fn place(&self, data: Data) -> Place<'a> {
         match data.buf {
             Buf::Input => (self.plan.input().region(), data.start),
             Buf::Output => (self.plan.output.region(), data.start),
@@ -89,7 +83,7 @@ impl Buffers<'_> {
         }
     }
 
-    fn other_place<'a>(plan: &'a Plan, temps: Option<&'a Temps>, size: usize, data: Data) -> Place<'a> {
+    fn other_place(plan: &'a Plan<'a>, temps: Option<&'a Temps<'a>>, size: usize, data: Data) -> Place<'a> {
         let temps = || temps.expect("the route has asked for temporaries");
         match data.buf {
             Buf::InputPart(rank) => (plan.input().region(), plan.input().range(rank, size).start + data.start),
@@ -103,7 +97,7 @@ impl Buffers<'_> {
 
     /// A part with its own layout, which is quicker to seek in than the whole's.
     #[inline(always)]
-    fn part(&self, data: Data) -> Option<Region> {
+    fn part(&self, data: Data) -> Option<Region<'a>> {
         match data.buf {
             Buf::InputPart(rank) => self.plan.input().part(rank),
             Buf::OutputPart(rank) => self.plan.output.part(rank),
@@ -121,8 +115,15 @@ impl Buffers<'_> {
     }
 
     #[inline]
-    fn region(&self, data: Data) -> Region {
-        self.at(data, |(region, at)| region.slice(at..at + data.len))
+    fn region(&self, data: Data) -> Region<'a> {
+        let range = |at| at..at + data.len;
+        match self.part(data) {
+            Some(part) => part.slice(range(data.start)),
+            None => {
+                let (region, at) = self.place(data);
+                region.slice(range(at))
+            }
+        }
     }
 
     #[inline(always)]

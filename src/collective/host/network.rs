@@ -6,7 +6,7 @@ use crate::collective::outline::Outline;
 use crate::collective::schedule::{Buf, Data, Step};
 use crate::collective::work::Work;
 use crate::convertor::combine;
-use crate::datatype::{Region, ViewMut};
+use crate::datatype::{Detach, Region};
 use crate::engine::{Kind, Pending, Tickets};
 use crate::error::Result;
 use crate::memory::{Access, Scratch};
@@ -30,7 +30,7 @@ pub(in crate::collective) struct Messages<'a, 'offload> {
 /// arrives, but by the call itself at the end of the round.
 struct Awaiting {
     round: u32,
-    incoming: Region,
+    incoming: Region<'static>,
     own: Data,
     into: Data,
     incoming_first: bool,
@@ -55,7 +55,7 @@ impl<'a, 'offload> Messages<'a, 'offload> {
         }
     }
 
-    fn payload(&self, data: Data, rank: usize) -> Payload {
+    fn payload(&self, data: Data, rank: usize) -> Payload<'a> {
         let Buffers { plan, group, .. } = *self.buffers;
         let only_read = match data.buf {
             Buf::Spare(_) => false,
@@ -107,7 +107,8 @@ impl Network for Messages<'_, '_> {
             }
             Step::Fold { from, own, into, incoming_first } if buffers.reducer().is_closure() => {
                 let mut room = buffers.group.engine.scratches.take_plain(into.len);
-                let incoming = ViewMut::from(&mut room.plain[..into.len]).message.region;
+                // SAFETY: the room is kept with the region until the round has ended, or the transfers have been dropped.
+                let incoming = unsafe { Region::exclusive(&mut room.plain[..into.len]).detach() };
                 let round = self.transfers.round;
                 self.operands.push(Awaiting { round, incoming: incoming.clone(), own, into, incoming_first, room });
                 let payload = Payload { region: incoming, keys: Keys::None };

@@ -104,7 +104,7 @@ fn small_messages_go_inline_and_others_eagerly() {
         .iter()
         .map(|each| (each.is_inline, each.entries[0].len(), each.remote.is_some()))
         .collect();
-    assert_eq!(sends, [(true, 48 + 8, false), (false, 48 + 4096, false)]);
+    assert_eq!(sends, [(true, 32, false), (false, 48 + 4096, false)]);
 }
 
 #[test]

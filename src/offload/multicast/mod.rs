@@ -67,11 +67,11 @@ impl Multicast {
     }
 
     /// One round of RC messages, during which packets are still taken in.
-    async fn round(
-        &mut self,
-        group: &Group,
-        piece: &Piece<'_>,
-        post: impl FnOnce(&mut Post, &Packets, &mut [Vec<u8>; 2]),
+    async fn round<'a>(
+        &'a mut self,
+        group: &'a Group,
+        piece: &'a Piece<'a>,
+        post: impl FnOnce(&mut Post<'a>, &Packets, &'a mut [Vec<u8>; 2]),
     ) -> Result<()> {
         let mut round = Post {
             transfers: Tickets::new(group, &mut self.pending, group.collective_context()),
@@ -98,7 +98,7 @@ impl Multicast {
             self.packets.close(blocks, &mut self.lists[0]);
         }
         self.round(group, piece, |post, _, lists| {
-            post.swap(source, target, lists.each_mut().map(|list| crate::ViewMut::from(list).message.region));
+            post.swap(source, target, lists.each_mut().map(|list| Region::exclusive(list)));
         })
         .await?;
         let mut repaired = 0;
@@ -163,8 +163,8 @@ struct Post<'a> {
     piece: &'a Piece<'a>,
 }
 
-impl Post<'_> {
-    fn send(&mut self, to: usize, region: Region) {
+impl<'a> Post<'a> {
+    fn send(&mut self, to: usize, region: Region<'a>) {
         self.transfers.send(
             self.leaders[to],
             Tag::Next(self.piece.stamp.digest),
@@ -174,12 +174,12 @@ impl Post<'_> {
         );
     }
 
-    fn receive(&mut self, from: usize, region: Region) {
+    fn receive(&mut self, from: usize, region: Region<'a>) {
         let (stamp, payload) = (self.piece.stamp, Payload { region, keys: Keys::None });
         self.transfers.receive(self.leaders[from], Tag::Next(stamp.digest), stamp.signature, payload, None);
     }
 
-    fn swap(&mut self, to: Option<usize>, from: Option<usize>, [data, room]: [Region; 2]) {
+    fn swap(&mut self, to: Option<usize>, from: Option<usize>, [data, room]: [Region<'a>; 2]) {
         from.into_iter().zip([room]).for_each(|(from, room)| self.receive(from, room));
         to.into_iter().zip([data]).for_each(|(to, data)| self.send(to, data));
     }

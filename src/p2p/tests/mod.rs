@@ -14,6 +14,7 @@ use self::link::{FakeLink, Links};
 use self::network::{End, Network, Shape};
 use super::*;
 use crate::counters::{Counters, Ledger};
+use crate::datatype::Detach;
 use crate::memory::{Access, Registrar};
 use crate::sge::Policy;
 use crate::transport::{Link, Rails, Routes};
@@ -28,6 +29,8 @@ struct Pair {
     network: Arc<Mutex<Network>>,
     ledger: Ledger,
     moves_memory: bool,
+    /// The time that a step takes.
+    tick: Duration,
 }
 
 /// Words in runs of one length, with a word between one run and the next.
@@ -74,11 +77,12 @@ impl Pair {
                 (network.lock().inboxes[rank].clone(), End { network: network.clone(), rank, path: 0 });
             Endpoint::new(rank, wire, inbox, Arc::new(control), timing)
         });
-        Self { endpoints, network, ledger, moves_memory: kind == Links::Memory }
+        Self { endpoints, network, ledger, moves_memory: kind == Links::Memory, tick: TICK }
     }
 
-    fn payload(&self, rank: usize, data: &mut Data) -> Payload {
-        let region = data.layout.view_mut(&mut data.words).unwrap().message.region;
+    fn payload(&self, rank: usize, data: &mut Data) -> Payload<'static> {
+        // SAFETY: every test keeps its data until the transfers that use them have ended.
+        let region = unsafe { data.layout.view_mut(&mut data.words).unwrap().message.region.detach() };
         let paths = if self.moves_memory { self.network.lock().shapes.len() } else { 0 };
         let end = |path| Arc::new(End { network: self.network.clone(), rank, path });
         let key =
@@ -119,7 +123,7 @@ impl Pair {
             endpoint.hurry();
             while endpoint.progress().unwrap() {}
         }
-        self.network.lock().pass(TICK);
+        self.network.lock().pass(self.tick);
     }
 
     /// Steps until these transfers of their ranks have finished, and returns the seconds that that took.

@@ -53,6 +53,10 @@ fn take(endpoint: &mut Endpoint, ticket: &mut Option<Ticket>) -> Option<Result<R
 /// Sends one message, and returns the steps that it took, the receives that were cancelled and the bytes that were read.
 fn run(case @ Case { links, len, room, is_synchronous, .. }: Case, upset: Option<(usize, Upset)>) -> [usize; 3] {
     let mut pair = Pair::with_timing(&[QUICK; 2][..case.paths], links, HASTY);
+    if matches!(links, Links::Lending { .. }) {
+        // Between neighbours, a round trip takes less time than a borrower waits for its stream.
+        (pair.tick, pair.network.lock().shapes[0]) = (TICK / 5, Shape { rate: 1e10, delay: TICK / 10, ..QUICK });
+    }
     let options = Options { is_synchronous, is_buffered: true, may_lend: true, is_piece: false, may_truncate: true };
     let (mut from, mut to) = (Data::new(len, ALL, true, |at| at + 100), Data::new(room, ALL, true, |_| UNTOUCHED));
     let (mut send, mut receive) = (pair.send_as(0, &mut from, options), None);

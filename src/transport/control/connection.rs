@@ -1,16 +1,17 @@
 //! One control connection: whole frames in and out of a socket that does not block.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::sys::socket::{ControlMessage, MsgFlags, recvmsg, sendmsg};
 use socket2::{Socket, TcpKeepalive};
 
 use super::Notice;
-use crate::bootstrap::net::{is_transient, unacknowledged};
+use crate::bootstrap::net::is_transient;
 use crate::fork::CloseInChild;
+use crate::os::unacknowledged;
 
 /// An idle connection is probed this often. The peer's kernel answers, also for a rank that is slow or stopped.
 pub(super) const PROBE: Duration = Duration::from_secs(1);
@@ -147,14 +148,8 @@ impl Connection {
                     Err(cause) if is_transient(&cause.into()) => break,
                     Err(cause) => return Err(cause.into()),
                 };
-            // The list is cut short if this process is out of descriptors. The notice then comes without.
-            for message in got.cmsgs().into_iter().flatten() {
-                if let ControlMessageOwned::ScmRights(received) = message {
-                    // SAFETY: the kernel has just made each of them, for us alone.
-                    self.descriptor = received.into_iter().map(|raw| unsafe { OwnedFd::from_raw_fd(raw) }).next_back();
-                }
-            }
             self.filled += got.bytes;
+            self.descriptor = crate::os::descriptor_of(got).or(self.descriptor.take());
         }
         Ok(())
     }

@@ -77,8 +77,7 @@ impl Arena {
 
     #[cold]
     fn map(&self, index: usize) -> Result<&Arc<Mapping>> {
-        // SAFETY: only stretches that have been taken are used, by the protocol of the cells.
-        let mapping = unsafe { Mapping::new(Segment::map(&self.file, index * WINDOW, WINDOW)?) };
+        let mapping = Mapping::new(Segment::map(&self.file, index * WINDOW, WINDOW)?);
         Ok(self.windows[index].get_or_init(|| Arc::new(mapping)))
     }
 }

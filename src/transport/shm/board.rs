@@ -137,18 +137,16 @@ impl Board {
     pub fn claimed(&self, round: u64) -> (Place<'_>, Post) {
         match self.claimed.zip(self.slots.as_ref()) {
             Some((slot, ring)) => {
-                ((&ring.mapping.region, ring.at + slot * SLOT), Post::Slot { offset: ring.offset + slot * SLOT })
+                ((ring.mapping.region(), ring.at + slot * SLOT), Post::Slot { offset: ring.offset + slot * SLOT })
             }
-            None => ((&self.own.mapping.region, self.own.payload_at(round)), Post::Inline),
+            None => ((self.own.mapping.region(), self.own.payload_at(round)), Post::Inline),
         }
     }
 
     /// Packs `range` of a region into the place that has been claimed, and publishes it.
     #[inline(always)]
     pub fn post(&mut self, round: u64, stamp: Stamp, from: &Region, range: Range<usize>) {
-        let run = self.claimed.and_then(|_| from.as_run(range.clone()));
-        // SAFETY: it is a run of the region, and not an empty one, which may have no address.
-        let run = run.map(|run| unsafe { std::slice::from_raw_parts(run, range.len()) });
+        let run = self.claimed.and_then(|_| from.as_slice(range.clone()));
         self.post_with(round, stamp, range.len(), run, |room| from.pack(range.start, room));
     }
 

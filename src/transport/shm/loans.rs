@@ -47,16 +47,17 @@ impl Loan {
     /// Whether this process can read the lender's memory.
     pub(super) fn is_readable(&self) -> bool {
         let mut found = [0; 8];
-        Region::lend_mut(&mut found, |to| Self { address: self.secret_address, ..*self }.read(to, 0..8))
+        Self { address: self.secret_address, ..*self }.read(&Region::exclusive(&mut found), 0..8)
             && found == self.secret.to_ne_bytes()
     }
 
     /// Copies a range of it to the same range of a region of one run. After `false`, that range may hold anything.
     pub(super) fn read(&self, to: &Region, range: Range<usize>) -> bool {
+        to.check_rights(true);
         let (run, len) = to.run_at(range.clone());
         let here = libc::iovec { iov_base: run.cast(), iov_len: len };
         let there = libc::iovec { iov_base: std::ptr::without_provenance_mut(self.address + range.start), ..here };
-        // SAFETY: it writes only that run, for which the region's maker vouches.
+        // SAFETY: it writes only that run of the region.
         unsafe { libc::process_vm_readv(self.process as i32, &here, 1, &there, 1, 0) == range.len() as isize }
     }
 }
@@ -68,10 +69,10 @@ mod tests {
     #[test]
     fn only_the_process_that_has_the_secret_is_read() {
         let (lender, data, mut room) = (Lender::new(7), Vec::from_iter(0..=255u8), [0; 256]);
-        let loan = Region::lend(&data, |region| lender.lend(region, 0)).unwrap();
+        let loan = lender.lend(&Region::shared(&data), 0).unwrap();
         assert!(!Loan { secret: 8, ..loan }.is_readable());
         // An emulator may lack the system call.
-        let is_read = Region::lend_mut(&mut room, |to| loan.read(to, 16..256));
+        let is_read = loan.read(&Region::exclusive(&mut room), 16..256);
         assert_eq!([loan.is_readable(), room[16..] == data[16..] && room[..16] == [0; 16]], [is_read; 2]);
     }
 }

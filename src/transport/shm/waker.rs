@@ -9,8 +9,6 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
-
 use crate::error::Result;
 use crate::memory::Segment;
 
@@ -82,13 +80,9 @@ impl Waker {
 
     #[cold]
     fn wake_sleepers(&self, bits: u32) {
-        let (word, none) = (self.word(), std::ptr::null::<u8>());
         let cleared = |seen: u32| (seen & bits != 0).then(|| (seen & !bits).wrapping_add(ONE_WAKE));
-        if word.fetch_update(SeqCst, Relaxed, cleared).is_ok() {
-            // SAFETY: waking only reads the address.
-            unsafe {
-                libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE_BITSET, i32::MAX, none, none, bits)
-            };
+        if self.word().fetch_update(SeqCst, Relaxed, cleared).is_ok() {
+            crate::os::futex_wake(self.word(), bits);
         }
     }
 
@@ -99,9 +93,6 @@ impl Waker {
 
     /// Sleeps unless the word has changed since `arm`.
     pub fn sleep(&self, Armed(seen, Interest(bits)): Armed, limit: Duration) {
-        let end = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has this clock") + limit.into();
-        let (word, end, none) = (self.word().as_ptr(), std::ptr::from_ref(end.as_ref()), std::ptr::null::<u8>());
-        // SAFETY: the word and the time outlive the call. Any outcome means only "look again".
-        unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAIT_BITSET, seen, end, none, bits) };
+        crate::os::futex_sleep(self.word(), seen, bits, limit);
     }
 }

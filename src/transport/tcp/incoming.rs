@@ -1,15 +1,13 @@
 //! The receiving half of a connection.
 
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 
 use socket2::Socket;
 
 use super::GRAIN;
-use super::spool::{Run, Spares, Spool, message};
+use super::spool::{Spares, Spool};
 use crate::bootstrap::net::is_transient;
 use crate::datatype::Region;
-use crate::sge::gather;
 use crate::transport::{Arrival, Header, PREFIX};
 
 /// What is read before it is known where the bytes go. Copying this much costs about a system call.
@@ -70,12 +68,9 @@ impl Incoming {
         let copied = self.unreported.bytes().len();
         region.unpack(at, self.unreported.bytes());
         self.unreported.pop(spares, copied);
-        spares.list.clear();
-        gather(region, at + copied..at + self.rest, Run::MOST, &mut spares.list, Run::new);
+        let got = spares.receive(socket, region, at + copied..at + self.rest);
         self.rest -= copied;
-        // SAFETY: the kernel writes only the region's runs, and only during the call.
-        let got = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message(&mut spares.list), 0) };
-        let got = given(usize::try_from(got).map_err(|_| io::Error::last_os_error()))?;
+        let got = given(got)?;
         (self.rest, self.count) = (self.rest - got, self.count + got as u64);
         Ok(got)
     }

@@ -56,7 +56,7 @@ impl Chunk {
 
 enum Entry {
     Copy(Chunk),
-    Loan { lender: u64, region: Region, range: Range<usize> },
+    Loan { lender: u64, region: Region<'static>, range: Range<usize> },
 }
 
 impl Entry {
@@ -97,7 +97,7 @@ impl Journal {
         last.grow(len)
     }
 
-    pub fn borrow(&mut self, lender: u64, region: &Region, range: Range<usize>) {
+    pub fn borrow(&mut self, lender: u64, region: &Region<'static>, range: Range<usize>) {
         self.span.end += range.len() as u64;
         match self.entries.back_mut() {
             _ if range.is_empty() => {}
@@ -109,7 +109,7 @@ impl Journal {
     }
 
     /// Frees the last chunk, which ends with a packed copy of these bytes of a region, unless they have been forgotten.
-    pub fn borrow_instead(&mut self, chunks: &mut Chunks, lender: u64, region: &Region, range: Range<usize>) {
+    pub fn borrow_instead(&mut self, chunks: &mut Chunks, lender: u64, region: &Region<'static>, range: Range<usize>) {
         let Some(Entry::Copy(chunk)) = self.entries.pop_back() else { return };
         let (held, len) = (&chunk.memory[chunk.held.clone()], chunk.held.len().min(range.len()));
         self.span.end -= held.len() as u64;
@@ -195,26 +195,24 @@ mod tests {
             let (mut rng, mut journal, mut chunks) =
                 (fastrand::Rng::with_seed(seed), Journal::default(), Chunks::default());
             let stream = Vec::from_iter((0..200_000).map(|at| (at % 251) as u8));
-            let mut lent = stream.clone();
-            Region::lend(&lent, |region| {
-                while let at @ ..160_000 = journal.span.end as usize {
-                    let len = rng.usize(1..[100, 40_000][rng.clone().usize(..2)]);
-                    match rng.u8(..6) {
-                        5 => {
-                            region.pack(at, journal.extend(&mut chunks, len));
-                            journal.forget(&mut chunks, rng.usize(..4 * len));
-                            journal.borrow_instead(&mut chunks, 0, region, at + len / 9..at + len);
-                        }
-                        0 => journal.borrow(rng.u64(..2), region, at..at + len),
-                        1 => journal.forget(&mut chunks, 3 * len),
-                        2 => _ = journal.give_back(&mut chunks, Some(rng.u64(..2)), len),
-                        _ if journal.append(len).map(|room| region.pack(at, room)).is_some() => {}
-                        _ => region.pack(at, journal.extend(&mut chunks, len)),
+            let region = &Region::exclusive(stream.clone().leak());
+            while let at @ ..160_000 = journal.span.end as usize {
+                let len = rng.usize(1..[100, 40_000][rng.clone().usize(..2)]);
+                match rng.u8(..6) {
+                    5 => {
+                        region.pack(at, journal.extend(&mut chunks, len));
+                        journal.forget(&mut chunks, rng.usize(..4 * len));
+                        journal.borrow_instead(&mut chunks, 0, region, at + len / 9..at + len);
                     }
+                    0 => journal.borrow(rng.u64(..2), region, at..at + len),
+                    1 => journal.forget(&mut chunks, 3 * len),
+                    2 => _ = journal.give_back(&mut chunks, Some(rng.u64(..2)), len),
+                    _ if journal.append(len).map(|room| region.pack(at, room)).is_some() => {}
+                    _ => region.pack(at, journal.extend(&mut chunks, len)),
                 }
-            });
+            }
             assert!(journal.give_back(&mut chunks, None, usize::MAX));
-            lent.fill(0);
+            region.unpack(0, &vec![0; stream.len()]);
             let (Range { start, end }, from) = (journal.span.clone(), rng.u64(..=journal.span.end));
             let expected = (from >= start).then(|| stream[from as usize..end as usize].to_vec());
             assert!(journal.into_bytes_from(from) == expected, "seed {seed}");

@@ -1,14 +1,12 @@
 //! The sending half of a connection. A socket that has failed takes nothing, and shows its error when it is read.
 
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 
 use socket2::Socket;
 
 use super::journal::Journal;
-use super::spool::{Run, Spares, message};
-use crate::bootstrap::net::unacknowledged;
-use crate::sge::gather;
+use super::spool::Spares;
+use crate::os::unacknowledged;
 use crate::transport::{Fill, Header, PREFIX, Stretch};
 
 /// The most bytes packed for one system call. They stay in the level-2 cache until the kernel has them.
@@ -117,12 +115,7 @@ impl Outgoing {
             self.flush(socket);
             return packed;
         }
-        spares.list.clear();
-        spares.list.extend(header.map(|_| Run::new(prefix.as_ptr().cast_mut(), prefix.len())));
-        gather(region, range.clone(), Run::MOST, &mut spares.list, Run::new);
-        // SAFETY: the kernel only reads the prefix and the region's runs, and only during the call.
-        let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &message(&mut spares.list), libc::MSG_NOSIGNAL) };
-        let sent = usize::try_from(sent).unwrap_or(0);
+        let sent = spares.send(socket, prefix, region, range.clone());
         let len = sent.saturating_sub(prefix.len());
         self.journal.borrow(lender, region, range.start..range.start + len);
         (self.unsent, self.owed) = (self.unsent - (sent - len), range.len() - len);

@@ -93,7 +93,7 @@ impl Channel {
     /// The payload lies in the source, and stays as it is until the channel is idle or dropped.
     pub unsafe fn try_send(&mut self, header: [u64; 4], payload: *const u8, len: usize) -> Result<bool> {
         let Some(slot) = self.headers.take() else { return Ok(false) };
-        self.headers.with_region(&slot, |room| room.unpack(0, bytemuck::bytes_of(&header)));
+        self.headers.region(&slot, Self::HEADER).unpack(0, bytemuck::bytes_of(&header));
         let entry =
             |at: *const u8, len: usize, lkey| ibv_sge { addr: at.expose_provenance() as u64, length: len as u32, lkey };
         let mut list = [

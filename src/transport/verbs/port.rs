@@ -28,13 +28,6 @@ fn merit(port: &Port) -> impl Ord + use<> {
     (port.is_limited(), port.ethernet, unroutable, Reverse(port.rate as u64))
 }
 
-/// The NUMA node of the CPU that this thread is on.
-fn numa_node() -> Option<usize> {
-    let mut node: libc::c_uint = 0;
-    // SAFETY: it writes one int, and the other arguments may be null.
-    (unsafe { libc::syscall(libc::SYS_getcpu, 0usize, &raw mut node, 0usize) } == 0).then_some(node as usize)
-}
-
 /// DSCP 26, open to ECN marks. It is UCX's default, and the class that lossless RoCE fabrics are usually set up for.
 const LOSSLESS_CLASS: u8 = 106;
 
@@ -136,7 +129,7 @@ impl Choice {
 
     /// The place among `all` of the best one that is nearest to this thread.
     pub fn nearest(all: &[Self]) -> usize {
-        Self::nearest_to(numa_node(), all)
+        Self::nearest_to(crate::os::numa_node(), all)
     }
 
     pub(super) fn nearest_to(node: Option<usize>, all: &[Self]) -> usize {
@@ -149,7 +142,7 @@ impl Choice {
         let is_new = |place: usize| all[..place].iter().all(|earlier| earlier.to_string() != all[place].to_string());
         let count =
             (0..all.len()).take_while(|&place| merit(&all[place].port) == merit(&all[0].port) && is_new(place)).count();
-        let node = numa_node();
+        let node = crate::os::numa_node();
         let near =
             all[..count].iter().rev().fold(0, |bits, each| bits << 1 | u8::from(each.hca.device().numa_node == node));
         [count as u8, near]
