@@ -1,7 +1,7 @@
 //! Admitting only peers that hold the job's key.
 //!
-//! A caller opens with a knock: who it is, what for, and a nonce, under a keyed hash. The key
-//! itself does not travel, a knock is good once, and nothing waits for the listener to answer.
+//! A caller opens with a handshake: who it is, what for, and a nonce, under a keyed hash. The key
+//! itself does not travel, a handshake is good once, and nothing waits for the listener to answer.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io::Read;
@@ -35,7 +35,7 @@ pub(crate) enum Purpose {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Knock {
+struct Handshake {
     from: [u8; 4],
     purpose: [u8; 4],
     attempt: [u8; 8],
@@ -43,11 +43,11 @@ struct Knock {
     proof: [u8; 16],
 }
 
-const KNOCK: usize = size_of::<Knock>();
-/// The most callers kept waiting for their knock, unless that is over a quarter of the descriptors.
+const HANDSHAKE: usize = size_of::<Handshake>();
+/// The most callers kept waiting for their handshake, unless that is over a quarter of the descriptors.
 /// Those that one call of `admit` lets in count too.
 const MOST_WAITING: usize = 32;
-/// A rank knocks at once. So a caller that has been silent this long makes way for another.
+/// A rank sends its handshake at once. So a caller that has been silent this long makes way for another.
 const GRACE: Duration = Duration::from_millis(250);
 /// So many of a caller's latest nonces are remembered. Any that is older than those is refused.
 const NONCES: usize = 256;
@@ -75,14 +75,15 @@ impl Key {
         Self(SipHasher24::new_with_key(&self.0).hash(b"questions").as_bytes())
     }
 
-    fn proof(&self, knock: &Knock, to: usize) -> [u8; 16] {
+    fn proof(&self, handshake: &Handshake, to: usize) -> [u8; 16] {
         let signed =
-            [&knock.from[..], &knock.purpose, &knock.attempt, &knock.nonce, &(to as u32).to_le_bytes()].concat();
+            [&handshake.from[..], &handshake.purpose, &handshake.attempt, &handshake.nonce, &(to as u32).to_le_bytes()]
+                .concat();
         SipHasher24::new_with_key(&self.0).hash(&signed).as_bytes()
     }
 
     /// The first bytes to send on a connection from one rank to another.
-    pub fn knock(&self, from: usize, to: usize, purpose: Purpose) -> [u8; KNOCK] {
+    pub fn handshake(&self, from: usize, to: usize, purpose: Purpose) -> [u8; HANDSHAKE] {
         let (purpose, attempt) = match purpose {
             Purpose::Startup => ([0; 4], 0),
             Purpose::Control => ([1, 0, 0, 0], 0),
@@ -90,8 +91,8 @@ impl Key {
             Purpose::Question(which) => ([3, which, 0, 0], 0),
         };
         let (from, attempt, nonce) = ((from as u32).to_le_bytes(), attempt.to_le_bytes(), nonce().to_le_bytes());
-        let knock = Knock { from, purpose, attempt, nonce, proof: [0; 16] };
-        bytemuck::cast(Knock { proof: self.proof(&knock, to), ..knock })
+        let handshake = Handshake { from, purpose, attempt, nonce, proof: [0; 16] };
+        bytemuck::cast(Handshake { proof: self.proof(&handshake, to), ..handshake })
     }
 }
 
@@ -102,7 +103,7 @@ pub(crate) struct Admitted {
     pub purpose: Purpose,
 }
 
-/// Listeners, and the callers that have yet to knock.
+/// Listeners, and the callers that have yet to send their handshake.
 pub(crate) struct Gate {
     key: Key,
     rank: usize,
@@ -146,7 +147,7 @@ impl Gate {
             .map(AsFd::as_fd)
     }
 
-    /// Takes in new callers and returns those who have knocked rightly. It never blocks.
+    /// Takes in new callers and returns those whose handshake is right. It never blocks.
     pub fn admit(&mut self) -> Vec<Admitted> {
         let mut admitted = Vec::new();
         for caller in std::mem::take(&mut self.waiting) {
@@ -190,7 +191,7 @@ impl Gate {
         }
     }
 
-    /// Whether any caller has yet to knock, and may yet be turned away.
+    /// Whether any caller has yet to send its handshake, and may yet be turned away.
     pub fn has_callers(&self) -> bool {
         !self.waiting.is_empty()
     }
@@ -200,23 +201,23 @@ impl Gate {
         self.waiting.front().is_some_and(|caller| caller.2.elapsed() > GRACE) && self.waiting.pop_front().is_some()
     }
 
-    fn is_fresh(&mut self, knock: &Knock) -> bool {
-        let (used, nonce) = (self.used.entry(knock.from).or_default(), u64::from_le_bytes(knock.nonce));
+    fn is_fresh(&mut self, handshake: &Handshake) -> bool {
+        let (used, nonce) = (self.used.entry(handshake.from).or_default(), u64::from_le_bytes(handshake.nonce));
         used.insert(nonce) && (used.len() <= NONCES || used.pop_first() != Some(nonce))
     }
 
     fn listen_to(&mut self, (socket, mut heard, since): (Socket, Vec<u8>, Instant), admitted: &mut Vec<Admitted>) {
-        let outcome = (&socket).take((KNOCK - heard.len()) as u64).read_to_end(&mut heard);
-        if let Ok(knock) = bytemuck::try_pod_read_unaligned::<Knock>(&heard) {
-            let data = Purpose::Data(knock.purpose[1], u64::from_le_bytes(knock.attempt));
-            let purposes = [Purpose::Startup, Purpose::Control, data, Purpose::Question(knock.purpose[1])];
-            let purpose = purposes.get(usize::from(knock.purpose[0]));
+        let outcome = (&socket).take((HANDSHAKE - heard.len()) as u64).read_to_end(&mut heard);
+        if let Ok(handshake) = bytemuck::try_pod_read_unaligned::<Handshake>(&heard) {
+            let data = Purpose::Data(handshake.purpose[1], u64::from_le_bytes(handshake.attempt));
+            let purposes = [Purpose::Startup, Purpose::Control, data, Purpose::Question(handshake.purpose[1])];
+            let purpose = purposes.get(usize::from(handshake.purpose[0]));
             let is_question = matches!(purpose, Some(Purpose::Question(_)));
             let key = if is_question { self.key.for_questions() } else { self.key };
-            let genuine = u128::from_ne_bytes(knock.proof) == u128::from_ne_bytes(key.proof(&knock, self.rank));
+            let genuine = u128::from_ne_bytes(handshake.proof) == u128::from_ne_bytes(key.proof(&handshake, self.rank));
             match purpose {
-                Some(&purpose) if genuine && (is_question || self.is_fresh(&knock)) => {
-                    admitted.push(Admitted { socket, rank: u32::from_le_bytes(knock.from) as usize, purpose });
+                Some(&purpose) if genuine && (is_question || self.is_fresh(&handshake)) => {
+                    admitted.push(Admitted { socket, rank: u32::from_le_bytes(handshake.from) as usize, purpose });
                 }
                 _ => tracing::info!("dropped a caller that does not hold the job's key"),
             }
@@ -231,13 +232,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_fresh_knock_with_the_key_is_admitted() {
+    fn only_a_fresh_handshake_with_the_key_is_admitted() {
         let (key, name) = (Key([1; 16]), net::random().unwrap());
         let listener = net::listen_locally(name).unwrap();
         let mut gate = Gate::new(key, 5, vec![listener], &[]);
-        let good = key.knock(3, 5, Purpose::Data(1, 7));
+        let good = key.handshake(3, 5, Purpose::Data(1, 7));
         let (stranger, misdirected) =
-            (Key([2; 16]).knock(3, 5, Purpose::Data(1, 7)), key.knock(3, 4, Purpose::Data(1, 7)));
+            (Key([2; 16]).handshake(3, 5, Purpose::Data(1, 7)), key.handshake(3, 4, Purpose::Data(1, 7)));
         let callers = [&b""[..], &[9; 100], &stranger, &misdirected, &good[..10], &good, &good].map(|opening| {
             let caller = net::dial(&net::local_address(name), None).unwrap();
             caller.send(opening).unwrap();
@@ -252,12 +253,12 @@ mod tests {
             (key.for_questions(), Purpose::Question(1)),
         ];
         let _askers = askers.map(|(key, purpose)| {
-            net::dial(&net::local_address(name), None).inspect(|caller| _ = caller.send(&key.knock(0, 5, purpose)))
+            net::dial(&net::local_address(name), None).inspect(|caller| _ = caller.send(&key.handshake(0, 5, purpose)))
         });
         assert_eq!(summary(&mut gate), [(0, Purpose::Question(1))]);
 
-        // A caller that was slow to knock is still heard.
-        callers[0].send(&key.knock(2, 5, Purpose::Control)).unwrap();
+        // A caller that was slow to send its handshake is still heard.
+        callers[0].send(&key.handshake(2, 5, Purpose::Control)).unwrap();
         assert_eq!(summary(&mut gate), [(2, Purpose::Control)]);
     }
 
@@ -268,7 +269,7 @@ mod tests {
         let (mut gate, start) = (Gate::new(key, 5, vec![listener], &[]), Instant::now());
         let callers: Vec<_> =
             (0..MOST_WAITING + 2).map(|_| net::dial(&net::local_address(name), None).unwrap()).collect();
-        callers.last().unwrap().send(&key.knock(3, 5, Purpose::Data(1, 7))).unwrap();
+        callers.last().unwrap().send(&key.handshake(3, 5, Purpose::Data(1, 7))).unwrap();
         while gate.admit().is_empty() {
             assert!(gate.waiting.len() <= MOST_WAITING && start.elapsed() < 100 * GRACE);
         }

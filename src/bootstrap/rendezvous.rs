@@ -5,7 +5,7 @@
 //! Rank 0 only introduces each to its neighbours in the tree, and hangs up on all but its own.
 //!
 //! The user's secret outlives the job. So the key is made from it and from the banner, which has rank 0's port and
-//! fresh random bytes: a knock that a stranger has collected opens nothing else. Rank 0 proves itself in return.
+//! fresh random bytes: a handshake that a stranger has collected opens nothing else. Rank 0 proves itself in return.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read};

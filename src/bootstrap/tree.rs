@@ -45,10 +45,10 @@ impl Edge {
         Ok(Self { rank, socket })
     }
 
-    /// Knocks on a connection from `from` to `to`.
+    /// Handshakes on a connection from `from` to `to`.
     pub fn open(socket: Socket, key: Key, from: usize, to: usize, settings: &Settings) -> Result<Self> {
         let edge = Self::new(to, socket, settings)?;
-        edge.write(&key.knock(from, to, Purpose::Startup)).map(|()| edge)
+        edge.write(&key.handshake(from, to, Purpose::Startup)).map(|()| edge)
     }
 
     /// Calls a rank that is known to listen.

@@ -23,21 +23,21 @@ pub(super) trait Memory {
     /// `to = left op right`. `to` is one of the operands or overlaps neither.
     fn combine(&mut self, to: Data, left: Data, right: Data) -> Result<()>;
 
-    fn store(&mut self, to: Data, entry: Entry);
+    fn store(&mut self, to: Data, entry: WordPair);
 
     /// It is `None` in a simulation that carries no data.
-    fn load(&mut self, from: Data) -> Option<Entry>;
+    fn load(&mut self, from: Data) -> Option<WordPair>;
 }
 
 /// A few words that describe a part.
-pub(super) type Entry = [u64; 2];
-pub(super) const ENTRY: usize = size_of::<Entry>();
+pub(super) type WordPair = [u64; 2];
+pub(super) const ENTRY: usize = size_of::<WordPair>();
 
 /// A stretch of a post.
 #[derive(Clone, Copy)]
 pub(super) enum Piece {
     Data(Data),
-    Words(Entry),
+    Words(WordPair),
 }
 
 /// A run of this rank's memory that the others can read where it lies.
@@ -101,7 +101,7 @@ pub(super) trait Shared: Memory {
     fn take(&mut self, to: Data, place: usize) -> Result<()>;
 
     /// Reads words that lie `at` bytes further on.
-    fn words(&mut self, place: usize, at: usize) -> Result<Entry>;
+    fn words(&mut self, place: usize, at: usize) -> Result<WordPair>;
 
     /// Combines the posts of `places`, in their order. If `own` is given, it stands for this rank's post.
     fn fold(&mut self, to: Data, places: Range<usize>, own: Option<Data>) -> Result<()>;

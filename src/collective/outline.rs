@@ -9,7 +9,7 @@ use crate::engine::Kind;
 
 /// The input or the output.
 #[derive(Clone, Copy)]
-pub(super) struct Side<'a> {
+pub(super) struct OperandOutline<'a> {
     pub data: Data,
     /// Without these, the parts are equal stretches of the stream.
     pub parts: Option<&'a Parts>,
@@ -22,8 +22,8 @@ pub(super) struct Outline<'a> {
     pub size: usize,
     pub root: usize,
     /// In a call in place it is the output.
-    pub input: Side<'a>,
-    pub output: Side<'a>,
+    pub input: OperandOutline<'a>,
+    pub output: OperandOutline<'a>,
     /// Streams are cut at multiples of it.
     pub unit: usize,
     pub is_commutative: bool,
@@ -32,7 +32,7 @@ pub(super) struct Outline<'a> {
     pub terms: Terms<'a>,
 }
 
-impl Side<'_> {
+impl OperandOutline<'_> {
     /// How it is cut among the ranks, if this rank's block of it is `own` bytes long.
     #[inline(always)]
     pub fn cut(&self, own: usize) -> Cut {
@@ -61,7 +61,7 @@ impl Side<'_> {
 impl Outline<'_> {
     /// The same call, in a pass that works on one word.
     pub fn of_word(&self) -> Self {
-        let word = Side { data: Buf::Temp.first(8), parts: None };
+        let word = OperandOutline { data: Buf::Temp.first(8), parts: None };
         Self { input: word, output: word, unit: 8, ..*self }
     }
 
@@ -92,7 +92,7 @@ impl Outline<'_> {
     /// The fingerprint that goes with some data.
     #[inline(always)]
     pub fn fingerprint(&self, data: Data) -> u64 {
-        let own = |side: Side, rank| side.parts.map_or(self.signature, |parts| parts.fingerprint(rank));
+        let own = |side: OperandOutline, rank| side.parts.map_or(self.signature, |parts| parts.fingerprint(rank));
         match data.buf {
             // The shares of a reduction are checked as a whole.
             Buf::InputPart(rank) if self.kind != Kind::ReduceScatterv => own(self.input, rank),

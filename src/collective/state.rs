@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::algorithm::shared::Progress;
 use super::host::{Boards, Buffers, Messages, Offloaded, Seat, Temps};
 use super::model::Terms;
-use super::outline::{Outline, Side};
+use super::outline::{OperandOutline, Outline};
 use super::pipeline::Pipeline;
 use super::route::{KeptRoutes, Pass};
 use super::schedule::Buf;
@@ -39,8 +39,10 @@ struct Begun {
 
 #[inline(always)]
 fn outline<'a>(group: &'a Group, plan: &'a Plan<'a>) -> Outline<'a> {
-    let side =
-        |buf: Buf, operand: &'a Operand<'a>| Side { data: buf.first(operand.len()), parts: operand.parts.as_ref() };
+    let side = |buf: Buf, operand: &'a Operand<'a>| OperandOutline {
+        data: buf.first(operand.len()),
+        parts: operand.parts.as_ref(),
+    };
     let (engine, output) = (&*group.engine, side(Buf::Output, &plan.output));
     Outline {
         kind: plan.kind,

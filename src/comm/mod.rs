@@ -225,7 +225,7 @@ impl Comm {
         let mut all = vec![[0; 3]; self.size()];
         let comm_state = self.reserve(own[1] as u64, View::from(&own).into(), ViewMut::from(&mut all).into())?;
         if colour.is_none() {
-            self.group.engine.health.close(&comm_state);
+            self.group.engine.close_context(&comm_state);
             return Ok(None);
         }
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
@@ -288,7 +288,7 @@ impl Comm {
         self.children += 1;
         let comm_state = self.group.reserve(self.children, colour);
         let gathered = self.run_collective(&mut Plan::new(Kind::Split, Some(own), all, None, 0));
-        gathered.inspect_err(|_| self.group.engine.health.close(&comm_state)).map(|()| comm_state)
+        gathered.inspect_err(|_| self.group.engine.close_context(&comm_state)).map(|()| comm_state)
     }
 }
 

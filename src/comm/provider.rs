@@ -32,7 +32,7 @@ impl Comm {
             let leaders = team.insert(Self::new(Group::new(group.engine.clone(), comm_state, leaders), None));
             problem = leaders.lead(&mut offload, &chosen, &group).err();
         } else {
-            group.engine.health.close(&comm_state);
+            group.engine.close_context(&comm_state);
         }
 
         let mut failed = problem.as_ref().map_or(u64::MAX, |_| group.rank as u64);

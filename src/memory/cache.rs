@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::kept::{Entry, Kept};
+use super::kept::{Kept, KeptRegistration};
 use super::{Access, Registrar, Registration, page_size};
 use crate::datatype::Region;
 use crate::error::Result;
@@ -63,7 +63,7 @@ impl Cache {
         };
         // Pages that are pinned only for reading can be shared ones, which the next store would replace.
         let keys = self.clone().register(pages.clone(), Access::Write)?;
-        kept.keep(Entry::new(self.id(), pages, region, keys.clone()), self.limit);
+        kept.keep(KeptRegistration::new(self.id(), pages, region, keys.clone()), self.limit);
         Ok(Found { keys, is_new: true, is_kept: true })
     }
 
@@ -83,16 +83,16 @@ impl Cache {
     /// Does something that locks memory. While that fails, it drops the oldest registration not in use, and tries again.
     /// This device's go first, since the limit that was met may be the device's and not the process's.
     pub fn making_room<T, E>(&self, mut lock: impl FnMut() -> Result<T, E>) -> Result<T, E> {
-        let is_own = |entry: &Entry| entry.owner == self.id() && entry.is_idle();
+        let is_own = |entry: &KeptRegistration| entry.owner == self.id() && entry.is_idle();
         loop {
             let outcome = lock();
-            if outcome.is_ok() || !(self.evict(is_own) || self.evict(Entry::is_idle)) {
+            if outcome.is_ok() || !(self.evict(is_own) || self.evict(KeptRegistration::is_idle)) {
                 return outcome;
             }
         }
     }
 
-    fn evict(&self, wanted: impl Fn(&Entry) -> bool) -> bool {
+    fn evict(&self, wanted: impl Fn(&KeptRegistration) -> bool) -> bool {
         self.kept.get().and_then(Option::as_ref).is_some_and(|kept| kept.evict(wanted))
     }
 }

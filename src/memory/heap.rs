@@ -25,10 +25,10 @@ struct Heap {
     /// The lengths of the unused stretches of the file, by offset.
     free: BTreeMap<usize, usize>,
     /// The live allocations, by address.
-    live: BTreeMap<usize, Entry>,
+    live: BTreeMap<usize, LiveBlock>,
 }
 
-struct Entry {
+struct LiveBlock {
     len: usize,
     offset: usize,
     registrations: Mutex<Vec<Kept>>,
@@ -112,7 +112,7 @@ impl Heap {
         self.free.insert(offset, len);
     }
 
-    fn find(&self, addresses: &Range<usize>) -> Option<(usize, &Entry)> {
+    fn find(&self, addresses: &Range<usize>) -> Option<(usize, &LiveBlock)> {
         let (&start, entry) = self.live.range(..=addresses.start).next_back()?;
         (addresses.end <= start + entry.len && !self.is_inherited()).then_some((start, entry))
     }
@@ -136,7 +136,7 @@ impl Allocation {
         let mut heap = write();
         let offset = heap.reserve(len)?;
         let segment = Segment::map(heap.file()?, offset, len).inspect_err(|_| heap.release(offset, len))?;
-        heap.live.insert(segment.as_ptr().addr(), Entry { len, offset, registrations: Mutex::default() });
+        heap.live.insert(segment.as_ptr().addr(), LiveBlock { len, offset, registrations: Mutex::default() });
         Ok(Self { segment })
     }
 }
@@ -147,7 +147,7 @@ impl Drop for Allocation {
             return;
         }
         let mut heap = write();
-        let Some(Entry { len, offset, registrations }) = heap.live.remove(&self.segment.as_ptr().addr()) else {
+        let Some(LiveBlock { len, offset, registrations }) = heap.live.remove(&self.segment.as_ptr().addr()) else {
             return;
         };
         drop(registrations);

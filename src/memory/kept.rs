@@ -25,7 +25,7 @@ use crate::layout::Layout;
 /// The most registrations kept.
 const MOST: usize = 1024;
 
-pub(super) struct Entry {
+pub(super) struct KeptRegistration {
     /// Tells the devices of a process apart.
     pub owner: usize,
     pub pages: Range<usize>,
@@ -37,7 +37,7 @@ pub(super) struct Entry {
     is_stale: bool,
 }
 
-impl Entry {
+impl KeptRegistration {
     pub fn new(owner: usize, pages: Range<usize>, region: &Region, keys: Arc<dyn Registration>) -> Self {
         let only_for = (region.layout().runs() > 1).then(|| (region.base().addr(), region.layout().clone()));
         Self { owner, pages, only_for, keys, last_use: 0, is_stale: false }
@@ -59,17 +59,17 @@ impl Entry {
 
 struct Entries {
     /// The entries, which never outgrow their capacity, and a count of their uses.
-    table: Mutex<(Vec<Entry>, u64)>,
+    table: Mutex<(Vec<KeptRegistration>, u64)>,
     stop: EventFd,
     is_stopping: AtomicBool,
 }
 
 impl Entries {
-    fn lock(&self) -> MutexGuard<'_, (Vec<Entry>, u64)> {
+    fn lock(&self) -> MutexGuard<'_, (Vec<KeptRegistration>, u64)> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn take_oldest(&self, wanted: impl Fn(&Entry) -> bool) -> Option<Entry> {
+    fn take_oldest(&self, wanted: impl Fn(&KeptRegistration) -> bool) -> Option<KeptRegistration> {
         let (entries, _) = &mut *self.lock();
         let found =
             entries.iter().enumerate().filter(|(_, entry)| wanted(entry)).min_by_key(|(_, entry)| entry.last_use);
@@ -180,9 +180,9 @@ impl Kept {
     }
 
     /// Keeps an entry, in place of those that it makes needless, and of the oldest once its owner has `limit` bytes.
-    pub fn keep(&self, mut entry: Entry, limit: usize) {
+    pub fn keep(&self, mut entry: KeptRegistration, limit: usize) {
         let owner = entry.owner;
-        let is_needless = |old: &Entry| entry.only_for.is_none() && entry.covers(&old.pages);
+        let is_needless = |old: &KeptRegistration| entry.only_for.is_none() && entry.covers(&old.pages);
         while self.evict(|old| old.owner == owner && is_needless(old)) {}
         loop {
             let mut table = self.shared.lock();
@@ -200,7 +200,7 @@ impl Kept {
     }
 
     /// Drops the least recently used of the entries wanted, and returns whether there was one.
-    pub fn evict(&self, wanted: impl Fn(&Entry) -> bool) -> bool {
+    pub fn evict(&self, wanted: impl Fn(&KeptRegistration) -> bool) -> bool {
         !self.process.has_forked() && self.shared.take_oldest(wanted).is_some()
     }
 }

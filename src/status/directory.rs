@@ -18,7 +18,7 @@ use crate::transport::control::Control;
 const FILE: &str = "zcoll-status-1";
 
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
-pub struct Entry {
+pub struct RankAddress {
     pub pid: u32,
     /// The name of its Unix socket, if it is on this host.
     pub(super) name: Option<u64>,
@@ -34,7 +34,7 @@ pub struct Directory {
     pub rank: u32,
     pub(super) host: u64,
     pub(super) key: [u8; 16],
-    pub ranks: Vec<Entry>,
+    pub ranks: Vec<RankAddress>,
 }
 
 pub(crate) struct Published(#[allow(dead_code, reason = "they are only kept")] (CloseInChild, File));
@@ -43,7 +43,7 @@ impl Directory {
     pub(crate) fn of(control: &Control) -> Self {
         let entry = |rank| {
             let (pid, name, addresses) = control.listeners_of(rank);
-            Entry { pid, name, addresses }
+            RankAddress { pid, name, addresses }
         };
         let (key, ranks) = (control.key_for_questions().0, (0..control.size()).map(entry).collect());
         Self {

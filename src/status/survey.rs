@@ -105,9 +105,9 @@ impl Survey {
         let asked = match call.asked {
             Some(asked) => asked,
             None => {
-                let (knock, asked) =
-                    (Key(self.directory.key).knock(0, call.rank, Purpose::Question(question as u8)), clock::now());
-                call.socket.send_with_flags(&knock, libc::MSG_NOSIGNAL)?;
+                let (handshake, asked) =
+                    (Key(self.directory.key).handshake(0, call.rank, Purpose::Question(question as u8)), clock::now());
+                call.socket.send_with_flags(&handshake, libc::MSG_NOSIGNAL)?;
                 *call.asked.insert(asked)
             }
         };

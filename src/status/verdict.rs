@@ -376,12 +376,12 @@ fn lateness(directory: &Directory, heard: &[Heard]) -> (Vec<Late>, f64) {
 mod tests {
     use super::*;
     use crate::status::answer::progressions;
-    use crate::status::directory::Entry;
+    use crate::status::directory::RankAddress;
 
     const SECOND: u64 = 1_000_000_000;
 
     fn judge(size: usize, wait: impl Fn(u32) -> Option<Wait>) -> Verdict {
-        let ranks = vec![Entry { pid: 1, name: None, addresses: Vec::new() }; size];
+        let ranks = vec![RankAddress { pid: 1, name: None, addresses: Vec::new() }; size];
         let answer = |rank| {
             let waits = Vec::from_iter(wait(rank));
             let reached = vec![(0, waits.first().and_then(|wait| wait.number).unwrap_or(0))];
@@ -414,7 +414,7 @@ mod tests {
                 let answer = Answer { now: 9 * SECOND, past: (0..steps).map(span).collect(), ..Answer::default() };
                 Heard::Answer(answer.into(), [9 * SECOND; 2])
             });
-            let ranks = vec![Entry { pid: 1, name: None, addresses: Vec::new() }; 3];
+            let ranks = vec![RankAddress { pid: 1, name: None, addresses: Vec::new() }; 3];
             Report::new(&Directory { job: 0, rank: 0, host: 0, key: [0; 16], ranks }, &heard).verdict().holding_up
         };
         assert_eq!([blamed(4), blamed(9)], [vec![], vec![0]]);

@@ -300,7 +300,7 @@ impl Turn<'_> {
         let mut line = self.line.lock();
         if line.last_woken.is_none_or(|last| last.elapsed() > AWAKE / 2) {
             line.last_woken = Some(Instant::now());
-            self.origin.group.engine.health.wake(self.peer);
+            self.origin.group.engine.wake(self.peer);
         }
     }
 

@@ -11,26 +11,27 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use zcoll::{Comm, Job, Op};
 
-use crate::handler::Handler;
-use crate::host::{Handle, Host, Pointer, ask, clean, handle_at, make, with_handle};
-use crate::messages::{channels, orphans};
-use crate::mode::SETUP;
-use crate::neighbourhood::Neighbourhood;
+use crate::calls::mode::SETUP;
+use crate::calls::reason::Reason;
+use crate::host::handler::Handler;
+use crate::host::place::Place;
+use crate::host::{Handle, Host, Pointer, ask, clean, gpu, handle_at, make, progress, with_handle};
 use crate::observed::{self, Object};
-use crate::parts::RecentParts;
-use crate::repeats::Repeats;
-use crate::stats::Reason;
-use crate::{gpu, progress, say};
+use crate::plans::plan::CallState;
+use crate::plans::repeats::Repeats;
+use crate::say::say;
+use crate::transfers::{channels, orphans};
 
 pub struct Attached {
     pub place: Place,
-    pub state: State,
+    pub state: CallState,
     pub repeats: Repeats,
     pub handler: Arc<Handler>,
     pub transport: &'static str,
@@ -38,31 +39,10 @@ pub struct Attached {
     is_early: bool,
 }
 
-/// This rank's place in a communicator.
-#[derive(Clone)]
-pub struct Place {
-    pub rank: usize,
-    pub size: usize,
-    pub neighbourhood: Option<Arc<Neighbourhood>>,
-}
-
-impl Place {
-    /// `None` for an intercommunicator.
-    pub unsafe fn read(host: &Host, comm: Handle) -> Option<Self> {
-        let queries = [host.mpi.Comm_test_inter, host.mpi.Comm_rank, host.mpi.Comm_size];
-        // SAFETY: the handle is valid.
-        unsafe {
-            let facts = queries.map(|query| ask(|fact| query(comm, fact)).map(|fact| fact as usize));
-            let [Some(0), Some(rank), Some(size)] = facts else { return None };
-            Some(Self { rank, size, neighbourhood: Neighbourhood::read(host, comm, rank).map(Arc::new) })
-        }
-    }
-}
-
 impl Attached {
     fn new(place: Place, comm: Comm, handle: Handle, is_early: bool) -> Self {
         let transport = comm.fabric().name();
-        let (state, repeats) = (State { comm, parts: Default::default() }, Repeats::default());
+        let (state, repeats) = (CallState { comm, parts: Default::default() }, Repeats::default());
         Self { place, transport, state, repeats, handler: Handler::new(handle), is_early }
     }
 }
@@ -80,14 +60,8 @@ pub enum Making {
     Merged,
 }
 
-pub struct State {
-    pub comm: Comm,
-    /// Of inputs and of outputs.
-    pub parts: [RecentParts; 2],
-}
-
 /// With `Reason::NotSetUp`, the ranks have yet to agree.
-type Entry = Result<Attached, Reason>;
+type Attachment = Result<Attached, Reason>;
 
 /// The address of each communicator's boxed entry.
 static TABLE: Mutex<BTreeMap<Handle, usize>> = Mutex::new(BTreeMap::new());
@@ -96,9 +70,11 @@ static FREED: AtomicU64 = AtomicU64::new(0);
 /// The jobs in use, by the address of an entry. At 0 is the largest so far, of which later
 /// communicators become parts if they can. Where they cannot, each starts a job of its own.
 static JOBS: Mutex<BTreeMap<usize, Job>> = Mutex::new(BTreeMap::new());
+/// Stops this library, once `MPI_Finalize` has run the program's callbacks.
+static ON_FINALIZE: OnceLock<fn(&'static Host)> = OnceLock::new();
 
 thread_local! {
-    static LAST: Cell<(Handle, u64, *mut Entry)> = const { Cell::new((0, u64::MAX, null_mut())) };
+    static LAST: Cell<(Handle, u64, *mut Attachment)> = const { Cell::new((0, u64::MAX, null_mut())) };
 }
 
 /// For a call that may block. The result is the caller's alone until that call ends.
@@ -128,7 +104,7 @@ pub unsafe fn find_at_once<'a>(host: &'static Host, comm: Handle) -> Result<&'a 
 
 /// Collective: what a communicator's first blocking call does first. A failure stays with it, for the call to report.
 #[cold]
-unsafe fn settle(host: &'static Host, comm: Handle, entry: &mut Entry) {
+unsafe fn settle(host: &'static Host, comm: Handle, entry: &mut Attachment) {
     let (Ok(attached), mut has_gpu) = (&mut *entry, u8::from(gpu::is_in_use())) else {
         // SAFETY: the handle is valid.
         return fill(entry, unsafe { attach(host, comm, false) });
@@ -141,13 +117,13 @@ unsafe fn settle(host: &'static Host, comm: Handle, entry: &mut Entry) {
 }
 
 #[inline(always)]
-fn known(comm: Handle) -> Result<*mut Entry, Reason> {
+fn known(comm: Handle) -> Result<*mut Attachment, Reason> {
     let (comm, last) = (clean(comm), LAST.get());
     if (last.0, last.1) == (comm, FREED.load(Relaxed)) { Ok(last.2) } else { look_up(comm).ok_or(Reason::Foreign) }
 }
 
 #[cold]
-fn look_up(comm: Handle) -> Option<*mut Entry> {
+fn look_up(comm: Handle) -> Option<*mut Attachment> {
     let freed = FREED.load(Relaxed);
     let entry = std::ptr::with_exposed_provenance_mut(*TABLE.lock().get(&comm)?);
     LAST.set((comm, freed, entry));
@@ -162,7 +138,7 @@ extern "C" fn copy(_: Handle, _: c_int, _: Pointer, _: Pointer, value: Pointer, 
 }
 
 /// `MPI_Finalize` starts with the attributes of `MPI_COMM_SELF`. Ours was set first, and so goes after the program's.
-unsafe extern "C" fn delete(comm: Handle, _: c_int, _: Pointer, _: Pointer) -> c_int {
+pub unsafe extern "C" fn delete(comm: Handle, _: c_int, _: Pointer, _: Pointer) -> c_int {
     channels::close(comm);
     Object::Comm(comm).forget();
     let removed = TABLE.lock().remove(&clean(comm));
@@ -170,17 +146,19 @@ unsafe extern "C" fn delete(comm: Handle, _: c_int, _: Pointer, _: Pointer) -> c
         FREED.fetch_add(1, Relaxed);
         let job = JOBS.lock().remove(&address);
         // SAFETY: it is the box that was entered, and has just left the table.
-        drop((unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut::<Entry>(address)) }, job));
+        drop((unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut::<Attachment>(address)) }, job));
     }
-    Host::get().filter(|host| clean(comm) == host.comm_self).into_iter().for_each(crate::lifetime::stop);
+    if let (Some(host), Some(stop)) = (Host::get().filter(|host| clean(comm) == host.comm_self), ON_FINALIZE.get()) {
+        stop(host);
+    }
     0
 }
 
 /// A duplicate has the attribute from its parent.
-unsafe fn enter(host: &Host, comm: Handle, has_attribute: bool, entry: Entry) {
+unsafe fn enter(host: &Host, comm: Handle, has_attribute: bool, entry: Attachment) {
     static KEY: OnceLock<Option<c_int>> = OnceLock::new();
     let (mut boxed, mpi) = (Box::new(Err(Reason::NotSetUp)), &host.mpi);
-    channels::open(host, comm, entry.as_ref().map_err(|why| *why));
+    channels::open(host, comm, entry.as_ref().map(|it| (&it.state.comm, &it.handler)).map_err(|why| *why));
     Object::Comm(comm).enter();
     fill(&mut boxed, entry);
     TABLE.lock().insert(clean(comm), Box::into_raw(boxed).expose_provenance());
@@ -191,7 +169,7 @@ unsafe fn enter(host: &Host, comm: Handle, has_attribute: bool, entry: Entry) {
     }
 }
 
-fn fill(entry: &mut Entry, value: Entry) {
+fn fill(entry: &mut Attachment, value: Attachment) {
     if let Ok(attached) = &value {
         remember(std::ptr::from_mut(entry).addr(), attached.state.comm.job());
     }
@@ -199,7 +177,8 @@ fn fill(entry: &mut Entry, value: Entry) {
 }
 
 /// Collective over the world, as the host starts.
-pub unsafe fn start(host: &'static Host) {
+pub unsafe fn start(host: &'static Host, on_finalize: fn(&'static Host)) {
+    ON_FINALIZE.get_or_init(|| on_finalize);
     // SAFETY: the handles are valid.
     unsafe {
         enter(host, host.comm_world, false, attach(host, host.comm_world, true));
@@ -275,7 +254,7 @@ fn explain_absence(host: &Host, comm: Handle, why: impl std::fmt::Display, cure:
 
 /// Collective, and every rank gets the same verdict.
 #[cold]
-unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Entry {
+unsafe fn attach(host: &'static Host, comm: Handle, is_early: bool) -> Attachment {
     let (mpi, byte) = (&host.mpi, host.byte);
     // SAFETY: the handle is valid.
     let place @ Place { rank, size, .. } = unsafe { Place::read(host, comm) }.ok_or(Reason::Intercommunicator)?;

@@ -7,18 +7,20 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 use zcoll::{Observer, Search, Sought};
 
-use crate::handler::Failure;
-use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at, with_handle};
-use crate::messages::channels::Share;
-use crate::messages::orphans;
-use crate::mode::SETUP;
-use crate::requests::{Entry, Phase, Work};
-use crate::slots::{self, Slot};
-use crate::status::{Status, Statuses};
-use crate::{observed, progress, repack, stats};
+use crate::calls::mode::SETUP;
+use crate::calls::stats;
+use crate::host::handler::Failure;
+use crate::host::status::{Status, Statuses};
+use crate::host::{Handle, Host, Pointer, handle_at, progress, set_handle_at, with_handle};
+use crate::observed;
+use crate::plans::repack;
+use crate::requests::request::{Phase, TakenCall, Work};
+use crate::requests::slots::{self, Slot};
+use crate::transfers::channels::Share;
+use crate::transfers::orphans;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Manner {
+pub enum CompletionMode {
     Wait,
     Test,
     /// A test that leaves the requests as they are.
@@ -28,7 +30,7 @@ pub enum Manner {
 /// While it waits for any of several collectives, it looks at the others this often.
 const ROUND: Duration = Duration::from_micros(20);
 
-impl Manner {
+impl CompletionMode {
     /// The limit for one look at a request. With none at all a collective would take the look for a program's test.
     fn glance(self) -> Option<Duration> {
         Some(Duration::from_nanos((self == Self::Wait).into()))
@@ -77,7 +79,7 @@ impl Listed {
                 handle if handle == slots::finished() => Ok(Some(Ours(index, None))),
                 handle if handle == host.request_null => Ok(None),
                 handle => match find(handle).ok_or(())? {
-                    (_, Entry { phase: Phase::Inactive, .. }) => Ok(None),
+                    (_, TakenCall { phase: Phase::Inactive, .. }) => Ok(None),
                     (slot, _) => Ok(Some(Ours(index, Some(slot)))),
                 },
             }
@@ -86,16 +88,16 @@ impl Listed {
 
     /// The request at an index, if it is zcoll's and has finished.
     #[inline]
-    unsafe fn finished(self, host: &Host, index: usize, manner: Manner) -> Option<Ours> {
+    unsafe fn finished(self, host: &Host, index: usize, mode: CompletionMode) -> Option<Ours> {
         // SAFETY: the program's promises.
-        unsafe { self.request(host, index).ok()?.filter(|ours| ours.settle(host, manner.glance())) }
+        unsafe { self.request(host, index).ok()?.filter(|ours| ours.settle(host, mode.glance())) }
     }
 
     /// A request that has finished, if that can be found without reading the whole list.
     #[inline(never)]
     unsafe fn guess(self, host: &Host) -> Option<Ours> {
         // SAFETY: the program's promises.
-        let look = |index| unsafe { self.finished(host, index, Manner::Test) };
+        let look = |index| unsafe { self.finished(host, index, CompletionMode::Test) };
         Search::new(self.len.max(0) as usize).guess(look)
     }
 
@@ -127,7 +129,7 @@ pub struct Mixed<'a> {
 
 /// The entry of a handle, if that is zcoll's. One thread at a time uses a request, which the program sees to.
 #[inline]
-unsafe fn find<'a>(handle: Handle) -> Option<(&'static Slot, &'a mut Entry)> {
+unsafe fn find<'a>(handle: Handle) -> Option<(&'static Slot, &'a mut TakenCall)> {
     let slot = slots::are_any().then(|| Slot::find(handle))??;
     // SAFETY: the program's promises.
     Some((slot, unsafe { slot.entry() }.as_mut()?))
@@ -184,7 +186,8 @@ unsafe fn start_each(list: Pointer, len: c_int, on_host: impl Fn() -> c_int) -> 
         };
         let start = |(index, handle)| match find(handle) {
             Some((slot, entry)) => {
-                entry.restart(host, slot).map_or_else(|error| entry.report(host, &error).raise(host), |()| 0)
+                let started = entry.restart(host).map(|()| slot.set_receive(host, entry.receive()));
+                started.map_or_else(|error| entry.report(host, &error).raise(host), |()| 0)
             }
             None => with_handle(handle, |one| {
                 let code = stats::time_start(one, 1, &|| (host.mpi.Start)(one));
@@ -216,7 +219,7 @@ pub unsafe fn free(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
         slot.set_receive(host, None);
         let failure =
             (is_collective && entry.settle(host, None) && !entry.is_persistent()).then(|| entry.failure(host));
-        if let Some(Entry { work: Work::Messages { exchange, channel, .. }, phase: Phase::Running }) =
+        if let Some(TakenCall { work: Work::Messages { exchange, channel, .. }, phase: Phase::Running }) =
             slot.entry().take()
         {
             orphans::adopt(host, channel, exchange, None);
@@ -243,7 +246,7 @@ pub unsafe fn cancel(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
 
 impl Ours {
     #[inline(always)]
-    unsafe fn entry<'a>(self) -> Option<&'a mut Entry> {
+    unsafe fn entry<'a>(self) -> Option<&'a mut TakenCall> {
         // SAFETY: the program's promises, and no reference outlives a statement.
         unsafe { self.1?.entry() }.as_mut()
     }
@@ -259,7 +262,7 @@ impl Ours {
     unsafe fn channel<'a>(self) -> Option<&'a Share> {
         // SAFETY: the program's promises.
         match unsafe { self.entry() }? {
-            Entry { work: Work::Messages { channel, .. }, phase: Phase::Running } => Some(channel),
+            TakenCall { work: Work::Messages { channel, .. }, phase: Phase::Running } => Some(channel),
             _ => None,
         }
     }
@@ -271,7 +274,7 @@ impl Mixed<'_> {
     unsafe fn retire(
         &self,
         ours @ Ours(index, slot): Ours,
-        manner: Manner,
+        mode: CompletionMode,
         status: Option<Pointer>,
     ) -> Option<Failure> {
         // SAFETY: the program's promises.
@@ -282,7 +285,7 @@ impl Mixed<'_> {
             }
             let failure = entry.as_ref().and_then(|entry| entry.failure(self.host));
             match entry {
-                _ if manner == Manner::Peek => {}
+                _ if mode == CompletionMode::Peek => {}
                 Some(entry) if entry.is_persistent() => entry.phase = Phase::Inactive,
                 _ => {
                     if let Some(slot) = slot {
@@ -297,9 +300,9 @@ impl Mixed<'_> {
 
     /// The same for a call that completes one request. It returns the call's code.
     #[inline]
-    unsafe fn give(&self, ours: Ours, manner: Manner, status: Pointer) -> c_int {
+    unsafe fn give(&self, ours: Ours, mode: CompletionMode, status: Pointer) -> c_int {
         // SAFETY: the program's promises.
-        unsafe { self.retire(ours, manner, Some(status)) }.map_or(0, |failure| failure.raise(self.host))
+        unsafe { self.retire(ours, mode, Some(status)) }.map_or(0, |failure| failure.raise(self.host))
     }
 
     /// Ends requests that are over, each with the place of its status. Returns the code of the call, given the host's.
@@ -307,7 +310,7 @@ impl Mixed<'_> {
     unsafe fn give_all(
         &self,
         over: impl Iterator<Item = (usize, Ours)>,
-        manner: Manner,
+        mode: CompletionMode,
         (statuses, of_others): (Option<Statuses>, impl Iterator<Item = usize>),
         code: c_int,
     ) -> c_int {
@@ -318,7 +321,7 @@ impl Mixed<'_> {
                 of_others.for_each(|place| all.set_error(place, 0));
             }
             for (place, ours) in over {
-                first = first.or(self.retire_in_list(ours, manner, statuses, place));
+                first = first.or(self.retire_in_list(ours, mode, statuses, place));
             }
         }
         first.map_or(code, |failure| self.raise_in_status(failure))
@@ -328,13 +331,13 @@ impl Mixed<'_> {
     unsafe fn retire_in_list(
         &self,
         ours: Ours,
-        manner: Manner,
+        mode: CompletionMode,
         statuses: Option<Statuses>,
         place: usize,
     ) -> Option<Failure> {
         // SAFETY: the program's promises.
         unsafe {
-            let failure = self.retire(ours, manner, statuses.map(|all| all.at(place)));
+            let failure = self.retire(ours, mode, statuses.map(|all| all.at(place)));
             statuses.into_iter().for_each(|all| all.set_error(place, failure.as_ref().map_or(0, |it| it.1)));
             failure
         }
@@ -362,7 +365,8 @@ impl Mixed<'_> {
     unsafe fn sought(&self, needs_all: bool) -> Sought {
         // SAFETY: the program's promises.
         let awaited = self.ours.iter().filter_map(|ours| unsafe {
-            let is_over = needs_all && ours.channel().is_some() && ours.settle(self.host, Manner::Test.glance());
+            let is_over =
+                needs_all && ours.channel().is_some() && ours.settle(self.host, CompletionMode::Test.glance());
             ours.entry().filter(|_| !is_over)?.awaited()
         });
         let (peers, tags): (Vec<_>, Vec<_>) = awaited.take(if needs_all { 1 } else { usize::MAX }).unzip();
@@ -379,7 +383,7 @@ impl Mixed<'_> {
     /// Waits until `look` has a value, or tests once. The value comes with the request that has finished, if that is known.
     unsafe fn until<T>(
         &self,
-        manner: Manner,
+        mode: CompletionMode,
         needs_all: bool,
         mut look: impl FnMut() -> Option<(T, Option<Ours>)>,
     ) -> Option<T> {
@@ -388,7 +392,7 @@ impl Mixed<'_> {
             let mut look = || look().map(|(found, ours)| (found, ours.and_then(|ours| ours.entry()?.source())));
             let first = self.ours.iter().find_map(|&ours| Some((ours, ours.channel()?.clone())));
             // A timeout fails the communicator of the first message, which the next look then finds.
-            if manner != Manner::Wait {
+            if mode != CompletionMode::Wait {
                 let test = || {
                     self.turn();
                     // A program that only tests has to keep the host going too.
@@ -420,16 +424,16 @@ impl Mixed<'_> {
 
     /// Waits for all of zcoll's, or tests them. Returns whether they are over.
     #[inline(always)]
-    unsafe fn settle(&self, manner: Manner) -> bool {
+    unsafe fn settle(&self, mode: CompletionMode) -> bool {
         // SAFETY: the program's promises.
         unsafe {
             let settle = |limit| self.ours.iter().all(|ours| ours.settle(self.host, limit));
-            let look = || settle(manner.glance()).then(|| ((), self.ours.last().copied()));
-            match manner {
-                Manner::Wait => settle(None),
+            let look = || settle(mode.glance()).then(|| ((), self.ours.last().copied()));
+            match mode {
+                CompletionMode::Wait => settle(None),
                 // The host's test follows, and shows what is left of the wait.
                 _ if self.ours.iter().all(|ours| !ours.entry().is_some_and(|entry| entry.is_running())) => true,
-                _ => self.until(manner, true, look).is_some(),
+                _ => self.until(mode, true, look).is_some(),
             }
         }
     }
@@ -441,26 +445,32 @@ impl Mixed<'_> {
     }
 
     #[inline(always)]
-    pub unsafe fn one(self, manner: Manner, flag: *mut c_int, status: Pointer) -> c_int {
+    pub unsafe fn one(self, mode: CompletionMode, flag: *mut c_int, status: Pointer) -> c_int {
         // SAFETY: the program's promises.
         unsafe {
-            if !self.settle(manner) {
+            if !self.settle(mode) {
                 return self.not_yet(flag);
             }
             *flag = 1;
-            self.give(self.ours[0], manner, status)
+            self.give(self.ours[0], mode, status)
         }
     }
 
     #[inline(always)]
-    pub unsafe fn all(self, manner: Manner, flag: *mut c_int, statuses: Pointer, on_host: &dyn Fn() -> c_int) -> c_int {
+    pub unsafe fn all(
+        self,
+        mode: CompletionMode,
+        flag: *mut c_int,
+        statuses: Pointer,
+        on_host: &dyn Fn() -> c_int,
+    ) -> c_int {
         let statuses = Statuses::new(self.host, statuses);
         let needs_host = self.has_others || (statuses.is_some() && self.ours.len() < self.listed.len as usize);
         // SAFETY: the program's promises.
         unsafe {
-            if manner == Manner::Wait && !needs_host {
+            if mode == CompletionMode::Wait && !needs_host {
                 return self.wait_and_give_all(statuses);
-            } else if !self.settle(manner) {
+            } else if !self.settle(mode) {
                 return self.not_yet(flag);
             }
             *flag = 1;
@@ -473,7 +483,7 @@ impl Mixed<'_> {
                 return code;
             }
             let others = 0..if needs_host { self.listed.len as usize } else { 0 };
-            self.give_all(self.ours.iter().map(|&ours| (ours.0, ours)), manner, (statuses, others), code)
+            self.give_all(self.ours.iter().map(|&ours| (ours.0, ours)), mode, (statuses, others), code)
         }
     }
 
@@ -484,11 +494,11 @@ impl Mixed<'_> {
         // SAFETY: the program's promises.
         unsafe {
             for &Ours(index, _) in self.ours.iter().filter(|ours| ours.1.is_none()) {
-                self.retire_in_list(Ours(index, None), Manner::Wait, statuses, index);
+                self.retire_in_list(Ours(index, None), CompletionMode::Wait, statuses, index);
             }
             for &ours in self.ours.iter().filter(|ours| ours.1.is_some()) {
                 ours.settle(self.host, None);
-                first = first.or(self.retire_in_list(ours, Manner::Wait, statuses, ours.0));
+                first = first.or(self.retire_in_list(ours, CompletionMode::Wait, statuses, ours.0));
             }
         }
         first.map_or(0, |failure| self.raise_in_status(failure))
@@ -497,7 +507,7 @@ impl Mixed<'_> {
     /// `test` looks at the host's requests.
     pub unsafe fn any(
         self,
-        manner: Manner,
+        mode: CompletionMode,
         (index, flag): (*mut c_int, *mut c_int),
         status: Pointer,
         test: &dyn Fn() -> c_int,
@@ -506,8 +516,8 @@ impl Mixed<'_> {
         // SAFETY: the program's promises.
         unsafe {
             let mut of_ours = || match *self.ours {
-                [only] => only.settle(host, manner.glance()).then_some(Ok(only)),
-                _ => search.find(|index| self.listed.finished(host, index, manner)).map(Ok),
+                [only] => only.settle(host, mode.glance()).then_some(Ok(only)),
+                _ => search.find(|index| self.listed.finished(host, index, mode)).map(Ok),
             };
             let of_others = || {
                 let code = self.has_others.then(|| stats::time_wait(self.listed.list, self.listed.len, test))?;
@@ -522,10 +532,10 @@ impl Mixed<'_> {
                 }
                 Some((found, found.ok()))
             };
-            match self.until(manner, false, look) {
+            match self.until(mode, false, look) {
                 Some(Ok(ours)) => {
                     (*index, *flag) = (ours.0 as c_int, 1);
-                    self.give(ours, manner, status)
+                    self.give(ours, mode, status)
                 }
                 Some(Err(code)) => code,
                 None => {
@@ -538,7 +548,7 @@ impl Mixed<'_> {
 
     pub unsafe fn some(
         self,
-        manner: Manner,
+        mode: CompletionMode,
         (count, indices): (*mut c_int, *mut c_int),
         statuses: Pointer,
         test: &dyn Fn() -> c_int,
@@ -546,7 +556,7 @@ impl Mixed<'_> {
         // SAFETY: the program's promises.
         unsafe {
             // A program counts on getting all that have come, and not only those that an earlier call happened to finish.
-            if manner == Manner::Wait {
+            if mode == CompletionMode::Wait {
                 self.turn();
             }
             let mut search = Search::new(self.listed.len as usize);
@@ -554,19 +564,19 @@ impl Mixed<'_> {
                 *count = 0;
                 let code = if self.has_others { stats::time_wait(self.listed.list, self.listed.len, test) } else { 0 };
                 let is_over = code != 0 || *count > 0;
-                (is_over || search.find(|index| self.listed.finished(self.host, index, manner)).is_some())
+                (is_over || search.find(|index| self.listed.finished(self.host, index, mode)).is_some())
                     .then_some(())?;
-                let finished = self.ours.iter().filter(|ours| ours.settle(self.host, manner.glance()));
+                let finished = self.ours.iter().filter(|ours| ours.settle(self.host, mode.glance()));
                 let (over, last) = finished.fold((0, None), |(over, _), &ours| (over + 1, Some(ours)));
                 // The host gives a negative count if it has no active request.
                 Some(((code, (*count).max(0) as usize, over), last))
             };
-            let Some((code, others, over)) = self.until(manner, false, look) else { return self.not_yet(count) };
+            let Some((code, others, over)) = self.until(mode, false, look) else { return self.not_yet(count) };
             *count = (others + over) as c_int;
             let over = (others..)
                 .zip(self.ours.iter().copied().filter(|ours| !ours.entry().is_some_and(|entry| entry.is_running())));
             let over = over.inspect(|(place, ours)| *indices.add(*place) = ours.0 as c_int);
-            self.give_all(over, manner, (Statuses::new(self.host, statuses), 0..others), code)
+            self.give_all(over, mode, (Statuses::new(self.host, statuses), 0..others), code)
         }
     }
 }

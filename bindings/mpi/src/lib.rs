@@ -6,74 +6,33 @@
 //!
 //! The program's promises to MPI are the contract of every `unsafe` function here: handles are
 //! valid, and buffers and arrays are as long as their counts and types say.
+//!
+//! Each module uses only those that are declared above it.
 
-mod background;
-mod block;
-mod call;
-mod comms;
-mod completion;
-mod copies;
-mod dispatch;
-mod exports;
-mod gpu;
-mod handler;
+mod say;
+
 mod host;
-mod import;
-mod lifetime;
-mod loaded;
-mod messages;
-mod mode;
-mod narrow;
-mod neighbourhood;
+
+mod calls;
+
+mod data;
+
+mod transfers;
+
 mod observed;
-mod operand;
-mod ops;
-mod own;
-mod pack;
-mod parts;
-mod plan;
-mod progress;
-mod repack;
-mod repeats;
-mod report;
+
 mod requests;
-mod sections;
-mod slots;
-mod stats;
-mod status;
-mod tick;
-mod types;
-mod verify;
 
-use std::cell::Cell;
-use std::io::Write;
+mod plans;
 
-use self::host::Host;
+mod comms;
 
-fn say(text: impl std::fmt::Display) {
-    // A closed standard error is no reason to fail the job.
-    let _ = std::io::stderr().write_all(format!("zcoll: {text}\n").as_bytes());
-}
+mod collectives;
 
-thread_local! {
-    static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
-}
+mod messages;
 
-/// Held while a thread is in this library. What the host calls meanwhile goes straight back to it.
-struct Inside;
+mod completion;
 
-impl Inside {
-    /// `None` if the call is none of our business.
-    #[inline]
-    fn enter() -> Option<(Self, &'static Host)> {
-        let inside = (!IS_INSIDE.replace(true)).then(|| Self)?;
-        Some((inside, Host::get()?))
-    }
-}
+mod lifetime;
 
-impl Drop for Inside {
-    #[inline]
-    fn drop(&mut self) {
-        IS_INSIDE.set(false);
-    }
-}
+mod exports;

@@ -7,10 +7,15 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::host::{Host, ask};
-use crate::mode::{Mode, SETUP};
+use crate::calls::mode::{Mode, SETUP};
+use crate::calls::report;
+use crate::host::inside::Inside;
+use crate::host::{Host, ask, own, progress};
 use crate::observed::{self, Object};
-use crate::{Inside, comms, messages, own, progress, report, say, slots};
+use crate::requests::slots;
+use crate::say::say;
+use crate::transfers::orphans;
+use crate::{comms, messages};
 
 /// Each rank adds it. Any other sum has met a non-blocking call of a rank that lacks the library.
 const ANSWER: u64 = 0x007a_636f_6c6c;
@@ -48,14 +53,14 @@ pub fn after_start(code: c_int) -> c_int {
         own::start(host);
         slots::start(host);
         // SAFETY: every rank is here.
-        Inside::enter().into_iter().for_each(|_inside| unsafe { comms::start(host) });
+        Inside::enter().into_iter().for_each(|_inside| unsafe { comms::start(host, stop) });
     }
     code
 }
 
 /// Collective: waits until every rank is here, and the messages that have no request have arrived.
 fn see_messages_through(host: &Host) {
-    let left = || messages::orphans::sweep(host, usize::MAX) as u64;
+    let left = || orphans::sweep(host, usize::MAX) as u64;
     let mut sums = observed::meet("MPI_Finalize", Object::Comm(host.comm_world), || own::sum(host, [left(), 1]));
     let mut quiet = 0;
     while let Some([(1..), busy]) = sums.filter(|_| quiet < LAST_ROUNDS.1) {

@@ -8,10 +8,11 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use zcoll::{Comm, Observer, Party, WaitCount};
+use zcoll::{Comm, Observer, Party};
 
 use crate::host::{Handle, Host, Pointer, ask, clean, handle_at, make, with_handle};
-use crate::messages::orphans;
+use crate::transfers::channels::WAITS;
+use crate::transfers::orphans;
 
 /// What a call is made on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +31,6 @@ struct Ranks {
     peers: Vec<c_int>,
 }
 
-pub static WAITS: WaitCount = WaitCount::new();
 /// It exists while zcoll has the world, whose ranks are then the job's.
 static OBSERVER: RwLock<Option<Arc<Observer>>> = RwLock::new(None);
 /// The live objects that stem from the world. A communicator's ranks are looked up on first use.

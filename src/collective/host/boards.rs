@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Buffers;
-use crate::collective::medium::{Entry, Loan, Memory, Piece, Shared};
+use crate::collective::medium::{Loan, Memory, Piece, Shared, WordPair};
 use crate::collective::schedule::{Buf, Data};
 use crate::collective::topology::{Arrangement, Team};
 use crate::collective::work::Work;
@@ -209,11 +209,11 @@ impl Memory for Boards<'_> {
         combine(self.buffers.reducer(), place, left, right, to.len)
     }
 
-    fn store(&mut self, to: Data, entry: Entry) {
+    fn store(&mut self, to: Data, entry: WordPair) {
         self.buffers.store(to, entry);
     }
 
-    fn load(&mut self, from: Data) -> Option<Entry> {
+    fn load(&mut self, from: Data) -> Option<WordPair> {
         Some(self.buffers.load(from))
     }
 }
@@ -395,8 +395,8 @@ impl Shared for Boards<'_> {
     }
 
     #[inline(always)]
-    fn words(&mut self, place: usize, at: usize) -> Result<Entry> {
-        let (seat, mut words) = (&self.seats[self.current], Entry::default());
+    fn words(&mut self, place: usize, at: usize) -> Result<WordPair> {
+        let (seat, mut words) = (&self.seats[self.current], WordPair::default());
         let (region, start) = seat.fetched(place);
         region.pack(start + at, bytemuck::bytes_of_mut(&mut words));
         seat.consumed(place, 0, self.tally).map(|()| words)

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 pub(super) use self::boards::{Boards, Seat};
 pub(super) use self::network::Messages;
 pub(super) use self::offloaded::Offloaded;
-use super::medium::{ENTRY, Entry};
+use super::medium::{ENTRY, WordPair};
 use super::schedule::{Buf, Data};
 use super::{Operand, Plan};
 use crate::convertor::{Place, copy};
@@ -141,12 +141,12 @@ impl<'a> Buffers<'a> {
         );
     }
 
-    fn store(&self, to: Data, entry: Entry) {
+    fn store(&self, to: Data, entry: WordPair) {
         let (region, at) = self.place(to);
         region.unpack(at, bytemuck::bytes_of(&entry));
     }
 
-    fn load(&self, from: Data) -> Entry {
+    fn load(&self, from: Data) -> WordPair {
         let ((region, at), mut bytes) = (self.place(from), [0; ENTRY]);
         region.pack(at, &mut bytes);
         bytemuck::cast(bytes)

@@ -2,7 +2,7 @@
 //! uses, and finding a route costs far more than looking one up.
 
 use super::{Pass, Route};
-use crate::collective::outline::{Outline, Side};
+use crate::collective::outline::{OperandOutline, Outline};
 use crate::collective::schedule::Buf;
 use crate::collective::topology::Topology;
 use crate::offload;
@@ -30,8 +30,9 @@ impl Key {
         };
         let is_in_place = call.input.data.buf == Buf::Output;
         let flags = pass | u64::from(is_in_place) << 2 | u64::from(call.is_commutative) << 3;
-        let (offload, sizes) =
-            (offload.map_or(0, |it| 1 + it as u64), |side: Side| side.parts.map_or(0, |it| it.sizes_digest()));
+        let (offload, sizes) = (offload.map_or(0, |it| 1 + it as u64), |side: OperandOutline| {
+            side.parts.map_or(0, |it| it.sizes_digest())
+        });
         Self {
             call: (call.root as u64) << 24 | (call.kind as u64) << 16 | offload << 8 | flags,
             unit: call.unit,

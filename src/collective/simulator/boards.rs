@@ -17,7 +17,7 @@ struct Post {
     len: usize,
     bytes: Vec<u8>,
     /// These are carried even where the bytes are not.
-    words: HashMap<usize, Entry>,
+    words: HashMap<usize, WordPair>,
     lent: Option<Spot>,
 }
 
@@ -278,7 +278,7 @@ impl Shared for Handle<'_, '_> {
         Ok(())
     }
 
-    fn words(&mut self, place: usize, at: usize) -> Result<Entry> {
+    fn words(&mut self, place: usize, at: usize) -> Result<WordPair> {
         let world = &*self.world.borrow();
         let (post, skipped) = self.fetched(world, place);
         Ok(post.words[&(skipped + at)])

@@ -15,9 +15,9 @@ use std::collections::{BinaryHeap, HashMap};
 use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 
-use super::medium::{ENTRY, Entry, Memory};
+use super::medium::{ENTRY, Memory, WordPair};
 use super::model::{Model, Terms};
-use super::outline::{Outline, Side};
+use super::outline::{OperandOutline, Outline};
 use super::pipeline::Pipeline;
 use super::route::{Pass, Route};
 use super::schedule::{Buf, Data};
@@ -103,7 +103,7 @@ impl Cluster {
             Alltoall | Alltoallv => [size * block; 2],
             _ => [block; 2],
         };
-        let side = |buf: Buf, len| Side { data: buf.first(len), parts: None };
+        let side = |buf: Buf, len| OperandOutline { data: buf.first(len), parts: None };
         let (input, output) =
             (side(if kind == Bcast { Buf::Output } else { Buf::Input }, input), side(Buf::Output, output));
         let terms = Terms { settings: &self.settings, model: &self.model, slot: self.slot, width: 4 };
@@ -259,11 +259,11 @@ impl Memory for Handle<'_, '_> {
         Ok(())
     }
 
-    fn store(&mut self, to: Data, entry: Entry) {
+    fn store(&mut self, to: Data, entry: WordPair) {
         self.world.borrow_mut().write(self.call.rank, self.spot(to.slice(0..ENTRY)), bytemuck::bytes_of(&entry));
     }
 
-    fn load(&mut self, from: Data) -> Option<Entry> {
+    fn load(&mut self, from: Data) -> Option<WordPair> {
         bytemuck::try_pod_read_unaligned(&self.world.borrow().read(self.call.rank, self.spot(from.slice(0..ENTRY))))
             .ok()
     }

@@ -7,8 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
-use super::Place;
 use crate::bootstrap::{Launch, net};
+use crate::engine::rank::place::Place;
 use crate::error::{Result, refuse};
 use crate::settings::{Settings, Transport};
 

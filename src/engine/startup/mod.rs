@@ -2,10 +2,9 @@
 
 mod hello;
 mod nominal;
-mod place;
 mod ports;
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
@@ -15,22 +14,24 @@ use parking_lot::Mutex;
 use socket2::Socket;
 
 use self::hello::Shape;
-pub(crate) use self::nominal::Model;
-pub(crate) use self::place::Place;
 use self::ports::{Lack, Links, Search};
-use super::descriptor_exchange::{DescriptorExchange, giver, hand_down};
-use super::health::Health;
-use super::paths::Paths;
-use super::poller::Poller;
-use super::progress::{Duties, ProgressThread};
-use super::registry::Registry;
-use super::services::Services;
-use super::task::Tasks;
-use super::trace::Trace;
-use super::{CommState, Engine, Group, Threads};
 use crate::bootstrap::gate::Key;
 use crate::bootstrap::{Launch, net};
 use crate::counters::Ledger;
+use crate::engine::calls::comm_state::CommState;
+use crate::engine::calls::trace::Trace;
+use crate::engine::health::Health;
+use crate::engine::health::descriptor_exchange::{DescriptorExchange, giver, hand_down};
+use crate::engine::health::paths::Paths;
+use crate::engine::progress::poller::Poller;
+use crate::engine::progress::services::Services;
+use crate::engine::progress::tasks::Tasks;
+use crate::engine::progress::thread::{Duties, ProgressThread};
+use crate::engine::rank::fabric::Fabric;
+use crate::engine::rank::fabric::Model;
+use crate::engine::rank::group::Group;
+use crate::engine::rank::registry::Registry;
+use crate::engine::rank::{Engine, Threads};
 use crate::error::{Error, Result, refuse, warn};
 use crate::fork::Process;
 use crate::memory::Cache;
@@ -40,44 +41,8 @@ use crate::sge::Policy;
 use crate::status::directory::Directory;
 use crate::transport::control::{self, Address, Control, Event};
 use crate::transport::shm::{self, Arena, ShmLink, SlotPool, Waker};
-pub(crate) use crate::transport::verbs::Choice as Port;
-use crate::transport::verbs::{Hca, SpareLink};
+use crate::transport::verbs::{Choice as Port, Hca, SpareLink};
 use crate::transport::{Link, Rails, Routes, tcp};
-
-/// How a rank reaches other nodes.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Fabric {
-    /// The job has one node, so everything goes through shared memory.
-    SharedMemory,
-    /// Through an RDMA device.
-    #[non_exhaustive]
-    Verbs {
-        /// The name of the device on this rank's own rail.
-        device: String,
-        /// The port's number.
-        port: u8,
-        /// The port's signalling rate in Gb/s.
-        rate: f64,
-    },
-    /// Through TCP.
-    #[non_exhaustive]
-    Tcp {
-        /// The address that this rank listens on, on the rail that short messages take.
-        address: IpAddr,
-    },
-}
-
-impl Fabric {
-    /// `shm`, `verbs` or `tcp`, as `ZCOLL_TRANSPORT` spells them.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::SharedMemory => "shm",
-            Self::Verbs { .. } => "verbs",
-            Self::Tcp { .. } => "tcp",
-        }
-    }
-}
 
 /// Opens the RDMA devices. Tests put the mock here.
 pub(crate) type Devices<'a> = &'a dyn Fn() -> Result<Vec<Arc<dyn Hca>>>;
@@ -294,7 +259,8 @@ impl Engine {
         let wire = Wire::new(links, routes.clone(), policy, tally, packets_out, Box::new(move || start.elapsed()));
         let timing = Timing { beat: settings.stall / 2, limit: settings.reconnect_timeout };
         let endpoint = Endpoint::new(rank, wire, inbox, health.clone(), timing);
-        let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(super::Lock::new(endpoint)));
+        let (tasks, endpoint) =
+            (Arc::new(Tasks::new(endpoint.faults())), Arc::new(crate::engine::biased::Lock::new(endpoint)));
         let place_on_host = shape.is_here[..rank].iter().filter(|&&is_here| is_here).count();
         let duties = Duties {
             endpoint: endpoint.clone(),

@@ -7,7 +7,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Channel, Devices, Shape};
+use super::hello::Shape;
+use super::{Channel, Devices};
 use crate::bootstrap::Launch;
 use crate::counters::Tally;
 use crate::error::{Error, Result};

@@ -151,7 +151,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         let (engine, library) = (&self.leaders.engine, &self.opened.library);
-        if self.is_stuck.load(Relaxed) || self.leaders.check().is_err() || engine.health.has_seen_failure() {
+        if self.is_stuck.load(Relaxed) || self.leaders.check().is_err() || engine.has_seen_failure() {
             return;
         }
         let (mut before, handle) = (self.meeting(0), self.handle);

@@ -48,7 +48,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// `opening` is the knock of a call that this rank has made on a `rail`.
+    /// `opening` is the handshake of a call that this rank has made on a `rail`.
     pub fn new(socket: Socket, rail: Option<usize>, opening: Vec<u8>, patience: Duration) -> Self {
         // These fail on a Unix socket, which needs none of them.
         let _ = socket.set_tcp_nodelay(true);

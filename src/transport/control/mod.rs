@@ -271,7 +271,7 @@ impl Control {
         let address = local.or(at.or(address.remote()).map(SockAddr::from));
         let segment = (purpose == Purpose::Control).then_some(SEGMENT);
         let socket = net::dial(&address.ok_or(std::io::ErrorKind::AddrNotAvailable)?, segment)?;
-        Ok((socket, self.key.knock(self.rank, to, purpose).into()))
+        Ok((socket, self.key.handshake(self.rank, to, purpose).into()))
     }
 
     /// Ends every connection with no word, as a fault would.

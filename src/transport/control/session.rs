@@ -242,7 +242,9 @@ impl Session {
         let mut earlier = 0;
         self.connections.retain(|call| call.rail != Some(rail) || (earlier += 1, earlier == 1).1);
         match control.dial(self.peer, control.address_on(rail, self.peer), Purpose::Control) {
-            Ok((socket, knock)) => self.add(Connection::new(socket, Some(rail), knock, search.patience()), control),
+            Ok((socket, handshake)) => {
+                self.add(Connection::new(socket, Some(rail), handshake, search.patience()), control)
+            }
             Err(cause) if is_shortage(&cause) => return Err(cause),
             Err(cause) => search.note_failure(&cause, self.is_proven(rail, control)),
         }

@@ -33,8 +33,8 @@ pub(super) struct Connection {
     pub attempt: Attempt,
     pub stage: Stage,
     pub is_silenced: bool,
-    /// What the socket has yet to take of the knock, which is no part of the counted stream.
-    pub knock: Vec<u8>,
+    /// What the socket has yet to take of the handshake, which is no part of the counted stream.
+    pub handshake: Vec<u8>,
     pub outgoing: Outgoing,
     pub incoming: Incoming,
 }
@@ -54,7 +54,7 @@ impl Connection {
     }
 
     pub fn has_unsent(&self) -> bool {
-        self.outlet().is_some() && (self.outgoing.has_unsent() || !self.knock.is_empty())
+        self.outlet().is_some() && (self.outgoing.has_unsent() || !self.handshake.is_empty())
     }
 
     /// Returns whether the socket has taken everything, and may be given more.
@@ -62,10 +62,10 @@ impl Connection {
     pub fn flush(&mut self) -> bool {
         let (Some(socket), false) = (&self.socket, self.is_silenced) else { return false };
         if self.stage != Stage::Shared {
-            if !self.knock.is_empty() {
-                self.knock.drain(..socket.send_with_flags(&self.knock, libc::MSG_NOSIGNAL).unwrap_or(0));
+            if !self.handshake.is_empty() {
+                self.handshake.drain(..socket.send_with_flags(&self.handshake, libc::MSG_NOSIGNAL).unwrap_or(0));
             }
-            if !self.knock.is_empty() || self.stage == Stage::Asking {
+            if !self.handshake.is_empty() || self.stage == Stage::Asking {
                 return false;
             }
         }
@@ -79,7 +79,7 @@ impl Connection {
 
     /// See [`Failover::headway`](crate::transport::Failover::headway).
     pub fn headway(&mut self, spares: &mut Spares) -> Option<u64> {
-        if self.stage == Stage::Asking || (self.stage == Stage::Calling && !self.knock.is_empty()) {
+        if self.stage == Stage::Asking || (self.stage == Stage::Calling && !self.handshake.is_empty()) {
             return Some(u64::MAX);
         }
         let left = self.outgoing.forget_acknowledged(self.socket.as_ref()?, spares) as u64;

@@ -54,12 +54,12 @@ impl Chunk {
     }
 }
 
-enum Entry {
+enum Record {
     Copy(Chunk),
     Loan { lender: u64, region: Region<'static>, range: Range<usize> },
 }
 
-impl Entry {
+impl Record {
     fn range(&mut self) -> &mut Range<usize> {
         match self {
             Self::Copy(Chunk { held: range, .. }) | Self::Loan { range, .. } => range,
@@ -69,7 +69,7 @@ impl Entry {
 
 #[derive(Default)]
 pub(super) struct Journal {
-    entries: VecDeque<Entry>,
+    entries: VecDeque<Record>,
     /// Which bytes of the connection it has.
     pub span: Range<u64>,
 }
@@ -82,7 +82,7 @@ impl Journal {
     /// Adds `len` bytes to the last chunk, if they are few and it has room for them.
     #[inline]
     pub fn append(&mut self, len: usize) -> Option<&mut [u8]> {
-        let Some(Entry::Copy(last)) = self.entries.back_mut() else { return None };
+        let Some(Record::Copy(last)) = self.entries.back_mut() else { return None };
         (len < SHARED / 4 && last.held.end + len <= last.memory.len()).then(|| {
             self.span.end += len as u64;
             last.grow(len)
@@ -92,8 +92,8 @@ impl Journal {
     /// Adds `len` bytes in a new chunk.
     pub fn extend(&mut self, chunks: &mut Chunks, len: usize) -> &mut [u8] {
         self.span.end += len as u64;
-        self.entries.push_back(Entry::Copy(chunks.take(len)));
-        let Some(Entry::Copy(last)) = self.entries.back_mut() else { unreachable!("it was just put there") };
+        self.entries.push_back(Record::Copy(chunks.take(len)));
+        let Some(Record::Copy(last)) = self.entries.back_mut() else { unreachable!("it was just put there") };
         last.grow(len)
     }
 
@@ -101,16 +101,16 @@ impl Journal {
         self.span.end += range.len() as u64;
         match self.entries.back_mut() {
             _ if range.is_empty() => {}
-            Some(Entry::Loan { lender: last, range: lent, .. }) if *last == lender && lent.end == range.start => {
+            Some(Record::Loan { lender: last, range: lent, .. }) if *last == lender && lent.end == range.start => {
                 lent.end = range.end
             }
-            _ => self.entries.push_back(Entry::Loan { lender, region: region.clone(), range }),
+            _ => self.entries.push_back(Record::Loan { lender, region: region.clone(), range }),
         }
     }
 
     /// Frees the last chunk, which ends with a packed copy of these bytes of a region, unless they have been forgotten.
     pub fn borrow_instead(&mut self, chunks: &mut Chunks, lender: u64, region: &Region<'static>, range: Range<usize>) {
-        let Some(Entry::Copy(chunk)) = self.entries.pop_back() else { return };
+        let Some(Record::Copy(chunk)) = self.entries.pop_back() else { return };
         let (held, len) = (&chunk.memory[chunk.held.clone()], chunk.held.len().min(range.len()));
         self.span.end -= held.len() as u64;
         if held.len() > len {
@@ -124,7 +124,7 @@ impl Journal {
     #[inline]
     pub fn tail(&self, mut len: usize) -> &[u8] {
         for entry in self.entries.iter().rev() {
-            let Entry::Copy(Chunk { memory, held }) = entry else { break };
+            let Record::Copy(Chunk { memory, held }) = entry else { break };
             if len <= held.len() {
                 return &memory[held.end - len..held.end];
             }
@@ -137,12 +137,12 @@ impl Journal {
     pub fn forget(&mut self, chunks: &mut Chunks, len: usize) {
         let mut surplus = self.len().saturating_sub(len);
         self.span.start += surplus as u64;
-        while let Some(first) = self.entries.front_mut().map(Entry::range) {
+        while let Some(first) = self.entries.front_mut().map(Record::range) {
             if surplus < first.len() {
                 return first.start += surplus;
             }
             surplus -= first.len();
-            if let Some(Entry::Copy(chunk)) = self.entries.pop_front() {
+            if let Some(Record::Copy(chunk)) = self.entries.pop_front() {
                 chunks.give(chunk);
             }
         }
@@ -152,22 +152,22 @@ impl Journal {
     pub fn last_loan(&self, of: Option<u64>) -> Option<usize> {
         self.entries
             .iter()
-            .rposition(|it| matches!(it, Entry::Loan { lender, .. } if of.is_none_or(|of| of == *lender)))
+            .rposition(|it| matches!(it, Record::Loan { lender, .. } if of.is_none_or(|of| of == *lender)))
     }
 
     /// Copies up to `most` borrowed bytes, the latest first, since the others are acknowledged sooner. Returns whether
     /// none are left.
     pub fn give_back(&mut self, chunks: &mut Chunks, of: Option<u64>, mut most: usize) -> bool {
         while let Some(place) = self.last_loan(of) {
-            let Entry::Loan { region, range, .. } = &mut self.entries[place] else { unreachable!("it is a loan") };
+            let Record::Loan { region, range, .. } = &mut self.entries[place] else { unreachable!("it is a loan") };
             let len @ 1.. = range.len().min(most) else { return false };
             let mut chunk = chunks.take(len);
             (range.end, most) = (range.end - len, most - len);
             region.pack(range.end, chunk.grow(len));
             if Range::is_empty(range) {
-                self.entries[place] = Entry::Copy(chunk);
+                self.entries[place] = Record::Copy(chunk);
             } else {
-                self.entries.insert(place + 1, Entry::Copy(chunk));
+                self.entries.insert(place + 1, Record::Copy(chunk));
             }
         }
         true

@@ -116,9 +116,8 @@ impl TcpLink {
     fn dial(&mut self, peer: usize, attempt: Attempt) -> Result<()> {
         let stage = if self.control.rank > peer { Stage::Asking } else { Stage::Calling };
         match self.control.dial(peer, self.address_of(peer), Purpose::Data(self.rail.path, attempt.0)) {
-            Ok((socket, knock)) => {
-                self.install(peer, Connection { socket: Some(socket), attempt, stage, knock, ..Connection::default() })
-            }
+            Ok((socket, handshake)) => self
+                .install(peer, Connection { socket: Some(socket), attempt, stage, handshake, ..Connection::default() }),
             Err(cause) if is_shortage(&cause) => Err(refusal(format_args!("connect to rank {peer}"), &cause)),
             Err(cause) => {
                 self.remove(peer);

@@ -87,7 +87,7 @@ fn flood(control: &Control, to: usize, address: SocketAddr) -> std::io::Result<(
     socket.set_send_buffer_size(IN_FLIGHT).and(socket.set_write_timeout(Some(MEASURED)))?;
     socket.set_linger(Some(Duration::ZERO))?;
     socket.connect_timeout(&address.into(), PATIENCE)?;
-    socket.send_with_flags(&control.key.knock(control.rank, to, Purpose::Startup), libc::MSG_NOSIGNAL)?;
+    socket.send_with_flags(&control.key.handshake(control.rank, to, Purpose::Startup), libc::MSG_NOSIGNAL)?;
     let zeros = vec![0; IN_FLIGHT];
     while start.elapsed() < PATIENCE {
         socket

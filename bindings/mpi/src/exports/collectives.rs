@@ -1,11 +1,11 @@
 //! The collectives in their three forms, and packing.
 
-use crate::background::{init, start};
-use crate::call::Shape::{Counted, Displaced, Even, Typed};
-use crate::call::{Call, Kind, NOTHING};
-use crate::dispatch::run;
+use crate::calls::call::Shape::{Counted, Displaced, Even, Typed};
+use crate::calls::call::{Call, Kind, NOTHING};
+use crate::collectives::background::{init, start};
+use crate::collectives::dispatch::run;
+use crate::collectives::pack;
 use crate::host::{Handle, Pointer};
-use crate::pack;
 
 macro_rules! collectives {
     ($peers:expr; $($name:ident $started:ident $init:ident($($argument:ident: $type:ty),*)

@@ -1,9 +1,10 @@
 //! Starting and ending MPI, and making communicators.
 
-use crate::comms::Making;
+use crate::collectives::dispatch;
+use crate::comms::{self, Making};
 use crate::host::{Handle, Host, Pointer, clean};
+use crate::lifetime;
 use crate::observed::{self, Object};
-use crate::{comms, dispatch, lifetime};
 
 macro_rules! makers {
     ($($making:ident $name:ident($($argument:ident: $type:ty),*);)*) => {$(

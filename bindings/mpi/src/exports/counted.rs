@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use crate::call::Form::{self, Blocking, Persistent, Started};
+use crate::calls::call::Form::{self, Blocking, Persistent, Started};
+use crate::calls::reason::Reason;
 use crate::host::{Handle, Host, Pointer};
-use crate::messages::{Call, Side, pass};
-use crate::stats::Reason;
+use crate::messages::pass;
+use crate::transfers::arguments::{MessageArgs, MessageCall};
 
 unsafe fn count(
     (name, why): (&'static str, Reason),
@@ -14,7 +15,10 @@ unsafe fn count(
     request: (Form, Pointer),
     on_host: &dyn Fn() -> c_int,
 ) -> c_int {
-    let call = Call { send: Some(Side { data: null_mut(), count, of, peer, tag: 0 }), ..Call::named(name, 0) };
+    let call = MessageCall {
+        send: Some(MessageArgs { data: null_mut(), count, of, peer, tag: 0 }),
+        ..MessageCall::named(name, 0)
+    };
     // SAFETY: the program's promises.
     Host::get().map_or_else(on_host, |host| unsafe { pass(host, &call, request, why, on_host) })
 }

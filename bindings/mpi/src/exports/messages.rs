@@ -2,28 +2,34 @@
 
 use std::ptr::null_mut;
 
-use crate::call::Form::{Blocking, Persistent, Started};
+use crate::calls::call::Form::{Blocking, Persistent, Started};
 use crate::host::{Handle, Pointer};
-use crate::messages::Manner::{Buffered, Replacing, Standard, Synchronous};
+use crate::messages::make;
 use crate::messages::probes::{self, Probe, probe};
-use crate::messages::{Call, Side, make};
+use crate::transfers::arguments::SendMode::{Buffered, Replacing, Standard, Synchronous};
+use crate::transfers::arguments::{MessageArgs, MessageCall};
 
 macro_rules! sends {
-    ($($name:ident $started:ident $init:ident $manner:ident;)*) => {
+    ($($name:ident $started:ident $init:ident $mode:ident;)*) => {
         both_widths! {$(
             $name(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, comm: Handle), on_host =>
-                make(send("send", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Blocking, null_mut()), on_host);
+                make(send("send", comm, $mode, MessageArgs { data, count: n.into(), of, peer, tag }), (Blocking, null_mut()), on_host);
             $started(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, comm: Handle, out: Pointer), on_host =>
-                make(send("isend", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Started, out), on_host);
+                make(send("isend", comm, $mode, MessageArgs { data, count: n.into(), of, peer, tag }), (Started, out), on_host);
             $init(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, comm: Handle, out: Pointer), on_host =>
-                make(send("send_init", comm, $manner, Side { data, count: n.into(), of, peer, tag }), (Persistent, out), on_host);
+                make(send("send_init", comm, $mode, MessageArgs { data, count: n.into(), of, peer, tag }), (Persistent, out), on_host);
         )*}
     };
 }
 
 #[inline(always)]
-fn send(name: &'static str, comm: Handle, manner: crate::messages::Manner, side: Side) -> Call {
-    Call { send: Some(side), manner, ..Call::named(name, comm) }
+fn send(
+    name: &'static str,
+    comm: Handle,
+    mode: crate::transfers::arguments::SendMode,
+    side: MessageArgs,
+) -> MessageCall {
+    MessageCall { send: Some(side), mode, ..MessageCall::named(name, comm) }
 }
 
 sends! {
@@ -37,8 +43,8 @@ macro_rules! receives {
     ($($name:ident $row:literal $form:ident;)*) => {
         both_widths! {$(
             $name(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, comm: Handle, out: Pointer), on_host => {
-                let receive = Some(Side { data, count: n.into(), of, peer, tag });
-                make(Call { receive, ..Call::named($row, comm) }, ($form, out), on_host)
+                let receive = Some(MessageArgs { data, count: n.into(), of, peer, tag });
+                make(MessageCall { receive, ..MessageCall::named($row, comm) }, ($form, out), on_host)
             };
         )*}
     };
@@ -57,14 +63,14 @@ macro_rules! exchanges {
                 data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int,
                 room: Pointer, m: Count, got: Handle, from: c_int, its: c_int, comm: Handle, out: Pointer
             ), on_host => {
-                let sending = send($row, comm, Standard, Side { data, count: n.into(), of, peer, tag });
-                let receive = Some(Side { data: room, count: m.into(), of: got, peer: from, tag: its });
-                make(Call { receive, ..sending }, ($form, out), on_host)
+                let sending = send($row, comm, Standard, MessageArgs { data, count: n.into(), of, peer, tag });
+                let receive = Some(MessageArgs { data: room, count: m.into(), of: got, peer: from, tag: its });
+                make(MessageCall { receive, ..sending }, ($form, out), on_host)
             };
             $replacing(data: Pointer, n: Count, of: Handle, peer: c_int, tag: c_int, from: c_int, its: c_int, comm: Handle, out: Pointer), on_host => {
-                let side = Side { data, count: n.into(), of, peer, tag };
-                let receive = Some(Side { peer: from, tag: its, ..side });
-                make(Call { receive, ..send($row, comm, Replacing, side) }, ($form, out), on_host)
+                let side = MessageArgs { data, count: n.into(), of, peer, tag };
+                let receive = Some(MessageArgs { peer: from, tag: its, ..side });
+                make(MessageCall { receive, ..send($row, comm, Replacing, side) }, ($form, out), on_host)
             };
             $matched(room: Pointer, n: Count, of: Handle, message: Pointer, out: Pointer), on_host =>
                 probes::receive((room, n.into(), of), message, ($form, out), on_host);

@@ -15,20 +15,20 @@ macro_rules! export {
             use std::sync::LazyLock;
             use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-            use crate::narrow::give_up;
+            use crate::host::narrow::give_up;
 
             type Function = unsafe extern "C-unwind" fn($($type),*) -> c_int;
             static HOSTS: LazyLock<Option<Function>> = LazyLock::new(|| find(concat!(stringify!($name), $suffix)));
 
             fn find(name: &str) -> Option<Function> {
                 // SAFETY: the host's function has this signature, but for the width of counts.
-                crate::loaded::callee(name).map(|found| unsafe { std::mem::transmute::<Pointer, Function>(found) })
+                crate::host::loaded::callee(name).map(|found| unsafe { std::mem::transmute::<Pointer, Function>(found) })
             }
 
             #[cold]
             #[allow(unused)]
             unsafe extern "C-unwind" fn by_int_form($($argument: $type),*) -> c_int {
-                use crate::narrow::Argument;
+                use crate::host::narrow::Argument;
 
                 let host = find(stringify!($name)).unwrap_or_else(|| give_up(concat!("there is no MPI_", stringify!($name))));
                 let (mut arrays, peers) = (Vec::<Vec<c_int>>::new(), None::<Handle>$(.or($comm))?);
@@ -52,7 +52,7 @@ macro_rules! export {
 
                 #[cold]
                 unsafe extern "C-unwind" fn first($($argument: $type),*) -> c_int {
-                    let tool = crate::loaded::tool(concat!(stringify!($name), $suffix));
+                    let tool = crate::host::loaded::tool(concat!(stringify!($name), $suffix));
                     NEXT.store(tool.unwrap_or(body as *mut c_void), Relaxed);
                     // SAFETY: the program's promises.
                     unsafe { next()($($argument),*) }

@@ -1,9 +1,8 @@
 //! Starting, completing, cancelling and freeing requests.
 
-use crate::completion::Manner::{Peek, Test, Wait};
+use crate::completion::CompletionMode::{Peek, Test, Wait};
 use crate::completion::{Listed, among, cancel, free, start_all};
-use crate::host::{Handle, Pointer, with_handle};
-use crate::status;
+use crate::host::{Handle, Pointer, status, with_handle};
 
 export!("", Wait(list: Pointer, status: Pointer), on_host =>
     among(Listed::wait("wait", list, 1), &[], on_host, |mixed| mixed.one(Wait, &mut 0, status)));
@@ -28,18 +27,18 @@ among(Listed::wait("waitsome", list, n), &[count, indices], on_host, |mixed| {
 }));
 
 macro_rules! tests {
-    ($($manner:ident $all:ident $any:ident $some:ident;)*) => {$(
+    ($($mode:ident $all:ident $any:ident $some:ident;)*) => {$(
         export!("", $all(n: c_int, list: Pointer, flag: *mut c_int, statuses: Pointer), on_host =>
         among(Listed::test("testall", list, n, flag), &[flag], on_host, |mixed| {
-            mixed.all($manner, flag, statuses, &on_host)
+            mixed.all($mode, flag, statuses, &on_host)
         }));
         export!("", $any(n: c_int, list: Pointer, index: *mut c_int, flag: *mut c_int, status: Pointer), on_host =>
         among(Listed::test("testany", list, n, flag).for_any(), &[index, flag], on_host, |mixed| {
-            mixed.any($manner, (index, flag), status, &on_host)
+            mixed.any($mode, (index, flag), status, &on_host)
         }));
         export!("", $some(n: c_int, list: Pointer, count: *mut c_int, indices: *mut c_int, statuses: Pointer), on_host =>
         among(Listed::test("testsome", list, n, count), &[count, indices], on_host, |mixed| {
-            mixed.some($manner, (count, indices), statuses, &on_host)
+            mixed.some($mode, (count, indices), statuses, &on_host)
         }));
     )*};
 }

@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::mem::transmute;
 use std::sync::LazyLock;
 
-use crate::host::{Handle, Pointer};
-use crate::narrow::give_up;
-use crate::{loaded, sections, types};
+use crate::data::{sections, types};
+use crate::host::narrow::give_up;
+use crate::host::{Handle, Pointer, loaded};
 
 export!("", Type_free(handle: Pointer), on_host => {
     sections::forget(handle);

@@ -2,14 +2,14 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use super::channels;
-use super::orphans::{Buffer, Flush};
-use crate::host::{Handle, Host, Pointer, ask, clean, handle_at, with_handle};
+use crate::host::{Handle, Host, Pointer, clean, handle_at};
 use crate::observed;
-use crate::requests::{Entry, Phase, Work};
-use crate::slots::Slot;
+use crate::requests::flushing::Flushing;
+use crate::requests::request::{Phase, TakenCall, Work};
+use crate::requests::slots::Slot;
+use crate::transfers::channels::{self, Buffer};
+use crate::transfers::orphans::Flush;
 
 /// Passes on the code with which the host has attached a buffer to a communicator, or detached it.
 pub unsafe fn note(code: c_int, comm: Handle, is_attached: bool) -> c_int {
@@ -26,29 +26,6 @@ pub fn flush(call: &'static str, comm: Option<Handle>, on_host: impl FnOnce() ->
     observed::call(on_host)
 }
 
-/// A flush that has been started, of zcoll's sends and of the host's.
-pub struct Flushing {
-    ours: Flush,
-    hosts: Handle,
-}
-
-impl Flushing {
-    /// Waits for it, or with any limit only tests it. Returns whether it is over.
-    pub fn settle(&mut self, host: &Host, limit: Option<Duration>) -> bool {
-        let no_status = std::ptr::without_provenance_mut(host.no_status);
-        // SAFETY: the request is live until the host has completed it, after which this is not called.
-        with_handle(self.hosts, |request| unsafe {
-            match limit {
-                None => self.ours.wait(host, "MPI_Buffer_iflush"),
-                Some(_) if self.ours.pending(host).inspect(|channel| channel.mailbox.turn()).is_some() => return false,
-                Some(_) => return ask(|flag| (host.mpi.Test)(request, flag, no_status)) != Some(0),
-            }
-            observed::call(|| (host.mpi.Wait)(request, no_status));
-            true
-        })
-    }
-}
-
 /// Starts a flush. The host's request at `out` is replaced if zcoll has sends to wait for.
 pub unsafe fn start_flush(comm: Option<Handle>, out: Pointer, on_host: impl FnOnce() -> c_int) -> c_int {
     let (ours, code) = (Flush::new(Buffer(comm.map(clean))), on_host());
@@ -56,8 +33,8 @@ pub unsafe fn start_flush(comm: Option<Handle>, out: Pointer, on_host: impl FnOn
     // SAFETY: the host has stored a handle there.
     unsafe {
         let work = Work::Flush(Flushing { ours, hosts: handle_at(out, 0) });
-        Slot::take(host).map(|slot| slot.fill(Entry { work, phase: Phase::Running }, out)).unwrap_or_else(|error| {
-            crate::say(format_args!("the MPI call buffer_iflush has failed: {error}"));
+        Slot::take(host).map(|slot| slot.fill(TakenCall { work, phase: Phase::Running }, out)).unwrap_or_else(|error| {
+            crate::say::say(format_args!("the MPI call buffer_iflush has failed: {error}"));
             host.raise(comm.unwrap_or(host.comm_self))
         })
     }

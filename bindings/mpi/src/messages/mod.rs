@@ -4,68 +4,31 @@
 //! on a thread that is in this library already.
 
 pub mod buffers;
-pub mod channels;
-mod exchange;
-pub mod orphans;
 pub mod probes;
-mod sides;
 
 use std::ffi::c_int;
 use std::time::Instant;
 
-use zcoll::{Error, Result, Wanted};
+use zcoll::{Error, Result};
 
-use self::channels::{Channel, Share};
-use self::exchange::Checked;
-pub use self::exchange::{Exchange, Kept};
-use crate::call::Form;
-use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at};
-use crate::mode::SETUP;
+use crate::calls::call::Form;
+use crate::calls::mode::SETUP;
+use crate::calls::reason::Reason;
+use crate::calls::stats::{self, Outcome, Row};
+use crate::host::{Host, Pointer, handle_at, set_handle_at};
 use crate::observed::{self, Object};
-use crate::requests::{Entry, Phase, Work};
-use crate::slots::{self, Slot};
-use crate::stats::{self, Outcome, Reason, Row};
-
-#[derive(Clone, Copy)]
-pub struct Side {
-    pub data: Pointer,
-    pub count: i64,
-    pub of: Handle,
-    pub peer: c_int,
-    pub tag: c_int,
-}
-
-/// How a call sends. A ready send is a standard one.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Manner {
-    Standard,
-    Synchronous,
-    /// From a copy of this library's own, so nothing is stored in the buffer that the program attaches.
-    Buffered,
-    /// From the buffer that it receives into.
-    Replacing,
-}
-
-#[derive(Clone, Copy)]
-pub struct Call {
-    pub name: &'static str,
-    pub comm: Handle,
-    pub send: Option<Side>,
-    pub manner: Manner,
-    pub receive: Option<Side>,
-    pub claim: Option<Wanted>,
-}
-
-impl Call {
-    #[inline(always)]
-    pub fn named(name: &'static str, comm: Handle) -> Self {
-        Self { name, comm, send: None, manner: Manner::Standard, receive: None, claim: None }
-    }
-}
+use crate::requests::request::{Phase, TakenCall, Work};
+use crate::requests::slots::{self, Slot};
+use crate::transfers::arguments::{MessageArgs, MessageCall};
+use crate::transfers::channels::{self, Channel, Share};
+use crate::transfers::checked::Checked;
+pub use crate::transfers::checked::Kept;
+pub use crate::transfers::exchange::Exchange;
+use crate::transfers::orphans;
 
 /// A blocking call has its status at `out`, and another the room for its request.
 #[inline(always)]
-pub unsafe fn make(call: Call, (form, out): (Form, Pointer), on_host: impl Fn() -> c_int + Copy) -> c_int {
+pub unsafe fn make(call: MessageCall, (form, out): (Form, Pointer), on_host: impl Fn() -> c_int + Copy) -> c_int {
     let Some(host) = Host::get() else { return on_host() };
     // SAFETY: the program's promises.
     unsafe {
@@ -77,21 +40,26 @@ pub unsafe fn make(call: Call, (form, out): (Form, Pointer), on_host: impl Fn() 
             Err(why) => why,
         };
         let on_host = move || match call.receive.or(call.send) {
-            Some(Side { peer, tag, .. }) if form == Form::Blocking => {
+            Some(MessageArgs { peer, tag, .. }) if form == Form::Blocking => {
                 observed::wait(call.name, Some(Object::Comm(call.comm)), (peer, tag), on_host)
             }
             _ => observed::call(on_host),
         };
-        pass(host, &Call { ..call }, (form, out), why, &on_host)
+        pass(host, &MessageCall { ..call }, (form, out), why, &on_host)
     }
 }
 
 /// Returns the call's code, or `None` if its arguments are not valid.
 #[inline(always)]
-unsafe fn carry(host: &'static Host, channel: &Share, call: &Call, (form, out): (Form, Pointer)) -> Option<c_int> {
+unsafe fn carry(
+    host: &'static Host,
+    channel: &Share,
+    call: &MessageCall,
+    (form, out): (Form, Pointer),
+) -> Option<c_int> {
     if channel.keeps_stats {
         // SAFETY: the program's promises.
-        return unsafe { carry_and_count(host, channel, &Call { ..*call }, (form, out)) };
+        return unsafe { carry_and_count(host, channel, &MessageCall { ..*call }, (form, out)) };
     }
     // SAFETY: the program's promises.
     unsafe { carry_out(host, channel, call, (form, out)) }
@@ -101,7 +69,7 @@ unsafe fn carry(host: &'static Host, channel: &Share, call: &Call, (form, out): 
 unsafe fn carry_and_count(
     host: &'static Host,
     channel: &Share,
-    call: &Call,
+    call: &MessageCall,
     (form, out): (Form, Pointer),
 ) -> Option<c_int> {
     // SAFETY: the program's promises.
@@ -114,7 +82,12 @@ unsafe fn carry_and_count(
 }
 
 #[inline(always)]
-unsafe fn carry_out(host: &'static Host, channel: &Share, call: &Call, (form, out): (Form, Pointer)) -> Option<c_int> {
+unsafe fn carry_out(
+    host: &'static Host,
+    channel: &Share,
+    call: &MessageCall,
+    (form, out): (Form, Pointer),
+) -> Option<c_int> {
     // SAFETY: the program's promises.
     unsafe {
         let checked = Checked::new(host, channel, call)?;
@@ -168,7 +141,7 @@ unsafe fn start(
         // It is started where it will stay, since copying it would wait for the stores that made it.
         let slot = Slot::take(host)?;
         slot.fill(running(Exchange::new(host), channel, name), out);
-        if let Some(Entry { work: Work::Messages { exchange, .. }, .. }) = slot.entry() {
+        if let Some(TakenCall { work: Work::Messages { exchange, .. }, .. }) = slot.entry() {
             if let Err(error) = checked.start(host, channel, exchange, false) {
                 slot.give_back(host);
                 set_handle_at(out, 0, host.request_null);
@@ -181,8 +154,8 @@ unsafe fn start(
 }
 
 #[inline(always)]
-fn running(exchange: Exchange, channel: &Share, name: &'static str) -> Entry {
-    Entry { work: Work::Messages { channel: channel.clone(), exchange, name, kept: None }, phase: Phase::Running }
+fn running(exchange: Exchange, channel: &Share, name: &'static str) -> TakenCall {
+    TakenCall { work: Work::Messages { channel: channel.clone(), exchange, name, kept: None }, phase: Phase::Running }
 }
 
 #[inline(never)]
@@ -214,7 +187,7 @@ unsafe fn prepare(
     unsafe {
         let (exchange, kept) = (Exchange::new(host), Some(Kept::new(host, checked)?));
         let work = Work::Messages { exchange, channel: channel.clone(), name, kept };
-        Ok(Slot::take(host)?.fill(Entry { work, phase: Phase::Inactive }, out))
+        Ok(Slot::take(host)?.fill(TakenCall { work, phase: Phase::Inactive }, out))
     }
 }
 
@@ -222,7 +195,7 @@ unsafe fn prepare(
 #[inline(never)]
 pub unsafe fn pass(
     host: &Host,
-    call: &Call,
+    call: &MessageCall,
     (form, out): (Form, Pointer),
     why: Reason,
     on_host: &dyn Fn() -> c_int,
@@ -238,8 +211,9 @@ pub unsafe fn pass(
             Outcome::Passed(if code == 0 { channels::explain(host, call.comm, why) } else { why }),
         );
         let sent = call.send.filter(|send| code == 0 && send.count > 0 && send.peer != host.nobody);
-        let size =
-            |send: Side| crate::host::ask(|size| (host.mpi.Type_size_x)(send.of, size)).map(|size| size * send.count);
+        let size = |send: MessageArgs| {
+            crate::host::ask(|size| (host.mpi.Type_size_x)(send.of, size)).map(|size| size * send.count)
+        };
         let (calls, bytes) = (usize::from(form != Form::Persistent), sent.and_then(size).unwrap_or(0) as usize);
         stats::record(row, calls, calls * bytes, time);
         if code == 0 && form != Form::Blocking {
@@ -251,6 +225,6 @@ pub unsafe fn pass(
 
 #[cold]
 fn fail(host: &Host, name: &str, channel: &Channel, error: Error) -> c_int {
-    crate::say(format_args!("the MPI call {name} has failed: {error}"));
+    crate::say::say(format_args!("the MPI call {name} has failed: {error}"));
     channel.handler.raise(host, host.constant("ERR_OTHER") as c_int)
 }

@@ -7,16 +7,18 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use zcoll::{Error, Probed, Result, Wanted};
 
-use super::channels::{self, Channel, Share};
-use super::sides::pattern;
-use super::{Call, Side, fail, orphans, pass};
-use crate::call::Form;
-use crate::host::{Handle, Host, Pointer, handle_at, set_handle_at};
-use crate::mode::SETUP;
+use super::{fail, pass};
+use crate::calls::call::Form;
+use crate::calls::mode::SETUP;
+use crate::calls::reason::Reason;
+use crate::calls::stats;
+use crate::host::status::Status;
+use crate::host::{Handle, Host, Pointer, handle_at, own, progress, set_handle_at};
 use crate::observed::{self, Object};
-use crate::stats::{self, Reason};
-use crate::status::Status;
-use crate::{own, progress};
+use crate::transfers::arguments::{MessageArgs, MessageCall};
+use crate::transfers::channels::{self, Channel, Share};
+use crate::transfers::orphans;
+use crate::transfers::sides::pattern;
 
 /// A message goes by the handle of one of the host's, so that it converts to Fortran.
 struct Claims {
@@ -52,7 +54,13 @@ pub unsafe fn probe(probe: Probe, on_host: impl Fn() -> c_int) -> c_int {
                     Some(flag) => observed::poll("probe", flag, &on_host),
                     None => observed::wait("probe", Some(Object::Comm(probe.comm)), (probe.from, probe.tag), &on_host),
                 };
-                return pass(host, &Call::named("probe", probe.comm), (Form::Blocking, probe.status), why, &on_host);
+                return pass(
+                    host,
+                    &MessageCall::named("probe", probe.comm),
+                    (Form::Blocking, probe.status),
+                    why,
+                    &on_host,
+                );
             }
         };
         let (start, outcome) = (SETUP.keeps_stats.then(Instant::now), look(host, channel, wanted, &probe));
@@ -102,9 +110,9 @@ pub unsafe fn receive(
         let (Some(host), Some(handle), Some((channel, claim))) = (Host::get(), handle, claimed) else {
             return observed::call(on_host);
         };
-        let side = Side { data, count, of, peer: host.any_source, tag: host.any_tag };
+        let side = MessageArgs { data, count, of, peer: host.any_source, tag: host.any_tag };
         let name = if form == Form::Blocking { "recv" } else { "irecv" };
-        let call = Call { receive: Some(side), claim: Some(claim), ..Call::named(name, host.comm_null) };
+        let call = MessageCall { receive: Some(side), claim: Some(claim), ..MessageCall::named(name, host.comm_null) };
         let Some(code) = super::carry(host, &channel, &call, (form, out)) else {
             return fail(
                 host,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use zcoll::{Buffer, Call, Comm, Neighbours, Result, Status, Storage};
 
-use super::side::Side;
+use super::side::CheckedBuffer;
 use super::values::{Values, mix};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -81,8 +81,8 @@ pub struct Case {
     /// The ranks that this one sends to and receives from, in the calls that are not collectives.
     neighbours: [usize; 2],
     /// In place, the input is not used.
-    input: Side,
-    output: Side,
+    input: CheckedBuffer,
+    output: CheckedBuffer,
     expected: Vec<Block>,
     rng: Rng,
 }
@@ -175,8 +175,8 @@ impl Case {
 
         let received: Vec<_> = expected.iter().map(|block| block.indices.len()).collect();
         let mut side = |counts: &[usize], run| match varies || operation == Exchange {
-            true if !counts.is_empty() => Side::random(&mut rng, values.element, counts, run),
-            _ => Side::random(&mut rng, values.element, &[counts.iter().sum()], run),
+            true if !counts.is_empty() => CheckedBuffer::random(&mut rng, values.element, counts, run),
+            _ => CheckedBuffer::random(&mut rng, values.element, &[counts.iter().sum()], run),
         };
         let (mut input, mut output) = (side(if in_place { &[] } else { &sent }, runs[0])?, side(&received, runs[1])?);
         let own = values.stream(rank..rank + 1, 0..sent.iter().sum());

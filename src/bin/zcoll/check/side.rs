@@ -6,7 +6,7 @@ use zcoll::{Datatype, Parts, Result};
 use super::shape::Shape;
 use super::values::{Element, mix};
 
-pub struct Side {
+pub struct CheckedBuffer {
     /// A layout for each block, from the start of the buffer.
     pub types: Vec<Datatype>,
     element: Element,
@@ -15,7 +15,7 @@ pub struct Side {
     pub bytes: Vec<u8>,
 }
 
-impl Side {
+impl CheckedBuffer {
     /// A buffer of noise, with a layout for each of `counts`. Their runs have `run[0]` to `run[1]` elements.
     pub fn random(rng: &mut Rng, element: Element, counts: &[usize], run: [usize; 2]) -> Result<Self> {
         let (mut types, mut offsets, mut end) = (Vec::new(), Vec::new(), 0);
@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn a_wrong_element_and_a_written_gap_are_both_found() {
         let element = Element { text: "i16_i32", extent: 8, fields: &[(0, 2), (4, 4)] };
-        let side = Side::random(&mut Rng::with_seed(3), element, &[20], [1, 2]).unwrap();
+        let side = CheckedBuffer::random(&mut Rng::with_seed(3), element, &[20], [1, 2]).unwrap();
         assert_eq!(side.first_difference(&side.bytes), None);
         for (byte, element) in [(side.offsets[7] + 5, Some(7)), (side.offsets[7] + 2, None)] {
             let mut got = side.bytes.clone();

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use zcoll::{Buffer, Comm, Lock, Op, Result, Target};
 
 use super::case::Fault;
-use super::side::Side;
+use super::side::CheckedBuffer;
 use super::values::{Rule, Values, mix};
 
 pub fn run(comm: &mut Comm, seed: u64, number: usize) -> Result<Option<Fault>> {
@@ -24,7 +24,12 @@ fn typed(comm: &mut Comm, seed: u64, number: usize) -> Result<Option<Fault>> {
     let side = |salt: usize, blocks: usize| {
         let mut rng = Rng::with_seed(mix(seed, number, 1 + salt));
         let bytes: [usize; 2] = if class == 1 || (class == 4 && rng.bool()) { [16 << 10, 64 << 10] } else { [1, 256] };
-        Side::random(&mut rng, values.element, &vec![count; blocks], bytes.map(|bytes| bytes.div_ceil(values.size)))
+        CheckedBuffer::random(
+            &mut rng,
+            values.element,
+            &vec![count; blocks],
+            bytes.map(|bytes| bytes.div_ceil(values.size)),
+        )
     };
     let (mut own, theirs, roots) = (side(rank, 2)?, side(to, 2)?, side(root, 2)?);
     let (mut input, mut output) = (side(size + rank, 1)?, side(2 * size + rank, 2)?);

@@ -27,7 +27,7 @@ pub(crate) struct Posted {
     pub remote: Option<Range<usize>>,
 }
 
-pub(super) struct Region {
+pub(super) struct MockRegion {
     device: usize,
     pub addresses: Range<usize>,
     pub access: ibv_access_flags,
@@ -83,7 +83,7 @@ pub(super) struct Unplaced {
 
 pub(super) struct Wire {
     pub config: Config,
-    pub regions: HashMap<u32, Region>,
+    pub regions: HashMap<u32, MockRegion>,
     pub pairs: BTreeMap<u32, PairState>,
     pub members: slab::Slab<super::datagrams::Member>,
     pub queues: slab::Slab<SharedState>,
@@ -164,7 +164,7 @@ impl Wire {
         }
         self.pin(device, pages(&addresses), 0)?;
         self.names += 1;
-        self.regions.insert(self.names, Region { device, addresses, access });
+        self.regions.insert(self.names, MockRegion { device, addresses, access });
         Ok(self.names)
     }
 

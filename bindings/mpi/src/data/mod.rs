@@ -1,0 +1,10 @@
+//! The datatypes, ops and buffers of the program's MPI, in zcoll's terms.
+
+pub mod block;
+pub mod copies;
+pub mod import;
+pub mod operand;
+pub mod ops;
+pub mod parts;
+pub mod sections;
+pub mod types;

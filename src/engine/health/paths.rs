@@ -1,0 +1,136 @@
+//! What a rank does about its paths, outside the endpoint: telling the user, waking the progress thread to look after
+//! them, and leaving offload providers behind.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use parking_lot::Mutex;
+
+use super::Health;
+use crate::bootstrap::net;
+use crate::counters::Tally;
+use crate::error::{Error, warn};
+use crate::p2p::{Change, Supervisor};
+use crate::transport::control::{Notice, Subject};
+
+pub(crate) struct Paths {
+    nodes: Arc<[u32]>,
+    /// The last change of each path that has had one, by the peer's node and this rank's port, and whether it has been shown.
+    changes: Mutex<HashMap<(u32, String), (Change, bool)>>,
+    tally: Arc<Tally>,
+    /// Whether the endpoint has looked at its paths since the last tick, and whether it then awaited acknowledgements.
+    has_beaten: AtomicBool,
+    is_owed: AtomicBool,
+    /// The packets sent to all ranks, when the progress thread was last woken to look.
+    sent: AtomicU64,
+    are_providers_retired: AtomicBool,
+}
+
+impl Paths {
+    pub fn new(nodes: Arc<[u32]>, tally: Arc<Tally>) -> Self {
+        let (changes, has_beaten, is_owed, sent, are_providers_retired) = Default::default();
+        Self { nodes, changes, tally, has_beaten, is_owed, sent, are_providers_retired }
+    }
+}
+
+impl Health {
+    /// A send may return before its bytes are lost, and the program may then stay away for long.
+    pub fn tick(&self) {
+        let paths = &self.paths;
+        if !paths.has_beaten.swap(false, Relaxed) {
+            let sent = self.packets_out.iter().map(|count| count.load(Relaxed)).sum();
+            if paths.sent.swap(sent, Relaxed) != sent || paths.is_owed.load(Relaxed) {
+                self.wake_here();
+            }
+        }
+    }
+
+    /// The control channel has found that no interface reaches a rank, or that one does again.
+    pub fn note_touch(&self, rank: usize, is_lost: bool) {
+        let port = self.control.address_of(self.control.rank).map(|own| net::name_of(own.ip())).unwrap_or_default();
+        self.report(rank, &port, if is_lost { Change::Lost } else { Change::Back });
+    }
+
+    /// Both ends count a change. The lower rank shows it, once for all its peers on that node.
+    fn report(&self, peer: usize, port: &str, change: Change) {
+        let (Paths { nodes, changes, tally, .. }, here) = (&self.paths, self.control.rank);
+        let mut changes = changes.lock();
+        let (last, is_shown) = changes.entry((nodes[peer], port.into())).or_insert((Change::Back, true));
+        let (counter, words) = match change {
+            Change::Lost => (&tally.paths_lost, "is lost"),
+            Change::Slow => (&tally.paths_slow, "is slow"),
+            Change::Back => (&tally.paths_back, "is back"),
+        };
+        if std::mem::replace(last, change) != change {
+            counter.add(1);
+            *is_shown = false;
+        }
+        if here < peer && !std::mem::replace(is_shown, true) {
+            warn(format_args!("the path from {} by {port} to {} {words}", self.name_of(here), self.name_of(peer)));
+        }
+    }
+
+    /// The paths that are lost or slow now, in words.
+    pub fn faulty_paths(&self) -> Vec<String> {
+        let (Paths { nodes, changes, .. }, here) = (&self.paths, self.name_of(self.control.rank));
+        let describe = |((node, port), (change, _)): (&(u32, String), &(Change, bool))| {
+            let words = match change {
+                Change::Lost => "is lost",
+                Change::Slow => "is slow",
+                Change::Back => return None,
+            };
+            let host = self.control.host_of(nodes.iter().position(|each| each == node)?);
+            Some(format!("from {here} by {port} to {host} {words}"))
+        };
+        changes.lock().iter().filter_map(describe).take(64).collect()
+    }
+
+    #[inline]
+    pub fn are_providers_retired(&self) -> bool {
+        self.paths.are_providers_retired.load(Relaxed)
+    }
+
+    /// A provider has paths of its own, and nothing tells which. So the loss of any path ends the use of all providers.
+    pub fn retire_providers(&self) {
+        if !self.paths.are_providers_retired.swap(true, Relaxed) {
+            self.control.flood(Notice::bare(Subject::NoOffload));
+        }
+    }
+}
+
+impl Supervisor for Health {
+    fn tell(&self, peer: usize, notice: Notice) {
+        self.control.send(peer, notice);
+    }
+
+    fn is_gone(&self, peer: usize) -> bool {
+        Health::is_gone(self, peer)
+    }
+
+    fn note_beat(&self, is_owed: bool) {
+        self.paths.is_owed.store(is_owed, Relaxed);
+        self.paths.has_beaten.store(true, Relaxed);
+    }
+
+    fn note_port_down(&self) {
+        self.retire_providers();
+    }
+
+    fn note_change(&self, peer: usize, port: &str, change: Change) {
+        self.report(peer, port, change);
+        if change == Change::Lost {
+            self.retire_providers();
+        }
+    }
+
+    fn give_up(&self, peer: usize, loser: usize, why: &str) {
+        self.part_from(peer, loser, why);
+    }
+
+    /// That is an error only for a rank that comes to wait on it, since paths also break when a peer exits in good order.
+    fn note_ended(&self, peer: usize, error: &Error) {
+        self.state.lock().broken.entry(peer).or_insert_with(|| error.clone());
+    }
+}
