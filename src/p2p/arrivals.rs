@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::credits::Account;
-use super::failover::Incident;
+use super::failover::PathEvent;
 use super::finished;
 use super::packet::{Delivery, Opening, Packet, PathPacket, Reply};
 use super::peer::{Directory, Early, Expected, Inflow, Taker};
@@ -123,7 +123,7 @@ impl Table {
             }
             Arrival::Broken { peer, why, is_rejected } => {
                 let path = link - peers.of(peer).links.start;
-                peers.report(peer, Incident::Broken { path, why, is_rejected })
+                peers.report(peer, PathEvent::Broken { path, why, is_rejected })
             }
             Arrival::Packet { .. } => unreachable!("a packet has been decoded"),
         }
@@ -177,7 +177,7 @@ impl Table {
             Packet::Opening(_) | Packet::Credit => return,
             Packet::Failover(packet) => {
                 let part = if matches!(packet, PathPacket::Replay { .. }) { payload.into() } else { Vec::new() };
-                return peers.report(rank, Incident::Packet { path, packet, part });
+                return peers.report(rank, PathEvent::Packet { path, packet, part });
             }
             Packet::Active { context } => return self.active.push(context, rank, payload),
             Packet::Reply { to, from, reply } => {

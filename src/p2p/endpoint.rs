@@ -323,7 +323,7 @@ impl Endpoint {
         while let Some(event) = self.inbox.pop() {
             match &event {
                 Event::Notice { from, notice, .. } if notice.subject() == Some(Subject::Failover) => {
-                    self.hear_word(*from, notice.value())
+                    self.hear_word(*from, notice)
                 }
                 _ => {
                     let Some((peer, path, attempt)) = event.path() else { continue };
@@ -357,7 +357,7 @@ impl Endpoint {
     pub fn undelivered(&mut self, gone: &dyn Fn(usize) -> bool) -> usize {
         let peers = &self.wire.peers;
         let kept = peers.known().iter().filter(|&&rank| !gone(rank)).filter_map(|&rank| peers.get(rank));
-        let kept: usize = kept.map(|peer| peer.course.undelivered()).sum();
+        let kept: usize = kept.map(|peer| peer.failover.undelivered()).sum();
         let is_open = |rank| peers.get(rank).is_none_or(|peer| peer.usable != 0);
         let sent: usize = self.wire.links.iter_mut().map(|link| link.undelivered(&|it| gone(it) || !is_open(it))).sum();
         kept + sent + peers.incidents.len()

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::credits::{self, Account, Backlog, Credits};
-use super::failover::{Course, Incident, Stage};
+use super::failover::{FailoverState, PathEvent};
 use super::packet::{Opening, TransferId};
 use super::steering::Gauge;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::transport::{Abilities, Peers, Routes};
 
 /// How long a piece waits for credits. A peer with a full backlog holds them, and may need the piece to get any further.
@@ -66,7 +66,7 @@ pub(super) struct Peer {
     pub usable: u8,
     /// Shorter messages than this go unasked in one call of the lead's link. It is 0 while no path is usable.
     pub short: usize,
-    pub course: Course,
+    pub failover: FailoverState,
     pub inflows: Box<[Inflow]>,
     /// One for each path, if long messages are cut across several.
     pub gauges: Box<[Gauge]>,
@@ -126,7 +126,7 @@ pub(super) struct Directory {
     /// The bytes of MPI's messages that may be unreceived at a peer.
     pub overdraft: usize,
     /// What failover has yet to act on, and how many more turns pass before it looks.
-    pub incidents: Vec<(usize, Incident)>,
+    pub incidents: Vec<(usize, PathEvent)>,
     pub countdown: u32,
     /// A peer from which a packet has come that could not be decoded, until that has been reported.
     pub damaged: Option<usize>,
@@ -162,7 +162,11 @@ impl Directory {
                 active_path: 0,
                 usable: u8::MAX >> (8 - usual.len()),
                 short: self.abilities[links.start].at_once.min(self.eager_limit) + 1,
-                course: Course::new(if links.start < self.routes.network { links.len() } else { 0 }, usual.len(), lead),
+                failover: FailoverState::new(
+                    if links.start < self.routes.network { links.len() } else { 0 },
+                    usual.len(),
+                    lead,
+                ),
                 inflows: links.clone().map(|_| Inflow::default()).collect(),
                 gauges: steered.map(|link| Gauge::new(link.rate)).collect(),
                 links,
@@ -181,11 +185,11 @@ impl Directory {
         let link = self.of(rank).links.start + lead;
         let (short, peer) = (self.abilities[link].at_once.min(self.eager_limit) + 1, self.of(rank));
         (peer.lead, peer.lead_link, peer.usable, peer.short) = (lead, link, usable, short);
-        peer.active_path = if usable & 1 == 1 && !peer.course.is_slow(0) { 0 } else { lead };
+        peer.active_path = if usable & 1 == 1 && !peer.failover.is_slow(0) { 0 } else { lead };
     }
 
     /// Has failover act on an incident at the end of this turn.
-    pub fn report(&mut self, rank: usize, incident: Incident) {
+    pub fn report(&mut self, rank: usize, incident: PathEvent) {
         self.incidents.push((rank, incident));
         self.countdown = 1;
     }
@@ -203,12 +207,11 @@ impl Directory {
 
     #[cold]
     fn miss(&mut self, rank: usize) -> Result<()> {
-        let course = &mut self.of(rank).course;
-        match &course.stage {
-            Stage::Ended(error) => return Err(Error::clone(error)),
-            Stage::Open => {}
-            _ if std::mem::replace(&mut course.is_wanted, true) => {}
-            _ => self.report(rank, Incident::Wanted),
+        let state = &mut self.of(rank).failover;
+        if let Some(error) = state.end_error() {
+            return Err(error.clone());
+        } else if state.want() {
+            self.report(rank, PathEvent::Wanted);
         }
         Ok(())
     }

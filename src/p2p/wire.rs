@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::credits::Account;
-use super::failover::Stage;
 use super::packet::{Delivery, Packet};
 use super::peer::Directory;
 use super::steering::{self, Gauge};
@@ -226,7 +225,7 @@ impl Wire {
             let rank = self.peers.due[place];
             let peer = self.peers.of(rank);
             let (lead, is_free) = ((rank, peer.lead), peer.inflows.iter().all(|inflow| inflow.rest == 0));
-            let is_lost = matches!(peer.course.stage, Stage::Ended(_));
+            let is_lost = peer.failover.end_error().is_some();
             if !peer.credits.are_due() || is_lost || (is_free && self.send_empty(lead, Packet::Credit) != Ok(false)) {
                 self.peers.due.swap_remove(place);
             }

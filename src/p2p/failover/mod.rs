@@ -15,21 +15,18 @@
 //! The same steps move the lead to a better path, close a connection to make room for another, and take a failed call's
 //! memory away from a peer that does not answer. A path that comes back joins the epoch under way.
 
-mod course;
-mod joining;
+mod driver;
+mod machine;
 mod replay;
-mod stopping;
 mod watchdog;
 
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
+use borsh::{BorshDeserialize, BorshSerialize};
 
-pub(super) use self::course::{Course, Stage};
+pub(super) use self::machine::{FailoverState, PathEvent};
 pub(super) use self::watchdog::Watchdog;
-use super::packet::PathPacket;
 use crate::error::Error;
-use crate::transport::MOST_PATHS;
 use crate::transport::control::Notice;
 
 /// What an endpoint needs from the rest of its rank. No method waits.
@@ -55,7 +52,7 @@ pub(crate) trait Supervisor: Send + Sync {
     fn note_ended(&self, peer: usize, error: &Error);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) enum Change {
     Lost,
     Slow,
@@ -68,47 +65,4 @@ pub(crate) struct Timing {
     pub beat: Duration,
     /// How long two ranks that both live try to connect.
     pub limit: Duration,
-}
-
-/// Something for failover that has turned up amid other work.
-pub(super) enum Incident {
-    Broken {
-        path: usize,
-        why: String,
-        is_rejected: bool,
-    },
-    /// One of failover's own packets, with its payload if that is a part of a replay.
-    Packet {
-        path: usize,
-        packet: PathPacket,
-        part: Vec<u8>,
-    },
-    /// There is something to send, and no path.
-    Wanted,
-}
-
-/// What the two ends tell each other over the control channel.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Word {
-    kind: u32,
-    epoch: u32,
-    flag: u32,
-    number: u32,
-    counts: [u64; MOST_PATHS],
-}
-
-impl Word {
-    /// The sender has silenced its paths.
-    const STOP: u32 = 0;
-    /// The sender has closed them, with these `counts`. The `flag` says whether it had taken in the epoch's replay.
-    const COUNTS: u32 = 1;
-    /// The sender is trying to connect. It has trouble with a `number` of peers, and is short of room if the `flag` is set.
-    const TRYING: u32 = 2;
-    /// A path makes no headway. That may only be because the receiver has not been polling.
-    const DOUBT: u32 = 3;
-    /// The sender polls. The `number` has a bit for each path whose link has lately failed it.
-    const POLLING: u32 = 4;
-    /// The path with this `number` has had the change in the `flag`.
-    const CHANGE: u32 = 5;
 }

@@ -5,27 +5,14 @@ use crate::p2p::endpoint::Endpoint;
 use crate::p2p::packet::{Packet, Reply};
 use crate::p2p::transfer::Phase;
 use crate::p2p::wire::Wire;
-use crate::transport::{Arrival, Header, Missing};
+use crate::transport::{Arrival, Header};
 
 const LEN: usize = size_of::<usize>();
 
-/// Each path's stream after its length, or nothing at all if none has any.
-pub(super) fn compose(paths: &[Missing]) -> Vec<u8> {
-    let mut replay = Vec::new();
-    for Missing { stream, .. } in paths.iter().filter(|_| paths.iter().any(|path| !path.stream.is_empty())) {
-        replay.extend(stream.len().to_ne_bytes());
-        replay.extend(stream);
-    }
-    replay
-}
-
 impl Endpoint {
     /// Takes in a peer's replay, which has all come. The offers that are then still open have to be made again.
-    pub(super) fn take_in_replay(&mut self, rank: usize) {
-        let legacy = &mut self.wire.peers.of(rank).course.legacy;
-        let (replay, unreported) = (std::mem::take(&mut legacy.incoming), std::mem::take(&mut legacy.unreported));
-        legacy.is_due = false;
-        let mut rest = &replay[..];
+    pub(super) fn take_in_replay(&mut self, rank: usize, replay: &[u8], unreported: Vec<Vec<u8>>) {
+        let mut rest = replay;
         for (path, mut stream) in unreported.into_iter().enumerate() {
             let Some((len, after)) = rest.split_first_chunk::<LEN>() else { break };
             let missing;

@@ -29,7 +29,7 @@ const PROTOCOLS: [Protocol; 11] = [
     (true, 20 << 10, [(2048, true), (512, true)], false),
 ];
 
-/// Sends a protocol's message between two short ones, with mail before and after, and checks every byte. `faults` has the
+/// Sends a protocol's message between two short ones, with active messages before and after, and checks every byte. `faults` has the
 /// step before which each comes, and its path. Returns the steps that it all took.
 fn run(
     paths: usize,
@@ -40,12 +40,12 @@ fn run(
     let mut pair = Pair::with_timing(&[QUICK; 2][..paths], Links::moving_memory(moves_memory), HASTY);
     let data = |len, side: usize, value: &dyn Fn(u64) -> u64| Data::new(len, sides[side].0, sides[side].1, value);
     let mut messages = [1, len, 1].map(|len| (data(len, 0, &|at| at + 1), data(len, 1, &|_| 5)));
-    let (mut left, mut posted, mut mail, mut steps) = (Vec::new(), 0u8, Vec::new(), 0);
+    let (mut left, mut posted, mut active, mut steps) = (Vec::new(), 0u8, Vec::new(), 0);
     let sends = messages.each_mut().map(|(from, to)| {
         left.push(pair.receive(1 - sender, to, adds));
         pair.send(sender, from).inspect(|&send| left.push(send))
     });
-    while !left.is_empty() || mail.len() < 4 {
+    while !left.is_empty() || active.len() < 4 {
         assert!(steps < 20_000, "it is stuck");
         faults.iter().filter(|it| it.0 == steps).for_each(|&(_, path, fault)| pair.network.lock().cause(path, fault));
         if steps % 400 == 399 {
@@ -55,7 +55,7 @@ fn run(
             posted += 1;
         }
         pair.step();
-        pair.endpoints[1 - sender].active_messages().drain(|_, _, payload| mail.push(payload[0]));
+        pair.endpoints[1 - sender].active_messages().drain(|_, _, payload| active.push(payload[0]));
         // A buffer is free once its send has ended.
         for (index, _) in sends.iter().enumerate().filter(|(_, send)| send.is_none_or(|it| !left.contains(&it))) {
             messages[index].0.words.fill(0);
@@ -68,8 +68,8 @@ fn run(
     assert!(messages.iter().zip(expected).all(|((_, to), expected)| to.words == expected.words));
     messages.iter_mut().for_each(|(_, to)| to.words.fill(0));
     (0..30).for_each(|_| pair.step());
-    pair.endpoints[1 - sender].active_messages().drain(|_, _, payload| mail.push(payload[0]));
-    assert!(mail == [0, 1, 2, 3] && messages.iter().all(|(_, to)| to.words.iter().all(|&word| word == 0)));
+    pair.endpoints[1 - sender].active_messages().drain(|_, _, payload| active.push(payload[0]));
+    assert!(active == [0, 1, 2, 3] && messages.iter().all(|(_, to)| to.words.iter().all(|&word| word == 0)));
     let sent = pair.endpoints[sender].wire.packets_out[1 - sender].load(std::sync::atomic::Ordering::Relaxed);
     assert_eq!(pair.endpoints[1 - sender].packets_from(sender), sent);
     steps
