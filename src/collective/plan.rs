@@ -90,9 +90,8 @@ impl<'a> Plan<'a> {
             self.reducer = Some(op.bind(&self.input().message)?);
         }
         // A bcast has one buffer to keep in the cache, and only one rank writes it.
-        if self.output.len() / if kind == Bcast { 4 } else { 1 } >= group.engine.streamed_from
-            && (self.input.is_some() || self.op.is_none())
-        {
+        let (len, least) = (self.output.len(), group.engine.streamed_from);
+        if len >= least && (kind != Bcast || len / 4 >= least) && (self.input.is_some() || self.op.is_none()) {
             self.output.message.region.stream();
         }
         let (input, output) = (self.input(), &self.output);

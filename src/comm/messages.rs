@@ -88,7 +88,7 @@ impl<'r, O: Borrow<Operand<'r>>> Messages<O> {
             Self::Tagged { send, receive } => {
                 send.as_ref().map(|send| send.1).max(receive.as_ref().and_then(|receive| receive.1))
             }
-            Self::Neighbours { edges, .. } => edges.sends().iter().chain(edges.receives()).map(|edge| edge.0).max(),
+            Self::Neighbours { edges, .. } => edges.highest_rank(),
         };
         group.check_rank(highest)
     }

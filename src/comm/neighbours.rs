@@ -40,25 +40,37 @@ pub struct Neighbours {
 
 /// The ranks and tags of [`Comm::neighbour_alltoallw`](crate::Comm::neighbour_alltoallw). It is cheap to clone.
 #[derive(Clone, Debug)]
-pub struct NeighbourRanks(Arc<[Vec<(usize, u32)>; 2]>);
+pub struct NeighbourRanks(Arc<Edges>);
+
+#[derive(Debug)]
+struct Edges {
+    sends: Vec<(usize, u32)>,
+    receives: Vec<(usize, u32)>,
+    highest_rank: Option<usize>,
+}
 
 impl NeighbourRanks {
     /// Each entry is a rank and a tag. Parts that go between two ranks with the same tag meet in order.
     pub fn new(sends: &[(usize, u32)], receives: &[(usize, u32)]) -> Self {
-        Self(Arc::new([sends.into(), receives.into()]))
+        let highest_rank = sends.iter().chain(receives).map(|edge| edge.0).max();
+        Self(Arc::new(Edges { sends: sends.into(), receives: receives.into(), highest_rank }))
+    }
+
+    pub(super) fn highest_rank(&self) -> Option<usize> {
+        self.0.highest_rank
     }
 
     pub(super) fn sends(&self) -> &[(usize, u32)] {
-        &self.0[0]
+        &self.0.sends
     }
 
     pub(super) fn receives(&self) -> &[(usize, u32)] {
-        &self.0[1]
+        &self.0.receives
     }
 
     #[inline(always)]
     pub(super) fn bind<'a>(&self, input: PartsView<'a>, output: PartsViewMut<'a>) -> Result<Messages<Operand<'a>>> {
-        let (given, wanted) = ([input.1.len(), output.1.len()], self.0.each_ref().map(Vec::len));
+        let (given, wanted) = ([input.1.len(), output.1.len()], [self.sends().len(), self.receives().len()]);
         if given != wanted {
             refuse!(Argument, "the parts to send and to receive number {given:?}, but the neighbours {wanted:?}");
         }
@@ -82,12 +94,12 @@ impl Neighbours {
     /// A pattern for [`exchange_into`](crate::Comm::exchange_into) alone. What is received is laid out from the
     /// start of a buffer of its own.
     pub fn separate(sends: &[(usize, u32, Datatype)], receives: &[(usize, u32, Datatype)]) -> Result<Self> {
-        let [(to, sends), (from, receives)] = [sends, receives].map(|side| -> (_, Vec<_>) {
+        let [(to, sends), (from, receives)] = [sends, receives].map(|side| -> (Vec<_>, Vec<_>) {
             side.iter().map(|(rank, tag, datatype)| ((*rank, *tag), datatype.clone())).unzip()
         });
         let (sends, receives) = (Parts::of_types(&sends)?, Parts::of_types(&receives)?);
         receives.layout().check_disjoint()?;
-        Ok(Self { ranks: NeighbourRanks(Arc::new([to, from])), sends, receives, are_disjoint: false })
+        Ok(Self { ranks: NeighbourRanks::new(&to, &from), sends, receives, are_disjoint: false })
     }
 
     #[inline]

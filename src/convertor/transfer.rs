@@ -101,7 +101,8 @@ pub(crate) fn append(to: &mut Vec<u8>, from: &[u8]) {
 /// The address of `len` bytes, if the region is a single run.
 #[inline]
 fn contiguous((region, at): Place, len: usize) -> Option<*mut u8> {
-    region.layout().shape().is_none().then(|| region.run_at(at..at + len).0)
+    assert!(len <= region.len() && at <= region.len() - len);
+    region.layout().shape().is_none().then(|| region.base().wrapping_add(region.start() + at))
 }
 
 /// The address of a long run that starts here, with `len` cut down to the whole units in it.

@@ -124,7 +124,7 @@ impl Parts {
     /// One part with its own layout, of a message that is a view of these parts.
     #[inline(always)]
     pub(crate) fn region<'a>(&self, of: &Message<'a>, index: usize) -> Region<'a> {
-        assert!(of.region.layout().span() == self.layout().span());
+        assert!(of.region.layout().is_clone_of(self.layout()));
         // SAFETY: the whole is made of the parts.
         unsafe { of.region.within(self.layout_of(index).clone()) }
     }

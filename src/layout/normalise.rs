@@ -157,6 +157,13 @@ impl Layout {
         }
     }
 
+    /// Whether one is a clone of the other.
+    #[inline]
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        let parts = |layout: &Self| (layout.first, layout.size, layout.node.as_ref().map(Arc::as_ptr));
+        parts(self) == parts(other)
+    }
+
     /// Whether the two are known to differ in position alone. Lists are compared by identity.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let (Some(a), Some(b)) = (&self.node, &other.node) else {

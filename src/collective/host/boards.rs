@@ -134,9 +134,8 @@ impl Member {
 
 pub(in crate::collective) struct Boards<'a> {
     buffers: &'a Buffers<'a>,
+    /// The first is that of the stage that is running.
     seats: &'a mut Vec<Seat>,
-    /// The seat of the stage that is running.
-    current: usize,
     tally: &'a Tally,
     is_overlapped: bool,
     /// For the input and the output, once it has been looked up: what to add to an address for its offset in the heap.
@@ -146,12 +145,24 @@ pub(in crate::collective) struct Boards<'a> {
 impl<'a> Boards<'a> {
     #[inline(always)]
     pub fn new(buffers: &'a Buffers<'a>, seats: &'a mut Vec<Seat>, tally: &'a Tally) -> Self {
-        Self { buffers, seats, current: 0, tally, is_overlapped: false, in_heap: [None; 2] }
+        Self { buffers, seats, tally, is_overlapped: false, in_heap: [None; 2] }
     }
 
     #[inline(always)]
     fn seat(&mut self) -> &mut Seat {
-        &mut self.seats[self.current]
+        &mut self.seats[0]
+    }
+
+    /// Puts this rank's seat in the work's team first, and opens it if it has none.
+    fn change_seat(&mut self, work: &Work) -> Result<()> {
+        let place = self.seats.iter().position(|seat| seat.team == work.team.id).unwrap_or(self.seats.len());
+        if place == self.seats.len() {
+            let seat = Seat::open(self.buffers.group, work.team, work.place)?;
+            self.seats.reserve_exact(1);
+            self.seats.push(seat);
+        }
+        self.seats.swap(0, place);
+        Ok(())
     }
 
     #[inline(always)]
@@ -167,7 +178,7 @@ impl<'a> Boards<'a> {
 
     #[inline(always)]
     fn fold_into(&self, to: Place, len: usize, places: Range<usize>, own: Option<Data>) -> Result<()> {
-        let (seat, buffers) = (&self.seats[self.current], self.buffers);
+        let (seat, buffers) = (&self.seats[0], self.buffers);
         let own = own.map(|own| buffers.place(own));
         let operand = |place| seat.operand(place, own);
         match places.len() {
@@ -221,18 +232,12 @@ impl Memory for Boards<'_> {
 impl Shared for Boards<'_> {
     #[inline(always)]
     fn enter(&mut self, work: &Work<'_>) -> Result<()> {
-        self.current = self.seats.iter().position(|seat| seat.team == work.team.id).unwrap_or(self.seats.len());
-        if self.current == self.seats.len() {
-            let seat = Seat::open(self.buffers.group, work.team, work.place)?;
-            self.seats.reserve_exact(1);
-            self.seats.push(seat);
-        }
-        Ok(())
+        if self.seats.first().is_some_and(|seat| seat.team == work.team.id) { Ok(()) } else { self.change_seat(work) }
     }
 
     #[inline(always)]
     fn first_round(&self) -> u64 {
-        self.seats[self.current].board.next_round()
+        self.seats[0].board.next_round()
     }
 
     fn overlap(&mut self, is_overlapped: bool) {
@@ -329,7 +334,7 @@ impl Shared for Boards<'_> {
     }
 
     fn post_fold(&mut self, round: u64, len: usize, places: Range<usize>, own: Option<Data>) -> Result<()> {
-        let (stamp, (to, post)) = (self.buffers.stamp, self.seats[self.current].board.claimed(round));
+        let (stamp, (to, post)) = (self.buffers.stamp, self.seats[0].board.claimed(round));
         self.fold_into(to, len, places, own)?;
         self.seat().board.publish(round, stamp, post);
         Ok(())
@@ -337,14 +342,14 @@ impl Shared for Boards<'_> {
 
     #[inline(always)]
     fn look(&mut self, place: usize, round: u64) -> bool {
-        let mut looks = if self.buffers.group.engine.crowded { 0 } else { QUICK_LOOKS };
+        let mut looks = 0;
         let post = loop {
-            match self.seats[self.current].board.peek(place, round) {
+            match self.seats[0].board.peek(place, round) {
                 Some((stamp, post)) if self.admits(stamp) => break post,
-                None if looks > 0 => std::hint::spin_loop(),
+                None if looks < QUICK_LOOKS && !self.buffers.group.engine.crowded => std::hint::spin_loop(),
                 _ => return false,
             }
-            looks -= 1;
+            looks += 1;
         };
         let Seat { board, members, .. } = self.seat();
         let found = match post {
@@ -356,7 +361,7 @@ impl Shared for Boards<'_> {
     }
 
     async fn wait_for(&mut self, place: usize, round: u64) -> Result<Option<usize>> {
-        let (group, board) = (self.buffers.group, &self.seats[self.current].board);
+        let (group, board) = (self.buffers.group, &self.seats[0].board);
         let rank = board.job_rank(place);
         let look = || board.peek(place, round).map_or_else(|| wait_for(board, rank), |found| Wait::Ready(Ok(found)));
         let (stamp, post) = group.until(Waiting::Collective, look).await??;
@@ -389,14 +394,14 @@ impl Shared for Boards<'_> {
 
     #[inline(always)]
     fn take(&mut self, to: Data, place: usize) -> Result<()> {
-        let seat = &self.seats[self.current];
+        let seat = &self.seats[0];
         self.buffers.at(to, |room| copy(room, seat.fetched(place), to.len));
         seat.consumed(place, if place == seat.place { 0 } else { to.len }, self.tally)
     }
 
     #[inline(always)]
     fn words(&mut self, place: usize, at: usize) -> Result<WordPair> {
-        let (seat, mut words) = (&self.seats[self.current], WordPair::default());
+        let (seat, mut words) = (&self.seats[0], WordPair::default());
         let (region, start) = seat.fetched(place);
         region.pack(start + at, bytemuck::bytes_of_mut(&mut words));
         seat.consumed(place, 0, self.tally).map(|()| words)
@@ -414,7 +419,7 @@ impl Shared for Boards<'_> {
 
     #[inline(always)]
     fn noted(&self, place: usize) -> usize {
-        self.seats[self.current].members[place].note
+        self.seats[0].members[place].note
     }
 
     #[inline(always)]

@@ -21,7 +21,7 @@ use super::outline::Outline;
 use super::pattern::{Pattern, Priced};
 use super::schedule::{Buf, Cut, Data, Pieces};
 use super::table::{self, OnBoard, OnNetwork};
-use super::topology::{Arrangement, Hierarchy, Level, Topology};
+use super::topology::{Arrangement, Hierarchy, Level, Team, Topology};
 use super::work::{Case, Duty, Work, even_block};
 use crate::engine::Kind;
 use crate::offload;
@@ -87,6 +87,17 @@ pub(super) struct Stage {
     pub input: Span,
     pub output: Span,
     pub cut: Cut,
+}
+
+impl Stage {
+    /// The only stage of a call whose ranks are all in a team with a board.
+    #[inline(always)]
+    fn on_one_board(call: &Outline, team: &Team) -> Self {
+        let ((task, input, cut), output) = (table::on_one_board(call), call.output.data);
+        let work = Work { task, team, place: call.rank, root: call.root, input, output, cut, call, is_slice: false };
+        let stage = stage(Level { team, place: call.rank }, task, all(input), all(output));
+        Self { method: Method::OnBoard(OnBoard::choose(&work)), root: call.root, cut, ..stage }
+    }
 }
 
 /// Most calls take one route. Two kinds also take a route that works on one word, at the start of the temporary.
@@ -181,7 +192,7 @@ impl Route {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn work<'a>(&self, stage: &Stage, segment: usize, call: &'a Outline<'a>, topology: &'a Topology) -> Work<'a> {
         let &Stage { task, place, root, cut, .. } = stage;
         let [input, output] = [self.data(stage.input, segment, call), self.data(stage.output, segment, call)];
@@ -336,22 +347,14 @@ impl<'a> Builder<'a> {
     }
 
     pub fn one_board(&mut self) {
-        let (task, input, cut) = table::on_one_board(self.call);
-        self.push(Stage { input: all(input), ..self.flat_stage(task, cut) });
+        self.route.stages.push(Stage::on_one_board(self.call, &self.topology.arranged(Arrangement::Flat).teams[0]));
     }
 
     /// One stage, in a team of every rank.
     pub fn flat(&mut self, task: Duty, cut: Cut) {
-        self.push(self.flat_stage(task, cut));
-    }
-
-    fn flat_stage(&self, task: Duty, cut: Cut) -> Stage {
         let (call, team) = (self.call, &self.topology.arranged(Arrangement::Flat).teams[0]);
-        Stage {
-            root: call.root,
-            cut,
-            ..stage(Level { team, place: call.rank }, task, all(call.input.data), all(call.output.data))
-        }
+        let stage = stage(Level { team, place: call.rank }, task, all(call.input.data), all(call.output.data));
+        self.push(Stage { root: call.root, cut, ..stage });
     }
 
     /// A stage between a team and its local leaders, which have the slices of `whole`. With one local leader it is `single`.

@@ -154,6 +154,12 @@ impl Hierarchy {
     pub fn is_one_team(&self) -> bool {
         self.teams.len() == 1
     }
+
+    /// The team of all ranks, if there are several and they share one board.
+    #[inline]
+    pub fn only_board(&self) -> Option<&Team> {
+        if let [team] = &self.teams[..] { (team.is_shared && team.members.len() > 1).then_some(team) } else { None }
+    }
 }
 
 /// Communicators of the same ranks share it. Each arrangement is made when it is first needed.

@@ -173,9 +173,11 @@ impl Board {
             (0..if len <= PREFETCHED { len.div_ceil(LINE) } else { 0 })
                 .for_each(|line| prefetch_to_write(next.wrapping_add(line * LINE)));
         } else {
-            let mut packed = [0; INLINE];
-            fill(&mut packed[..len]);
-            self.own.fill(round, &packed);
+            if len > 0 {
+                let mut packed = [0; INLINE];
+                fill(&mut packed[..len]);
+                self.own.fill(round, &packed);
+            }
             self.own.publish(round, stamp, Post::Inline);
         }
         self.slot_pool.waker.wake();

@@ -124,7 +124,16 @@ unsafe fn count(
 pub unsafe fn run(call: &Call, on_host: &dyn Fn() -> c_int) -> c_int {
     let Some((inside, host)) = Inside::enter() else { return on_host() };
     // SAFETY: the program's promises, one of which is that no other thread is in a collective on the communicator.
-    let result = unsafe { account(host, call, BLOCKING, on_host, || take(host, call, on_host)) };
+    let result = unsafe {
+        account(
+            host,
+            call,
+            BLOCKING,
+            on_host,
+            #[inline(always)]
+            || take(host, call, on_host),
+        )
+    };
     drop(inside);
     orphans::sweep_some(host);
     result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Blocking, error))

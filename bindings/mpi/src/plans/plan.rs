@@ -131,10 +131,16 @@ impl<'a> Plan<'a> {
         self.output.len().max(self.input.as_ref().map_or(0, Operand::len))
     }
 
+    #[inline(always)]
     pub unsafe fn run(self, host: &'static Host, CallState { comm, parts }: &mut CallState) -> Result<()> {
         // SAFETY: the program's promises, and the copies outlive the call.
         unsafe {
-            let (outcome, copies) = self.make(host, parts, |call| comm.run(call).map(drop))?;
+            let (outcome, copies) = self.make(
+                host,
+                parts,
+                #[inline(always)]
+                |call| comm.run(call).map(drop),
+            )?;
             outcome?;
             copies.map_or(Ok(()), |copies| copies.deliver(host))
         }
