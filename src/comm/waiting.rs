@@ -1,11 +1,12 @@
 //! Waiting for several calls at once.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::sealed::{Sealed, Sight};
 use super::Status;
 use super::operation::Operation;
-use crate::engine::{Search, Task};
+use crate::engine::{Engine, Search, Task};
 use crate::error::Result;
 
 pub(super) mod sealed {
@@ -67,22 +68,33 @@ pub fn wait_all<W: Waitable>(calls: &mut [W]) -> Result<Vec<Status>> {
 /// # Ok::<(), zcoll::Error>(())
 /// ```
 pub fn wait_any<W: Waitable>(calls: &mut [W]) -> Option<(usize, Result<Status>)> {
-    let (mut engines, mut search) = (Vec::new(), Search::new(calls.len()));
-    let mut look = |engines: &mut Vec<_>| {
-        search.find(|index| match calls[index].look().0? {
-            Ok(()) => Some(index),
-            Err(engine) => {
-                let is_new = !engines.iter().any(|known| std::sync::Arc::ptr_eq(known, &engine));
-                engines.extend(is_new.then_some(engine));
-                None
-            }
-        })
+    let (len, mut search, mut engines) = (calls.len(), Search::new(calls.len()), Vec::new());
+    // Each look notes the engine of a call that has yet to finish, since that needs turns.
+    let mut look = |index: usize, engines: &mut Vec<_>| match calls[index].look().0? {
+        Ok(()) => Some(index),
+        Err(engine) => {
+            let is_new = !engines.iter().any(|known| Arc::ptr_eq(known, &engine));
+            engines.extend(is_new.then_some(engine));
+            None
+        }
     };
-    let index = look(&mut engines).or_else(|| {
-        let first = engines.first()?.clone();
-        first.drive(true, None, || {
-            engines[1..].iter().for_each(|other| _ = other.drive(true, Some(Duration::ZERO), || Some(())));
-            look(&mut engines)
+    let turn =
+        |engines: &[Arc<Engine>]| engines.iter().for_each(|it| _ = it.drive(true, Some(Duration::ZERO), || Some(())));
+    let guessed = search.guess(|index| look(index, &mut engines)).or_else(|| {
+        // A turn may finish a call, whose hint then saves a look at every other.
+        let mut unseen = (0..len).rev().filter(|_| search.is_long());
+        while engines.is_empty() {
+            if let found @ Some(_) = look(unseen.next()?, &mut engines) {
+                return found;
+            }
+        }
+        turn(&engines);
+        search.guess(|index| look(index, &mut engines))
+    });
+    let index = guessed.or_else(|| search.find(|index| look(index, &mut engines))).or_else(|| {
+        engines.first()?.clone().drive(true, None, || {
+            turn(&engines[1..]);
+            search.find(|index| look(index, &mut engines))
         })
     })?;
     Some((index, calls[index].finish()))

@@ -96,9 +96,16 @@ impl Listed {
     /// A request that has finished, if that can be found without reading the whole list.
     #[inline(never)]
     unsafe fn guess(self, host: &Host) -> Option<Ours> {
+        let (len, search) = (self.len.max(0) as usize, Search::new(self.len.max(0) as usize));
         // SAFETY: the program's promises.
         let look = |index| unsafe { self.finished(host, index, CompletionMode::Test) };
-        Search::new(self.len.max(0) as usize).guess(look)
+        search.guess(look).or_else(|| {
+            // A turn may finish a request, whose hint then saves a look at every other.
+            // SAFETY: as above.
+            let channel = |index| unsafe { self.request(host, index).ok()??.channel() };
+            search.is_long().then(|| (0..len).rev().find_map(channel))??.mailbox.turn();
+            search.guess(look)
+        })
     }
 
     /// Makes it on the host, for a list that has some of the host's requests.

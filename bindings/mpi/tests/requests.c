@@ -152,6 +152,27 @@ static void mismatch(void) {
     EXPECT(MPI_Waitall(1, &request, &status) == MPI_ERR_IN_STATUS && status.MPI_ERROR == MPI_ERR_OTHER);
 }
 
+// The messages come out of order, one at a time and then all together.
+static void any_of_very_many(void) {
+    enum { MANY = 8000, STEP = 3571 };
+    static MPI_Request all[MANY];
+    static int rooms[MANY], seen[MANY];
+    int index, flag;
+    for (int i = 0; i < MANY; i++) MPI_Irecv(&rooms[i], 1, MPI_INT, rank, i, WORLD, &all[i]);
+    for (int i = 0, tag = 0; i < MANY; i++, tag = (tag + STEP) % MANY) {
+        MPI_Send(&tag, 1, MPI_INT, rank, tag, WORLD);
+        if (i >= MANY / 2) continue;
+        MPI_Waitany(MANY, all, &index, MPI_STATUS_IGNORE);
+        EXPECT(index == tag && rooms[tag] == tag && all[tag] == MPI_REQUEST_NULL && !seen[tag]++);
+    }
+    for (int left = MANY / 2; left > 0; left -= flag) {
+        MPI_Testany(MANY, all, &index, &flag, MPI_STATUS_IGNORE);
+        EXPECT(!flag || (index != MPI_UNDEFINED && rooms[index] == index && !seen[index]++));
+    }
+    MPI_Waitany(MANY, all, &index, MPI_STATUS_IGNORE);
+    EXPECT(index == MPI_UNDEFINED);
+}
+
 int main(int argc, char **argv) {
     int level, is_taken = !getenv("ZCOLL_MPI") && !getenv("ZCOLL_PROGRESS");
     const char *way = argc > 1 ? argv[1] : "";
@@ -160,6 +181,7 @@ int main(int argc, char **argv) {
     EXPECT(2 <= size && size <= 8);
     new_communicators();
     every_completion();
+    any_of_very_many();
     if (is_taken) handles_freed_meanwhile();
     persistent(is_taken);
     neighbours(is_taken);

@@ -88,3 +88,11 @@ pub fn progress(comm: &Comm, steps: usize) -> indicatif::ProgressBar {
     let style = indicatif::ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("the template is valid");
     bar.with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
 }
+
+/// Collective: the lowest rank of each node, in order.
+pub fn first_ranks(world: &mut Comm) -> Result<Vec<usize>> {
+    let mut nodes = vec![0usize; world.size()];
+    world.allgather(&world.node(), &mut nodes)?;
+    // Nodes are numbered in the order of their first ranks.
+    Ok((0..).map_while(|node| nodes.iter().position(|&each| each == node)).collect())
+}

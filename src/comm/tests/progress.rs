@@ -170,6 +170,41 @@ fn wait_any_gives_each_call_once_whatever_its_kind() {
 }
 
 #[test]
+fn wait_any_finds_one_of_very_many_without_asking_each() {
+    use crate::comm::waiting::sealed::{Sealed, Sight};
+
+    struct Counted<'a, W>(W, &'a std::cell::Cell<usize>);
+
+    impl<W: Waitable> Waitable for Counted<'_, W> {}
+    impl<W: Waitable> Sealed for Counted<'_, W> {
+        fn look(&mut self) -> Sight {
+            self.1.set(self.1.get() + 1);
+            self.0.look()
+        }
+
+        fn finish(&mut self) -> Result<crate::Status> {
+            self.0.finish()
+        }
+    }
+
+    const COUNT: u32 = 8000;
+    Setup::shm().run(1, |mut comm| {
+        let (looks, mut tags) = (Default::default(), Vec::from_iter(0..COUNT));
+        let start = |tag| Counted(comm.start([vec![0u32]], |[room]| Ok(Call::recv(room, 0, tag))), &looks);
+        let mut receives = Vec::from_iter((0..COUNT).map(start));
+        fastrand::Rng::with_seed(1).shuffle(&mut tags);
+        for tag in tags {
+            comm.send(&tag, 0, tag).unwrap();
+            let (index, status) = wait_any(&mut receives).unwrap();
+            assert_eq!((index as u32, status.unwrap().tag), (tag, tag));
+        }
+        assert!(wait_any(&mut receives).is_none());
+        // Asking each until one has finished would take 4,000 looks for each call.
+        assert!(looks.get() < 40 * COUNT as usize, "{} looks", looks.get());
+    });
+}
+
+#[test]
 fn a_pattern_for_two_buffers_is_refused_on_one() {
     Setup::shm().run(1, |mut comm| {
         let edge = [(0, 0, layout("vector(2,1,2,f64)"))];

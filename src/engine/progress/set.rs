@@ -39,10 +39,16 @@ impl Search {
         Self { len, next_sweep: 0 }
     }
 
+    /// Whether the list is long enough for hints to be used.
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.len > SHORT
+    }
+
     /// Follows the hints alone, so `None` does not mean that no member has finished.
     #[inline]
     pub fn guess<T>(&self, mut look: impl FnMut(usize) -> Option<T>) -> Option<T> {
-        if self.len <= SHORT {
+        if !self.is_long() {
             return None;
         }
         // Members often finish in order, and may do so before they have been looked at.
@@ -56,7 +62,7 @@ impl Search {
     /// The first call finds any member that has finished. A later call may leave one for the next few.
     #[inline]
     pub fn find<T>(&mut self, mut look: impl FnMut(usize) -> Option<T>) -> Option<T> {
-        if self.len <= SHORT {
+        if !self.is_long() {
             return (0..self.len).find_map(look);
         }
         self.guess(&mut look).or_else(|| {

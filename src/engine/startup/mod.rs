@@ -290,6 +290,7 @@ impl Engine {
         let is_gone = move |rank| known.is_gone(rank);
         let slot_pool = arena.map(|arena| SlotPool::new(arena, waker.clone(), rank, node_slots, is_gone));
         let engine = Self {
+            // A longer output would push the call's own input and staging out of the last cache.
             streamed_from: if shape.several_nodes { usize::MAX } else { crate::isa::cache_size(3) / 4 },
             post_width: shm::width_for(settings.node_segment.unwrap_or(shape.cache / 8)),
             slot_pool: slot_pool.map(Arc::new),

@@ -15,6 +15,8 @@ use crate::transport::Header;
 pub(super) const FRAGMENT: usize = 8 << 10;
 /// With these the pools come to 3.5 MiB under the usual locked-memory limit of 8, for any number of peers.
 pub(super) const RECEIVE_SLOT: usize = (Header::LONG + FRAGMENT).next_multiple_of(64);
+/// The staging for this rank's own work requests. It is apart from the staging that is offered to peers, since an offered
+/// slot comes back only when a peer acts.
 pub(super) const OUTGOING_BLOCKS: usize = 64;
 pub(super) const OUTGOING_BLOCK: usize = 16 << 10;
 pub(super) const OFFERED_BLOCKS: usize = 48;

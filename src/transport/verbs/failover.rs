@@ -9,7 +9,8 @@ use super::link::MARKER;
 use crate::transport::{Arrival, Attempt, Condition, Failover, Header, Kept, Remains};
 
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
-/// A queue pair that the device does not report as drained is destroyed after so many checks.
+/// A queue pair is destroyed once the device reports it drained, since it could otherwise take entries of the shared
+/// receive queue with it. With no such report, it is destroyed after so many checks.
 const DRAINING: u32 = 10;
 /// After so many checks with nothing posted, unsignalled sends are followed by one that is signalled.
 const IDLE: u32 = 2;

@@ -19,10 +19,8 @@ type Pair = [f64; 4];
 
 pub fn main(world: &mut Comm, csv: bool) -> Result<()> {
     ensure!(world.size() > 1, "pairs needs at least two ranks");
-    let (hosts, mut nodes) = (job::hosts(world)?, vec![0usize; world.size()]);
-    world.allgather(&world.node(), &mut nodes)?;
-    // Nodes are numbered in the order of their first ranks. With one node, its ranks stand in.
-    let mut players: Vec<_> = (0..).map_while(|node| nodes.iter().position(|&each| each == node)).collect();
+    let (hosts, mut players) = (job::hosts(world)?, job::first_ranks(world)?);
+    // With one node, its ranks stand in.
     if players.len() == 1 {
         players = (0..world.size()).collect();
     }

@@ -13,10 +13,8 @@ const BURST: usize = 9;
 const SHORT_TRIPS: usize = 51;
 const LONG_TRIPS: usize = 5;
 
-/// The settings for the delay, the gap and the rate, as rank 0 sees them. `nodes` has the node of each rank.
-pub fn measure(world: &mut Comm, nodes: &[usize]) -> Result<[(&'static str, String); 3]> {
-    // Nodes are numbered in the order of their first ranks.
-    let others: Vec<_> = (1..).map_while(|node| nodes.iter().position(|&each| each == node)).collect();
+/// The settings for the delay, the gap and the rate, as rank 0 sees them. `others` has a rank of each other node.
+pub fn measure(world: &mut Comm, others: &[usize]) -> Result<[(&'static str, String); 3]> {
     // A stream joins the messages that wait in it, so the burst goes to as many nodes as there are.
     let burst: Vec<_> = others.iter().copied().cycle().take(BURST).collect();
     let (last, mut bytes) = (&burst[BURST - 1..], Buffer::zeroed(4 * MESSAGE)?);

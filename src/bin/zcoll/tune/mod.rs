@@ -61,13 +61,12 @@ fn doubling(from: usize, to: usize, factor: usize) -> Vec<usize> {
 
 /// The file's lines. What this job cannot measure is left to its default.
 fn measure(world: &mut Comm) -> Result<Vec<String>> {
-    let mut nodes = vec![0; world.size()];
-    world.allgather(&world.node(), &mut nodes)?;
-    let (node_count, on_verbs) =
-        (nodes.iter().max().map_or(1, |last| last + 1), matches!(world.fabric(), Fabric::Verbs { .. }));
-    let figures = if node_count > 1 { links::measure(world, &nodes)?.into() } else { Vec::new() };
+    let firsts = job::first_ranks(world)?;
+    let (node_count, has_neighbours) = (firsts.len(), firsts.len() < world.size());
+    let on_verbs = matches!(world.fabric(), Fabric::Verbs { .. });
+    let figures = if node_count > 1 { links::measure(world, &firsts[1..])?.into() } else { Vec::new() };
     // A rank sends to the one as far along as a node is long, which is on another.
-    let (mut tuner, mut lines) = (Tuner::new(world, nodes.iter().position(|&node| node > 0).unwrap_or(1))?, Vec::new());
+    let (mut tuner, mut lines) = (Tuner::new(world, firsts.get(1).copied().unwrap_or(1))?, Vec::new());
     for (name, value) in figures {
         lines.push(format!("{} = \"{value}\"", name.to_lowercase()));
         tuner.keep(name, value);
@@ -78,7 +77,7 @@ fn measure(world: &mut Comm) -> Result<Vec<String>> {
         anyhow::Ok(format!("{} = {chosen}", name.to_lowercase()))
     };
     let long = [Work::Allreduce(MESSAGE), Work::Allreduce(LONG_MESSAGE), Work::Bcast(LONG_MESSAGE)];
-    if node_count < nodes.len() {
+    if has_neighbours {
         lines.push(segment("NODE_SEGMENT", doubling(16 << 10, 64 << 10, 2), &long)?);
     }
     if node_count == 1 {
