@@ -6,7 +6,7 @@ use super::algorithm::shared::{Progress, single_round, streams};
 use super::medium::{Network, Runner, Shared};
 use super::outline::Outline;
 use super::route::{Method, Route, Stage};
-use super::table::OnBoard;
+use super::table::{self, OnBoard};
 use super::topology::Topology;
 use crate::error::Result;
 
@@ -18,23 +18,19 @@ pub(super) struct Pipeline<'a> {
 }
 
 impl Pipeline<'_> {
-    /// Goes as far as it can with no wait and no future, and returns how far that is unless the call has finished. It gets
-    /// anywhere only on a route of one stage whose first round is a plain function.
+    /// Goes as far as it can with no wait and no future, and returns how far that is unless the call has finished.
+    ///
+    /// It gets anywhere only if all ranks are on one board, and the algorithm's first round is a plain function. The route
+    /// then has one stage, whose work is quicker to make than to look up.
     #[inline(always)]
-    pub fn attempt(self, board: &mut impl Shared) -> Result<Option<Progress>> {
-        let [stage @ Stage { method: Method::OnBoard(algorithm @ (OnBoard::SingleRound | OnBoard::Streams)), .. }] =
-            &self.route.stages[..]
-        else {
-            return Ok(Some(Progress::Nothing));
-        };
-        if self.route.segments.count() > 1 || self.route.temp() > 0 {
-            return Ok(Some(Progress::Nothing));
-        }
-        let work = &self.route.work(stage, 0, self.call, self.topology);
+    pub fn attempt(call: &Outline, topology: &Topology, board: &mut impl Shared) -> Result<Option<Progress>> {
+        let Some(team) = topology.near().only_board() else { return Ok(Some(Progress::Nothing)) };
+        let work = &table::on_one_board(call, team);
         board.enter(work)?;
-        match algorithm {
+        match OnBoard::choose(work) {
+            OnBoard::SingleRound => single_round::attempt(board, work, Progress::Nothing),
             OnBoard::Streams => streams::attempt(board, work, Progress::Nothing),
-            _ => single_round::attempt(board, work, Progress::Nothing),
+            _ => Ok(Some(Progress::Nothing)),
         }
     }
 

@@ -31,6 +31,12 @@ fn is_far(mut methods: impl Iterator<Item = Method>) -> bool {
     methods.any(|method| matches!(method, Method::OnNetwork(..)))
 }
 
+/// Whether calls are logged or traced.
+#[inline]
+pub(super) fn is_wanted(group: &Group) -> bool {
+    group.engine.trace.is_some() || tracing::enabled!(tracing::Level::DEBUG)
+}
+
 /// Logs a call that is about to take a route.
 #[inline]
 pub(super) fn start(group: &Group, plan: &Plan, route: &Route, offloaded: Option<&Offloaded>) {

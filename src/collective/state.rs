@@ -92,18 +92,18 @@ impl State {
 
     /// Records a call, and takes what steps of its route need no wait. Unless that ends the call, it is left in `begun`.
     fn begin(&mut self, group: &Group, plan: &Plan) -> bool {
-        let (Self { topology, seats, routes, tally, begun, offload, .. }, call) = (self, &outline(group, plan));
+        let (Self { topology, seats, tally, begun, offload, .. }, call) = (&mut *self, &outline(group, plan));
         let stamp = Stamp { digest: group.begin(&plan.summary), signature: call.shared_signature() };
         let mut progress = Ok(Progress::Nothing);
         // With a provider, the ranks may first have to agree to leave it.
         if offload.is_none() {
-            let (route, buffers) =
-                (routes.find(Pass::First, call, topology, None), &Buffers { group, plan, temps: None, stamp });
-            match (Pipeline { route, call, topology }).attempt(&mut Boards::new(buffers, seats, tally)) {
+            let buffers = &Buffers { group, plan, temps: None, stamp };
+            match Pipeline::attempt(call, topology, &mut Boards::new(buffers, seats, tally)) {
                 Ok(None) => {
                     seats.iter_mut().for_each(Seat::end_call);
-                    record::start(group, plan, route, None);
-                    record::end(group, plan, route, None);
+                    if record::is_wanted(group) {
+                        self.record(group, plan);
+                    }
                     return true;
                 }
                 Ok(Some(stopped)) => progress = Ok(stopped),
@@ -112,6 +112,14 @@ impl State {
         }
         *begun = Some(Begun { stamp, progress });
         false
+    }
+
+    /// Logs and traces a call that has ended on the spot.
+    #[inline(never)]
+    fn record(&mut self, group: &Group, plan: &Plan) {
+        let route = self.routes.find(Pass::First, &outline(group, plan), &self.topology, None);
+        record::start(group, plan, route, None);
+        record::end(group, plan, route, None);
     }
 
     /// [`run`](Self::run) with a mean taken for its sum.

@@ -9,16 +9,17 @@ use super::medium::{Network, Runner, Shared};
 use super::outline::Outline;
 use super::pattern::{Pattern, Priced};
 use super::route::Builder;
-use super::schedule::{Cut, Data};
+use super::schedule::Cut;
+use super::topology::Team;
 use super::work::{Case, Duty, NEVER, Work};
 use crate::engine::Kind::*;
 use crate::error::Result;
 use crate::settings::Family;
 
-/// The one stage of a call whose ranks are all on one board: its task, its input and its cut.
+/// The work of the only stage of a call whose ranks are all in one team with a board.
 #[inline(always)]
-pub(super) fn on_one_board(call: &Outline) -> (Duty, Data, Cut) {
-    let (input, output) = (call.input.data, call.output.data);
+pub(super) fn on_one_board<'a>(call: &'a Outline<'a>, team: &'a Team) -> Work<'a> {
+    let (mut input, output) = (call.input.data, call.output.data);
     let (task, cut) = match call.kind {
         Barrier | Fence | Local | Close | Shrink | Allreduce => (Duty::Allreduce, Cut::Whole),
         Bcast => (Duty::Bcast, Cut::Whole),
@@ -27,8 +28,8 @@ pub(super) fn on_one_board(call: &Outline) -> (Duty, Data, Cut) {
         Scan => (Duty::Scan, Cut::Whole),
         Exscan => (Duty::Exscan, Cut::Whole),
         Allgather | Allgatherv | Split => {
-            let own = call.own_block();
-            return (Duty::Allgather, own, call.output.cut(own.len));
+            input = call.own_block();
+            (Duty::Allgather, call.output.cut(input.len))
         }
         Gather => (Duty::Gather, Cut::Each(input.len)),
         Gatherv => (Duty::Gatherv, Cut::Whole),
@@ -37,7 +38,7 @@ pub(super) fn on_one_board(call: &Outline) -> (Duty, Data, Cut) {
         Alltoall => (Duty::Alltoall, Cut::Whole),
         Alltoallv => (Duty::Alltoallv, Cut::Whole),
     };
-    (task, input, cut)
+    Work { task, team, place: call.rank, root: call.root, input, output, cut, call, is_slice: false }
 }
 
 /// The first row that fits gives the stages.
@@ -117,6 +118,14 @@ macro_rules! algorithms {
 impl OnBoard {
     #[inline(always)]
     pub fn choose(work: &Work) -> Self {
+        match work.task {
+            _ if single_round::is_best(work) => Self::SingleRound,
+            Duty::Gatherv | Duty::Scatterv | Duty::Alltoallv => Self::Streams,
+            _ => Self::cheapest(&Work { ..*work }),
+        }
+    }
+
+    fn cheapest(work: &Work) -> Self {
         let case = Case { work, net: *work.call.terms.model, uplink: 0.0, algorithm: 0, allows_any_order: false };
         Self::pick(&case, Family::Auto).expect("some algorithm does each task").0
     }

@@ -140,8 +140,8 @@ impl Mailbox {
     #[inline(always)]
     pub fn wait(&self, ticket: Ticket) -> Result<Letter> {
         let engine = &self.0.engine;
-        let at_once = engine.trace.is_none().then(|| engine.spin_for(&mut engine.endpoint.lock(), ticket));
-        at_once.flatten().map_or_else(|| self.wait_long(ticket), |receipt| Ok(receipt.into()))
+        let at_once = if engine.trace.is_none() { engine.spin_for(&mut engine.endpoint.lock(), ticket) } else { None };
+        if let Some(receipt) = at_once { Ok(receipt.into()) } else { self.wait_long(ticket) }
     }
 
     #[inline(never)]

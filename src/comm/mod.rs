@@ -199,11 +199,13 @@ impl Comm {
     /// Waits until the collectives that were started before have finished.
     #[inline(always)]
     fn take_state(&mut self) -> Result<Box<State>> {
-        let group = &*self.group;
-        group.check()?;
-        self.state
-            .take()
-            .map_or_else(|| group.engine.block_on(self.queue.take(group, self.queue.ticket(None), None)), Ok)
+        self.group.check()?;
+        if let Some(state) = self.state.take() { Ok(state) } else { self.wait_for_state() }
+    }
+
+    #[cold]
+    fn wait_for_state(&mut self) -> Result<Box<State>> {
+        self.group.engine.block_on(self.queue.take(&self.group, self.queue.ticket(None), None))
     }
 
     /// Collectively makes a communicator of the ranks that give the same `colour`, ordered by `key`

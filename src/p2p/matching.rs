@@ -119,12 +119,6 @@ impl Default for Matcher {
     }
 }
 
-/// The oldest is the likeliest, and needs nothing moved.
-#[inline(always)]
-fn take_out<T>(queue: &mut VecDeque<T>, index: usize) -> Option<T> {
-    if index == 0 { queue.pop_front() } else { queue.remove(index) }
-}
-
 impl Matcher {
     /// The earliest message for a receive. If there is none, the receive is queued.
     #[inline(always)]
@@ -155,8 +149,13 @@ impl Matcher {
 
     #[inline(always)]
     fn take(&mut self, pattern: Pattern) -> Option<Unexpected> {
-        match self.unexpected.iter().position(|early| pattern.takes(early.peer, &early.opening)) {
-            Some(found) => take_out(&mut self.unexpected, found),
+        let is_taken = |early: &Unexpected| pattern.takes(early.peer, &early.opening);
+        // The oldest is the likeliest, and needs nothing moved.
+        if self.unexpected.front().is_some_and(is_taken) {
+            return self.unexpected.pop_front();
+        }
+        match self.unexpected.iter().position(is_taken) {
+            Some(found) => self.unexpected.remove(found),
             None if self.takers.is_empty() => None,
             None => self.remove_later(self.takers.range(pattern.entries()).next()?.1),
         }

@@ -90,7 +90,7 @@ const SHORT_CREDITS: u32 = 0x0fff_0fff;
 
 impl Opening {
     /// The header of a message that is whole in its packet.
-    #[inline]
+    #[inline(always)]
     pub fn encode_whole(&self, credits: u32) -> Header {
         // A signature's highest bit is a flag, and those below it are 0 unless the call is very long.
         let (signature, packed) = (self.signature.rotate_left(1), (credits & 0xfff | credits >> 16 << 12) << 8);
@@ -130,7 +130,7 @@ impl Packet {
     }
 
     /// The packet with this header and so many bytes of payload, and its credits. `None` if no packet is encoded so.
-    #[inline]
+    #[inline(always)]
     pub fn decode(header: &Header, payload: usize) -> Option<(Self, u32)> {
         let Some(len) = header.short_len() else { return Self::decode_long(header, payload) };
         let [first, context, tag, ..] = header.0;
@@ -139,7 +139,7 @@ impl Packet {
         (len == payload).then_some((Self::Opening(opening), packed & 0xfff | packed >> 12 << 16))
     }
 
-    #[inline]
+    #[inline(never)]
     fn decode_long(&Header([first, words @ ..]): &Header, payload: usize) -> Option<(Self, u32)> {
         let opening = |[context, tag, len, signature, sender]: [u64; 5], delivery| {
             Self::Opening(Opening { context, tag, len: len as usize, signature, sender, delivery })

@@ -38,7 +38,7 @@ impl LocalSide {
     }
 
     /// Stores the payload of a packet from position `at` on.
-    #[inline]
+    #[inline(always)]
     pub fn store_packed(&self, at: usize, payload: &[u8], tally: &Tally) -> Result<()> {
         if self.fold.is_some() || self.is_cut() {
             return self.store(at, (&Region::shared(payload), 0), payload.len(), tally);

@@ -83,7 +83,7 @@ pub unsafe fn find<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Atta
     // SAFETY: the handle is valid, and its entry lives until the communicator is freed.
     unsafe {
         let entry = &mut *known(comm)?;
-        if entry.as_ref().map_or_else(|&why| why == Reason::NotSetUp, |attached| attached.is_early) {
+        if matches!(entry, Err(Reason::NotSetUp) | Ok(Attached { is_early: true, .. })) {
             settle(host, comm, entry);
         }
         entry.as_mut().map_err(|why| *why)

@@ -1,7 +1,7 @@
 //! The routes of a communicator's latest calls. A program makes the same few calls again and again, whichever binding it
 //! uses, and finding a route costs far more than looking one up.
 
-use super::{Pass, Route, Stage};
+use super::{Pass, Route};
 use crate::collective::outline::{OperandOutline, Outline};
 use crate::collective::schedule::Buf;
 use crate::collective::topology::Topology;
@@ -58,25 +58,7 @@ pub(in crate::collective) struct KeptRoutes {
 
 impl KeptRoutes {
     /// The route for a pass of a call. `offload` is what a provider would do of the call.
-    #[inline(always)]
     pub fn find(
-        &mut self,
-        pass: Pass,
-        call: &Outline,
-        topology: &Topology,
-        offload: Option<offload::Collective>,
-    ) -> &Route {
-        if let Some(team) = topology.near().only_board() {
-            // Such a route is made as quickly as it is looked up, and then a call whose length changes costs no more.
-            let route = &mut self.entries[0].1;
-            route.stages.clear();
-            route.stages.push(Stage::on_one_board(call, team));
-            return route;
-        }
-        self.look_up(pass, call, topology, offload)
-    }
-
-    fn look_up(
         &mut self,
         pass: Pass,
         call: &Outline,

@@ -21,7 +21,7 @@ use super::outline::Outline;
 use super::pattern::{Pattern, Priced};
 use super::schedule::{Buf, Cut, Data, Pieces};
 use super::table::{self, OnBoard, OnNetwork};
-use super::topology::{Arrangement, Hierarchy, Level, Team, Topology};
+use super::topology::{Arrangement, Hierarchy, Level, Topology};
 use super::work::{Case, Duty, Work, even_block};
 use crate::engine::Kind;
 use crate::offload;
@@ -87,17 +87,6 @@ pub(super) struct Stage {
     pub input: Span,
     pub output: Span,
     pub cut: Cut,
-}
-
-impl Stage {
-    /// The only stage of a call whose ranks are all in a team with a board.
-    #[inline(always)]
-    fn on_one_board(call: &Outline, team: &Team) -> Self {
-        let ((task, input, cut), output) = (table::on_one_board(call), call.output.data);
-        let work = Work { task, team, place: call.rank, root: call.root, input, output, cut, call, is_slice: false };
-        let stage = stage(Level { team, place: call.rank }, task, all(input), all(output));
-        Self { method: Method::OnBoard(OnBoard::choose(&work)), root: call.root, cut, ..stage }
-    }
 }
 
 /// Most calls take one route. Two kinds also take a route that works on one word, at the start of the temporary.
@@ -192,7 +181,7 @@ impl Route {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn work<'a>(&self, stage: &Stage, segment: usize, call: &'a Outline<'a>, topology: &'a Topology) -> Work<'a> {
         let &Stage { task, place, root, cut, .. } = stage;
         let [input, output] = [self.data(stage.input, segment, call), self.data(stage.output, segment, call)];
@@ -347,7 +336,9 @@ impl<'a> Builder<'a> {
     }
 
     pub fn one_board(&mut self) {
-        self.route.stages.push(Stage::on_one_board(self.call, &self.topology.arranged(Arrangement::Flat).teams[0]));
+        let team = &self.topology.arranged(Arrangement::Flat).teams[0];
+        let Work { task, place, root, input, output, cut, .. } = table::on_one_board(self.call, team);
+        self.push(Stage { root, cut, ..stage(Level { team, place }, task, all(input), all(output)) });
     }
 
     /// One stage, in a team of every rank.

@@ -287,7 +287,7 @@ async fn take_part(world: &RefCell<World<'_>>, call: Outline<'_>) -> Result<()> 
         world.borrow_mut().write(rank, at, &word.to_ne_bytes());
         let handle = Handle { world, call, board: 0, place: 0 };
         let pipeline = Pipeline { route: &route, call, topology: &cluster.topology };
-        if let Some(progress) = pipeline.attempt(&mut { handle })? {
+        if let Some(progress) = Pipeline::attempt(call, &cluster.topology, &mut { handle })? {
             pipeline.run(&mut { handle }, &mut { handle }, progress).await?;
         }
         if !route.is_of_word {

@@ -145,8 +145,9 @@ impl Tickets<'_> {
     pub fn look(&mut self, receipt: &mut Option<Receipt>) -> Wait<Result<(), Fault>> {
         let (mut awaited, mut fault) = (Wait::Ready(Ok(())), None);
         if !self.pending.is_empty() {
-            let mut endpoint = self.endpoint();
-            self.pending.retain(|&mut InFlight { ticket, peer, is_receive, .. }| {
+            let (mut endpoint, pending, mut left) = (self.endpoint(), &mut self.pending[..], 0);
+            for place in 0..pending.len() {
+                let in_flight @ InFlight { ticket, peer, is_receive, .. } = pending[place];
                 match endpoint.take(ticket, place_in_list) {
                     Ok(Ok(done)) if is_receive => *receipt = Some(done),
                     Ok(Ok(_)) => {}
@@ -155,11 +156,11 @@ impl Tickets<'_> {
                         if !matches!(awaited, Wait::For(_)) {
                             awaited = peer.map_or(Wait::ForAnyone, Wait::For);
                         }
-                        return true;
+                        (pending[left], left) = (in_flight, left + 1);
                     }
                 }
-                false
-            });
+            }
+            self.pending.truncate(left);
         }
         fault.map_or(awaited, |fault| Wait::Ready(Err(fault)))
     }

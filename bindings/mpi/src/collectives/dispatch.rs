@@ -152,7 +152,10 @@ unsafe fn take(host: &'static Host, call: &Call, on_host: &dyn Fn() -> c_int) ->
         let plan = Plan::new(host, call, place, rooms)?;
         let outcome = match SETUP.mode {
             Mode::Profile => return Err(Reason::Profile),
-            Mode::Verify => verify::run(host, plan, state, &|| repack::run(host, call, BLOCKING, on_host)),
+            Mode::Verify => {
+                let call = *call;
+                verify::run(host, plan, state, &|| repack::run(host, &call, BLOCKING, on_host))
+            }
             Mode::On | Mode::Off => plan.run(host, state).map(|()| 0),
         };
         Ok((*transport, outcome))

@@ -31,10 +31,11 @@ impl Data {
     #[inline(always)]
     unsafe fn new(host: &Host, side: &MessageArgs) -> Option<Self> {
         // SAFETY: the handle is valid if it is not null.
-        let Block { of, count, .. } =
-            unsafe { Block::new(host, side.count, side.of).filter(|it| it.is_committed(host)) }?;
+        let block @ Block { of, count, .. } = unsafe { Block::new(host, side.count, side.of) }?;
         let data = Self { base: side.data, of, count };
-        if side.data.is_null() && data.operand().is_missing() { None } else { Some(data) }
+        // SAFETY: the type has been found valid.
+        let is_valid = unsafe { block.is_committed(host) } && !(side.data.is_null() && data.operand().is_missing());
+        is_valid.then_some(data)
     }
 
     #[inline(always)]

@@ -16,9 +16,10 @@ fn longest_post(work: &Work) -> usize {
     }
 }
 
+/// The bytes that a member reads beyond what any algorithm must, unless the work is too long for one round.
 #[inline(always)]
-pub fn cost(case: &Case) -> f64 {
-    let (work, terms) = (case.work, case.work.call.terms);
+fn extra_reads(work: &Work) -> Option<usize> {
+    let terms = work.call.terms;
     let (limit, read) = match work.task {
         // These gain from being cut finer, or from leaving out a block.
         Duty::Bcast | Duty::Scatter => (terms.least_share(), 0),
@@ -26,14 +27,20 @@ pub fn cost(case: &Case) -> f64 {
         Duty::Alltoall => (terms.slot, 0),
         // A whole slot may be worth lending.
         Duty::Gather | Duty::Allgather => (terms.slot - 1, 0),
-        _ => (terms.slot - 1, case.len()),
+        Duty::Allreduce | Duty::Reduce | Duty::Scan | Duty::Exscan => (terms.slot - 1, work.input.len),
+        _ => return None,
     };
-    match (case.size() - 1) * read {
-        _ if longest_post(work) > limit => NEVER,
-        // No algorithm does better than a few cache lines, and a cost of 0 ends the search.
-        0..=256 => 0.0,
-        read => read as f64,
-    }
+    (longest_post(work) <= limit).then_some((work.size() - 1) * read)
+}
+
+/// No algorithm does better than a few cache lines, so no other has to be priced.
+#[inline(always)]
+pub fn is_best(work: &Work) -> bool {
+    matches!(extra_reads(work), Some(0..=256))
+}
+
+pub fn cost(case: &Case) -> f64 {
+    extra_reads(case.work).map_or(NEVER, |read| read as f64)
 }
 
 /// The length of this member's post if it makes one, and the places whose posts it reads, which may include its own.
