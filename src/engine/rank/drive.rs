@@ -103,7 +103,11 @@ impl Engine {
     /// the wait goes on in [`drive`](Self::drive).
     #[inline(always)]
     pub fn spin_for(&self, endpoint: &mut Locked<Endpoint>, ticket: Ticket) -> Option<Receipt> {
-        (endpoint.has_succeeded(ticket) || self.spin(endpoint, ticket)).then(|| endpoint.take_receipt(ticket))
+        if endpoint.has_succeeded(ticket) || self.spin(endpoint, ticket) {
+            Some(endpoint.take_receipt(ticket))
+        } else {
+            None
+        }
     }
 
     fn spin(&self, endpoint: &mut Locked<Endpoint>, ticket: Ticket) -> bool {

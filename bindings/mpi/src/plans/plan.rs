@@ -142,12 +142,13 @@ impl<'a> Plan<'a> {
                 |call| comm.run(call).map(drop),
             )?;
             outcome?;
-            copies.map_or(Ok(()), |copies| copies.deliver(host))
+            if let Some(copies) = copies { copies.deliver(host) } else { Ok(()) }
         }
     }
 
     /// Hands the call, in zcoll's terms, to `make`. It uses the program's memory, and any copies that are returned.
     #[inline(always)]
+    #[allow(clippy::redundant_closure, reason = "a call through a reference to the closure is not inlined")]
     pub unsafe fn make<T>(
         self,
         host: &'static Host,
@@ -156,7 +157,12 @@ impl<'a> Plan<'a> {
     ) -> Result<(T, Staged)> {
         // SAFETY: the program's promises.
         unsafe {
-            if let Some(made) = self.make_in_place(host, recent, &mut make) {
+            if let Some(made) = self.make_in_place(
+                host,
+                recent,
+                #[inline(always)]
+                |call| make(call),
+            ) {
                 return Ok((made, None));
             }
             let (call, copies) = self.staged(host, recent)?;
