@@ -119,7 +119,7 @@ pub(super) trait Shared: Memory {
 
     // The waits below do their work as they are called if they can, since the compiler inlines no `async fn`.
 
-    #[inline(always)]
+    #[inline]
     fn room(&mut self, round: u64, len: usize) -> impl Future<Output = Result<()>> {
         match self.claim(round, len) {
             Ok(false) => Right(self.wait_for_room()),
@@ -127,19 +127,19 @@ pub(super) trait Shared: Memory {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn fetch(&mut self, place: usize, round: u64) -> impl Future<Output = Result<Option<usize>>> {
         if self.look(place, round) { Left(ready(Ok(None))) } else { Right(self.wait_for(place, round)) }
     }
 
     /// Waits until what this rank has lent has been read.
-    #[inline(always)]
+    #[inline]
     fn reclaim(&mut self) -> impl Future<Output = Result<()>> {
         if self.has_lent() { Right(self.wait_for_room()) } else { Left(ready(Ok(()))) }
     }
 
     /// Waits for room and posts the data, or lends it if it may. Returns whether it was copied.
-    #[inline(always)]
+    #[inline]
     fn offer(&mut self, round: u64, data: Data, may_lend: bool) -> impl Future<Output = Result<bool>> {
         let loan =
             if may_lend { self.loan(data) } else { Ok(None) }.map(|loan| loan.filter(|loan| loan.len == data.len));

@@ -23,23 +23,23 @@ pub(crate) struct Operand<'a> {
 }
 
 impl<'a> Operand<'a> {
-    #[inline(always)]
+    #[inline]
     pub fn new(message: Message<'a>, parts: Option<Parts>) -> Self {
         Self { message, parts, registered: Mutex::default() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.message.len()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn region(&self) -> &Region<'a> {
         &self.message.region
     }
 
     /// Where part `index` of `count` lies in the stream.
-    #[inline(always)]
+    #[inline]
     pub fn range(&self, index: usize, count: usize) -> Range<usize> {
         match &self.parts {
             Some(parts) => parts.range(index),
@@ -54,14 +54,14 @@ impl<'a> Operand<'a> {
     }
 
     /// A part with its own layout, if there are parts.
-    #[inline(always)]
+    #[inline]
     pub fn part(&self, index: usize) -> Option<Region<'a>> {
         Some(self.parts.as_ref()?.region(&self.message, index))
     }
 
     /// The keys for `region`, which is this operand's `part` or a stretch of the whole, as it goes to
     /// or from a rank. With no rank, it may come from any.
-    #[inline(always)]
+    #[inline]
     pub fn keys(
         &self,
         group: &Group,
@@ -104,14 +104,14 @@ impl<'a> Operand<'a> {
 }
 
 impl<'a> From<View<'a>> for Operand<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(view: View<'a>) -> Self {
         Self::new(view.message, None)
     }
 }
 
 impl<'a> From<ViewMut<'a>> for Operand<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(view: ViewMut<'a>) -> Self {
         Self::new(view.message, None)
     }

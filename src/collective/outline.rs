@@ -34,13 +34,13 @@ pub(super) struct Outline<'a> {
 
 impl OperandOutline<'_> {
     /// How it is cut among the ranks, if this rank's block of it is `own` bytes long.
-    #[inline(always)]
+    #[inline]
     pub fn cut(&self, own: usize) -> Cut {
         if self.parts.is_some() { Cut::Parts } else { Cut::Each(own) }
     }
 
     /// Where the parts from `index` on start in the stream, of `count` in all.
-    #[inline(always)]
+    #[inline]
     pub fn start(&self, index: usize, count: usize) -> usize {
         match self.parts {
             _ if index == count => self.data.len,
@@ -83,7 +83,7 @@ impl Outline<'_> {
     }
 
     /// The fingerprint that all ranks share. Those of a `v` form that only two ranks know are checked apart.
-    #[inline(always)]
+    #[inline]
     pub fn shared_signature(&self) -> u64 {
         let is_private = matches!(self.kind, Kind::Gatherv | Kind::Scatterv | Kind::Alltoallv);
         if is_private { crate::datatype::signature::ANY } else { self.signature }

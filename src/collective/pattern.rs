@@ -54,7 +54,7 @@ pub(super) struct Priced {
 }
 
 impl From<f64> for Priced {
-    #[inline(always)]
+    #[inline]
     fn from(cost: f64) -> Self {
         Self { cost, pattern: Pattern::default() }
     }

@@ -30,7 +30,7 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    #[inline(always)]
+    #[inline]
     pub fn new(kind: Kind, input: Option<Operand<'a>>, output: Operand<'a>, op: Option<Op>, root: usize) -> Self {
         Self {
             kind,
@@ -47,7 +47,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn rooted_here(self) -> Self {
         Self { is_rooted_here: true, ..self }
     }
@@ -68,7 +68,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Checks the arguments, and works out what the other ranks have to agree with.
-    #[inline(always)]
+    #[inline]
     pub fn check(&mut self, group: &Group) -> Result<()> {
         self.check_arguments(group).map_err(left_out)
     }

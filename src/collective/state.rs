@@ -37,7 +37,7 @@ struct Begun {
     progress: Result<Progress, Box<Error>>,
 }
 
-#[inline(always)]
+#[inline]
 fn outline<'a>(group: &'a Group, plan: &'a Plan<'a>) -> Outline<'a> {
     let side = |buf: Buf, operand: &'a Operand<'a>| OperandOutline {
         data: buf.first(operand.len()),

@@ -56,32 +56,32 @@ pub(super) fn even_block(len: usize, unit: usize, least: usize, count: usize, in
 }
 
 impl Work<'_> {
-    #[inline(always)]
+    #[inline]
     pub fn size(&self) -> usize {
         self.team.members.len()
     }
 
     /// The other members' places, starting after this one's so that not all turn to the same at once.
-    #[inline(always)]
+    #[inline]
     pub fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         let size = self.size();
         (self.place + 1..self.place + size).map(move |place| if place < size { place } else { place - size })
     }
 
     /// The side that is cut into blocks.
-    #[inline(always)]
+    #[inline]
     pub fn whole(&self) -> Data {
         if matches!(self.task, Duty::Gather | Duty::Allgather) { self.output } else { self.input }
     }
 
     /// The number of blocks.
-    #[inline(always)]
+    #[inline]
     pub fn blocks(&self) -> usize {
         if let Cut::Slices(count) = self.cut { count } else { self.size() }
     }
 
     /// The place of the member whose block it is.
-    #[inline(always)]
+    #[inline]
     pub fn holder(&self, block: usize) -> usize {
         if let Cut::Slices(_) = self.cut { self.team.local_leaders[block].place } else { block }
     }
@@ -113,7 +113,7 @@ impl Work<'_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn block(&self, block: usize) -> Range<usize> {
         self.start(block)..self.start(block + 1)
     }
@@ -170,7 +170,7 @@ impl Work<'_> {
     }
 
     /// The pieces in which `len` bytes go through a board.
-    #[inline(always)]
+    #[inline]
     pub fn chunks(&self, len: usize) -> Pieces {
         Pieces::new(len, self.call.terms.chunk(len), self.call.unit)
     }
@@ -195,12 +195,12 @@ pub(super) struct Case<'a> {
 }
 
 impl Case<'_> {
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.work.whole().len
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn size(&self) -> usize {
         self.work.size()
     }

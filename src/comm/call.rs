@@ -36,27 +36,27 @@ impl std::fmt::Debug for Call<'_> {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn read<'a>(view: impl Into<View<'a>>) -> Operand<'a> {
     view.into().into()
 }
 
-#[inline(always)]
+#[inline]
 fn write<'a>(view: impl Into<ViewMut<'a>>) -> Operand<'a> {
     view.into().into()
 }
 
-#[inline(always)]
+#[inline]
 fn in_place<'a>(kind: Kind, data: Operand<'a>, op: Option<Op>, root: usize) -> Work<'a> {
     Work::Collective(Plan::new(kind, None, data, op, root))
 }
 
-#[inline(always)]
+#[inline]
 fn across<'a>(kind: Kind, input: Operand<'a>, output: Operand<'a>, op: Option<Op>, root: usize) -> Work<'a> {
     Work::Collective(Plan::new(kind, Some(input), output, op, root))
 }
 
-#[inline(always)]
+#[inline]
 fn exchanging<'a>(messages: Result<Messages<Operand<'a>>>) -> Work<'a> {
     messages.map_or_else(Work::Refused, Work::Messages)
 }
@@ -65,7 +65,7 @@ macro_rules! calls {
     ($($(#[$doc:meta])* fn $name:ident$(<$generic:ident: $bound:ident>)?($($argument:ident: $type:ty),*) $(-> $status:ident)? $work:block)*) => {
         impl<'a> Call<'a> {$(
             #[doc = concat!("See [`Comm::", stringify!($name), "`].")]
-            #[inline(always)]
+            #[inline]
             pub fn $name$(<$generic: $bound>)?($($argument: $type),*) -> Self {
                 Self { work: $work }
             }

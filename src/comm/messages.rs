@@ -82,7 +82,7 @@ impl<'a> Messages<Operand<'a>> {
 }
 
 impl<'r, O: Borrow<Operand<'r>>> Messages<O> {
-    #[inline(always)]
+    #[inline]
     pub fn check(&self, group: &Group) -> Result<()> {
         let highest = match self {
             Self::Tagged { send, receive } => {
@@ -94,7 +94,7 @@ impl<'r, O: Borrow<Operand<'r>>> Messages<O> {
     }
 
     /// Starts the transfers. A short send is over when this returns.
-    #[inline(always)]
+    #[inline]
     pub fn start<'a>(&self, group: &'a Group, pending: &'a mut Pending) -> Result<Tickets<'a>>
     where
         'r: 'a,

@@ -68,7 +68,7 @@ impl NeighbourRanks {
         &self.0.receives
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn bind<'a>(&self, input: PartsView<'a>, output: PartsViewMut<'a>) -> Result<Messages<Operand<'a>>> {
         let (given, wanted) = ([input.1.len(), output.1.len()], [self.sends().len(), self.receives().len()]);
         if given != wanted {

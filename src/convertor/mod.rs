@@ -91,7 +91,7 @@ macro_rules! common {
             }
 
             /// The part of a temporary that the rest of the stream takes.
-            #[inline(always)]
+            #[inline]
             fn part_of(&self, len: usize, offset: usize) -> Result<std::ops::Range<usize>> {
                 match offset.checked_add(self.remaining()) {
                     Some(end) if end <= len => Ok(offset..end),

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 
 /// The reals that `T` is made of, if it is a float, a complex number, or a short array of either.
 /// Any other type may stand for any bytes.
-#[inline(always)]
+#[inline]
 pub(crate) fn reals_of<T: 'static>() -> Option<Primitive> {
     macro_rules! is_made_of {
         ($($number:ty),*) => {
@@ -31,7 +31,7 @@ pub(crate) fn reals_of<T: 'static>() -> Option<Primitive> {
 
 impl Message<'_> {
     /// Notes the type of the slice that it lies in.
-    #[inline(always)]
+    #[inline]
     pub(super) fn over<T: 'static>(self) -> Self {
         Self { backing: reals_of::<T>(), ..self }
     }

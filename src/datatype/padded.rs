@@ -108,7 +108,7 @@ impl Message<'_> {
 }
 
 impl<'a, T: Element> From<&'a [T]> for View<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(slice: &'a [T]) -> Self {
         // SAFETY: the view holds the borrow.
         Self::new(unsafe { Message::of_slice(slice, Rights::SHARED) })
@@ -116,7 +116,7 @@ impl<'a, T: Element> From<&'a [T]> for View<'a> {
 }
 
 impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(slice: &'a mut [T]) -> Self {
         // SAFETY: the view holds the exclusive borrow.
         Self::disjoint(unsafe { Message::of_slice(&raw mut *slice, Rights::EXCLUSIVE) })

@@ -178,7 +178,7 @@ impl Parts {
         &self.0.whole
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn message<'a>(&self, region: Region<'a>) -> Message<'a> {
         Message { region, signature: self.0.signature, makeup: self.0.makeup, backing: None }
     }

@@ -81,7 +81,7 @@ impl Datatype {
     ///
     /// # Safety
     /// As for [`view_raw`](Self::view_raw), while the region or any clone of it is used.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn lend<T>(
         &self,
         (origin, count, rights): (*const c_void, usize, Rights),

@@ -57,7 +57,7 @@ pub(crate) trait Detach: Sized {
     ///
     /// # Safety
     /// Neither the result nor any region made from it is used once the borrow has ended.
-    #[inline(always)]
+    #[inline]
     unsafe fn detach(self) -> Self::Detached {
         const { assert!(size_of::<Self>() == size_of::<Self::Detached>()) };
         // SAFETY: the two types differ only in lifetimes, and the caller keeps to those.
@@ -117,7 +117,7 @@ impl<'a> Binding<'a> {
     }
 
     /// The region of a layout with its offset 0 at byte `origin`, if that lies within the buffer.
-    #[inline(always)]
+    #[inline]
     pub fn region(self, layout: Layout, origin: usize) -> Result<Region<'a>> {
         let span = layout.span();
         let (low, high) = (origin as i128 + span.start as i128, origin as i128 + span.end as i128);
@@ -252,10 +252,9 @@ impl<'a> Region<'a> {
         assert!(range.end <= self.len);
         let (origin, start) = (self.origin, self.start + range.start);
         let mut cursor = Cursor::new(&self.layout, start..self.start + range.end);
-        cursor.each(
-            #[inline(always)]
-            move |run| take(std::ptr::with_exposed_provenance_mut(origin.wrapping_add_signed(run.offset)), run.len),
-        );
+        cursor.each(move |run| {
+            take(std::ptr::with_exposed_provenance_mut(origin.wrapping_add_signed(run.offset)), run.len)
+        });
         cursor.position() - start
     }
 

@@ -24,7 +24,7 @@ impl Default for Message<'_> {
 }
 
 impl Message<'_> {
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.region.len()
     }
@@ -60,7 +60,7 @@ impl<'a> ViewMut<'a> {
     }
 
     /// For a layout that is known to name no byte twice.
-    #[inline(always)]
+    #[inline]
     pub(super) fn disjoint(message: Message<'a>) -> Self {
         Self { message }
     }
@@ -75,26 +75,26 @@ impl Datatype {
     /// assert!(column.view(&[0.0; 6]).is_err());
     /// # Ok::<(), zcoll::Error>(())
     /// ```
-    #[inline(always)]
+    #[inline]
     pub fn view<'a, T: Pod>(&self, buffer: &'a [T]) -> Result<View<'a>> {
         self.view_at(buffer, 0, 1)
     }
 
     /// `count` instances, with offset 0 at byte `origin` of `buffer`.
-    #[inline(always)]
+    #[inline]
     pub fn view_at<'a, T: Pod>(&self, buffer: &'a [T], origin: usize, count: usize) -> Result<View<'a>> {
         let region = Binding::shared(buffer).region(self.layout(count)?, origin)?;
         Ok(View::new(self.message(region, count).over::<T>()))
     }
 
     /// [`view`](Self::view), to receive into.
-    #[inline(always)]
+    #[inline]
     pub fn view_mut<'a, T: Pod>(&self, buffer: &'a mut [T]) -> Result<ViewMut<'a>> {
         self.view_mut_at(buffer, 0, 1)
     }
 
     /// [`view_at`](Self::view_at), to receive into.
-    #[inline(always)]
+    #[inline]
     pub fn view_mut_at<'a, T: Pod>(&self, buffer: &'a mut [T], origin: usize, count: usize) -> Result<ViewMut<'a>> {
         let region = Binding::exclusive(buffer).region(self.layout(count)?, origin)?;
         ViewMut::new(self.message(region, count).over::<T>())
@@ -136,14 +136,14 @@ macro_rules! common {
 common!(View, ViewMut);
 
 impl<'a, T: Element> From<&'a T> for View<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(element: &'a T) -> Self {
         std::slice::from_ref(element).into()
     }
 }
 
 impl<'a, T: Element> From<&'a mut T> for ViewMut<'a> {
-    #[inline(always)]
+    #[inline]
     fn from(element: &'a mut T) -> Self {
         std::slice::from_mut(element).into()
     }

@@ -38,7 +38,7 @@ struct Streak {
     last_lost: Option<Instant>,
 }
 
-#[inline(always)]
+#[inline]
 fn this_thread() -> usize {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the ABI has each thread's block start with its own address.
@@ -154,7 +154,7 @@ unsafe impl RawMutex for Biased {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn try_lock(&self) -> bool {
         self.enter_favoured() || (self.plain.try_lock() && self.enter_plainly(false))
     }

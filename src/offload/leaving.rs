@@ -38,7 +38,7 @@ pub(crate) async fn leave(group: &Group, stamp: Stamp) -> Result<()> {
 
 /// Runs a part of a call. If the communicator `has_provider`, that may be stuck on a lost path, or other ranks may be
 /// waiting to leave it.
-#[inline(always)]
+#[inline]
 pub(crate) fn unless_lost<T>(
     group: &Group,
     has_provider: bool,

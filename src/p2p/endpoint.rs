@@ -244,14 +244,14 @@ impl Endpoint {
         self.wire.peers.backlog.waits = Some(waits);
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn has_succeeded(&self, ticket: Ticket) -> bool {
         let transfer = &self.table.transfers[index(ticket.id())];
         matches!(transfer.phase, Phase::Done) && transfer.side.error.is_none()
     }
 
     /// Takes the receipt of a transfer that [has succeeded](Self::has_succeeded).
-    #[inline(always)]
+    #[inline]
     pub fn take_receipt(&mut self, ticket: Ticket) -> Receipt {
         let receipt = self.table.transfers[index(ticket.id())].side.receipt;
         self.table.remove(ticket.id());

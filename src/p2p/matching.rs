@@ -33,25 +33,25 @@ impl Pattern {
     /// The bits of the second word that have the tag, with a 1 above it. The rest have the source plus 1.
     const TAG: u64 = (1 << 33) - 1;
 
-    #[inline(always)]
+    #[inline]
     fn new(context: u64, peer: Option<usize>, tag: Option<u64>) -> Self {
         Self(context, peer.map_or(0, |it| (it as u64 + 1) << 33) | tag.map_or(0, |it| 1 << 32 | it & 0xffff_ffff))
     }
 
-    #[inline(always)]
+    #[inline]
     fn of(wanted: &Envelope) -> Self {
         let tag = if let Tag::Is(tag) | Tag::Exact(tag) = wanted.tag { Some(tag) } else { None };
         Self::new(wanted.context, wanted.peer, tag)
     }
 
     /// The four patterns that take a message.
-    #[inline(always)]
+    #[inline]
     fn taking(peer: usize, opening: &Opening) -> [Self; 4] {
         let Self(context, both) = Self::new(opening.context, Some(peer), Some(opening.tag));
         [Self(context, both), Self(context, both & !Self::TAG), Self(context, both & Self::TAG), Self(context, 0)]
     }
 
-    #[inline(always)]
+    #[inline]
     fn takes(self, peer: usize, opening: &Opening) -> bool {
         let [a, b, c, d] = Self::taking(peer, opening);
         self == a || self == b || self == c || self == d
@@ -71,12 +71,12 @@ struct Line {
 }
 
 impl Line {
-    #[inline(always)]
+    #[inline]
     fn at(&mut self, place: usize) -> &mut (Pattern, usize) {
         &mut self.entries[(self.first + place) % FEW]
     }
 
-    #[inline(always)]
+    #[inline]
     fn push(&mut self, pattern: Pattern, transfer: usize) {
         *self.at(self.len) = (pattern, transfer);
         self.len += 1;
@@ -184,7 +184,7 @@ impl Matcher {
     }
 
     /// Takes out the earliest receive for a message, and gives its transfer.
-    #[inline(always)]
+    #[inline]
     pub fn take_receive(&mut self, peer: usize, opening: &Opening) -> Option<usize> {
         match self.posted.take(|(pattern, _)| pattern.takes(peer, opening)) {
             None if !self.more_posted.is_empty() => self.take_later_receive(Pattern::taking(peer, opening)),

@@ -130,7 +130,7 @@ impl Packet {
     }
 
     /// The packet with this header and so many bytes of payload, and its credits. `None` if no packet is encoded so.
-    #[inline(always)]
+    #[inline]
     pub fn decode(header: &Header, payload: usize) -> Option<(Self, u32)> {
         let Some(len) = header.short_len() else { return Self::decode_long(header, payload) };
         let [first, context, tag, ..] = header.0;

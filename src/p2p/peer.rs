@@ -147,7 +147,7 @@ impl Directory {
         self.peers.get(rank)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn of(&mut self, rank: usize) -> &mut Peer {
         let Ok(peer) = self.peers.get_or_make(rank, || {
             let (links, usual) = (self.routes.links_to(rank), self.routes.usual_links_to(rank));

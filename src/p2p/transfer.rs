@@ -121,7 +121,7 @@ impl Envelope {
 }
 
 impl Transfer {
-    #[inline(always)]
+    #[inline]
     pub fn new(
         options: Options,
         envelope: Envelope,

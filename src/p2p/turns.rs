@@ -40,7 +40,7 @@ impl Turns {
     }
 
     /// Whether a new send would overtake none.
-    #[inline(always)]
+    #[inline]
     pub fn is_clear(&self, peer: usize) -> bool {
         self.in_line == 0 || self.has_no_line(peer)
     }

@@ -208,7 +208,7 @@ impl Wire {
     }
 
     /// Counts something that the peer will count when it has come.
-    #[inline(always)]
+    #[inline]
     pub(super) fn count_packet(&self, peer: usize) {
         self.packets_out[peer].store(self.packets_out[peer].load(Relaxed) + 1, Relaxed);
     }

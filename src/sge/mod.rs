@@ -106,20 +106,16 @@ pub(crate) fn gather<E: Copy>(
     while filled < list.len() && position < range.end {
         let (slots, mut count, mut excess) = (&mut list[filled..], 0, 0);
         let (next, cut) = (&mut count, &mut excess);
-        position += region.each_run(
-            position..range.end,
-            #[inline(always)]
-            move |address, len| {
-                slots[*next] = entry(address, len.min(LONGEST_ENTRY));
-                *next += 1;
-                if len > LONGEST_ENTRY {
-                    *cut = len - LONGEST_ENTRY;
-                } else if *next < slots.len() {
-                    return ControlFlow::Continue(());
-                }
-                ControlFlow::Break(())
-            },
-        );
+        position += region.each_run(position..range.end, move |address, len| {
+            slots[*next] = entry(address, len.min(LONGEST_ENTRY));
+            *next += 1;
+            if len > LONGEST_ENTRY {
+                *cut = len - LONGEST_ENTRY;
+            } else if *next < slots.len() {
+                return ControlFlow::Continue(());
+            }
+            ControlFlow::Break(())
+        });
         (filled, position) = (filled + count, position - excess);
     }
     list.truncate(filled);

@@ -22,7 +22,7 @@ pub const fn nanoseconds(time: Duration) -> u64 {
 static LATEST: AtomicU64 = AtomicU64::new(0);
 
 /// The ticks, as the start of a call.
-#[inline(always)]
+#[inline]
 pub(crate) fn stamp() -> u64 {
     let now = ticks();
     if LATEST.load(Relaxed) != 0 {
@@ -33,7 +33,7 @@ pub(crate) fn stamp() -> u64 {
 
 /// The start of a message. Reading the counter would take a sixth of a short one, so in a process that keeps the rough
 /// stamps up to date, the stamp only follows the latest.
-#[inline(always)]
+#[inline]
 pub(crate) fn rough_stamp() -> u64 {
     let next = match LATEST.load(Relaxed) {
         0 => return ticks(),

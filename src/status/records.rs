@@ -51,7 +51,7 @@ pub const CLOCKS: u32 = LABEL - 3;
 pub const DROPPED: u32 = LABEL - 4;
 
 impl Record {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(label: u32, times: [u64; 2], len: usize, rank: Option<usize>, context: u64) -> Self {
         let amount = (len as u64) << 24 | rank.unwrap_or(NOBODY) as u64;
         Self { times, amount, communicator: (context >> 32) as u32, label }

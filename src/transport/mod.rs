@@ -230,7 +230,7 @@ impl<T> Peers<T> {
         Ok(state)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get_or_default(&mut self, peer: usize) -> &mut T
     where
         T: Default,

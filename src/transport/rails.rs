@@ -41,7 +41,7 @@ impl Rails {
     }
 
     /// Which of the common link and the second reaches a peer: 0 or 1.
-    #[inline(always)]
+    #[inline]
     pub fn link_to(&self, peer: usize) -> usize {
         usize::from(self.second.is_some_and(|own| self.of[peer] == own))
     }

@@ -78,7 +78,7 @@ thread_local! {
 }
 
 /// For a call that may block. The result is the caller's alone until that call ends.
-#[inline(always)]
+#[inline]
 pub unsafe fn find<'a>(host: &'static Host, comm: Handle) -> Result<&'a mut Attached, Reason> {
     // SAFETY: the handle is valid, and its entry lives until the communicator is freed.
     unsafe {
@@ -116,7 +116,7 @@ unsafe fn settle(host: &'static Host, comm: Handle, entry: &mut Attachment) {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn known(comm: Handle) -> Result<*mut Attachment, Reason> {
     let (comm, last) = (clean(comm), LAST.get());
     if (last.0, last.1) == (comm, FREED.load(Relaxed)) { Ok(last.2) } else { look_up(comm).ok_or(Reason::Foreign) }

@@ -56,12 +56,12 @@ pub struct Listed {
 }
 
 impl Listed {
-    #[inline(always)]
+    #[inline]
     pub fn wait(call: &'static str, list: Pointer, len: c_int) -> Self {
         Self { call, list, len, flag: None, takes_any: false }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn test(call: &'static str, list: Pointer, len: c_int, flag: *mut c_int) -> Self {
         Self { call, list, len, flag: Some(flag), takes_any: false }
     }
@@ -71,7 +71,7 @@ impl Listed {
     }
 
     /// The request at an index if it is zcoll's and active, or an error if it is the host's.
-    #[inline(always)]
+    #[inline]
     unsafe fn request(self, host: &Host, index: usize) -> Result<Option<Ours>, ()> {
         // SAFETY: the program's promises.
         unsafe {
@@ -252,7 +252,7 @@ pub unsafe fn cancel(list: Pointer, on_host: impl Fn() -> c_int) -> c_int {
 }
 
 impl Ours {
-    #[inline(always)]
+    #[inline]
     unsafe fn entry<'a>(self) -> Option<&'a mut TakenCall> {
         // SAFETY: the program's promises, and no reference outlives a statement.
         unsafe { self.1?.entry() }.as_mut()
@@ -495,7 +495,7 @@ impl Mixed<'_> {
     }
 
     /// Ends each request as soon as it is over, while the later messages are still on their way.
-    #[inline(always)]
+    #[inline]
     unsafe fn wait_and_give_all(&self, statuses: Option<Statuses>) -> c_int {
         let mut first = None;
         // SAFETY: the program's promises.

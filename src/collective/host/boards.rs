@@ -74,12 +74,12 @@ impl Seat {
         self.board.end_call();
     }
 
-    #[inline(always)]
+    #[inline]
     fn fetched(&self, place: usize) -> Place<'_> {
         (self.members[place].mapping.region(), self.members[place].at)
     }
 
-    #[inline(always)]
+    #[inline]
     fn operand<'a>(&'a self, place: usize, own: Option<Place<'a>>) -> Place<'a> {
         match own {
             Some(own) if place == self.place => own,
@@ -143,12 +143,12 @@ pub(in crate::collective) struct Boards<'a> {
 }
 
 impl<'a> Boards<'a> {
-    #[inline(always)]
+    #[inline]
     pub fn new(buffers: &'a Buffers<'a>, seats: &'a mut Vec<Seat>, tally: &'a Tally) -> Self {
         Self { buffers, seats, tally, is_overlapped: false, in_heap: [None; 2] }
     }
 
-    #[inline(always)]
+    #[inline]
     fn seat(&mut self) -> &mut Seat {
         &mut self.seats[0]
     }
@@ -171,7 +171,7 @@ impl<'a> Boards<'a> {
         seat.board.laggard(seat.needed)
     }
 
-    #[inline(always)]
+    #[inline]
     fn admits(&self, stamp: Stamp) -> bool {
         stamp.digest == self.buffers.stamp.digest && compatible(stamp.signature, self.buffers.stamp.signature)
     }
@@ -230,12 +230,12 @@ impl Memory for Boards<'_> {
 }
 
 impl Shared for Boards<'_> {
-    #[inline(always)]
+    #[inline]
     fn enter(&mut self, work: &Work<'_>) -> Result<()> {
         if self.seats.first().is_some_and(|seat| seat.team == work.team.id) { Ok(()) } else { self.change_seat(work) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn first_round(&self) -> u64 {
         self.seats[0].board.next_round()
     }
@@ -254,7 +254,7 @@ impl Shared for Boards<'_> {
         layout.shape().is_some() && layout.mean_run() < 16 && layout.span().len() / 4 > layout.size()
     }
 
-    #[inline(always)]
+    #[inline]
     fn loan(&mut self, data: Data) -> Result<Option<Loan>> {
         if data.len < SHORTEST_LOAN / 2 || !matches!(data.buf, Buf::Input | Buf::Output) {
             return Ok(None);
@@ -417,7 +417,7 @@ impl Shared for Boards<'_> {
         self.seat().members[place].note = value;
     }
 
-    #[inline(always)]
+    #[inline]
     fn noted(&self, place: usize) -> usize {
         self.seats[0].members[place].note
     }
@@ -427,7 +427,7 @@ impl Shared for Boards<'_> {
         self.seat().board.done_until(round);
     }
 
-    #[inline(always)]
+    #[inline]
     fn has_lent(&mut self) -> bool {
         self.seat().needed = self.seat().board.lent_until();
         self.laggard().is_some()

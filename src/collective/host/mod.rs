@@ -74,7 +74,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Where the data starts. A part is found in the stream of its whole.
-    #[inline(always)]
+    #[inline]
     fn place(&self, data: Data) -> Place<'a> {
         match data.buf {
             Buf::Input => (self.plan.input().region(), data.start),
@@ -126,7 +126,7 @@ impl<'a> Buffers<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn copy(&self, to: Data, from: Data) {
         self.at(
             to,

@@ -38,7 +38,7 @@ struct Awaiting {
 }
 
 impl<'a, 'offload> Messages<'a, 'offload> {
-    #[inline(always)]
+    #[inline]
     pub fn new(
         buffers: &'a Buffers<'a>,
         call: &'a Outline<'a>,

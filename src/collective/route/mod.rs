@@ -54,7 +54,7 @@ pub(super) enum Method {
 
 impl Method {
     /// Two methods have the same code only if they have the same name.
-    #[inline(always)]
+    #[inline]
     pub fn code(self) -> u64 {
         match self {
             Self::Local(_) => 0,

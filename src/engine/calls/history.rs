@@ -131,7 +131,7 @@ pub(crate) struct Notes {
 }
 
 impl Notes {
-    #[inline(always)]
+    #[inline]
     pub fn record(&self, Note { is_send, peer, tag, len }: Note, ticks: u64) {
         let (number, whom) =
             (self.count.load(Relaxed), [peer.map_or(u32::MAX, |it| it as u32), tag.unwrap_or(u32::MAX)]);

@@ -125,7 +125,7 @@ impl Trace {
     }
 
     /// `key` is equal, and not 0, for records with the same `text`: a call, an algorithm and a path, with tabs between.
-    #[inline(always)]
+    #[inline]
     fn push(&self, record: Record, key: u64, text: &dyn Fn() -> String) {
         let mut buffer = self.buffer.lock();
         if buffer.last.0 != key {
@@ -144,7 +144,7 @@ impl Trace {
     }
 
     /// The latest collective of a communicator has ended.
-    #[inline(always)]
+    #[inline]
     pub fn collective(&self, of: &CommState, len: usize, key: u64, text: &dyn Fn() -> String) {
         self.push(Record::new(0, [of.history.latest_ticks(), clock::ticks()], len, None, of.context), key, text);
     }

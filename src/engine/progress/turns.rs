@@ -40,7 +40,7 @@ pub(crate) fn give_way() -> impl Future<Output = ()> {
 }
 
 /// Polls an operation once.
-#[inline(always)]
+#[inline]
 pub(crate) fn look_at<T>(operation: Pin<&mut impl Future<Output = T>>) -> Option<T> {
     match operation.poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(value) => Some(value),

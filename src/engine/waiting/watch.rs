@@ -23,7 +23,7 @@ impl<'a> Watch<'a> {
     /// A wait is entered once it has lasted this long.
     pub const LONG: u64 = nanoseconds(Duration::from_micros(50));
 
-    #[inline(always)]
+    #[inline]
     pub fn new(group: &'a Group) -> Self {
         Self { group, since: 0, key: None }
     }
@@ -106,7 +106,7 @@ impl<'a> Watch<'a> {
     }
 
     /// Ends it, by the doing of a rank of the job if that is known.
-    #[inline(always)]
+    #[inline]
     pub fn end(&mut self, by: Option<usize>) {
         if self.key.is_some() {
             self.end_at(clock::now(), by);
@@ -169,7 +169,7 @@ impl Waits {
 }
 
 impl Drop for Watch<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.end(None);
     }

@@ -88,7 +88,7 @@ impl Board {
     }
 
     /// The job's rank of a member that is not yet done with the rounds before `round`.
-    #[inline(always)]
+    #[inline]
     pub fn laggard(&mut self, round: u64) -> Option<usize> {
         if self.all_done >= round { None } else { self.slowest_before(round) }
     }
@@ -133,7 +133,7 @@ impl Board {
     }
 
     /// The place that has been claimed, for a payload that is made there and then [published](Self::publish).
-    #[inline(always)]
+    #[inline]
     pub fn claimed(&self, round: u64) -> (Place<'_>, Post) {
         match self.claimed.zip(self.slots.as_ref()) {
             Some((slot, ring)) => {

@@ -153,7 +153,7 @@ impl Cells {
     }
 
     /// The post of a round, once it is there.
-    #[inline(always)]
+    #[inline]
     pub fn peek(&self, round: u64) -> Option<(Stamp, Post)> {
         let [sequence, digest, signature, at, length] = self.mapping.segment.words(self.cell_at(round));
         let post = match sequence.load(Acquire).wrapping_sub(self.sequence(round)) {

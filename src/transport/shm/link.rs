@@ -44,7 +44,7 @@ impl ShmLink {
         Ok(Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming, lender, is_readable })
     }
 
-    #[inline(always)]
+    #[inline]
     fn ring_to(&mut self, peer: usize) -> Result<&mut Ring> {
         self.outgoing.get_or_make(peer, || {
             let (segment, descriptor) = Segment::create(ring::bytes_for(self.slots))?;
@@ -57,7 +57,7 @@ impl ShmLink {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn write(&mut self, peer: usize, work: impl FnOnce(&mut Ring) -> bool) -> Result<bool> {
         let is_sent = work(self.ring_to(peer)?);
         if is_sent {

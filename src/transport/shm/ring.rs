@@ -42,7 +42,7 @@ pub(crate) struct Ring {
     policy: StorePolicy,
 }
 
-#[inline(always)]
+#[inline]
 fn takes_slot(len: usize) -> bool {
     HEADER_AT + Header::LONG + len > LINE
 }
@@ -58,17 +58,17 @@ impl Ring {
         &self.segment.words::<1>(LINE)[0]
     }
 
-    #[inline(always)]
+    #[inline]
     fn cell_at(&self) -> usize {
         CELLS_AT + (self.counts[0] % CELLS) as usize * LINE
     }
 
-    #[inline(always)]
+    #[inline]
     fn next_slot(&self) -> *mut u8 {
         self.segment.as_ptr().wrapping_add(SLOTS_AT + self.slot * SLOT)
     }
 
-    #[inline(always)]
+    #[inline]
     fn payload(&self, header: &Header, len: usize) -> *mut u8 {
         match takes_slot(len) {
             true => self.next_slot(),
@@ -76,7 +76,7 @@ impl Ring {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn step(&mut self, len: usize) {
         self.counts[0] += 1;
         if takes_slot(len) {
@@ -85,13 +85,13 @@ impl Ring {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_full(&self, len: usize) -> bool {
         self.counts[0] - self.seen[0] == CELLS
             || (takes_slot(len) && self.counts[1] - self.seen[1] == self.slots as u64)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn try_write(&mut self, header: &Header, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         assert!(len <= CAPACITY);
         if self.is_full(len) {
@@ -116,7 +116,7 @@ impl Ring {
     }
 
     /// Starts to take the lines of the next slot from the reader, for a payload of this length.
-    #[inline(always)]
+    #[inline]
     pub fn get_ready_for(&self, len: usize) {
         if takes_slot(len) && !self.is_full(len) {
             (0..len).step_by(LINE / 2).for_each(|at| prefetch_to_write(self.next_slot().wrapping_add(at)));
@@ -124,7 +124,7 @@ impl Ring {
     }
 
     /// Hands the next packet to `take`, if there is one.
-    #[inline(always)]
+    #[inline]
     pub fn try_read(&mut self, take: impl FnOnce(&Header, &[u8])) -> bool {
         let (at, cell) = (self.cell_at(), self.segment.as_ptr().wrapping_add(self.cell_at()));
         let len = self.segment.words::<1>(at)[0].load(Acquire).wrapping_sub((self.counts[0] + 1) << LEN_BITS) as usize;

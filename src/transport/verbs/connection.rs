@@ -202,7 +202,7 @@ impl Connection {
     ///
     /// # Safety
     /// As for [`QueuePair::post_send`]. There is room for them all.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn post(&mut self, requests: &mut [ibv_send_wr], receives: usize, held: Option<Held>) -> io::Result<()> {
         let (count, before) = (requests.len(), self.unconfirmed.posted);
         (self.outstanding, self.unsignalled) = (self.outstanding + count, self.unsignalled + count);

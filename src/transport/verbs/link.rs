@@ -147,7 +147,7 @@ impl Link for VerbsLink {
         (self.connection(peer).ok()??.ready == [true; 2]).then_some(0)
     }
 
-    #[inline(always)]
+    #[inline]
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
         self.send(peer, header, len, fill, false)
     }

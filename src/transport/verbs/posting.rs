@@ -30,7 +30,7 @@ pub(super) struct Scratch {
 // SAFETY: the pointers are written afresh before each use.
 unsafe impl Send for Scratch {}
 
-#[inline(always)]
+#[inline]
 fn work_request(peer: usize, opcode: ibv_wr_opcode, list: *mut Sge, entries: usize) -> ibv_send_wr {
     ibv_send_wr { wr_id: peer as u64, sg_list: list.cast(), num_sge: entries as i32, opcode, ..Default::default() }
 }
@@ -101,7 +101,7 @@ impl VerbsLink {
         self.fail(peer, format!("posting failed: {cause}"), cause.kind() == io::ErrorKind::InvalidInput);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill, signal: bool) -> Result<bool> {
         let Some(Some(connection)) = self.connections.get_mut(peer) else {
             return self.connection(peer).map(|_| false);

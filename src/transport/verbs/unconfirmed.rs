@@ -92,7 +92,7 @@ impl Unconfirmed {
     }
 
     /// Where to build the inline packet that is posted next.
-    #[inline(always)]
+    #[inline]
     pub fn room_for_inline(&mut self, len: usize) -> &mut [u8] {
         let packet = &mut self.inline[self.posted as usize & (self.inline.len() - 1)];
         packet.len = len;

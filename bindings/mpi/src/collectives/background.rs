@@ -23,7 +23,7 @@ use crate::requests::request::{Collective, Phase, Request, TakenCall, Work};
 use crate::requests::slots::{self, Slot};
 
 /// A rank may sit in one of the host's calls while its peers need it, so only the progress thread can be counted on.
-#[inline(always)]
+#[inline]
 fn admit_to_background(plan: Plan, out: Pointer) -> Result<Plan, Reason> {
     match SETUP.mode {
         _ if out.is_null() => Err(Reason::Arguments),

@@ -16,7 +16,7 @@ type Typed = (Pointer, i64, Handle);
 /// A buffer and its length.
 type Packed = (Pointer, i64);
 
-#[inline(always)]
+#[inline]
 pub unsafe fn convert<N: Copy + Into<i64> + TryFrom<i64>>(
     kind: Kind,
     typed: Typed,
@@ -43,7 +43,7 @@ pub unsafe fn convert<N: Copy + Into<i64> + TryFrom<i64>>(
     code
 }
 
-#[inline(always)]
+#[inline]
 unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
     host: &Host,
     kind: Kind,

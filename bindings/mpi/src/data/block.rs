@@ -18,13 +18,13 @@ pub struct Block {
 
 impl Block {
     /// `None` if the arguments are not valid.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn new(host: &Host, count: i64, handle: usize) -> Option<Self> {
         // SAFETY: the handle is valid if it is not null.
         Self::of(unsafe { Type::find(host, handle) }, count)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn of(of: Option<&'static Type>, count: i64) -> Option<Self> {
         let count = usize::try_from(count).ok()?;
         let is_valid = of.map_or(count == 0, |of| count.checked_mul(of.size).is_some());
@@ -62,7 +62,7 @@ impl Block {
     }
 
     /// The type in zcoll, if it has one.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn datatype(&self, host: &Host, flavour: Flavour) -> Option<&'static Datatype> {
         static BYTE: std::sync::LazyLock<Datatype> = std::sync::LazyLock::new(|| Primitive::Byte.into());
         let Some(of) = self.of else { return Some(&BYTE) };
@@ -71,7 +71,7 @@ impl Block {
     }
 
     /// Copies between the block and `packed` with our kernels, if they can do it.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn convert(&self, host: &Host, base: Pointer, packed: Pointer, packs: bool) -> Option<()> {
         // SAFETY: the caller vouches for both sides.
         unsafe {

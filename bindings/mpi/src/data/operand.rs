@@ -13,7 +13,7 @@ use crate::host::{Host, Pointer, handle_at};
 pub type Room = SmallVec<[Block; 16]>;
 
 /// For an input and an output.
-#[inline(always)]
+#[inline]
 pub fn rooms() -> [Room; 2] {
     [Room::new(), Room::new()]
 }
@@ -32,7 +32,7 @@ pub struct Operand<'a> {
 }
 
 impl Default for Operand<'_> {
-    #[inline(always)]
+    #[inline]
     fn default() -> Self {
         Self { base: std::ptr::null_mut(), blocks: Blocks::One(Block::default()) }
     }
@@ -94,7 +94,7 @@ impl<'a> Operand<'a> {
     }
 
     /// A side of a neighbourhood call, with a part for each neighbour that `is_there`. With `is_shared` all get the same.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn for_neighbours(
         host: &Host,
         (base, shape): &BufferArgs,
@@ -148,7 +148,7 @@ impl<'a> Operand<'a> {
     }
 
     /// One rank's part of `size`.
-    #[inline(always)]
+    #[inline]
     pub fn part(self, rank: usize, size: usize) -> Self {
         let block = match self.blocks {
             Blocks::One(all) => {
@@ -160,7 +160,7 @@ impl<'a> Operand<'a> {
     }
 
     /// A single block, moved to the start of another buffer.
-    #[inline(always)]
+    #[inline]
     pub fn moved_to(self, base: Pointer) -> Self {
         Self { base, blocks: Blocks::One(Block { offset: 0, ..self.blocks()[0] }) }
     }

@@ -83,13 +83,13 @@ impl Reduction {
     }
 
     /// What a built-in op works on.
-    #[inline(always)]
+    #[inline]
     pub fn primitive(self) -> Option<Primitive> {
         if let Self::BuiltIn(_, primitive) = self { Some(primitive) } else { None }
     }
 
     /// It may be used until the program's call returns.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn op(self, host: &'static Host) -> Op {
         match self {
             Self::BuiltIn(op, _) => op.clone(),

@@ -23,7 +23,7 @@ pub struct RecentParts {
     oldest: usize,
 }
 
-#[inline(always)]
+#[inline]
 fn key(block: &Block) -> Key {
     (block.of.map_or(0, |of| of.serial), block.count, block.offset)
 }

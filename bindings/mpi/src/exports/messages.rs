@@ -22,7 +22,7 @@ macro_rules! sends {
     };
 }
 
-#[inline(always)]
+#[inline]
 fn send(
     name: &'static str,
     comm: Handle,

@@ -16,14 +16,14 @@ const RUNTIMES: [(&[&str], &[&str]); 3] = [
 static FOUND: AtomicBool = AtomicBool::new(false);
 
 /// [`is_in_use`] as of this [`tick`], since asking the loader takes a lock.
-#[inline(always)]
+#[inline]
 pub fn may_have_memory() -> bool {
     tick::catch_up();
     was_found()
 }
 
 /// The same, for a call that has caught up already.
-#[inline(always)]
+#[inline]
 pub fn was_found() -> bool {
     FOUND.load(Relaxed)
 }

@@ -27,7 +27,7 @@ pub use crate::transfers::exchange::Exchange;
 use crate::transfers::orphans;
 
 /// A blocking call has its status at `out`, and another the room for its request.
-#[inline(always)]
+#[inline]
 pub unsafe fn make(call: MessageCall, (form, out): (Form, Pointer), on_host: impl Fn() -> c_int + Copy) -> c_int {
     let Some(host) = Host::get() else { return on_host() };
     // SAFETY: the program's promises.
@@ -153,7 +153,7 @@ unsafe fn start(
     }
 }
 
-#[inline(always)]
+#[inline]
 fn running(exchange: Exchange, channel: &Share, name: &'static str) -> TakenCall {
     TakenCall { work: Work::Messages { channel: channel.clone(), exchange, name, kept: None }, phase: Phase::Running }
 }

@@ -85,7 +85,7 @@ pub fn start(host: &Host) {
 
 impl Slot {
     /// An empty one.
-    #[inline(always)]
+    #[inline]
     pub fn take(host: &Host) -> Result<&'static Self> {
         match SPARE.try_with(|spare| spare.borrow_mut().0.pop()) {
             Ok(Some(slot)) => Ok(slot),
@@ -147,7 +147,7 @@ impl Slot {
     }
 
     /// Puts an entry in an empty one, stores the handle at `out`, and returns the call's code.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn fill(&self, entry: TakenCall, out: Pointer) -> c_int {
         // SAFETY: the slot is the caller's, who vouches for the room.
         unsafe {
@@ -157,7 +157,7 @@ impl Slot {
         0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn set_receive(&self, host: &Host, receive: Option<(*const Channel, Ticket)>) {
         let _lock = host.is_threaded.then(|| self.cancelling.lock());
         self.receive.set(receive);

@@ -37,7 +37,7 @@ pub struct MessageCall {
 }
 
 impl MessageCall {
-    #[inline(always)]
+    #[inline]
     pub fn named(name: &'static str, comm: Handle) -> Self {
         Self { name, comm, send: None, mode: SendMode::Standard, receive: None, claim: None }
     }

@@ -49,7 +49,7 @@ unsafe impl Send for Share {}
 impl Deref for Share {
     type Target = Channel;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &Channel {
         match self {
             Self::Threaded(channel) => channel,
@@ -118,7 +118,7 @@ pub fn close(comm: Handle) {
 }
 
 /// The result lasts until the communicator is freed.
-#[inline(always)]
+#[inline]
 pub unsafe fn find<'a>(comm: Handle) -> Result<&'a Share, Reason> {
     let (comm, last) = (clean(comm), LAST.get());
     let entry = if (last.0, last.1) == (comm, FREED.load(Relaxed)) { last.2 } else { look_up(comm)? };

@@ -22,7 +22,7 @@ unsafe impl Send for Exchange {}
 
 impl Exchange {
     /// An exchange that has already completed.
-    #[inline(always)]
+    #[inline]
     pub fn new(host: &Host) -> Self {
         Self {
             send: Started::default(),
@@ -33,7 +33,7 @@ impl Exchange {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_sending(&self) -> bool {
         self.send.ticket.is_some()
     }
@@ -44,7 +44,7 @@ impl Exchange {
     }
 
     /// The ticket of its receive, while that is under way.
-    #[inline(always)]
+    #[inline]
     pub fn ticket(&self) -> Option<Ticket> {
         self.receive.ticket
     }
@@ -90,7 +90,7 @@ impl Exchange {
         Some(Ok(()))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn truncation(&self, host: &Host, channel: &Channel) -> Option<Failure> {
         self.is_cut.then(|| Failure(channel.handler.clone(), host.constant("ERR_TRUNCATE") as std::ffi::c_int))
     }

@@ -38,17 +38,17 @@ impl Data {
         is_valid.then_some(data)
     }
 
-    #[inline(always)]
+    #[inline]
     fn block(self) -> Block {
         Block { of: self.of, count: self.count, offset: 0 }
     }
 
-    #[inline(always)]
+    #[inline]
     fn operand(self) -> Operand<'static> {
         Operand { base: self.base, blocks: Blocks::One(self.block()) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn len(self) -> usize {
         self.block().len()
     }
@@ -69,7 +69,7 @@ impl Data {
 }
 
 /// The source and the tag of a receive or a probe, if they are valid. `None` takes any.
-#[inline(always)]
+#[inline]
 pub fn pattern(host: &Host, channel: &Channel, from: c_int, tag: c_int) -> Option<(Option<usize>, Option<u32>)> {
     let from = if (from as usize) < channel.size {
         Some(from as usize)

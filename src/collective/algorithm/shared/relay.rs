@@ -5,7 +5,7 @@
 
 use super::*;
 
-#[inline(always)]
+#[inline]
 pub fn cost(case: &Case) -> f64 {
     let chunk = case.work.chunks(case.len()).get(0).len();
     (case.size() - 2) as f64 * (round_cost(case) + chunk as f64) + case.len() as f64

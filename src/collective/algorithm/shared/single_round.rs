@@ -34,7 +34,7 @@ fn extra_reads(work: &Work) -> Option<usize> {
 }
 
 /// No algorithm does better than a few cache lines, so no other has to be priced.
-#[inline(always)]
+#[inline]
 pub fn is_best(work: &Work) -> bool {
     matches!(extra_reads(work), Some(0..=256))
 }

@@ -22,20 +22,20 @@ struct Form {
 }
 
 impl Form {
-    #[inline(always)]
+    #[inline]
     fn of(work: &Work) -> Self {
         let entries = if work.task == Duty::Gatherv { 1 } else { work.size() - 1 };
         Self { entries, opening: work.call.terms.slot.max((entries * ENTRY).next_multiple_of(64)) }
     }
 
     /// Where the parts start in a stream that has `len` bytes of them. Short ones share the table's line.
-    #[inline(always)]
+    #[inline]
     fn head(&self, len: usize) -> usize {
         if len < 256 { self.entries * ENTRY } else { (self.entries * ENTRY).next_multiple_of(64) }
     }
 }
 
-#[inline(always)]
+#[inline]
 fn sends(work: &Work, member: usize) -> bool {
     if work.task == Duty::Gatherv { member != work.root } else { work.task != Duty::Scatterv || member == work.root }
 }
