@@ -62,6 +62,19 @@ pub(crate) fn unacknowledged(socket: &impl AsRawFd) -> usize {
     queued as usize
 }
 
+/// How many segments with data a TCP socket has sent, and how many of them were lost. A resend that the peer reports as a
+/// duplicate is taken off the second count again.
+pub(crate) fn segments(socket: &impl AsRawFd) -> (u32, u32) {
+    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut len);
+        info
+    };
+    (info.tcpi_data_segs_out, info.tcpi_total_retrans.wrapping_sub(info.tcpi_dsack_dups))
+}
+
 /// A copy of a descriptor that a launcher has named by its number, if that is open.
 pub(crate) fn duplicate_by_number(descriptor: RawFd) -> Option<OwnedFd> {
     // SAFETY: the number is only duplicated, which fails cleanly if it is not open.

@@ -1,5 +1,6 @@
 //! Addresses, and listening on no more of them than is needed.
 
+use std::cmp::Reverse;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -8,11 +9,13 @@ use std::os::unix::fs::MetadataExt;
 use nix::net::if_::InterfaceFlags;
 use socket2::{SockAddr, Socket, Type};
 
+use super::Launch;
 use crate::descriptors::with_room;
 use crate::error::{Context, Result, refuse};
 use crate::settings::Settings;
 
 const BACKLOG: i32 = 4096;
+const MOST_CANDIDATES: usize = 6;
 
 pub(crate) fn random<T: bytemuck::Pod>() -> Result<T> {
     let mut value = T::zeroed();
@@ -90,6 +93,7 @@ pub(crate) struct Interface {
     pub name: String,
     pub ip: IpAddr,
     pub network: IpAddr,
+    pub has_carrier: bool,
 }
 
 pub(crate) fn as_v6(ip: IpAddr) -> Ipv6Addr {
@@ -110,19 +114,29 @@ fn all_interfaces() -> Result<Vec<Interface>> {
             name: interface.interface_name,
             ip,
             network,
+            has_carrier: interface.flags.contains(InterfaceFlags::IFF_RUNNING),
         })
     };
     Ok(nix::ifaddrs::getifaddrs().cannot("list the network interfaces")?.filter_map(read).collect())
 }
 
-/// The interfaces by which other hosts may reach this one: those named in the settings, or else all but the loopback,
-/// with that of the default route first. There is at least one, and each has one address, IPv4 if it can.
+/// The name of the interface that has the default route.
+fn default_route() -> Option<String> {
+    let routes = std::fs::read_to_string("/proc/thread-self/net/route").ok()?;
+    routes
+        .lines()
+        .find_map(|line| line.split_once("\t00000000\t").filter(|row| !row.0.contains('\t')))
+        .map(|it| it.0.into())
+}
+
+/// The interfaces by which other hosts may reach this one: those named in the settings, or else all but the loopback, with
+/// that of the default route first and bridges last. There is at least one, and each has one address, IPv4 if it can.
 pub(crate) fn interfaces(settings: &Settings) -> Result<Vec<Interface>> {
-    let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
-    let default_route =
-        routes.lines().find_map(|line| line.split_once("\t00000000\t").filter(|row| !row.0.contains('\t')));
-    let mut found = all_interfaces()?;
-    found.sort_by_key(|each| (default_route.is_none_or(|route| route.0 != each.name), each.ip.is_ipv6()));
+    let (mut found, routed) = (all_interfaces()?, default_route());
+    found.sort_by_cached_key(|each| {
+        let is_bridge = std::fs::exists(format!("/sys/class/net/{}/bridge", each.name)).unwrap_or(false);
+        (routed.as_ref() != Some(&each.name), !each.has_carrier, is_bridge, each.ip.is_ipv6())
+    });
     let have = found.iter().map(|each| format!("{} ({})", each.name, each.ip)).collect::<Vec<_>>().join(", ");
     let outward = || found.iter().filter(|each| !each.ip.is_loopback()).map(|each| each.name.clone()).collect();
     let (names, mut chosen): (Vec<String>, Vec<Interface>) =
@@ -147,15 +161,45 @@ pub(crate) fn best_rate(own: IpAddr, settings: &Settings) -> f64 {
     all.filter_map(|it| claimed(it)?.trim().parse::<f64>().ok()).fold(0.0, f64::max) / 1000.0
 }
 
+pub(super) fn is_own(ip: IpAddr) -> bool {
+    all_interfaces().is_ok_and(|all| all.iter().any(|interface| interface.ip == ip))
+}
+
 /// The name of the interface that has an address, or else the address.
 pub(crate) fn name_of(ip: IpAddr) -> String {
     let found = all_interfaces().unwrap_or_default().into_iter().find(|interface| interface.ip == ip);
     found.map_or_else(|| ip.to_string(), |interface| interface.name)
 }
 
-/// The address at which other hosts reach this one, for start-up and the control channel.
-pub(crate) fn own_address(settings: &Settings) -> Result<IpAddr> {
-    interfaces(settings).map(|all| all[0].ip)
+/// The interfaces among which start-up and the control channel choose. There are several only if neither the settings nor
+/// a default route say which.
+pub(crate) fn candidates(settings: &Settings) -> Result<Vec<Interface>> {
+    let (mut all, is_settled) = (interfaces(settings)?, settings.tcp_interface.is_some() || default_route().is_some());
+    all.truncate(if is_settled { 1 } else { MOST_CANDIDATES });
+    Ok(all)
+}
+
+/// Collective. The place among this rank's [`candidates`] of the one for the control channel. `hosts` has the first rank of
+/// each rank's host.
+pub(crate) fn choose_candidate(job: &mut Launch, hosts: &[u32], settings: &Settings) -> Result<usize> {
+    let own = candidates(settings).unwrap_or_default();
+    if hosts.iter().all(|&host| host == 0) || job.first(own.len() > 1)?.is_none() {
+        return Ok(0);
+    }
+    let hash = |ip: IpAddr| siphasher::sip::SipHasher13::new().hash(&as_v6(ip).octets()) as u32;
+    let marks: Marks = std::array::from_fn(|place| own.get(place).map_or([0; 2], |it| [it.ip, it.network].map(hash)));
+    let all = job.exchange(&marks)?;
+    let others = all.into_iter().zip(hosts).filter(|(_, host)| **host != hosts[job.rank]);
+    Ok(best_joined(&marks[..own.len()], &Vec::from_iter(others.flat_map(|each| each.0))))
+}
+
+/// For each candidate of a rank, hashes of its address and of its network.
+type Marks = [[u32; 2]; MOST_CANDIDATES];
+
+/// The first whose network most `others` are on. An address that another host has too is each one's own bridge.
+fn best_joined(own: &[[u32; 2]], others: &[[u32; 2]]) -> usize {
+    let count = |part: usize, place: usize| others.iter().filter(|theirs| theirs[part] == own[place][part]).count();
+    (0..own.len()).min_by_key(|&place| (count(0, place) > 0, Reverse(count(1, place)))).unwrap_or(0)
 }
 
 /// Starts to connect. A TCP connection may still be under way; writing to it then would block.

@@ -85,11 +85,11 @@ pub(super) fn meet(settings: &Settings) -> Result<Tree> {
         };
         let seen = stream.local_addr().cannot("read a socket's address")?.ip();
         let is_chosen = is_alias || settings.tcp_interface.is_some();
-        let ip = if is_chosen { net::own_address(settings).unwrap_or(seen) } else { seen };
+        let ip = if is_chosen { net::interfaces(settings).map_or(seen, |all| all[0].ip) } else { seen };
         return report(stream, ip, banner.key(&secret), (rank, size), settings)
             .map(|edges| Tree::new(rank, size, edges));
     }
-    let outward = is_alias.then(|| net::own_address(settings).ok()).flatten();
+    let outward = net::candidates(settings).into_iter().flatten().filter(|_| is_alias).map(|interface| interface.ip);
     let (listeners, port) = listen(addresses.into_iter().chain(outward).collect(), ports)?;
     let banner = Banner { job, port: port.to_be_bytes(), salt: net::random()? };
     let (key, mut doors) = (banner.key(&secret), HashMap::new());
@@ -144,7 +144,7 @@ fn report(
             refuse!(Startup, "the ranks differ in zcoll's protocol version; run the same build everywhere");
         };
         awaited.remove(&other);
-        edges.push(Edge::dial(&address.into(), key, rank, other, settings)?);
+        edges.push(Edge::dial(&[address.into()], key, rank, other, settings)?);
     }
     let gate = Gate::new(key, rank, door.into_iter().map(|door| door.0).collect(), &[]);
     accept(gate, awaited, edges, settings, |edge| Ok(Some(edge)))

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{SockAddr, Socket, Type};
@@ -17,6 +17,8 @@ use crate::error::{Context, Error, Result, refuse};
 use crate::settings::Settings;
 
 const FAN_OUT: usize = 8;
+/// Each of a rank's addresses is first called for no longer than this.
+const GLANCE: Duration = Duration::from_millis(1500);
 
 pub(super) struct Tree {
     pub rank: usize,
@@ -51,14 +53,22 @@ impl Edge {
         edge.write(&key.handshake(from, to, Purpose::Startup)).map(|()| edge)
     }
 
-    /// Calls a rank that is known to listen.
-    pub fn dial(address: &SockAddr, key: Key, from: usize, to: usize, settings: &Settings) -> Result<Self> {
-        let socket = Socket::new(address.domain(), Type::STREAM, None).cannot("open a socket")?;
-        if let Err(cause) = socket.connect_timeout(address, settings.patience()) {
-            let at = address.as_socket().map_or("this host".into(), |address| address.to_string());
-            refuse!(Startup, "cannot reach rank {to} at {at}: {cause}; check ZCOLL_TCP_INTERFACE and ZCOLL_TCP_PORTS");
+    /// Calls a rank that is known to listen at all these addresses, of which some may be out of reach.
+    pub fn dial(addresses: &[SockAddr], key: Key, from: usize, to: usize, settings: &Settings) -> Result<Self> {
+        let mut failures = Vec::new();
+        for patience in [GLANCE, settings.patience() / addresses.len().max(1) as u32] {
+            failures.clear();
+            for address in addresses {
+                let socket = Socket::new(address.domain(), Type::STREAM, None).cannot("open a socket")?;
+                let Err(cause) = socket.connect_timeout(address, patience) else {
+                    return Self::open(socket, key, from, to, settings);
+                };
+                failures
+                    .push(format!("{}: {cause}", address.as_socket().map_or("this host".into(), |it| it.to_string())));
+            }
         }
-        Self::open(socket, key, from, to, settings)
+        let failures = failures.join(", or at ");
+        refuse!(Startup, "cannot reach rank {to} at {failures}; check ZCOLL_TCP_INTERFACE and ZCOLL_TCP_PORTS")
     }
 
     fn has_ended(&self) -> bool {
@@ -208,22 +218,26 @@ impl Tree {
 
         // A TCP port is opened only for a child on another host.
         let (key, name) = (Key(net::random()?), net::random::<u64>()?);
-        let (mut listeners, mut remote) = (vec![net::listen_locally(name)?], "-".to_owned());
+        let (mut listeners, mut remote) = (vec![net::listen_locally(name)?], Vec::new());
         for child in children.clone() {
             if store.get(child, "host")? != host && listeners.len() == 1 {
-                let (listener, address) = net::listen_on(net::own_address(settings)?, settings.tcp_ports.clone())?;
-                listeners.push(listener);
-                remote = address.to_string();
+                for interface in net::candidates(settings)? {
+                    match net::listen_on(interface.ip, settings.tcp_ports.clone()) {
+                        Ok((listener, address)) => _ = (listeners.push(listener), remote.push(address.to_string())),
+                        Err(error) if remote.is_empty() => return Err(error),
+                        Err(_) => {}
+                    }
+                }
             }
         }
-        store.put("door", &hex::encode(format!("{host} {} {name} {remote}", hex::encode(key.0))))?;
+        store.put("door", &hex::encode(format!("{host} {} {name} {}", hex::encode(key.0), remote.join(","))))?;
         store.fence()?;
 
         let parent = neighbours(rank, size).find(|&other| other < rank).map(|parent| {
-            let Some((key, address)) = read_door(&store.get(parent, "door")?, &host) else {
+            let Some((key, addresses)) = read_door(&store.get(parent, "door")?, &host) else {
                 refuse!(Startup, "the launcher returned a damaged address for rank {parent}");
             };
-            Edge::dial(&address, key, rank, parent, settings)
+            Edge::dial(&addresses, key, rank, parent, settings)
         });
         // The launcher knows of a child that has died, which a parent would wait for in vain.
         store.fence()?;
@@ -263,16 +277,19 @@ impl Tree {
     }
 }
 
-/// A parent's key, and the address at which a rank on `host` reaches it.
-fn read_door(door: &str, host: &str) -> Option<(Key, SockAddr)> {
+/// A parent's key, and the addresses at which a rank on `host` may reach it.
+fn read_door(door: &str, host: &str) -> Option<(Key, Vec<SockAddr>)> {
     let door = String::from_utf8(hex::decode(door).ok()?).ok()?;
     let [its_host, key, name, remote] = door.split(' ').collect::<Vec<_>>()[..] else { return None };
-    let address = if its_host == host {
-        net::local_address(name.parse().ok()?)
+    let addresses = if its_host == host {
+        vec![net::local_address(name.parse().ok()?)]
     } else {
-        remote.parse::<SocketAddr>().ok()?.into()
+        let mut all: Vec<SocketAddr> = remote.split(',').map(|address| address.parse().ok()).collect::<Option<_>>()?;
+        // An address that this host has too, such as that of a container bridge, would lead back here.
+        all.sort_by_cached_key(|address| net::is_own(address.ip()));
+        all.into_iter().map(SockAddr::from).collect()
     };
-    Some((Key(hex::decode(key).ok()?.try_into().ok()?), address))
+    Some((Key(hex::decode(key).ok()?.try_into().ok()?), addresses))
 }
 
 #[cfg(test)]
@@ -348,7 +365,7 @@ mod tests {
         let (key, name, settings) = (Key([1; 16]), net::random().unwrap(), Settings::default());
         let gate = Gate::new(key, 0, vec![net::listen_locally(name).unwrap()], &[]);
         let [first, second] =
-            [1, 2].map(|rank| Edge::dial(&net::local_address(name), key, rank, 0, &settings).unwrap());
+            [1, 2].map(|rank| Edge::dial(&[net::local_address(name)], key, rank, 0, &settings).unwrap());
         first.send(b"its part of the first exchange").unwrap();
         drop(first);
         let wait = |gate, ranks, known| accept(gate, ranks, known, &settings, |edge| Ok(Some(edge))).err().unwrap();

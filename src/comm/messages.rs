@@ -5,7 +5,7 @@ use std::borrow::Borrow;
 use super::NeighbourRanks;
 use crate::collective::Operand;
 use crate::datatype::{Element, Region};
-use crate::engine::{Group, Letter, Locked, Note, Pending, Tickets, Waiting, Wanted};
+use crate::engine::{Group, Letter, Note, Pending, Tickets, Waiting, Wanted};
 use crate::error::Result;
 use crate::memory::Access;
 use crate::p2p::{Endpoint, Keys, Options, Payload, Receipt, Tag};
@@ -191,7 +191,7 @@ fn exchange<'a>(
 #[inline(always)]
 fn keys(
     group: &Group,
-    endpoint: &mut Locked<Endpoint>,
+    endpoint: &mut parking_lot::MutexGuard<Endpoint>,
     (of, index, region): (&Operand, usize, &Region),
     rank: usize,
     access: Access,
@@ -199,6 +199,6 @@ fn keys(
     if region.len() <= group.engine.registry.longest_copied {
         Keys::None
     } else {
-        Locked::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), region, access))
+        parking_lot::MutexGuard::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), region, access))
     }
 }

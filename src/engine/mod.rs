@@ -2,8 +2,6 @@
 //!
 //! Each module uses only those that are declared above it.
 
-mod biased;
-
 mod calls;
 
 mod health;
@@ -22,7 +20,6 @@ mod shrink;
 
 mod startup;
 
-pub(crate) use self::biased::Locked;
 pub(crate) use self::calls::comm_state::CommState;
 pub(crate) use self::calls::history::Note;
 pub use self::calls::party::Party;

@@ -24,25 +24,32 @@ const CALLED_AHEAD: usize = 32;
 /// What has become of each rank of a communicator, over all the agreements that it has taken to shrink it. Counting
 /// each agreement by itself would not do: half of a majority is none.
 #[derive(Default)]
-pub(crate) struct Roll(Vec<Part>);
+pub(crate) struct Roll {
+    parts: Vec<Part>,
+    /// Why the job has given this rank up, if it has.
+    eviction: Option<Error>,
+}
 
 impl Roll {
     /// Takes a decision among the ranks that have stayed so far.
     fn narrow(&mut self, decision: &[Part]) {
-        self.0.resize(self.0.len().max(decision.len()), Part::Stays);
-        self.0.iter_mut().filter(|part| **part == Part::Stays).zip(decision).for_each(|(part, new)| *part = *new);
+        self.parts.resize(self.parts.len().max(decision.len()), Part::Stays);
+        self.parts.iter_mut().filter(|part| **part == Part::Stays).zip(decision).for_each(|(part, new)| *part = *new);
     }
 
     /// Fails unless the ranks that stay are the only ones that can go on.
     pub fn check_majority(&self) -> Result<()> {
-        let [stay, silent] = [Part::Stays, Part::Silent].map(|part| self.0.iter().filter(|&&it| it == part).count());
-        if !has_majority(&self.0) {
+        let [stay, silent] =
+            [Part::Stays, Part::Silent].map(|part| self.parts.iter().filter(|&&it| it == part).count());
+        if !has_majority(&self.parts) {
             refuse!(
                 Failed,
                 "the network has split, and this side has only {stay} of the {} ranks that were not seen to end, so the \
                  others may go on without it; end this rank, or call shrink_anyway if they are known to be down",
                 stay + silent
             );
+        } else if let Some(why) = &self.eviction {
+            refuse!(Failed, "the other ranks have given this one up, and go on without it, so end it: {why}");
         }
         Ok(())
     }
@@ -99,8 +106,7 @@ impl Group {
             let departure = |place| gone.get(&self.job_rank(place));
             let is_split = (0..self.size()).any(|place| departure(place) == Some(&Departure::GivenUp));
             for (place, &departure) in (0..self.size()).filter_map(|place| Some((place, departure(place)?))) {
-                let may_go_on = departure == Departure::GivenUp || (is_split && departure == Departure::Unseen);
-                agreement.hear(place, if may_go_on { Stance::Silent } else { Stance::Left });
+                agreement.hear(place, if departure == Departure::GivenUp { Stance::Silent } else { Stance::Left });
             }
             let leader = agreement.awaited().next().filter(|_| is_split).map_or(0, |first| first + CALLED_AHEAD);
             (called..leader.min(self.rank)).for_each(|place| health.wake(self.job_rank(place)));
@@ -137,6 +143,7 @@ impl Group {
         let those = |part| self.members.iter().zip(&*parts).filter(move |each| *each.1 == part).map(|each| *each.0);
         those(Part::Silent).for_each(|rank| health.give_up_too(rank as usize));
         roll.narrow(&parts);
+        roll.eviction = health.state.lock().losses.own.clone();
         Ok(self.child(comm_state, those(Part::Stays).collect()))
     }
 }

@@ -11,7 +11,7 @@ use super::{Remote, index};
 use crate::convertor::{Place, copy};
 use crate::error::Result;
 use crate::sge::{Reach, Sge, gather};
-use crate::transport::{Chain, Hold, Room, Staged, WorkRequest};
+use crate::transport::{Chain, Hold, Move, Room, Staged, WorkRequest};
 
 /// No chain is longer, so that a path which works shows its headway.
 const LONGEST_CHAIN: usize = 4 << 20;
@@ -236,10 +236,16 @@ impl Mover {
                 Hold::Token(side.own)
             }
         };
-        let mark = is_marked.then_some(index(side.remote) as u32);
+        let kind = match () {
+            () if !side.sending => Move::Read,
+            () if is_marked => Move::MarkedWrite(index(side.remote) as u32),
+            // Word of an unmarked write may be replayed on another path, where nothing keeps it behind the bytes.
+            () if wire.paths(peer) > 1 => Move::PlacedWrite,
+            () => Move::Write,
+        };
         // SAFETY: the link holds the slot. Or the transfer holds it and the keys, and is not done until
         // the batch has completed or the path has been silenced. Its call does not end before that.
-        unsafe { wire.remote((peer, path)).post(peer, !side.sending, &mut self.chain, mark, hold) };
+        unsafe { wire.remote((peer, path)).post(peer, kind, &mut self.chain, hold) };
         if is_marked {
             wire.count_packet(peer);
         }

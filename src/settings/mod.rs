@@ -107,8 +107,8 @@ settings! {
         "A secret shared by the ranks, for launchers that cannot pass one. `auto` is the one in `~/.zcoll-job-key`";
     startup_timeout: Duration = "ZCOLL_STARTUP_TIMEOUT", "300", limited_time,
         "How long to wait for the other ranks to connect: `300`, `300s` or `5m`";
-    reconnect_timeout: Duration = "ZCOLL_RECONNECT_TIMEOUT", "20s", limited_time,
-        "How long two ranks that both live try to reach each other, before one of them is lost";
+    reconnect_timeout: Duration = "ZCOLL_RECONNECT_TIMEOUT", "60s", limited_time,
+        "How long a rank may be out of reach, by a path, its host or the whole fabric, before it is given up";
     warn_after: Option<Duration> = "ZCOLL_WARN_AFTER", "60s", time,
         "A wait this long gets one warning for the whole job, which says who holds it up";
     trace: Option<String> = "ZCOLL_TRACE", "off", |given: &str| text(given).map(|folder| (given != "off").then_some(folder)),

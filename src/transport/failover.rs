@@ -3,6 +3,8 @@
 //! A link keeps what it has sent until the peer's host has acknowledged it. The two ends count a connection's traffic
 //! alike, in whatever unit suits the link. So once both have closed it, one count tells the other end what is missing.
 
+use std::time::Duration;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::Arrival;
@@ -52,9 +54,26 @@ pub(crate) struct Condition {
     pub excess: usize,
 }
 
+/// How many packets a connection has sent, and how many of them in place of lost ones. The counts wrap.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Resends {
+    pub sent: u32,
+    pub lost: u32,
+}
+
 pub(crate) trait Failover {
     /// What the user calls its port.
     fn port(&self) -> String;
+
+    /// How long it may take before a lost packet is sent again. A shorter stall is no reason to give a path up.
+    fn resend_time(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// What a connection has sent since the last call, if the link can tell.
+    fn resends(&mut self, _peer: usize) -> Resends {
+        Resends::default()
+    }
 
     /// Is called several times a second while the link is polled.
     fn check(&mut self) -> Condition {

@@ -18,11 +18,11 @@ pub(crate) mod verbs;
 use std::ops::Range;
 
 use self::control::Event;
-pub(crate) use self::failover::{Attempt, Condition, Failover, Kept, Missing, Remains};
+pub(crate) use self::failover::{Attempt, Condition, Failover, Kept, Missing, Remains, Resends};
 pub(crate) use self::header::{Header, PREFIX};
 use self::pool::{Pool, Slot};
 pub(crate) use self::rails::{MOST_PATHS, Rails, Routes};
-pub(crate) use self::remote::{Chain, Hold, LONGEST_SLOT, RemoteMemory, Room, WorkRequest};
+pub(crate) use self::remote::{Chain, Hold, LONGEST_SLOT, Move, RemoteMemory, Room, WorkRequest};
 pub(crate) use self::shm::Loan;
 pub(crate) use self::staging::{Staged, Staging};
 use crate::datatype::Region;

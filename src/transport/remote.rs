@@ -23,6 +23,24 @@ pub(crate) struct Chain {
     pub list: Vec<Sge>,
 }
 
+/// What a chain does, and what its completion shows.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Move {
+    Read,
+    /// The peer's device has the bytes, and puts them in place before anything later on this path.
+    Write,
+    /// The bytes are in place, even if that device dies now. It costs a round trip.
+    PlacedWrite,
+    /// The peer is told this mark once the bytes are in place.
+    MarkedWrite(u32),
+}
+
+impl Move {
+    pub fn mark(self) -> Option<u32> {
+        if let Self::MarkedWrite(mark) = self { Some(mark) } else { None }
+    }
+}
+
 /// What may be posted to a peer now.
 #[derive(Default)]
 pub(crate) struct Room {
@@ -56,10 +74,10 @@ pub(crate) trait RemoteMemory {
     /// A slot of the outgoing pool, unless the peer has its share already.
     fn slot_for(&mut self, peer: usize, len: usize) -> Option<Staged>;
 
-    /// Posts reads or writes within the [`room`](Self::room). The peer is told a write's `mark` once the chain has landed.
+    /// Posts reads or writes within the [`room`](Self::room).
     ///
     /// # Safety
     /// The memory in the chain's list lies in the slot that is held. Or it stays valid and registered
     /// until the token is reported, or the path is [silenced](super::Failover::silence).
-    unsafe fn post(&mut self, peer: usize, reading: bool, chain: &mut Chain, mark: Option<u32>, hold: Hold);
+    unsafe fn post(&mut self, peer: usize, kind: Move, chain: &mut Chain, hold: Hold);
 }

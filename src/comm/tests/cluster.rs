@@ -1,5 +1,7 @@
 //! Coming up on clusters as they are: odd devices, fabrics that are not joined, partitions and limits.
 
+use std::collections::BTreeSet;
+
 use super::*;
 use crate::transport::verbs::mock::profile::*;
 
@@ -53,6 +55,34 @@ fn ranks_with_two_devices_land_on_one_fabric_however_they_are_cabled() {
     let cut = two(|id| if id == 40 { 9 } else { id % 10 });
     assert_eq!(links(&cut, 5), ["mock1", "mock11", "mock21", "mock31", "mock41"]);
     assert!(cut.exchanged.load(Relaxed) < 100);
+}
+
+#[test]
+fn a_server_with_eight_ports_for_computing_and_four_others_keeps_to_the_eight() {
+    const MANAGEMENT: Profile = Profile { speed: 4, ..CONNECTX_ROCE };
+    // As on a DGX H100, ports 1 and 7 are for storage, and 2 and 8 for management.
+    fn kind(id: usize) -> usize {
+        [0, 1, 2, 0, 0, 0, 0, 1, 2, 0, 0, 0][id % 100]
+    }
+    let infiniband =
+        Config { profile: |id| if kind(id) == 2 { &MANAGEMENT } else { &CONNECTX_INFINIBAND }, ..Config::ROCE };
+    for config in [
+        Config { fabric: kind, ..infiniband },
+        Config { fabric: |id| if kind(id) == 0 { 10 + id % 100 } else { kind(id) }, ..infiniband },
+        Config {
+            fabric: kind,
+            profile: |id| [&CONNECTX_ROCE, &CONNECTX_INFINIBAND, &MANAGEMENT][kind(id)],
+            ..infiniband
+        },
+    ] {
+        let setup = Setup { spare_devices: 11, ..auto(config) }.with("ZCOLL_OFFLOAD", "off");
+        setup.run(2, |mut comm| {
+            let used = || BTreeSet::from_iter(setup.fabric().posted().iter().map(|posted| posted.device % 100));
+            let mut data = vec![0u8; 4 << 20];
+            (0..50).find(|_| comm.bcast(&mut data, 0).and(comm.allreduce_value(used().len(), Op::Min)).unwrap() >= 8);
+            assert!(used().into_iter().eq([0, 3, 4, 5, 6, 9, 10, 11]), "{:?}", used());
+        });
+    }
 }
 
 #[test]

@@ -157,6 +157,37 @@ fn an_overrun_or_a_dead_device_moves_the_traffic_or_is_named() {
 }
 
 #[test]
+fn a_device_that_dies_between_acknowledging_a_write_and_placing_it_loses_no_byte() {
+    for (device, nth) in [10, 11].into_iter().flat_map(|device| (1..4).map(move |nth| (device, nth))) {
+        let setup = two_rails(1, |_| 0);
+        setup.fabric().die_at_write(device, nth);
+        setup.run(2, |comm| steps(comm, |comm, count| count < 3 || comm.counters().reconnections == 0));
+    }
+}
+
+#[test]
+fn a_stall_that_the_adapter_has_yet_to_answer_with_a_resend_costs_no_reconnection() {
+    let setup = Setup::verbs(Config::ROCE).with("ZCOLL_OFFLOAD", "off");
+    setup.run(3, |mut comm| {
+        comm.barrier().unwrap();
+        let mut data = vec![comm.rank(); 5000];
+        match comm.rank() {
+            0 => {
+                setup.fabric().cut(0, true);
+                comm.send(&data, 2, 0).and(comm.send(&0u8, 1, 0)).and(comm.barrier()).unwrap();
+            }
+            1 => {
+                std::thread::sleep(Duration::from_millis(1700));
+                setup.fabric().cut(0, false);
+                comm.recv(&mut 0u8, Some(0), 0).and(comm.barrier()).unwrap();
+            }
+            _ => comm.recv(&mut data, Some(0), 0).and(comm.barrier()).unwrap(),
+        }
+        assert_eq!(comm.counters().reconnections, 0);
+    });
+}
+
+#[test]
 fn where_one_rank_has_no_path_left_only_that_one_is_lost() {
     let (setup, done) = (hasty(Setup::verbs(Config::ROCE)).with("ZCOLL_RECONNECT_TIMEOUT", "0.3"), Barrier::new(4));
     setup.run(4, |mut comm| {

@@ -41,7 +41,7 @@ struct Setup {
     fabric: Option<Fabric>,
     /// Whether stalls are looked into at once, for tests that cause thousands.
     is_hasty: bool,
-    /// How many devices each rank has besides its first. Those of rank 1 are 10, 11 and so on.
+    /// How many devices each rank has besides its first. Those of rank 1 are 10, 11 and so on, or from 100 if many.
     spare_devices: usize,
     /// The bytes that rank 0 has given to the exchanges of start-up.
     exchanged: Arc<AtomicUsize>,
@@ -104,11 +104,16 @@ impl Setup {
                 Ok(all)
             });
             let mut settings = Settings::from_vars(self.vars.iter().cloned().chain(extra(rank)))?;
-            settings.stall /= if self.is_hasty { 100 } else { 1 };
+            if self.is_hasty {
+                (settings.stall, settings.qp_timeout) = (settings.stall / 100, settings.qp_timeout - 7);
+            }
             let devices = |fabric: &Fabric| match self.spare_devices {
                 0 => vec![fabric.device(rank)],
                 // Odd ranks are nearer to their second device, on a machine of one NUMA node.
-                spare => (0..=spare).map(|nth| fabric.device_on(10 * rank + nth, nth ^ (rank % 2))).collect(),
+                spare => {
+                    let first = rank * if spare < 10 { 10 } else { 100 };
+                    (0..=spare).map(|nth| fabric.device_on(first + nth, nth ^ (rank % 2))).collect()
+                }
             };
             let mut job = Launch { rank, size, allgather };
             let started = Comm::start_rank(&mut job, settings, &|| Ok(self.fabric.iter().flat_map(devices).collect()));

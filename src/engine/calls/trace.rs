@@ -12,8 +12,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{JoinHandle, Thread};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use parking_lot::Mutex;
+
 use super::comm_state::CommState;
-use crate::engine::biased::{self, Lock};
 use crate::error::warn;
 use crate::status::answer::{Question, Span};
 use crate::status::clock::{self, Reading};
@@ -37,7 +38,7 @@ struct Buffer {
 }
 
 pub(crate) struct Trace {
-    buffer: Lock<Buffer>,
+    buffer: Mutex<Buffer>,
     thread: OnceLock<Thread>,
     is_over: AtomicBool,
 }
@@ -71,8 +72,7 @@ impl Trace {
         let (size, pid) = (directory.ranks.len() as u32, std::process::id().into());
         let header = Header { magic: records::MAGIC, job, rank, size, pid, start, host: fixed(host) };
         let buffer = Buffer { records: Vec::with_capacity(ROOM), dropped: 0, labels: HashMap::new(), last: (0, 0) };
-        let trace = Arc::new(Self { buffer: Lock::new(buffer), thread: OnceLock::new(), is_over: false.into() });
-        biased::nominate(&trace.buffer);
+        let trace = Arc::new(Self { buffer: Mutex::new(buffer), thread: OnceLock::new(), is_over: false.into() });
         let (own, shown) = (trace.clone(), path.display().to_string());
         let stop = move |cause| {
             warn(format_args!(
@@ -97,7 +97,7 @@ impl Trace {
         let ticks = |Reading(ticks, time)| Record::new(records::TICKS, [ticks, time], 0, None, 0);
         file.write_all(bytemuck::bytes_of(&ticks(*clock::FIRST)))?;
         let (mut survey, mut records, mut due) = (Survey::new(directory), Vec::with_capacity(ROOM), Instant::now());
-        let (mut is_first, mut ticked) = (true, Instant::now());
+        let mut ticked = Instant::now();
         loop {
             let (is_over, mut buffer) = (self.is_over.load(SeqCst), self.buffer.lock());
             std::mem::swap(&mut records, &mut buffer.records);
@@ -117,8 +117,6 @@ impl Trace {
             }
             if is_over {
                 return Ok(());
-            } else if std::mem::take(&mut is_first) {
-                biased::allow(&self.buffer);
             }
             std::thread::park_timeout(PAUSE);
         }

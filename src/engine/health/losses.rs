@@ -1,24 +1,17 @@
-//! The ranks that are out of the job, and whether each is known to have ended.
+//! The ranks that are out of the job, and the errors that their going causes. The control channel decides who those are.
 //!
-//! One that has only been given up may go on running beyond a split of the network. It is never heard again, and never
-//! counts as ended, whatever is seen of it later.
+//! One that has only been given up may go on running beyond a split of the network, so it never counts as ended.
 
 use std::collections::HashMap;
 
-use bytemuck::{Pod, Zeroable};
-
 use super::Health;
-use crate::error::Error;
-use crate::transport::control::{Fate, Notice, Subject, fixed, unfixed};
+use crate::error::{Error, warn};
+use crate::transport::control::{Cause, Fate};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Departure {
-    /// It has exited, as this rank has seen or been told.
     Exited,
     Died,
-    /// Its process was found to have ended only after some rank had been given up. It may have finished the job on
-    /// the other side of a split that has since healed.
-    Unseen,
     GivenUp,
 }
 
@@ -27,7 +20,8 @@ pub(crate) struct Losses {
     pub gone: HashMap<usize, Departure>,
     /// For those whose going fails their communicators.
     pub errors: HashMap<usize, Error>,
-    is_any_given_up: bool,
+    /// Why this rank itself has been given up, if it has.
+    pub own: Option<Error>,
 }
 
 impl Losses {
@@ -37,78 +31,64 @@ impl Losses {
     }
 }
 
-/// A loss as it is flooded.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Obituary {
-    rank: u32,
-    has_died: u32,
-    how: [u8; 488],
-}
-
 impl Health {
     /// The rank and its host, in words.
     pub fn name_of(&self, rank: usize) -> String {
         format!("rank {rank} on {}", self.control.host_of(rank))
     }
 
+    fn limit(&self) -> impl std::fmt::Display {
+        humantime::format_duration(self.control.reconnect_timeout)
+    }
+
+    pub fn report_out_of_reach(&self, rank: usize, others: usize) {
+        let (there, here, limit) = (self.name_of(rank), self.name_of(self.control.rank), self.limit());
+        let who = if others == 0 { format!("{there} is") } else { format!("{there} and {others} more are") };
+        warn(format_args!(
+            "{who} out of reach of {here}; the job waits for up to {limit}, which is ZCOLL_RECONNECT_TIMEOUT"
+        ));
+    }
+
     pub fn note_fate(&self, rank: usize, fate: Fate) {
-        let (here, host) = (self.name_of(self.control.rank), || self.control.host_of(rank));
-        match fate {
-            Fate::Exited | Fate::Absent => {
-                let losses = &mut self.state.lock().losses;
-                let is_unseen = fate == Fate::Absent && losses.is_any_given_up && !self.control.is_local(rank);
-                losses.gone.entry(rank).or_insert(if is_unseen { Departure::Unseen } else { Departure::Exited });
+        let (here, host) = (self.control.rank, self.control.host_of(rank));
+        let how = match fate {
+            Fate::Exited => {
+                self.state.lock().losses.gone.entry(rank).or_insert(Departure::Exited);
+                return;
             }
-            Fate::Died => self.proclaim(rank, Departure::Died, "was killed or has crashed"),
-            Fate::Silent => self.proclaim(
-                rank,
-                Departure::GivenUp,
-                &format!("is cut off: {} does not answer {here} or any other", host()),
+            Fate::Died => {
+                return self.lose(
+                    rank,
+                    Departure::Died,
+                    &Error::RankLost { rank, how: "was killed or has crashed".into() },
+                );
+            }
+            Fate::GivenUp(Cause::Silent { by }) => format!(
+                "is cut off: for {}, {host} has answered neither {} nor any other; check its links, or raise ZCOLL_RECONNECT_TIMEOUT",
+                self.limit(),
+                self.name_of(by)
             ),
-            Fate::Unreachable => self.part_from(rank, rank.max(self.control.rank), "no interface gets through"),
-            Fate::Apart => {
-                let how = format!("on {} is cut off from {here}; check the links of both hosts", host());
-                self.bury(rank, Departure::GivenUp, &how);
-                // The others may not take it for lost, but what they do with these two has failed all the same.
-                let all = Vec::from_iter(self.state.lock().open.values().cloned());
-                all.iter().for_each(|comm_state| self.spread(comm_state));
+            Fate::GivenUp(Cause::NoPath { by, peer, why }) => format!(
+                "is cut off: {} has found no path to {}, and {why}; check those links, or raise ZCOLL_RECONNECT_TIMEOUT",
+                self.name_of(by),
+                self.name_of(peer)
+            ),
+            Fate::GivenUp(Cause::Apart) if rank == here => {
+                format!("on {host} is cut off from the job; check the links of that host")
             }
-        }
-    }
-
-    /// No path joins this rank to a peer, though both live. So one of the two has to go.
-    pub fn part_from(&self, peer: usize, loser: usize, why: &str) {
-        let [here, there] = [self.control.rank, peer].map(|rank| self.name_of(rank));
-        let how = format!(
-            "is cut off: {here} has found no path to {there}, and {why}; check those links and their MTU, or raise ZCOLL_RECONNECT_TIMEOUT"
-        );
-        self.proclaim(loser, Departure::GivenUp, &how);
-    }
-
-    pub fn hear_of_loss(&self, notice: &Notice) {
-        let Obituary { rank, has_died, how } = notice.value();
-        self.proclaim(rank as usize, if has_died == 1 { Departure::Died } else { Departure::GivenUp }, &unfixed(&how));
-    }
-
-    /// Buries a rank everywhere. If it is this one, every other is lost to it.
-    fn proclaim(&self, rank: usize, departure: Departure, how: &str) {
-        if self.state.lock().losses.errors.contains_key(&rank) {
-            return;
-        }
-        let obituary = Obituary { rank: rank as u32, has_died: (departure == Departure::Died).into(), how: fixed(how) };
-        self.control.flood(Notice::new(Subject::Lost, 0, obituary));
-        if rank == self.control.rank && departure == Departure::GivenUp {
-            let error = Error::RankLost { rank, how: how.into() };
-            (0..self.control.size()).filter(|&other| other != rank).for_each(|it| self.lose(it, departure, &error));
+            Fate::GivenUp(Cause::Apart) => {
+                format!("on {host} is cut off from {}; check the links of both hosts", self.name_of(here))
+            }
+        };
+        let error = Error::RankLost { rank, how };
+        if rank == here {
+            self.state.lock().losses.own = Some(error.clone());
+            (0..self.control.size())
+                .filter(|&other| other != here)
+                .for_each(|it| self.lose(it, Departure::GivenUp, &error));
         } else {
-            self.bury(rank, departure, how);
+            self.lose(rank, Departure::GivenUp, &error);
         }
-        self.waker.wake_for(self.control.rank);
-    }
-
-    fn bury(&self, rank: usize, departure: Departure, how: &str) {
-        self.lose(rank, departure, &Error::RankLost { rank, how: how.into() });
     }
 
     fn lose(&self, rank: usize, departure: Departure, error: &Error) {
@@ -120,39 +100,15 @@ impl Health {
                 let _ = comm_state.error.set(error.clone());
             }
         }
-        if departure == Departure::GivenUp {
-            state.losses.is_any_given_up = true;
-            self.control.shun(rank);
-        }
     }
 
-    /// Takes on a shrink's word that a rank has been given up.
+    /// Takes on a shrink's word that a rank has been given up. The verdict itself is on its way.
     pub fn give_up_too(&self, rank: usize) {
-        self.bury(rank, Departure::GivenUp, "is cut off from the rank that led a shrink");
+        let how = "is cut off from the rank that led a shrink".into();
+        self.lose(rank, Departure::GivenUp, &Error::RankLost { rank, how });
     }
 
     pub fn departures(&self) -> HashMap<usize, Departure> {
         self.state.lock().losses.gone.clone()
-    }
-
-    /// Exits are not flooded. But once a rank has been given up, the leader of a shrink needs to know who has seen one.
-    pub fn tell_of_exits(&self, to: usize) {
-        let losses = &self.state.lock().losses;
-        if losses.is_any_given_up {
-            let exited = Vec::from_iter(losses.gone.iter().filter(|it| *it.1 == Departure::Exited).map(|it| *it.0));
-            Notice::listing(Subject::Exited, 0, &exited).for_each(|notice| self.control.send(to, notice));
-        }
-    }
-
-    pub fn hear_of_exits(&self, notice: &Notice) {
-        for rank in notice.ranks() {
-            let is_ended = {
-                let losses = &mut self.state.lock().losses;
-                let departure = losses.gone.entry(rank).or_insert(Departure::Exited);
-                *departure = if *departure == Departure::Unseen { Departure::Exited } else { *departure };
-                *departure != Departure::GivenUp
-            };
-            is_ended.then(|| self.meetings.lock().note_end(rank));
-        }
     }
 }

@@ -70,12 +70,4 @@ impl Meetings {
         agreement.hear(*place, stance);
         asked.remove(&from);
     }
-
-    /// Another rank has seen this one end.
-    pub fn note_end(&mut self, rank: usize) {
-        for Meeting { agreement, members, .. } in self.0.values_mut() {
-            let place = members.iter().position(|&member| member as usize == rank);
-            place.into_iter().for_each(|place| agreement.hear(place, Stance::Left));
-        }
-    }
 }

@@ -33,7 +33,7 @@ use self::waits::Waits;
 use crate::engine::calls::comm_state::CommState;
 use crate::engine::calls::summary::Summary;
 use crate::engine::calls::verdict::Verdict;
-use crate::error::Error;
+use crate::error::{Error, warn};
 use crate::transport::control::{Control, Event, Notice, Subject};
 use crate::transport::shm::Waker;
 
@@ -213,6 +213,8 @@ impl Health {
     pub fn hear(&self, event: Event) {
         match event {
             Event::Gone { rank, fate } => self.note_fate(rank, fate),
+            Event::OutOfReach { rank, others } => self.report_out_of_reach(rank, others),
+            Event::AllInReach => warn(format_args!("all ranks are within reach again")),
             Event::Touch { rank, is_lost } => self.note_touch(rank, is_lost),
             Event::Tick => return self.tick(),
             Event::Question { which, socket } => return self.answer_question(which, &socket),
@@ -240,9 +242,7 @@ impl Health {
             (Some(Subject::Alive), _) => _ = self.state.lock().asked.remove(&from),
             (Some(Subject::Wake), _) => self.wake_here(),
             (Some(Subject::NoOffload), _) => self.retire_providers(),
-            (Some(Subject::Exited), _) => self.hear_of_exits(&notice),
             (Some(Subject::RollCall), comm_state) => {
-                self.tell_of_exits(from);
                 self.meetings.lock().answer(&self.control, from, notice.value(), comm_state.is_some())
             }
             (Some(Subject::Present), _) => self.meetings.lock().hear(from, &notice),
@@ -253,7 +253,6 @@ impl Health {
                 }
                 self.pass_on(notice);
             }
-            (Some(Subject::Lost), _) => self.hear_of_loss(&notice),
             _ => {}
         }
     }

@@ -35,6 +35,15 @@ impl Paths {
     }
 }
 
+fn words(change: Change) -> &'static str {
+    match change {
+        Change::Lost => "is lost",
+        Change::Lossy => "loses packets, and is left",
+        Change::Slow => "is slow",
+        Change::Back => "is back",
+    }
+}
+
 impl Health {
     /// A send may return before its bytes are lost, and the program may then stay away for long.
     pub fn tick(&self) {
@@ -50,25 +59,27 @@ impl Health {
     /// The control channel has found that no interface reaches a rank, or that one does again.
     pub fn note_touch(&self, rank: usize, is_lost: bool) {
         let port = self.control.address_of(self.control.rank).map(|own| net::name_of(own.ip())).unwrap_or_default();
-        self.report(rank, &port, if is_lost { Change::Lost } else { Change::Back });
+        // The user hears of it from one rank alone, as a rank that is out of reach.
+        self.report(rank, &port, if is_lost { Change::Lost } else { Change::Back }, false);
     }
 
-    /// Both ends count a change. The lower rank shows it, once for all its peers on that node.
-    fn report(&self, peer: usize, port: &str, change: Change) {
+    /// Both ends count a change. If it `is_to_be_shown`, the lower rank does that, once for all its peers on that node.
+    fn report(&self, peer: usize, port: &str, change: Change, is_to_be_shown: bool) {
         let (Paths { nodes, changes, tally, .. }, here) = (&self.paths, self.control.rank);
         let mut changes = changes.lock();
         let (last, is_shown) = changes.entry((nodes[peer], port.into())).or_insert((Change::Back, true));
-        let (counter, words) = match change {
-            Change::Lost => (&tally.paths_lost, "is lost"),
-            Change::Slow => (&tally.paths_slow, "is slow"),
-            Change::Back => (&tally.paths_back, "is back"),
+        let counter = match change {
+            Change::Lost | Change::Lossy => &tally.paths_lost,
+            Change::Slow => &tally.paths_slow,
+            Change::Back => &tally.paths_back,
         };
         if std::mem::replace(last, change) != change {
             counter.add(1);
             *is_shown = false;
         }
-        if here < peer && !std::mem::replace(is_shown, true) {
-            warn(format_args!("the path from {} by {port} to {} {words}", self.name_of(here), self.name_of(peer)));
+        if is_to_be_shown && here < peer && !std::mem::replace(is_shown, true) {
+            let (from, to) = (self.name_of(here), self.name_of(peer));
+            warn(format_args!("the path from {from} by {port} to {to} {}", words(change)));
         }
     }
 
@@ -76,13 +87,8 @@ impl Health {
     pub fn faulty_paths(&self) -> Vec<String> {
         let (Paths { nodes, changes, .. }, here) = (&self.paths, self.name_of(self.control.rank));
         let describe = |((node, port), (change, _)): (&(u32, String), &(Change, bool))| {
-            let words = match change {
-                Change::Lost => "is lost",
-                Change::Slow => "is slow",
-                Change::Back => return None,
-            };
             let host = self.control.host_of(nodes.iter().position(|each| each == node)?);
-            Some(format!("from {here} by {port} to {host} {words}"))
+            (*change != Change::Back).then(|| format!("from {here} by {port} to {host} {}", words(*change)))
         };
         changes.lock().iter().filter_map(describe).take(64).collect()
     }
@@ -119,14 +125,14 @@ impl Supervisor for Health {
     }
 
     fn note_change(&self, peer: usize, port: &str, change: Change) {
-        self.report(peer, port, change);
-        if change == Change::Lost {
+        self.report(peer, port, change, true);
+        if matches!(change, Change::Lost | Change::Lossy) {
             self.retire_providers();
         }
     }
 
     fn give_up(&self, peer: usize, loser: usize, why: &str) {
-        self.part_from(peer, loser, why);
+        self.control.give_up(peer, loser, why);
     }
 
     /// That is an error only for a rank that comes to wait on it, since paths also break when a peer exits in good order.

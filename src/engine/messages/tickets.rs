@@ -3,11 +3,11 @@
 //!
 //! Messages, the steps of collectives, offload providers and windows all start their transfers here and wait for them here.
 
+use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::tagged::Wanted;
 use crate::datatype::{Detach, Region};
-use crate::engine::biased::Locked;
 use crate::engine::health::waits::Waiting;
 use crate::engine::progress::set::place_in_list;
 use crate::engine::progress::tasks::Signal;
@@ -52,7 +52,7 @@ impl<'a> Tickets<'a> {
 
     /// Locks the endpoint for starting several transfers at once. Each release of the lock waits for the stores before it.
     #[inline]
-    pub fn endpoint(&self) -> Locked<'a, Endpoint> {
+    pub fn endpoint(&self) -> MutexGuard<'a, Endpoint> {
         self.group.engine.endpoint.lock()
     }
 

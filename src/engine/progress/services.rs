@@ -58,7 +58,7 @@ impl Services {
     }
 
     /// Hands out the active messages and gives each service a turn, unless another thread is. Returns whether anything happened.
-    pub(in crate::engine) fn turn(&self, endpoint: &crate::engine::biased::Lock<Endpoint>, has_messages: bool) -> bool {
+    pub(in crate::engine) fn turn(&self, endpoint: &parking_lot::Mutex<Endpoint>, has_messages: bool) -> bool {
         let Some(mut desk) = self.desk.try_lock() else { return false };
         let Desk { services, messages } = &mut *desk;
         if has_messages {

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 
 use super::poller::Poller;
 use super::services::Services;
 use super::tasks::Tasks;
 use super::turns::{ADVANCED, AUDIENCE, Audience, MOVES};
-use crate::engine::biased::{self, Lock};
 use crate::engine::health::Health;
 use crate::engine::health::progress_waker::{Activity, ProgressWaker};
 use crate::error::{Context, Result, warn};
@@ -43,7 +43,7 @@ const WATCH: (Duration, Duration) = (Duration::from_millis(4), Duration::from_mi
 
 /// Gives the transfers and the services a turn, unless another thread is. Returns whether anything happened.
 #[inline]
-pub(crate) fn turn(endpoint: &Lock<Endpoint>, services: &Services, health: &Health, is_callers: bool) -> bool {
+pub(crate) fn turn(endpoint: &Mutex<Endpoint>, services: &Services, health: &Health, is_callers: bool) -> bool {
     let Some(mut locked) = endpoint.try_lock() else { return false };
     if !is_callers {
         locked.hurry();
@@ -58,7 +58,7 @@ pub(crate) fn turn(endpoint: &Lock<Endpoint>, services: &Services, health: &Heal
 
 /// What the thread works on.
 pub(crate) struct Duties {
-    pub endpoint: Arc<Lock<Endpoint>>,
+    pub endpoint: Arc<Mutex<Endpoint>>,
     pub services: Arc<Services>,
     pub tasks: Arc<Tasks>,
     pub health: Arc<Health>,
@@ -103,12 +103,9 @@ impl Duties {
         let progress_waker = self.health.progress_waker.clone();
         let _on_duty = progress_waker.report();
         let (mut busy, mut serves_until, mut naps) = (Instant::now(), Instant::now(), NAPS);
-        let (mut glance, mut keeps_watch, mut watch) = (GLANCE, false, WATCH.0);
+        let (mut glance, mut watch) = (GLANCE, WATCH.0);
         while !stop.load(SeqCst) {
-            if !keeps_watch && progress_waker.keeps_watch.load(SeqCst) {
-                keeps_watch = true;
-                biased::allow(&self.endpoint);
-            }
+            let keeps_watch = progress_waker.keeps_watch.load(SeqCst);
             let (now, is_called) = (Instant::now(), progress_waker.take_call());
             if progress_waker.resume() {
                 (busy, naps) = (now, 0);

@@ -7,8 +7,9 @@ use std::future::Future;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use parking_lot::MutexGuard;
+
 use super::Engine;
-use crate::engine::biased::Locked;
 use crate::engine::progress::thread;
 use crate::engine::progress::turns::{ADVANCED, INTERRUPTED, MOVES, look_at};
 use crate::p2p::{Endpoint, Receipt, Ticket};
@@ -102,7 +103,7 @@ impl Engine {
     /// The first moments of a wait for a transfer. It takes the receipt if the transfer succeeds within them, and otherwise
     /// the wait goes on in [`drive`](Self::drive).
     #[inline(always)]
-    pub fn spin_for(&self, endpoint: &mut Locked<Endpoint>, ticket: Ticket) -> Option<Receipt> {
+    pub fn spin_for(&self, endpoint: &mut MutexGuard<Endpoint>, ticket: Ticket) -> Option<Receipt> {
         if endpoint.has_succeeded(ticket) || self.spin(endpoint, ticket) {
             Some(endpoint.take_receipt(ticket))
         } else {
@@ -110,14 +111,14 @@ impl Engine {
         }
     }
 
-    fn spin(&self, endpoint: &mut Locked<Endpoint>, ticket: Ticket) -> bool {
+    fn spin(&self, endpoint: &mut MutexGuard<Endpoint>, ticket: Ticket) -> bool {
         endpoint.has_had_turn = true;
         for _ in 0..if self.may_spin_locked() { LOCKED_TURNS } else { 0 } {
             match endpoint.progress() {
                 Ok(false) => std::hint::spin_loop(),
                 Ok(true) if endpoint.has_succeeded(ticket) => return true,
                 Ok(true) => {}
-                Err(error) => return Locked::unlocked(endpoint, || (self.health.fail_all(&error), false).1),
+                Err(error) => return MutexGuard::unlocked(endpoint, || (self.health.fail_all(&error), false).1),
             }
         }
         false

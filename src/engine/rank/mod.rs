@@ -14,7 +14,6 @@ use parking_lot::Mutex;
 use self::fabric::{Fabric, Model};
 use self::place::Place;
 use crate::counters::Ledger;
-use crate::engine::biased::{self, Lock};
 use crate::engine::calls::comm_state::CommState;
 use crate::engine::calls::trace::{Trace, Writer};
 use crate::engine::health::Health;
@@ -61,7 +60,7 @@ pub(crate) struct Engine {
     pub port: Option<Choice>,
     pub registry: registry::Registry,
     pub(super) tasks: Arc<Tasks>,
-    pub endpoint: Arc<Lock<Endpoint>>,
+    pub endpoint: Arc<Mutex<Endpoint>>,
     /// After the endpoint, so that the queue pairs are gone before a window lets go of its memory.
     pub services: Arc<Services>,
     pub(super) process: Process,
@@ -116,7 +115,6 @@ impl Engine {
         if self.wait_count.set(waits).is_ok() {
             self.endpoint.lock().follow(waits);
             self.health.progress_waker.keeps_watch.store(true, std::sync::atomic::Ordering::SeqCst);
-            biased::nominate(&self.endpoint);
             self.health.wake_here();
         }
     }

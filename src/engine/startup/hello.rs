@@ -11,9 +11,10 @@ use crate::bootstrap::{Launch, net};
 use crate::engine::rank::place::Place;
 use crate::error::{Result, refuse};
 use crate::settings::{Settings, Transport};
+use crate::transport::control::{Hosts, fixed, unfixed};
 
 /// Raised whenever ranks of two builds could misread each other.
-const PROTOCOL: u64 = 7;
+const PROTOCOL: u64 = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -89,6 +90,19 @@ fn nodes(hellos: &[Hello], settings: &Settings) -> Arc<[u32]> {
 }
 
 impl Shape {
+    /// Collective. Every rank learns every host's name, so that all messages name a host alike.
+    pub fn name_hosts(&self, job: &mut Launch) -> Result<Hosts> {
+        let own = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().replace(char::is_control, "?");
+        let mut names = HashMap::from([(0, own.clone())]);
+        if self.hosts.iter().any(|&host| host != 0) {
+            let longest = job.exchange(&(own.len() as u8))?.into_iter().max().map_or(1, |len| usize::from(len).max(1));
+            let all = job.gather(&fixed::<256>(&own)[..longest])?;
+            let firsts = all.chunks(longest).zip(0..).filter(|&(_, rank)| self.hosts[rank as usize] == rank);
+            names = firsts.map(|(name, rank)| (rank, unfixed(name))).collect();
+        }
+        Ok(Hosts { firsts: self.hosts.as_slice().into(), names })
+    }
+
     pub fn learn(job: &mut Launch, settings: &Settings) -> Result<Self> {
         check_versions(job)?;
         let hellos = job.exchange(&hello(settings)?)?;

@@ -53,7 +53,8 @@ const PAUSE: Duration = Duration::from_micros(100);
 /// The address and port of a rank's TCP listener, or zeros, and its process id.
 type Card = [u8; 22];
 
-fn listen(name: u64, shape: &Shape, settings: &Settings) -> Result<(Vec<Socket>, Card)> {
+/// `candidate` is the place of the interface to use towards other hosts.
+fn listen(name: u64, candidate: usize, shape: &Shape, settings: &Settings) -> Result<(Vec<Socket>, Card)> {
     if settings.transport == Transport::Shm && shape.several_nodes {
         refuse!(Setting, "ZCOLL_TRANSPORT is shm, but the job has several nodes; use auto");
     }
@@ -61,7 +62,8 @@ fn listen(name: u64, shape: &Shape, settings: &Settings) -> Result<(Vec<Socket>,
     let (several_hosts, mut card) = (shape.is_here.contains(&false), Card::default());
     if several_hosts || (shape.several_nodes && settings.transport != Transport::Verbs) {
         let is_outward = several_hosts || settings.tcp_interface.is_some();
-        let ip = if is_outward { net::own_address(settings)? } else { Ipv4Addr::LOCALHOST.into() };
+        let outward = if is_outward { net::interfaces(settings)? } else { Vec::new() };
+        let ip = outward.get(candidate).or(outward.first()).map_or(Ipv4Addr::LOCALHOST.into(), |it| it.ip);
         let (listener, address) = net::listen_on(ip, settings.tcp_ports.clone())?;
         listeners.push(listener);
         card[..16].copy_from_slice(&net::as_v6(ip).octets());
@@ -87,7 +89,8 @@ struct Channel {
 impl Channel {
     /// Collective. An error on one rank is one on all.
     fn open(job: &mut Launch, key: Key, shape: &Shape, settings: &Settings, ledger: &Ledger) -> Result<Self> {
-        let listening = listen(key.name_of(job.rank), shape, settings);
+        let (hosts, candidate) = (shape.name_hosts(job)?, net::choose_candidate(job, &shape.hosts, settings)?);
+        let listening = listen(key.name_of(job.rank), candidate, shape, settings);
         let cards = job.exchange(listening.as_ref().map_or(&Card::default(), |listening| &listening.1))?;
         let address = |(&[ip @ .., low, high, a, b, c, d], &is_local): (&Card, &bool)| Address {
             is_local,
@@ -97,7 +100,8 @@ impl Channel {
         };
         let addresses = cards.iter().zip(&shape.is_here).map(address).collect();
         let opened = listening.and_then(|(listeners, _)| {
-            Self::start(Control::new(job.rank, key, addresses, settings.reconnect_timeout)?, listeners, shape, ledger)
+            let control = Control::new(job.rank, key, addresses, hosts, settings.reconnect_timeout)?;
+            Self::start(control, listeners, shape, ledger)
         });
         job.agree(opened)
     }
@@ -233,7 +237,8 @@ impl Engine {
         let (key, ledger) = (job.make_key()?, Ledger::default());
         let channel = Channel::open(job, key, &shape, &settings, &ledger)?;
         let (arena, tally) = (channel.share_arena(job, &shape, &settings)?, ledger.open());
-        let search = Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone() };
+        let search =
+            Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone(), left_out: None };
         let Network { mut links, rails, fabric, port, caches, spares } = connect(search, devices)?;
         let (model, rate, stripes) = match fabric {
             Fabric::SharedMemory => (Model::REMOTE_MEMORY, 0.0, 1),
@@ -259,8 +264,7 @@ impl Engine {
         let wire = Wire::new(links, routes.clone(), policy, tally, packets_out, Box::new(move || start.elapsed()));
         let timing = Timing { beat: settings.stall / 2, limit: settings.reconnect_timeout };
         let endpoint = Endpoint::new(rank, wire, inbox, health.clone(), timing);
-        let (tasks, endpoint) =
-            (Arc::new(Tasks::new(endpoint.faults())), Arc::new(crate::engine::biased::Lock::new(endpoint)));
+        let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(Mutex::new(endpoint)));
         let place_on_host = shape.is_here[..rank].iter().filter(|&&is_here| is_here).count();
         let duties = Duties {
             endpoint: endpoint.clone(),

@@ -11,7 +11,7 @@ use super::hello::Shape;
 use super::{Channel, Devices};
 use crate::bootstrap::Launch;
 use crate::counters::Tally;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::settings::Settings;
 use crate::transport::Rails;
 use crate::transport::control::Event;
@@ -40,6 +40,8 @@ pub(super) struct Search<'a, 'job> {
     pub shape: &'a Shape,
     pub channel: &'a Channel,
     pub tally: Arc<Tally>,
+    /// The rails that have failed their latest trial, in words.
+    pub left_out: Option<String>,
 }
 
 /// What a rank tells the others of its choices.
@@ -117,11 +119,23 @@ impl Search<'_, '_> {
             (Ok(all), None) => all,
             (found, rank) => return Ok(Err(Lack { rank: rank.unwrap_or(0), why: found.err().unwrap_or_default() })),
         };
-        if let Some(links) = self.open_every_rail(&all, &ports)? {
-            return Ok(Ok(links));
-        }
         let spares = all[..if ports.iter().all(|theirs| theirs.rails > 1) { 2 } else { 0 }].to_vec();
-        Ok(self.open_own_rail(all, &ports)?.map(|links| Links { spares, ..links }))
+        let links = match self.open_every_rail(&all, &ports)? {
+            Some(links) => Ok(links),
+            None => self.open_own_rail(all, &ports)?.map(|links| Links { spares, ..links }),
+        };
+        if links.is_ok() && self.job.rank == 0 {
+            self.left_out.take().or_else(|| self.missing_ports(&ports)).inspect(|line| warn(format_args!("{line}")));
+        }
+        Ok(links)
+    }
+
+    /// Names a host that has fewer good ports than another, since the job then uses no more than it has.
+    fn missing_ports(&self, ports: &[Ports]) -> Option<String> {
+        let (fewest, most) = (ports.iter().map(|it| it.rails).min()?, ports.iter().map(|it| it.rails).max()?);
+        let host = self.channel.control.host_of(ports.iter().position(|theirs| theirs.rails == fewest)?);
+        (fewest < most)
+            .then(|| format!("using {fewest} of {most} rails, since {host} has no more; see `zcoll info` there"))
     }
 
     fn open_own_rail(&mut self, mut all: Vec<Choice>, ports: &[Ports]) -> Result<Result<Links, Lack>> {
@@ -195,6 +209,13 @@ impl Search<'_, '_> {
     fn try_rails(&mut self, round: u64, rails: &[Choice]) -> Result<u8> {
         let trial = self.trial(round, rails, |_| (0..rails.len() as u16).map(|rail| [rail; 2]).collect());
         let all = self.job.gather(&[trial.reach.iter().fold(0, |any, row| any | row)])?;
+        let failed = |rail: usize| {
+            let child = (1..all.len()).find(|&rank| all[rank] >> rail & 1 == 0)?;
+            let [from, to] = [child, parent(child)].map(|rank| self.channel.control.host_of(rank));
+            Some(format!("the rail of {} is left out, since it does not join {from} to {to}", rails[rail]))
+        };
+        let lines = Vec::from_iter((0..rails.len()).filter_map(failed));
+        self.left_out = (!lines.is_empty()).then(|| lines.join("; "));
         Ok(all[1..].iter().fold(u8::MAX, |usable, theirs| usable & theirs))
     }
 

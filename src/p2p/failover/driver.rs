@@ -16,9 +16,6 @@ use crate::p2p::wire::{Path, Wire};
 use crate::transport::control::{Notice, Subject};
 use crate::transport::{Attempt, Failover, Missing, Remains};
 
-/// An epoch and a word, as they travel.
-type EncodedWord = [u8; 128];
-
 impl Wire {
     /// The link of a path that can fail.
     pub(super) fn failover(&mut self, path: Path) -> &mut dyn Failover {
@@ -29,7 +26,7 @@ impl Wire {
 impl Endpoint {
     /// Takes a notice from the peer's failover.
     pub(in crate::p2p) fn hear_word(&mut self, rank: usize, notice: &Notice) {
-        match BorshDeserialize::deserialize(&mut &notice.value::<EncodedWord>()[..]) {
+        match BorshDeserialize::deserialize(&mut notice.bytes()) {
             Ok((epoch, word)) => _ = self.handle(rank, PathEvent::Word { epoch, word }),
             Err(_) => self.wire.peers.note_damage(rank),
         }
@@ -112,9 +109,8 @@ impl Endpoint {
                 return (sent == Ok(true)).then_some(PathEvent::ReplaySent { end });
             }
             Action::Tell { epoch, word } => {
-                let mut bytes: EncodedWord = [0; _];
-                borsh::to_writer(&mut bytes[..], &(epoch, word)).expect("the longest word has room");
-                watchdog.supervisor.tell(rank, Notice::new(Subject::Failover, 0, bytes));
+                let bytes = borsh::to_vec(&(epoch, word)).expect("a vector has room");
+                watchdog.supervisor.tell(rank, Notice::with_bytes(Subject::Failover, 0, &bytes));
             }
             Action::Reject { path, why } => {
                 let how = format!("cannot be reached: {} reports \"{why}\"", wire.failover((rank, path)).port());
@@ -130,7 +126,10 @@ impl Endpoint {
                 peer.usable |= u8::from(peer.usable != 0) << path;
             }
             Action::Level { path } => steering::level(&mut wire.peers.of(rank).gauges, path),
-            Action::Open { lead, usable } => wire.peers.open(rank, lead, usable),
+            Action::Open { lead } => {
+                let usable = wire.peers.of(rank).failover.up();
+                wire.peers.open(rank, lead, usable)
+            }
             Action::Suspect { path } => watchdog.suspect(wire.link_of((rank, path)), (wire.clock)()),
             Action::Report { path, change } => {
                 watchdog.supervisor.note_change(rank, &wire.failover((rank, path)).port(), change)
@@ -143,7 +142,13 @@ impl Endpoint {
             Action::KeepBeating => watchdog.is_owed = true,
             Action::GiveUp(Hopeless::Because(why)) => watchdog.supervisor.give_up(rank, rank.max(watchdog.rank), why),
             Action::GiveUp(Hopeless::NoPath { causes, is_at_fault }) => {
-                let describe = |(path, cause)| format!("{} ({cause})", wire.failover((rank, path)).port());
+                let describe = |(path, cause): (usize, &Option<String>)| {
+                    let unknown = match wire.link((rank, path)).backlog(rank) {
+                        Some(_) => "it connects, but a long packet does not get through, as when two MTUs differ",
+                        None => "the other end does not answer",
+                    };
+                    format!("{} ({})", wire.failover((rank, path)).port(), cause.as_deref().unwrap_or(unknown))
+                };
                 let tried = Vec::from_iter(causes.iter().enumerate().map(describe)).join(" and ");
                 let loser = if is_at_fault { watchdog.rank } else { rank };
                 watchdog.supervisor.give_up(rank, loser, &format!("it has tried {tried}"));

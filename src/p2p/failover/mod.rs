@@ -55,6 +55,8 @@ pub(crate) trait Supervisor: Send + Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) enum Change {
     Lost,
+    /// It loses so many packets that it is left.
+    Lossy,
     Slow,
     Back,
 }

@@ -149,7 +149,9 @@ impl Endpoint {
             let peer = wire.peers.of(rank);
             sample.shares[path] = (peer.usable != 0).then(|| steering::standing(&mut peer.gauges, path)).flatten();
             if peer.failover.has_connection(path) {
-                sample.headways[path] = wire.failover((rank, path)).headway(rank);
+                let (has_choice, link) = (wire.paths(rank) > 1, wire.failover((rank, path)));
+                (sample.headways[path], sample.resend_times[path]) = (link.headway(rank), link.resend_time());
+                sample.resends[path] = if has_choice { link.resends(rank) } else { Default::default() };
             }
         }
         sample

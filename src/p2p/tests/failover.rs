@@ -173,6 +173,9 @@ fn a_peer_that_no_path_reaches_is_given_up_after_the_limit_but_not_while_it_is_s
     (0..3500).for_each(|_| pair.step());
     assert_eq!(pair.network.lock().verdict, None);
     (0..1500).for_each(|_| pair.step());
-    assert_eq!(pair.network.lock().verdict.as_deref(), Some("it has tried fake0 (a long packet does not get through)"));
+    assert_eq!(
+        pair.network.lock().verdict.as_deref(),
+        Some("it has tried fake0 (it connects, but a long packet does not get through, as when two MTUs differ)")
+    );
     assert!(matches!(pair.take(1, receive), Some(Err(crate::Error::RankLost { rank: 0, .. }))));
 }

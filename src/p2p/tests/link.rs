@@ -284,7 +284,8 @@ impl RemoteMemory for FakeLink {
         self.outgoing().take(len)
     }
 
-    unsafe fn post(&mut self, peer: usize, reading: bool, chain: &mut Chain, mark: Option<u32>, hold: Hold) {
+    unsafe fn post(&mut self, peer: usize, kind: Move, chain: &mut Chain, hold: Hold) {
+        let (reading, mark) = (kind == Move::Read, kind.mark());
         let (room, mut moves) = (RemoteMemory::room(self, peer, reading).unwrap(), Vec::new());
         assert!(chain.requests.len() <= room.requests);
         for WorkRequest { address, key, entries } in &chain.requests {

@@ -1,45 +1,47 @@
 //! One control connection: whole frames in and out of a socket that does not block.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use nix::sys::socket::{ControlMessage, MsgFlags, recvmsg, sendmsg};
 use socket2::{Socket, TcpKeepalive};
 
-use super::Notice;
+use super::liveness::{Breach, Frame};
 use crate::bootstrap::net::is_transient;
+use crate::descriptors::is_shortage;
 use crate::fork::CloseInChild;
 use crate::os::unacknowledged;
 
 /// An idle connection is probed this often. The peer's kernel answers, also for a rank that is slow or stopped.
-pub(super) const PROBE: Duration = Duration::from_secs(1);
+const PROBE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Frame {
-    /// The notice's place among all that its sender has for this rank, from 1. It is 0 for one about the connection.
-    pub number: u64,
-    /// How many notices the sender has taken from this rank.
-    pub taken: u64,
-    pub notice: Notice,
+pub(super) fn breach_of(cause: &io::Error) -> Breach {
+    match cause.kind() {
+        ErrorKind::ConnectionRefused => Breach::Refused,
+        // A write after an orderly close is answered with a reset, which the kernel then reports as a broken pipe.
+        ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe => Breach::Closed,
+        ErrorKind::ConnectionReset => Breach::Reset,
+        ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Breach::TimedOut,
+        _ if is_shortage(cause) => Breach::Shortage,
+        _ => Breach::Failed,
+    }
 }
 
 pub(super) struct Connection {
     _mark: CloseInChild,
     pub socket: Socket,
-    /// Which of the peer's addresses was called, if this rank called.
-    pub rail: Option<usize>,
-    /// Whether the peer's host has answered, and whether the peer has.
+    /// Whether the peer's host has answered.
     pub is_connected: bool,
-    pub is_heard: bool,
-    /// The highest number that has been put on it.
-    pub numbered: u64,
-    /// How long it may go unanswered.
-    pub patience: Duration,
+    /// How long it may go unanswered from then on.
+    patience: Option<Duration>,
     is_local: bool,
-    unsent: Vec<u8>,
+    /// The rest of a frame or a handshake that the socket has taken in part, and the frames behind that.
+    begun: Vec<u8>,
+    queue: VecDeque<(Frame, Option<Arc<OwnedFd>>)>,
     /// A socket tells its error only once, and may tell it to a write.
     failure: Option<io::Error>,
     incoming: Frame,
@@ -48,8 +50,8 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// `opening` is the handshake of a call that this rank has made on a `rail`.
-    pub fn new(socket: Socket, rail: Option<usize>, opening: Vec<u8>, patience: Duration) -> Self {
+    /// A call that this rank has made starts with a `handshake`.
+    pub fn new(socket: Socket, handshake: Vec<u8>) -> Self {
         // These fail on a Unix socket, which needs none of them.
         let _ = socket.set_tcp_nodelay(true);
         let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE).with_interval(PROBE));
@@ -57,12 +59,10 @@ impl Connection {
             _mark: CloseInChild::new(&socket),
             is_local: socket.local_addr().is_ok_and(|address| address.is_unix()),
             socket,
-            rail,
-            is_connected: false,
-            is_heard: rail.is_none(),
-            numbered: 0,
-            patience,
-            unsent: opening,
+            is_connected: handshake.is_empty(),
+            patience: None,
+            begun: handshake,
+            queue: VecDeque::new(),
             failure: None,
             incoming: Frame::zeroed(),
             filled: 0,
@@ -70,40 +70,51 @@ impl Connection {
         }
     }
 
-    pub fn set_patience(&mut self, patience: Duration) {
+    pub fn set_patience(&mut self, patience: Option<Duration>) {
         self.patience = patience;
-        let _ = self.socket.set_tcp_user_timeout(Some(patience));
+        if self.is_connected {
+            let _ = self.socket.set_tcp_user_timeout(patience);
+        }
     }
 
-    pub fn queue(&mut self, frame: &Frame) {
-        self.unsent.extend(bytemuck::bytes_of(frame));
+    pub fn queue(&mut self, frame: Frame, descriptor: Option<Arc<OwnedFd>>) {
+        self.queue.push_back((frame, descriptor));
     }
 
     pub fn has_unsent(&self) -> bool {
-        !self.unsent.is_empty()
+        !(self.begun.is_empty() && self.queue.is_empty())
     }
 
     /// Whether the peer's host has all that was put on it.
     pub fn is_delivered(&self) -> bool {
-        self.unsent.is_empty() && self.failure.is_none() && (self.is_local || unacknowledged(&self.socket) == 0)
+        !self.has_unsent() && self.failure.is_none() && (self.is_local || unacknowledged(&self.socket) == 0)
     }
 
-    /// Returns whether the socket has taken all that was queued.
-    pub fn flush(&mut self) -> bool {
-        if self.has_unsent() {
-            let mut bytes = std::mem::take(&mut self.unsent);
-            bytes.drain(..self.write(&bytes, None));
-            self.unsent = bytes;
+    /// Writes as much as the socket takes.
+    pub fn flush(&mut self) {
+        loop {
+            let begun = std::mem::take(&mut self.begun);
+            let sent = if begun.is_empty() { 0 } else { self.write(&begun, None) };
+            self.begun.extend(&begun[sent..]);
+            let Some((frame, descriptor)) = self.queue.front().filter(|_| self.begun.is_empty()).cloned() else {
+                return;
+            };
+            let bytes = bytemuck::bytes_of(&frame);
+            let sent @ 1.. = self.write(bytes, descriptor.as_deref()) else { return };
+            self.queue.pop_front();
+            self.begun.extend(&bytes[sent..]);
         }
-        !self.has_unsent()
     }
 
-    /// Sends a frame, or returns `false` if there is no room yet.
-    pub fn try_send(&mut self, frame: &Frame, descriptor: Option<&OwnedFd>) -> bool {
-        let bytes = bytemuck::bytes_of(frame);
-        let sent = if self.flush() { self.write(bytes, descriptor) } else { 0 };
-        self.unsent.extend(if sent > 0 { &bytes[sent..] } else { &[] });
-        sent > 0
+    /// Closes it after a last frame, which goes ahead of any that have found no room. If even that one has none, the
+    /// connection is reset, so that the peer does not take this process for dead.
+    pub fn close(mut self, last: Frame) {
+        self.flush();
+        self.queue = [(last, None)].into();
+        self.flush();
+        if self.has_unsent() {
+            let _ = self.socket.set_linger(Some(Duration::ZERO));
+        }
     }
 
     /// Returns how much the socket took. A broken one shows when it is next read.

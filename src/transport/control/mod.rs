@@ -4,10 +4,8 @@
 //! answers while it computes, and no caller ever blocks on a peer that is slow or stopped.
 
 mod connection;
+mod liveness;
 mod notice;
-mod peers;
-mod search;
-mod session;
 #[cfg(test)]
 mod tests;
 mod thread;
@@ -18,11 +16,12 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use crossbeam::queue::SegQueue;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::Mutex;
 use socket2::{SockAddr, Socket};
 
+use self::liveness::Input;
 pub(crate) use self::notice::{Notice, Subject, fixed, unfixed};
 pub(crate) use self::thread::Thread;
 use super::Attempt;
@@ -55,27 +54,33 @@ pub(crate) struct OtherRail {
     pub is_proven: bool,
 }
 
-/// How a rank has come to be out of the job, as far as this one can tell.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
-    /// It has said goodbye.
-    Exited,
-    /// Its process has ended with no goodbye.
-    Died,
-    /// Its process had ended before it was called.
-    Absent,
-    /// Its host answers nobody.
-    Silent,
-    /// Other ranks reach it, and this one does not.
-    Unreachable,
-    /// It has given this rank up, or this rank reaches no other host. The fault may well be here.
-    Apart,
+/// The hosts of a job.
+pub(crate) struct Hosts {
+    /// The first rank of each rank's host.
+    pub firsts: Arc<[u32]>,
+    /// Each host's name, by that rank.
+    pub names: HashMap<u32, String>,
 }
 
-impl Fate {
-    fn may_live(self) -> bool {
-        matches!(self, Self::Silent | Self::Unreachable | Self::Apart)
-    }
+/// How a rank has come to be out of the job.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Fate {
+    /// It has said goodbye, or a rank of its host has found its process gone.
+    Exited,
+    /// Its process has been seen to end with no goodbye.
+    Died,
+    /// It may live, but is never heard again. If it is this rank, all the others are lost to it.
+    GivenUp(Cause),
+}
+
+#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
+pub(crate) enum Cause {
+    /// Its host has answered neither this rank of the job nor any other.
+    Silent { by: usize },
+    /// Two ranks both live, and no path joins them.
+    NoPath { by: usize, peer: usize, why: String },
+    /// It is beyond a split of the network. The fault may well be on this side.
+    Apart,
 }
 
 /// What the thread reports.
@@ -108,6 +113,13 @@ pub(crate) enum Event {
         rank: usize,
         is_lost: bool,
     },
+    /// A rank has been out of reach for long enough to tell the user, and so have some others. One rank of a side reports it.
+    OutOfReach {
+        rank: usize,
+        others: usize,
+    },
+    /// That has passed with no rank lost.
+    AllInReach,
     /// A second has passed.
     Tick,
     /// This host has lacked something for a while, so that ranks cannot be called or let in. `None` says that it has passed.
@@ -126,25 +138,18 @@ impl Event {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "nearly every command has a notice")]
 enum Command {
-    Send {
-        to: usize,
-        notice: Notice,
-        descriptor: Option<OwnedFd>,
-    },
-    Flood(Notice),
-    Shun(usize),
+    Tell(Input),
     Listen(Socket),
     #[cfg(any(test, feature = "cli"))]
     BreakConnections,
-    End(Ending),
-}
-
-enum Ending {
-    Goodbye,
     #[cfg(test)]
     Crash,
 }
+
+/// A reason is cut to this many bytes, so that a verdict fits a notice.
+const LONGEST_REASON: usize = 400;
 
 /// No frame is sent in a longer segment than this, which passes a link whose MTU is wrong.
 const SEGMENT: u32 = 1200;
@@ -155,39 +160,36 @@ pub(crate) struct Control {
     pub(super) key: Key,
     addresses: Vec<Address>,
     other_rails: OnceLock<Vec<OtherRail>>,
-    /// How long a rank that lives is called before it is given up.
-    reconnect_timeout: Duration,
-    /// The host of each rank that has said.
-    hosts: Mutex<HashMap<usize, String>>,
+    /// How long a rank may be out of reach.
+    pub reconnect_timeout: Duration,
+    hosts: Hosts,
     commands: SegQueue<Command>,
     wake: EventFd,
 }
 
 impl Control {
-    pub fn new(rank: usize, key: Key, addresses: Vec<Address>, reconnect_timeout: Duration) -> Result<Arc<Self>> {
+    pub fn new(
+        rank: usize,
+        key: Key,
+        addresses: Vec<Address>,
+        hosts: Hosts,
+        reconnect_timeout: Duration,
+    ) -> Result<Arc<Self>> {
         let wake =
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).cannot("create an event descriptor")?;
-        let (other_rails, hosts, commands) = Default::default();
-        let control = Self { rank, key, addresses, other_rails, reconnect_timeout, hosts, commands, wake };
-        control.note_host(rank, &nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
-        Ok(Arc::new(control))
+        let (other_rails, commands) = Default::default();
+        Ok(Arc::new(Self { rank, key, addresses, other_rails, reconnect_timeout, hosts, commands, wake }))
     }
 
-    fn note_host(&self, rank: usize, name: &str) {
-        self.hosts.lock().insert(rank, name.replace(char::is_control, "?"));
-    }
-
-    /// The name of a rank's host, or its address until the two have been in touch.
+    /// The name of a rank's host.
     pub fn host_of(&self, rank: usize) -> String {
-        let name = self.hosts.lock().get(&if self.is_local(rank) { self.rank } else { rank }).cloned();
-        name.or_else(|| Some(self.address_of(rank)?.ip().to_string())).unwrap_or_default()
+        self.hosts.names[&self.hosts.firsts[rank]].clone()
     }
 
-    /// The names that are known of the hosts of this rank and of those next to it in the tree.
+    /// The hosts of this rank and of those next to it in the tree.
     pub fn known_hosts(&self) -> Vec<(u32, String)> {
-        let (hosts, ranks) =
-            (self.hosts.lock(), [self.rank].into_iter().chain(peers::tree_neighbours(self.rank, self.size())));
-        ranks.filter_map(|rank| Some((rank as u32, hosts.get(&rank)?.clone()))).collect()
+        let ranks = [self.rank].into_iter().chain(liveness::tree_neighbours(self.rank, self.size()));
+        ranks.map(|rank| (rank as u32, self.host_of(rank))).collect()
     }
 
     /// A rank's process id, and the name of its Unix socket or else its address on each rail.
@@ -208,7 +210,8 @@ impl Control {
 
     /// Admits callers at this rank's `listeners` on these rails, and calls on them too.
     pub fn add_rails(&self, rails: Vec<OtherRail>, listeners: Vec<Socket>) {
-        self.other_rails.get_or_init(|| rails);
+        let proven = self.other_rails.get_or_init(|| rails).iter().map(|rail| rail.is_proven).collect();
+        self.command(Command::Tell(Input::Rails(proven)));
         listeners.into_iter().for_each(|listener| self.command(Command::Listen(listener)));
     }
 
@@ -224,10 +227,6 @@ impl Control {
         self.other_rail(rail).map(|other| other.addresses[rank])
     }
 
-    fn is_proven(&self, rail: usize) -> bool {
-        self.other_rail(rail).is_none_or(|other| other.is_proven)
-    }
-
     pub fn size(&self) -> usize {
         self.addresses.len()
     }
@@ -240,22 +239,23 @@ impl Control {
     /// Queues a notice, connecting first if need be. Notices to one rank keep their order, and none is lost
     /// while both are in the job.
     pub fn send(&self, to: usize, notice: Notice) {
-        self.command(Command::Send { to, notice, descriptor: None });
+        self.command(Command::Tell(Input::Send { to, notice, descriptor: None }));
     }
 
     /// Like `send`, with a descriptor, to a rank on this host.
     pub fn pass(&self, to: usize, notice: Notice, descriptor: OwnedFd) {
-        self.command(Command::Send { to, notice, descriptor: Some(descriptor) });
+        self.command(Command::Tell(Input::Send { to, notice, descriptor: Some(descriptor) }));
     }
 
-    /// Sends a notice on every open connection. Those include a tree that spans the ranks still in the job.
+    /// Sends a notice to this rank's neighbours in the tree and the ring. If each floods it once, it reaches the whole job.
     pub fn flood(&self, notice: Notice) {
-        self.command(Command::Flood(notice));
+        self.command(Command::Tell(Input::Flood(notice)));
     }
 
-    /// Never hears a rank again. If it lives, it is told so.
-    pub fn shun(&self, rank: usize) {
-        self.command(Command::Shun(rank));
+    /// No path for data joins this rank to a peer that lives, so `loser`, which is one of the two, is given up.
+    pub fn give_up(&self, peer: usize, loser: usize, why: &str) {
+        let why = unfixed(&fixed::<LONGEST_REASON>(why));
+        self.command(Command::Tell(Input::GiveUp { peer, loser, why }));
     }
 
     /// Where a rank's first TCP listener is.
@@ -282,7 +282,7 @@ impl Control {
 
     #[cfg(test)]
     pub fn crash(&self) {
-        self.command(Command::End(Ending::Crash));
+        self.command(Command::Crash);
     }
 
     fn command(&self, command: Command) {

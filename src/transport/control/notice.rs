@@ -15,20 +15,16 @@ macro_rules! subjects {
 }
 
 subjects! {
-    /// Opens a connection, with the name of the sender's host.
+    /// Opens a connection. Its context is 1 on a lifeline.
     Hello,
     /// Only acknowledges notices.
     Taken,
     /// The sender closes this connection because it has no use for it.
     Rest,
-    /// The sender has given the receiver up, and will never hear it again.
-    Shun,
-    /// The sender is closing in good order.
-    Goodbye,
-    /// Asks the receiver to find out whether some ranks live, for a rank that cannot reach them.
-    Seek,
-    /// A rank that was sought lives.
-    Found,
+    /// The sender closes this connection for good, with a verdict on one of the two.
+    LastWord,
+    /// A part of the verdicts and the tally that ranks pass on.
+    News,
     /// Comes with the ring on which the sender will send packets.
     Ring,
     /// Comes with memory that the node's ranks of a communicator share.
@@ -49,10 +45,6 @@ subjects! {
     Closed,
     /// A communicator has failed.
     Failed,
-    /// A rank has died, or has been given up.
-    Lost,
-    /// Ranks that the sender has seen exit.
-    Exited,
     /// A path of the job has been lost, so offload providers are no longer to be used.
     NoOffload,
     /// The sender needs the receiver's progress thread.
@@ -65,22 +57,26 @@ subjects! {
     Trial,
 }
 
-const LISTED: usize = 96;
-
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Notice {
     subject: u64,
     /// The communicator, where one is meant.
     pub context: u64,
-    body: [u8; 496],
+    body: [u8; Notice::BYTES],
 }
 
 impl Notice {
+    /// The most that one carries.
+    pub const BYTES: usize = 496;
+
     /// A notice that carries a value.
     pub fn new(subject: Subject, context: u64, value: impl Pod) -> Self {
+        Self::with_bytes(subject, context, bytemuck::bytes_of(&value))
+    }
+
+    pub fn with_bytes(subject: Subject, context: u64, bytes: &[u8]) -> Self {
         let mut notice = Self { subject: subject as u64, context, ..Self::zeroed() };
-        let bytes = bytemuck::bytes_of(&value);
         notice.body[..bytes.len()].copy_from_slice(bytes);
         notice
     }
@@ -89,16 +85,13 @@ impl Notice {
         Self::new(subject, 0, ())
     }
 
-    /// Notices that together carry some ranks.
-    pub fn listing(subject: Subject, context: u64, ranks: &[usize]) -> impl Iterator<Item = Self> {
-        ranks.chunks(LISTED).map(move |some| {
-            let list: [u32; LISTED] = std::array::from_fn(|place| some.get(place).map_or(u32::MAX, |&it| it as u32));
-            Self::new(subject, context, list)
-        })
+    /// What it carries, and then zeros.
+    pub fn bytes(&self) -> &[u8] {
+        &self.body
     }
 
-    pub fn ranks(&self) -> impl Iterator<Item = usize> + use<> {
-        self.value::<[u32; LISTED]>().into_iter().take_while(|&rank| rank != u32::MAX).map(|rank| rank as usize)
+    pub(super) fn has_descriptor(&self) -> bool {
+        matches!(self.subject(), Some(Subject::Ring | Subject::Segment | Subject::Heap))
     }
 
     pub fn subject(&self) -> Option<Subject> {

@@ -14,7 +14,9 @@ fn pair() -> [(Arc<Control>, Thread, Receiver<Event>); 2] {
         let (rank, ip) = (ranks.next().unwrap(), Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets());
         let addresses =
             (0..2).map(|other| Address { is_local: other == rank, ip, port: ports[other], pid: 0 }).collect();
-        let (control, (report, events)) = (Control::new(rank, Key([7; 16]), addresses, LONG).unwrap(), channel());
+        let hosts = Hosts { firsts: [0, 1].into(), names: [(0, "a".into()), (1, "b".into())].into() };
+        let (control, (report, events)) =
+            (Control::new(rank, Key([7; 16]), addresses, hosts, LONG).unwrap(), channel());
         let thread = Thread::start(control.clone(), vec![listener], false, move |event| drop(report.send(event)));
         (control, thread.unwrap(), events)
     })
@@ -48,11 +50,19 @@ fn an_exit_is_told_from_a_death_even_if_the_connection_has_just_broken() {
     for (round, fate) in [Fate::Exited, Fate::Died].into_iter().cycle().take(40).enumerate() {
         let mut ranks = pair();
         ranks.rotate_left(round / 2 % 2);
-        let [(leaver, thread, _), (_, _running, events)] = ranks;
-        leaver.send(1 - leaver.rank, Notice::new(Subject::Alive, 5, ()));
-        assert_eq!(next_number(&events), Ok(5));
-        leaver.break_connections();
-        (fate == Fate::Died).then(|| leaver.crash());
+        let [(leaver, thread, echoes), (stayer, _running, events)] = ranks;
+        // By then the ranks have their lifelines.
+        for number in 0..5 {
+            leaver.send(stayer.rank, Notice::new(Subject::Alive, number, ()));
+            assert_eq!(next_number(&events), Ok(number));
+            stayer.send(leaver.rank, Notice::new(Subject::Alive, number, ()));
+            assert_eq!(next_number(&echoes), Ok(number));
+        }
+        if fate == Fate::Died {
+            leaver.crash()
+        } else {
+            leaver.break_connections()
+        }
         drop(thread);
         assert_eq!(next_number(&events), Err(fate));
     }
@@ -61,8 +71,9 @@ fn an_exit_is_told_from_a_death_even_if_the_connection_has_just_broken() {
 #[test]
 fn a_rank_that_has_been_given_up_is_told_so_and_not_heard() {
     let [(judge, _judging, heard), (outcast, _running, told)] = pair();
-    judge.shun(1);
-    assert_eq!(next_number(&told), Err(Fate::Apart));
+    judge.give_up(1, 1, "a test");
+    let fate = Fate::GivenUp(Cause::NoPath { by: 0, peer: 1, why: "a test".into() });
+    assert_eq!([next_number(&heard), next_number(&told)], [Err(fate.clone()), Err(fate)]);
     outcast.send(0, Notice::bare(Subject::Alive));
     assert!(heard.recv_timeout(Duration::from_millis(50)).is_err());
 }

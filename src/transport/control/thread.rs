@@ -1,7 +1,8 @@
-//! The thread that serves the control channel.
+//! The thread that serves the control channel. It has the sockets, and the [machine](super::liveness) decides.
 
-use std::collections::HashSet;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,24 +10,23 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 use socket2::Socket;
 
-use super::peers::Peers;
-use super::session::{ACKNOWLEDGE_AFTER, Session};
-use super::{Command, Control, Ending, Event};
+use super::connection::{Connection, breach_of};
+use super::liveness::{Action, Input, Line, Liveness};
+use super::{Command, Control, Event};
 use crate::bootstrap::gate::{Admitted, Gate, Purpose};
-use crate::descriptors::refusal;
+use crate::descriptors::{is_shortage, refusal};
 use crate::error::{Context, Result};
 use crate::fork::CloseInChild;
 use crate::transport::Attempt;
 
-/// How long closing waits for a rank that is in touch to take the last notices.
-const LINGER: Duration = Duration::from_secs(2);
 /// A want of descriptors may pass, as a second connection or a stranger goes. After this long it is an error.
 const SHORTAGE: Duration = Duration::from_secs(1);
-/// The time between looks while a rank is being called.
+/// The time between looks while the gate is full, and while this rank is leaving.
 const GLANCE: Duration = Duration::from_millis(10);
-/// The time between ticks, and the most of one pause that counts against a peer. This process may have been stopped.
+const LAST_GLANCE: Duration = Duration::from_millis(1);
 const TICK: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// A sleep that overruns by more than this does not count against any peer, since this process may have been stopped.
+const LONGEST_OVERRUN: Duration = Duration::from_millis(200);
 
 /// Dropping it says goodbye to the other ranks, and ends the thread.
 pub(crate) struct Thread {
@@ -42,11 +42,22 @@ impl Thread {
         ticks: bool,
         report: impl FnMut(Event) + Send + 'static,
     ) -> Result<Self> {
-        let marks = listeners.iter().map(CloseInChild::new).collect();
-        let gate = Gate::new(control.key, control.rank, listeners, &[]);
-        let peers = Peers::new(control.clone());
-        let next_tick = ticks.then(|| Instant::now() + TICK);
-        let server = Server { control: control.clone(), marks, gate, peers, short_since: None, next_tick, report };
+        let server = Server {
+            marks: listeners.iter().map(CloseInChild::new).collect(),
+            gate: Gate::new(control.key, control.rank, listeners, &[]),
+            machine: Liveness::new(control.rank, control.hosts.firsts.clone(), control.reconnect_timeout),
+            control: control.clone(),
+            connections: BTreeMap::new(),
+            admitted: 1,
+            clock: (Duration::ZERO, Instant::now()),
+            departures: Vec::new(),
+            shortage: None,
+            short_since: None,
+            next_tick: ticks.then(|| Instant::now() + TICK),
+            is_leaving: false,
+            is_over: false,
+            report,
+        };
         let handle = std::thread::Builder::new().name("zcoll-control".into()).spawn(move || server.run());
         Ok(Self { control, handle: Some(handle.cannot("start the control thread")?) })
     }
@@ -54,7 +65,7 @@ impl Thread {
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        self.control.command(Command::End(Ending::Goodbye));
+        self.control.command(Command::Tell(Input::Leave));
         let _ = self.handle.take().map(std::thread::JoinHandle::join);
     }
 }
@@ -63,10 +74,21 @@ struct Server<F> {
     control: Arc<Control>,
     marks: Vec<CloseInChild>,
     gate: Gate,
-    peers: Peers,
+    machine: Liveness,
+    connections: BTreeMap<Line, Connection>,
+    /// The serial number of the latest call that has been admitted.
+    admitted: u64,
+    /// The machine's time, and when that was last moved on.
+    clock: (Duration, Instant),
+    /// These are reported a round later, after whatever the ranks have sent on other connections.
+    departures: Vec<Event>,
+    /// What this host lacked for its latest call, and when that was.
+    shortage: Option<(io::Error, Instant)>,
     /// Since when this host has lacked something, or when that was last reported.
     short_since: Option<Instant>,
     next_tick: Option<Instant>,
+    is_leaving: bool,
+    is_over: bool,
     report: F,
 }
 
@@ -74,72 +96,97 @@ impl<F: FnMut(Event)> Server<F> {
     fn run(mut self) {
         // Signals are the program's business, on its own threads.
         let _ = SigSet::all().thread_block();
-        let (mut deadline, mut looked) = (None, Instant::now());
-        self.peers.keep_in_touch(Duration::ZERO, &mut self.report);
-        loop {
-            let left = self.peers.leaving.len();
-            let mut ready = self.wait(left > 0 || deadline.is_some());
+        self.tell(Input::Tick);
+        while !self.is_over {
+            self.write();
+            let (mut ready, departures) = (self.wait(), std::mem::take(&mut self.departures));
             self.admit(&mut ready);
-            self.peers.read(|socket| ready.contains(&socket.as_raw_fd()), &mut self.report);
-            self.report_departures(left);
-            match self.obey() {
-                Some(Ending::Goodbye) => deadline = Some(Instant::now() + LINGER),
-                #[cfg(test)]
-                Some(Ending::Crash) => return,
-                None => {}
-            }
-            self.peers.bypass();
-            if deadline.is_some() {
-                self.peers.live().for_each(Session::say_goodbye);
-            }
-            let now = Instant::now();
-            self.peers.keep_in_touch((now - std::mem::replace(&mut looked, now)).min(LONGEST_PAUSE), &mut self.report);
-            self.peers.live().for_each(Session::write);
+            ready.into_iter().for_each(|line| self.read(line));
+            departures.into_iter().for_each(&mut self.report);
+            self.obey();
+            self.tell(Input::Tick);
             self.mind_shortage();
-            if self.next_tick.is_some_and(|tick| now >= tick) {
-                self.next_tick = Some(now + TICK);
+            if self.next_tick.is_some_and(|tick| self.clock.1 >= tick) {
+                self.next_tick = Some(self.clock.1 + TICK);
                 (self.report)(Event::Tick);
-            }
-            if deadline.is_some_and(|end| self.may_end(now > end)) {
-                return;
             }
         }
     }
 
-    /// A rank that is out of touch is waited for until it is given up, or it would take this one for killed.
-    fn may_end(&mut self, is_late: bool) -> bool {
-        let is_short = self.peers.shortage.is_some();
-        self.peers.live().all(|it| it.is_delivered() || !it.is_needed() || (is_late && (it.is_in_touch() || is_short)))
+    /// Gives the machine an input, and carries out its actions.
+    fn tell(&mut self, input: Input) {
+        let mut inputs = VecDeque::from([input]);
+        while let Some(input) = inputs.pop_front() {
+            for action in Vec::from_iter(self.machine.step(input, self.clock.0)) {
+                inputs.extend(self.perform(action));
+            }
+        }
+    }
+
+    fn perform(&mut self, action: Action) -> Option<Input> {
+        match action {
+            Action::Call { line, rail } => {
+                match self.control.dial(line.peer, self.control.address_on(rail, line.peer), Purpose::Control) {
+                    Ok((socket, handshake)) => _ = self.connections.insert(line, Connection::new(socket, handshake)),
+                    Err(cause) => {
+                        let breach = breach_of(&cause);
+                        self.shortage = is_shortage(&cause).then(|| (cause, Instant::now())).or(self.shortage.take());
+                        return Some(Input::Ended(line, breach));
+                    }
+                }
+            }
+            Action::Wait { line, patience } => self.connections.get_mut(&line)?.set_patience(Some(patience)),
+            Action::Write { line, frame, descriptor } => self.connections.get_mut(&line)?.queue(frame, descriptor),
+            Action::Close { line, last } => self.connections.remove(&line)?.close(last),
+            Action::Report(event @ Event::Gone { .. }) => self.departures.push(event),
+            Action::Report(event) => (self.report)(event),
+            Action::Finish => self.is_over = true,
+        }
+        None
+    }
+
+    /// Writes what the sockets take, which also shows that a call has been answered.
+    fn write(&mut self) {
+        let mut inputs = Vec::new();
+        for (&line, connection) in &mut self.connections {
+            let was_connected = connection.is_connected;
+            connection.flush();
+            inputs.extend((connection.is_connected && !was_connected).then_some(Input::Connected(line)));
+            inputs.extend((self.is_leaving && connection.is_delivered()).then_some(Input::Delivered(line)));
+        }
+        inputs.into_iter().for_each(|input| self.tell(input));
     }
 
     /// Sleeps until there is work, and returns the connections that have some.
-    fn wait(&self, briefly: bool) -> HashSet<RawFd> {
-        let (mut all, sessions) = (Vec::new(), || self.peers.sessions.values());
-        for (&rank, session) in &self.peers.sessions {
-            all.extend(session.connections.iter().map(|connection| {
-                let writes = self.peers.fate(rank).is_none() && session.wants_room(connection);
-                let output = if writes { PollFlags::POLLOUT } else { PollFlags::empty() };
-                PollFd::new(connection.socket.as_fd(), PollFlags::POLLIN | output)
-            }));
-        }
+    fn wait(&mut self) -> Vec<Line> {
+        let mut all = Vec::from_iter(self.connections.values().map(|connection| {
+            let output = if connection.has_unsent() { PollFlags::POLLOUT } else { PollFlags::empty() };
+            PollFd::new(connection.socket.as_fd(), PollFlags::POLLIN | output)
+        }));
         let others = self.gate.descriptors().chain([self.control.wake.as_fd()]);
         all.extend(others.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
         let limits = [
-            briefly.then_some(Duration::from_millis(1)),
-            (self.gate.is_full || sessions().any(|it| it.search.is_some() && !it.is_in_touch())).then_some(GLANCE),
-            sessions().any(Session::owes_acknowledgement).then_some(ACKNOWLEDGE_AFTER),
+            (self.is_leaving || !self.departures.is_empty()).then_some(LAST_GLANCE),
+            (self.gate.is_full || self.short_since.is_some()).then_some(GLANCE),
+            self.machine.next_tick().map(|time| time - self.clock.0),
             self.next_tick.map(|_| TICK),
         ];
-        let _ = poll(&mut all, PollTimeout::from(limits.into_iter().flatten().min().map(|it| it.as_millis() as u16)));
-        all.iter().filter(|each| each.any() != Some(false)).map(|each| each.as_fd().as_raw_fd()).collect()
+        let limit = limits.into_iter().flatten().min();
+        let _ = poll(&mut all, PollTimeout::from(limit.map(|limit| limit.as_micros().div_ceil(1000) as u16)));
+        let slept = std::mem::replace(&mut self.clock.1, Instant::now()).elapsed();
+        self.clock.0 += limit.map_or(slept, |limit| slept.min(limit + LONGEST_OVERRUN));
+        self.connections.keys().zip(&all).filter(|(_, fd)| fd.any() != Some(false)).map(|(&line, _)| line).collect()
     }
 
-    fn admit(&mut self, ready: &mut HashSet<RawFd>) {
+    fn admit(&mut self, ready: &mut Vec<Line>) {
         for Admitted { socket, rank: from, purpose } in self.gate.admit() {
             match purpose {
                 Purpose::Control => {
-                    ready.insert(socket.as_raw_fd());
-                    self.peers.admit(socket, from);
+                    self.admitted += 2;
+                    let line = Line { peer: from, serial: self.admitted };
+                    self.connections.insert(line, Connection::new(socket, Vec::new()));
+                    self.tell(Input::Admitted(line));
+                    ready.push(line);
                 }
                 Purpose::Data(path, attempt) => {
                     (self.report)(Event::Stream { from, path: path.into(), attempt: Attempt(attempt), socket })
@@ -150,19 +197,26 @@ impl<F: FnMut(Event)> Server<F> {
         }
     }
 
-    /// Of the first so many ranks that are leaving.
-    fn report_departures(&mut self, count: usize) {
-        for rank in Vec::from_iter(self.peers.leaving.drain(..count)) {
-            (self.report)(Event::Gone { rank, fate: self.peers.fate(rank).expect("it has left") });
+    fn read(&mut self, line: Line) {
+        while let Some(outcome) = self.connections.get_mut(&line).and_then(|connection| connection.read().transpose()) {
+            match outcome {
+                Ok((frame, descriptor)) => self.tell(Input::Frame(line, frame, descriptor)),
+                Err(cause) => {
+                    self.connections.remove(&line);
+                    self.tell(Input::Ended(line, breach_of(&cause)));
+                }
+            }
         }
     }
 
     /// Strangers make way for this rank's own calls. A shortage that lasts is reported, again and again.
     fn mind_shortage(&mut self) {
-        if self.peers.shortage.is_some() {
+        // A call that still lacks a descriptor is made again well within this time.
+        self.shortage.take_if(|(_, time)| time.elapsed() > 5 * GLANCE);
+        if self.shortage.is_some() {
             self.gate.turn_away_stranger();
         }
-        match (self.peers.shortage.as_ref().or(self.gate.shortage.as_ref()), self.short_since) {
+        match (self.shortage.as_ref().map(|(cause, _)| cause).or(self.gate.shortage.as_ref()), self.short_since) {
             (None, None) => {}
             (None, Some(_)) => {
                 self.short_since = None;
@@ -178,26 +232,25 @@ impl<F: FnMut(Event)> Server<F> {
     }
 
     /// Carries out the queued commands.
-    fn obey(&mut self) -> Option<Ending> {
+    fn obey(&mut self) {
         let _ = self.control.wake.read();
-        let mut ending = None;
-        while let Some(command) = self.control.commands.pop() {
+        while let Some(command) = self.control.commands.pop().filter(|_| !self.is_over) {
             match command {
-                Command::Send { to, notice, descriptor } => self.peers.send(to, notice, descriptor),
-                Command::Flood(notice) => self.peers.flood(notice),
-                Command::Shun(rank) => self.peers.shun(rank),
+                Command::Tell(input) => {
+                    self.is_leaving |= matches!(input, Input::Leave);
+                    self.tell(input);
+                }
                 Command::Listen(listener) => {
                     self.marks.push(CloseInChild::new(&listener));
                     self.gate.add(listener);
                 }
                 #[cfg(any(test, feature = "cli"))]
                 Command::BreakConnections => {
-                    let connections = self.peers.sessions.values().flat_map(|session| &session.connections);
-                    connections.for_each(|connection| _ = connection.socket.shutdown(std::net::Shutdown::Both));
+                    self.connections.values().for_each(|it| _ = it.socket.shutdown(std::net::Shutdown::Both))
                 }
-                Command::End(how) => _ = ending.get_or_insert(how),
+                #[cfg(test)]
+                Command::Crash => self.is_over = true,
             }
         }
-        ending
     }
 }

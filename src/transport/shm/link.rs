@@ -30,6 +30,8 @@ pub(crate) struct ShmLink {
     slots: usize,
     outgoing: Peers<Ring>,
     incoming: Vec<(usize, Ring)>,
+    /// What is sent between two polls is one burst.
+    polls: u32,
     lender: Lender,
     /// Whether each peer that has lent can be read.
     is_readable: BTreeMap<usize, bool>,
@@ -41,7 +43,16 @@ impl ShmLink {
         let slots = (slots / (node_size - 1).max(1)).max(FEWEST_SLOTS);
         let slots = slots.min(if has_one_last_cache() { CACHED_SLOTS } else { MOST_SLOTS });
         let (lender, (incoming, is_readable)) = (Lender::new(crate::bootstrap::net::random()?), Default::default());
-        Ok(Self { outgoing: Peers::new(control.size()), control, waker, slots, incoming, lender, is_readable })
+        Ok(Self {
+            outgoing: Peers::new(control.size()),
+            control,
+            waker,
+            slots,
+            incoming,
+            polls: 0,
+            lender,
+            is_readable,
+        })
     }
 
     #[inline]
@@ -74,7 +85,9 @@ impl Loans for ShmLink {
     }
 
     fn lend(&mut self, peer: usize, region: &Region) -> Option<Loan> {
-        let recalls = self.ring_to(peer).ok()?.recalls().load(Relaxed);
+        let ring = self.ring_to(peer).ok()?;
+        let (recalls, barred) = (ring.recalls().load(Relaxed), ring.barred().load(Relaxed));
+        self.lender.admit(barred);
         self.lender.lend(region, recalls)
     }
 
@@ -84,10 +97,15 @@ impl Loans for ShmLink {
     }
 
     fn read(&mut self, peer: usize, loan: &Loan, to: &Region, range: Range<usize>) -> bool {
-        let is_read = *self.is_readable.entry(peer).or_insert_with(|| loan.is_readable()) && loan.read(to, range);
+        let Some((_, ring)) = self.incoming.iter().find(|(from, _)| *from == peer) else { return false };
+        let is_readable = self.is_readable.entry(peer).or_default();
+        *is_readable = *is_readable || loan.is_readable();
+        let is_read = *is_readable && loan.read(to, range);
+        if !is_read {
+            ring.barred().store(self.lender.process, Relaxed);
+        }
         fence(Acquire);
-        is_read
-            && self.incoming.iter().any(|(from, ring)| *from == peer && ring.recalls().load(Acquire) == loan.recalls)
+        is_read && ring.recalls().load(Acquire) == loan.recalls
     }
 }
 
@@ -113,7 +131,9 @@ impl Link for ShmLink {
 
     /// A program's next message is often as long as its last.
     fn send_short(&mut self, peer: usize, header: &Header, region: &Region) -> Result<Sent> {
+        let burst = self.polls;
         let is_sent = self.write(peer, |ring| {
+            ring.get_ready_for_burst(burst);
             let is_sent = ring.try_write(header, region.len(), |room| region.pack(0, room));
             ring.get_ready_for(region.len());
             is_sent
@@ -127,6 +147,7 @@ impl Link for ShmLink {
 
     fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {
         let mut any = false;
+        self.polls = self.polls.wrapping_add(1);
         for &mut (peer, ref mut ring) in &mut self.incoming {
             let mut read =
                 || ring.try_read(|header, payload| report(Arrival::Packet { peer, header, payload, rest: 0 }));

@@ -2,8 +2,12 @@
 //!
 //! A process id may mean another process here, or none. So a lender shows a secret, which a reader has to find at the
 //! address given before it reads anything else.
+//!
+//! Under Yama's `ptrace_scope` of 1, a process is read only by the one other that it names. A lender names a peer that has
+//! been barred, each time that it lends to it. It names nobody before that, which would undo what an MPI library has allowed.
 
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -22,19 +26,30 @@ pub(crate) struct Loan {
 }
 
 pub(super) struct Lender {
-    process: u32,
+    /// This process's id, below the number of the namespace in which that holds.
+    pub process: u64,
+    admitted: u64,
     secret: Box<u64>,
 }
 
 impl Lender {
     pub fn new(secret: u64) -> Self {
-        Self { process: std::process::id(), secret: secret.into() }
+        let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(secret, |file| file.ino());
+        Self { process: namespace << 32 | u64::from(std::process::id()), admitted: 0, secret: secret.into() }
+    }
+
+    /// Lets a peer's process read this one, in place of any other. An id from another namespace would name a stranger.
+    pub fn admit(&mut self, process: u64) {
+        if process >> 32 == self.process >> 32 && std::mem::replace(&mut self.admitted, process) != process {
+            // SAFETY: the call takes only numbers. It fails where there is no Yama.
+            unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(process as u32), 0, 0, 0) };
+        }
     }
 
     /// `None` unless the region is one run.
     pub fn lend(&self, region: &Region, recalls: u64) -> Option<Loan> {
         (region.layout().runs() == 1).then(|| Loan {
-            process: self.process.into(),
+            process: self.process,
             address: region.run_at(0..region.len()).0.expose_provenance(),
             secret_address: (&raw const *self.secret).expose_provenance(),
             secret: *self.secret,

@@ -16,7 +16,7 @@ pub(crate) const CAPACITY: usize = 16 << 10;
 /// The line more keeps the slots' first lines out of each other's cache sets.
 const SLOT: usize = LINE + CAPACITY;
 const CELLS: u64 = 64;
-/// The reader's counts come first, and then the writer's count of recalls.
+/// The reader's counts come first, and then the writer's count of recalls and the word of a barred reader.
 const CELLS_AT: usize = 2 * LINE;
 const SLOTS_AT: usize = CELLS_AT + CELLS as usize * LINE;
 /// In a cell, the header follows the word with the sequence number.
@@ -25,6 +25,8 @@ const HEADER_AT: usize = 8;
 const LEN_BITS: u32 = 16;
 /// Past this much of a payload, the processor has seen the pattern.
 const PREFETCHED: usize = 1 << 10;
+/// The most cells that a writer takes ahead of time.
+const LONGEST_BURST: u64 = 16;
 
 pub(crate) fn bytes_for(slots: usize) -> usize {
     SLOTS_AT + slots * SLOT
@@ -40,6 +42,8 @@ pub(crate) struct Ring {
     /// For the writer, the reader's counts when last seen.
     seen: [u64; 2],
     policy: StorePolicy,
+    /// For the writer, the number of its latest burst of packets, and the count of cells before that.
+    burst: (u32, u64),
 }
 
 #[inline]
@@ -49,13 +53,18 @@ fn takes_slot(len: usize) -> bool {
 
 impl Ring {
     pub fn new(segment: Segment) -> Self {
-        let (slots, (counts, slot, seen, policy)) = ((segment.len() - SLOTS_AT) / SLOT, Default::default());
-        Self { segment, slots, counts, slot, seen, policy }
+        let (slots, (counts, slot, seen, policy, burst)) = ((segment.len() - SLOTS_AT) / SLOT, Default::default());
+        Self { segment, slots, counts, slot, seen, policy, burst }
     }
 
     /// How often the writer has recalled what it had lent to the reader.
     pub fn recalls(&self) -> &Word {
         &self.segment.words::<1>(LINE)[0]
+    }
+
+    /// The reader's process id, once it has been kept from reading a loan. It is 0 until then.
+    pub fn barred(&self) -> &Word {
+        &self.segment.words::<2>(LINE)[1]
     }
 
     #[inline]
@@ -113,6 +122,18 @@ impl Ring {
         self.segment.words::<1>(self.cell_at())[0].store((self.counts[0] + 1) << LEN_BITS | len as u64, Release);
         self.step(len);
         true
+    }
+
+    /// At the start of a new `burst`, starts to take from the reader as many cells as the last one filled. Otherwise each
+    /// send would wait for its own cache miss, as its caller lets go of a lock.
+    #[inline]
+    pub fn get_ready_for_burst(&mut self, burst: u32) {
+        if burst != self.burst.0 {
+            let (first, before) = (self.counts[0], std::mem::replace(&mut self.burst, (burst, self.counts[0])).1);
+            for cell in first + 1..first + (first - before).min(LONGEST_BURST) {
+                prefetch_to_write(self.segment.as_ptr().wrapping_add(CELLS_AT + (cell % CELLS) as usize * LINE));
+            }
+        }
     }
 
     /// Starts to take the lines of the next slot from the reader, for a payload of this length.

@@ -9,7 +9,7 @@ use socket2::Socket;
 use super::incoming::Incoming;
 use super::outgoing::Outgoing;
 use super::spool::Spares;
-use crate::transport::{Attempt, Header};
+use crate::transport::{Attempt, Header, Resends};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Stage {
@@ -37,6 +37,8 @@ pub(super) struct Connection {
     pub handshake: Vec<u8>,
     pub outgoing: Outgoing,
     pub incoming: Incoming,
+    /// The socket's counts when they were last asked for.
+    pub resends: Resends,
 }
 
 impl Connection {

@@ -2,11 +2,20 @@
 
 use super::TcpLink;
 use super::connection::{Connection, Stage};
-use crate::transport::{Arrival, Attempt, Failover, Missing, Remains};
+use crate::transport::{Arrival, Attempt, Failover, Missing, Remains, Resends};
 
 impl Failover for TcpLink {
     fn port(&self) -> String {
         self.rail.name.clone()
+    }
+
+    fn resends(&mut self, peer: usize) -> Resends {
+        let Some(Connection { socket: Some(socket), resends, .. }) = self.connections.get_mut(peer) else {
+            return Resends::default();
+        };
+        let (sent, lost) = crate::os::segments(socket);
+        let before = std::mem::replace(resends, Resends { sent, lost });
+        Resends { sent: sent.wrapping_sub(before.sent), lost: lost.wrapping_sub(before.lost) }
     }
 
     fn is_connected(&self, peer: usize) -> bool {

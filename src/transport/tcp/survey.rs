@@ -16,7 +16,7 @@ use socket2::{Socket, Type};
 use super::{Rail, TcpLink};
 use crate::bootstrap::gate::{Gate, Purpose};
 use crate::bootstrap::{Launch, net};
-use crate::error::Result;
+use crate::error::{Result, warn};
 use crate::settings::Settings;
 use crate::transport::MOST_PATHS;
 use crate::transport::control::{Control, OtherRail};
@@ -81,6 +81,22 @@ fn match_up(doors: &[&[Door]], hosts: &[u32]) -> Vec<Vec<usize>> {
     rails
 }
 
+/// The first rank of a host that is not on the network of one of `rank`'s doors, if most hosts are and `rank` is the first.
+fn lacking(doors: &[&[Door]], hosts: &[u32], rank: usize, place: usize) -> Option<usize> {
+    let (own, firsts) = (doors[rank][place], (0..hosts.len()).filter(|&rank| hosts[rank] as usize == rank));
+    let is_on_it = |&other: &usize| {
+        other == rank || doors[other].iter().any(|door| door.network == own.network && door.ip != own.ip)
+    };
+    let (with, without): (Vec<_>, Vec<_>) = firsts.partition(is_on_it);
+    without.first().copied().filter(|_| with.len() > without.len() && with[0] == rank)
+}
+
+fn say_left_out(name: &str, why: std::fmt::Arguments) {
+    warn(format_args!(
+        "the rail of {name} is left out, since {why}; check it, or name the others in ZCOLL_TCP_INTERFACE"
+    ));
+}
+
 /// Sends until the other end has seen enough.
 fn flood(control: &Control, to: usize, address: SocketAddr) -> std::io::Result<()> {
     let (socket, start) = (Socket::new(socket2::Domain::for_address(address), Type::STREAM, None)?, Instant::now());
@@ -138,6 +154,13 @@ fn try_out(job: &mut Launch, control: &Control, hosts: &[u32], rails: &[Candidat
         rates.sort_by(f32::total_cmp);
         if rates[0] > 0.0 { f64::from(rates[rates.len() / 2]) } else { 0.0 }
     };
+    for (rail, Candidate { name, .. }) in rails.iter().enumerate().skip(1).filter(|_| job.rank == 0) {
+        if let Some(place) = firsts.iter().position(|&rank| all[rank * own.len() + rail] == 0.0) {
+            let [from, to] =
+                [place + firsts.len() - 1, place].map(|place| control.host_of(firsts[place % firsts.len()]));
+            say_left_out(name, format_args!("it does not join {from} to {to}"));
+        }
+    }
     Ok((0..own.len()).map(median).collect())
 }
 
@@ -149,14 +172,15 @@ struct Candidate {
 }
 
 /// Collective. The control channel's interface with a second listener, and then the others. There are none if that is all.
-fn find(job: &mut Launch, hosts: &[u32], settings: &Settings) -> Result<Vec<Candidate>> {
+fn find(job: &mut Launch, control: &Control, hosts: &[u32], settings: &Settings) -> Result<Vec<Candidate>> {
     if hosts.iter().all(|&host| host == 0) {
         return Ok(Vec::new());
     }
     let mut interfaces = net::interfaces(settings).unwrap_or_default();
+    interfaces.sort_by_key(|interface| control.address_of(job.rank).is_none_or(|own| own.ip() != interface.ip));
     interfaces.truncate(MOST_PATHS);
     let counts = job.gather(&[interfaces.len() as u8])?;
-    if counts.iter().any(|&count| count < 2) {
+    if counts.iter().all(|&count| count < 2) {
         return Ok(Vec::new());
     }
     let mut opened: Vec<_> = interfaces.iter().map(|interface| Door::open(interface, settings)).collect();
@@ -165,6 +189,12 @@ fn find(job: &mut Launch, hosts: &[u32], settings: &Settings) -> Result<Vec<Cand
     let all: Vec<Door> = bytemuck::pod_collect_to_vec(&job.gather(bytemuck::cast_slice(&own))?);
     let doors: Vec<_> = all.chunks(own.len()).collect();
     let rails = match_up(&doors, hosts);
+    for (place, interface) in interfaces.iter().enumerate().filter(|it| rails.iter().all(|rail| rail[job.rank] != it.0))
+    {
+        if let Some(rank) = lacking(&doors, hosts, job.rank, place) {
+            say_left_out(&interface.name, format_args!("{} is not on its network", control.host_of(rank)));
+        }
+    }
     if rails.len() == 1 || doors.iter().any(|theirs| theirs[0].port == 0) {
         return Ok(Vec::new());
     }
@@ -184,7 +214,7 @@ fn lend(control: &Control, candidates: impl Iterator<Item = Candidate>, is_prove
 
 /// Collective. Gives the control channel the further interfaces, in a job whose data goes another way.
 pub(crate) fn open_for_control(job: &mut Launch, control: &Control, hosts: &[u32], settings: &Settings) -> Result<()> {
-    find(job, hosts, settings).map(|candidates| lend(control, candidates.into_iter().skip(1), false))
+    find(job, control, hosts, settings).map(|candidates| lend(control, candidates.into_iter().skip(1), false))
 }
 
 /// Collective. A link for each rail, the fastest first. `hosts` has the first rank of each rank's host.
@@ -194,7 +224,7 @@ pub(crate) fn open_rails(
     hosts: &[u32],
     settings: &Settings,
 ) -> Result<Vec<TcpLink>> {
-    let candidates = find(job, hosts, settings)?;
+    let candidates = find(job, control, hosts, settings)?;
     if candidates.is_empty() {
         let name = net::name_of(control.address_of(job.rank).expect("a job of several nodes listens").ip());
         return Ok(vec![TcpLink::new(control.clone(), Rail { path: 0, name, addresses: None, rate: 0.0 })?]);
@@ -225,7 +255,15 @@ mod tests {
     fn interfaces_are_matched_by_network_then_by_name_and_bridges_are_left_out() {
         let host = |interfaces: &[(&str, [u8; 4])]| {
             let door = |&(name, ip @ [a, b, c, _]): &(&str, [u8; 4])| {
-                Door::of(&net::Interface { name: name.into(), ip: ip.into(), network: [a, b, c, 0].into() }, 1)
+                Door::of(
+                    &net::Interface {
+                        name: name.into(),
+                        ip: ip.into(),
+                        network: [a, b, c, 0].into(),
+                        has_carrier: true,
+                    },
+                    1,
+                )
             };
             interfaces.iter().map(door).collect::<Vec<_>>()
         };
@@ -234,5 +272,7 @@ mod tests {
             host(&[management(1), bridge, ("ib0", [10, 1, 0, 1]), ("ens2", [10, 2, 1, 1]), ("tun0", [10, 9, 0, 1])]);
         let b = host(&[management(2), ("ens2", [10, 2, 2, 1]), bridge, ("ibp1s0", [10, 1, 0, 2])]);
         assert_eq!(match_up(&[&a, &b, &a], &[0, 1, 0]), [[0, 0, 0], [2, 3, 2], [3, 1, 3]]);
+        let c = host(&[management(3), bridge]);
+        assert_eq!([1, 2, 4].map(|place| lacking(&[&a, &b, &c], &[0, 1, 2], 0, place)), [None, Some(2), None]);
     }
 }

@@ -14,7 +14,7 @@ use crate::transport::Header;
 /// The payload that one entry of the receive queue has room for. A longer packet takes several.
 pub(super) const FRAGMENT: usize = 8 << 10;
 /// With these the pools come to 3.5 MiB under the usual locked-memory limit of 8, for any number of peers.
-pub(super) const RECEIVE_SLOT: usize = (Header::LONG + FRAGMENT).next_multiple_of(64);
+pub(super) const RECEIVE_SLOT: usize = (Header::LONG + FRAGMENT + 1).next_multiple_of(64);
 /// The staging for this rank's own work requests. It is apart from the staging that is offered to peers, since an offered
 /// slot comes back only when a peer acts.
 pub(super) const OUTGOING_BLOCKS: usize = 64;
@@ -91,10 +91,10 @@ impl Budget {
         [self.limit / (4 * (128 << 10)), self.limit / (8 * (16 << 10))]
     }
 
-    /// The most completions that come unasked when all queue pairs fail at once: for unsignalled sends, and markers.
-    pub fn flushes(&self, peers: usize) -> usize {
+    /// The most sends that can be left with no signalled one behind them. They keep their room in the completion queue.
+    pub fn stragglers(&self, peers: usize) -> usize {
         let [wide, middling] = self.most_pairs().map(|most| most.min(peers));
-        wide * (WIDE.depth / 8) + middling * (MIDDLING.depth / 8) + 1
+        wide * (WIDE.depth / 8) + middling * (MIDDLING.depth / 8)
     }
 
     /// Whether the memory for further queue pairs is nearly used up.

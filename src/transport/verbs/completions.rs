@@ -53,7 +53,7 @@ impl VerbsLink {
         } else if !good {
             self.fail_with(peer, done.status);
         } else if let Some(chain) = connection.complete() {
-            self.completions_left += chain.own_requests as usize;
+            self.completions_left += chain.requests as usize;
             chain.held.release(&mut self.outgoing).into_iter().for_each(|token| report(Arrival::Moved { token }));
         }
     }

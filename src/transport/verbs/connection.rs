@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -18,6 +19,11 @@ const RNR_TIMER: u8 = 13;
 const RNR_RETRY_FOR_EVER: u8 = 7;
 const MOST_READS: usize = 16;
 const HOP_LIMIT: u8 = 255;
+
+/// How long a device may wait before it sends a lost packet again. Some firmware takes twice the timeout that is set.
+pub(super) fn resend_time(settings: &Settings) -> Duration {
+    Duration::from_nanos(2 * 4096 << settings.qp_timeout)
+}
 
 /// What a peer needs to connect to a queue pair.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -67,7 +73,7 @@ pub(super) struct Connection {
     pub is_drained: bool,
     depth: usize,
     /// Work requests not known to be complete. Those after the last signalled one are `unsignalled`.
-    outstanding: usize,
+    pub outstanding: usize,
     pub unsignalled: usize,
     pub unconfirmed: Unconfirmed,
     /// The chains that have completed.
@@ -211,7 +217,7 @@ impl Connection {
             requests[count - 1].send_flags |= IBV_SEND_SIGNALED;
             self.blocks += held.slot().map_or(0, |slot| slot.blocks());
             let (all, receives) = (std::mem::take(&mut self.unsignalled) as u32, before..self.unconfirmed.posted);
-            self.unconfirmed.chains.push_back(Chain { requests: all, own_requests: count as u32, receives, held });
+            self.unconfirmed.chains.push_back(Chain { requests: all, receives, held });
         }
         let first = requests.as_mut_ptr();
         // SAFETY: each link stays within the slice, and the caller vouches for the rest.
@@ -240,9 +246,8 @@ impl Connection {
         self.pair.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, IBV_QP_STATE)
     }
 
-    /// Moves to the error state, and posts a request whose completion shows that all before it have been flushed.
+    /// Posts, in the error state, a request whose completion shows that all before it have been flushed.
     pub fn flush(&mut self, id: u64) -> io::Result<()> {
-        self.stop()?;
         let mut marker =
             ibv_send_wr { wr_id: id, opcode: IBV_WR_SEND, send_flags: IBV_SEND_SIGNALED, ..Default::default() };
         // SAFETY: it names no memory.

@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use super::VerbsLink;
-use super::connection::Connection;
+use super::connection::{Connection, resend_time};
 use super::hca::Alarm;
 use super::link::MARKER;
 use crate::transport::{Arrival, Attempt, Condition, Failover, Header, Kept, Remains};
 
+/// How long a queue pair in the error state has to report that it is drained, and then to flush its sends.
+const DRAIN_WAIT: Duration = Duration::from_millis(250);
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 /// A queue pair is destroyed once the device reports it drained, since it could otherwise take entries of the shared
 /// receive queue with it. With no such report, it is destroyed after so many checks.
@@ -20,6 +22,8 @@ pub(super) struct Health {
     is_down: bool,
     /// Whether the port may have changed since it was last looked at.
     pub is_stale: bool,
+    /// Whether the device reports drained queue pairs, once that has been seen. Older kernels' soft-RoCE does not.
+    reports_draining: Option<bool>,
     /// Why the device or its queues are of no more use.
     death: Option<String>,
     /// The failures that have yet to be reported.
@@ -103,21 +107,13 @@ impl VerbsLink {
         self.silence(peer);
         self.health.failures.retain(|failure| failure.0 != peer);
         let mut connection = self.connections.get_or_default(peer).take()?;
-        self.completions_left += connection.unconfirmed.chains.iter().map(|it| it.own_requests as usize).sum::<usize>();
+        self.completions_left += connection.outstanding;
         let (count, kept) = (self.pairs.remove(&connection.number()), connection.unconfirmed.keep(&mut self.outgoing));
         self.retire(connection);
         Some((count?.1, kept))
     }
-}
 
-impl Failover for VerbsLink {
-    fn port(&self) -> String {
-        self.choice.to_string()
-    }
-
-    fn check(&mut self) -> Condition {
-        // Those that were drained at the last check have had their completions polled since.
-        self.health.retired.retain_mut(|(_, checks)| checks.checked_sub(1).map(|left| *checks = left).is_some());
+    fn heed_alarms(&mut self) {
         for alarm in self.queues.alarms() {
             match alarm {
                 Alarm::Port(number) => self.health.is_stale |= number == self.choice.port.number,
@@ -127,6 +123,7 @@ impl Failover for VerbsLink {
                     }
                 }
                 Alarm::Drained(number) => {
+                    self.health.reports_draining = Some(true);
                     let drained = self.health.retired.iter_mut().filter(|retired| retired.0.number() == number);
                     drained.for_each(|retired| retired.1 = 0);
                     let peer = self.pairs.get(&number).map(|pair| pair.0);
@@ -138,6 +135,52 @@ impl Failover for VerbsLink {
                 Alarm::Device => self.die("the device has had a fatal error".into()),
             }
         }
+    }
+
+    /// Collects completions until something `is_done`, and returns whether it is. A dead device ends the wait.
+    fn collect_until(&mut self, patience: Duration, is_done: impl Fn(&mut Self) -> bool) -> bool {
+        let deadline = Instant::now() + patience;
+        while !is_done(self) {
+            if self.health.death.is_some() || Instant::now() > deadline {
+                return false;
+            }
+            self.collect();
+        }
+        true
+    }
+
+    /// Waits until a queue pair in the error state has completed every receive that it has taken, and then every send.
+    /// Returns whether the device has let go of them all.
+    fn drain(&mut self, peer: usize) -> bool {
+        let is_drained = |link: &mut Self| {
+            link.heed_alarms();
+            link.connections.get_or_default(peer).as_ref().is_none_or(|connection| connection.is_drained)
+        };
+        if self.health.reports_draining != Some(false) && !self.collect_until(DRAIN_WAIT, is_drained) {
+            self.health.reports_draining.get_or_insert(false);
+        }
+        let Some(connection) = self.connections.get_or_default(peer) else { return true };
+        let marker = (MARKER | peer as u64, connection.number());
+        let is_flushed = |link: &mut Self| {
+            link.backlog.iter().rev().take(link.polled.len()).any(|done| (done.wr_id, done.qp_num) == marker)
+        };
+        connection.flush(marker.0).is_ok() && self.collect_until(FLUSH_WAIT, is_flushed)
+    }
+}
+
+impl Failover for VerbsLink {
+    fn port(&self) -> String {
+        self.choice.to_string()
+    }
+
+    fn resend_time(&self) -> Duration {
+        resend_time(&self.settings)
+    }
+
+    fn check(&mut self) -> Condition {
+        // Those that were drained at the last check have had their completions polled since.
+        self.health.retired.retain_mut(|(_, checks)| checks.checked_sub(1).map(|left| *checks = left).is_some());
+        self.heed_alarms();
         self.look_at_port();
         self.admit_waiting();
         let excess = std::mem::take(&mut self.connecting.excess).max(self.connecting.waiting());
@@ -169,14 +212,7 @@ impl Failover for VerbsLink {
         if std::mem::replace(&mut connection.is_silenced, true) || connection.max_message == 0 {
             return may_miss;
         }
-        let (marker, deadline) = ((MARKER | peer as u64, connection.number()), Instant::now() + FLUSH_WAIT);
-        let (is_flushing, is_drained) = (connection.flush(marker.0).is_ok(), |link: &Self| {
-            link.backlog.iter().rev().take(link.polled.len()).any(|done| (done.wr_id, done.qp_num) == marker)
-        });
-        while is_flushing && !is_drained(self) && self.health.death.is_none() && Instant::now() < deadline {
-            self.collect();
-        }
-        if !is_drained(self) {
+        if connection.stop().is_err() || !self.drain(peer) {
             self.connections.get_or_default(peer).iter_mut().for_each(Connection::destroy);
         }
         may_miss

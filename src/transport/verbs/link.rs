@@ -20,7 +20,8 @@ use crate::sge::LONGEST_COPIED;
 use crate::transport::control::{Control, Event};
 use crate::transport::{Abilities, Arrival, Failover, Fill, Header, Link, Peers, RemoteMemory, Staging, Watch};
 
-/// The completion queue's room for the requests of signalled chains, each of which completes if its queue pair fails.
+/// The completion queue's room for requests under way. Each takes a place, signalled or not, since all complete when their
+/// queue pair fails.
 /// With the usual locked memory the whole queue stays under 2,048 entries, past which it would pin twice as much.
 const SEND_COMPLETIONS: usize = 1500;
 
@@ -77,7 +78,7 @@ impl VerbsLink {
         let budget = Budget::new(hca.locked_limit(), links);
         let depth = settings.receive_queue.unwrap_or(budget.receives(peers, users));
         let depth = depth.min(device.max_srq_wr).min(device.max_cqe / 2);
-        let sends = (SEND_COMPLETIONS + budget.flushes(size)).min(device.max_cqe - depth);
+        let sends = (SEND_COMPLETIONS + budget.stragglers(size)).min(device.max_cqe - depth);
         let queues = hca.clone().create_queues(depth + sends, depth);
         let mut link = Self {
             connections: Peers::new(size),
@@ -94,7 +95,8 @@ impl VerbsLink {
             control: None,
             tally,
             pairs: BTreeMap::new(),
-            completions_left: sends.min(SEND_COMPLETIONS),
+            // One place is kept for the marker of a flush.
+            completions_left: sends - 1,
             polled: Default::default(),
             backlog: VecDeque::new(),
             has_chores: false,

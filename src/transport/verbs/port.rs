@@ -1,10 +1,14 @@
 //! The devices, ports, GIDs and partitions that a rank could use, from the best down.
+//!
+//! A host may have ports for computing, for storage and for management, and nothing but their numbers tells which. So
+//! ports that are alike form a **class**, and the class with the most bandwidth is the best.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::device::FULL_MEMBER;
 use super::sys::IBV_PORT_ACTIVE;
+use super::trial::fabric_sizes;
 use super::{Gid, Hca, Port};
 use crate::error::{Result, refuse};
 use crate::settings::{Named, Settings};
@@ -16,16 +20,32 @@ pub(crate) struct Choice {
     pub port: Port,
     pub gid: Gid,
     pub pkey_index: u16,
+    /// The place of the port's class in the order. Nearness only decides within a class.
+    class: usize,
 }
 
 fn partition(pkey: u16) -> u16 {
     pkey & !FULL_MEMBER
 }
 
-/// A port's place in the order. Nearness only decides between equals.
-fn merit(port: &Port) -> impl Ord + use<> {
-    let unroutable = port.ethernet && port.gid.is_none_or(|gid| gid.is_link_local());
-    (port.is_limited(), port.ethernet, unroutable, Reverse(port.rate as u64))
+/// What a port says of itself, with the better first: whether it is hampered, whether it is RoCE, and its rate.
+fn kind(port: &Port) -> ([bool; 2], bool, Reverse<u64>) {
+    let is_unroutable = port.ethernet && port.gid.is_none_or(|gid| gid.is_link_local());
+    ([port.is_limited(), is_unroutable], port.ethernet, Reverse(port.rate as u64))
+}
+
+/// The place of each port's class. `ports` are sorted by kind. Those of one kind are alike if each reaches as many of the
+/// others, so rails that no switch joins still form one class.
+fn classes(ports: &[Choice], settings: &Settings) -> Vec<usize> {
+    let mut likenesses = Vec::new();
+    for same in ports.chunk_by(|a, b| kind(&a.port) == kind(&b.port)) {
+        let sizes = (same.len() > 2).then(|| fabric_sizes(same, settings)).flatten().unwrap_or(vec![1; same.len()]);
+        likenesses.extend(sizes.into_iter().map(|size| (kind(&same[0].port), Reverse(size))));
+    }
+    let merit = |&own @ ((hampered, _, Reverse(rate)), _): &_| {
+        (hampered, Reverse(rate * likenesses.iter().filter(|&&other| other == own).count() as u64), own)
+    };
+    likenesses.iter().map(|own| likenesses.iter().filter(|other| merit(other) < merit(own)).count()).collect()
 }
 
 /// DSCP 26, open to ECN marks. It is UCX's default, and the class that lossless RoCE fabrics are usually set up for.
@@ -67,10 +87,15 @@ impl Choice {
                 && hca.device().lacks.is_none()
         };
         let mut usable: Vec<_> = ports().filter(is_allowed).collect();
-        usable.sort_by_key(|(hca, port)| (merit(port), &hca.device().name));
+        // A longer name comes later, so that mlx5_9 is before mlx5_10.
+        usable.sort_by_key(|(hca, port)| (kind(port), hca.device().name.len(), &hca.device().name));
         let found: Vec<_> = usable.into_iter().map(|(hca, port)| Self::on_port(hca, port, settings)).collect();
+        let classes = classes(&Vec::from_iter(found.iter().flatten().map(|choices| choices[0].clone())), settings);
+        let mut ranked = Vec::from_iter(found.iter().flatten().zip(classes));
+        ranked.sort_by_key(|&(_, class)| class);
         // Every port comes before any port's second partition.
-        let nth = |n| found.iter().flatten().filter_map(move |choices: &Vec<Self>| choices.get(n).cloned());
+        let nth =
+            |n| ranked.iter().filter_map(move |&(choices, class)| Some(Self { class, ..Self::clone(choices.get(n)?) }));
         let all: Vec<_> = (0..Self::MOST).flat_map(nth).take(Self::MOST).collect();
         let is_absent = |named: &&Named| !ports().any(|(hca, port)| named.is(&hca.device().name, port.number));
         let absent = settings.device.iter().flatten().find(is_absent);
@@ -123,7 +148,7 @@ impl Choice {
             None if wanted.is_empty() => refuse!(Device, "{whose} is in no partition; check the subnet manager"),
             _ => {}
         }
-        let choose = |(_, pkey_index)| Self { hca: hca.clone(), port: port.clone(), gid, pkey_index };
+        let choose = |(_, pkey_index)| Self { hca: hca.clone(), port: port.clone(), gid, pkey_index, class: 0 };
         Ok(wanted.into_iter().map(choose).collect())
     }
 
@@ -133,15 +158,14 @@ impl Choice {
     }
 
     pub(super) fn nearest_to(node: Option<usize>, all: &[Self]) -> usize {
-        let is_near = |each: &Self| merit(&each.port) == merit(&all[0].port) && each.hca.device().numa_node == node;
+        let is_near = |each: &Self| each.class == 0 && each.hca.device().numa_node == node;
         all.iter().position(is_near).unwrap_or(0)
     }
 
     /// How many of `all` are different ports that are as good as the first, and a bit for each that is near this thread.
     pub fn rails(all: &[Self]) -> [u8; 2] {
         let is_new = |place: usize| all[..place].iter().all(|earlier| earlier.to_string() != all[place].to_string());
-        let count =
-            (0..all.len()).take_while(|&place| merit(&all[place].port) == merit(&all[0].port) && is_new(place)).count();
+        let count = (0..all.len()).take_while(|&place| all[place].class == 0 && is_new(place)).count();
         let node = crate::os::numa_node();
         let near =
             all[..count].iter().rev().fold(0, |bits, each| bits << 1 | u8::from(each.hca.device().numa_node == node));

@@ -5,13 +5,13 @@
 
 use std::io;
 
-use super::VerbsLink;
-use super::budget::{FRAGMENT, OUTGOING_BLOCKS};
+use super::budget::{FRAGMENT, OUTGOING_BLOCKS, RECEIVE_SLOT};
 use super::sys::*;
 use super::unconfirmed::{Held, PACKET_AT};
+use super::{Slot, VerbsLink};
 use crate::error::Result;
 use crate::sge::{LONGEST_COPIED, Sge};
-use crate::transport::{Chain, Fill, Header, Hold, RemoteMemory, Room, Staged, Staging};
+use crate::transport::{Chain, Fill, Header, Hold, Move, RemoteMemory, Room, Staged, Staging};
 
 /// A peer that is not receiving can hold up only about this much of the outgoing pool. It is
 /// enough for a second slot to be packed while the first is on the wire.
@@ -63,9 +63,10 @@ impl RemoteMemory for VerbsLink {
         self.outgoing.take(len)
     }
 
-    unsafe fn post(&mut self, peer: usize, reading: bool, chain: &mut Chain, mark: Option<u32>, hold: Hold) {
+    unsafe fn post(&mut self, peer: usize, kind: Move, chain: &mut Chain, hold: Hold) {
+        let (mark, is_read_back) = (kind.mark(), kind == Move::PlacedWrite && self.can_read());
         let (requests, entries) = (&mut self.scratch.requests, chain.list.as_mut_ptr());
-        let opcode = if reading { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
+        let opcode = if kind == Move::Read { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
         requests.clear();
         requests.extend(chain.requests.iter().map(|request| {
             let mut posted =
@@ -76,7 +77,19 @@ impl RemoteMemory for VerbsLink {
         if let Some((last, mark)) = requests.last_mut().zip(mark) {
             (last.opcode, last.__bindgen_anon_1.imm_data) = (IBV_WR_RDMA_WRITE_WITH_IMM, mark);
         }
-        // SAFETY: the caller vouches for the memory.
+        // A device answers a read only after the writes before it are in memory. The byte that is read goes to the padding
+        // of a receive slot.
+        let padding = self.receives.address(&Slot(0)).wrapping_add(RECEIVE_SLOT - 1);
+        let mut sink = Sge::under(self.receives.keys().local_key())(padding, 1);
+        if let Some(&last) = requests.last().filter(|_| is_read_back) {
+            requests.push(ibv_send_wr {
+                opcode: IBV_WR_RDMA_READ,
+                sg_list: (&raw mut sink).cast(),
+                num_sge: 1,
+                ..last
+            });
+        }
+        // SAFETY: the caller vouches for the chain's memory, and no packet reaches the padding.
         unsafe { self.post_scratch(peer, chain.list.len(), mark.iter().len(), Held::Moves(hold)) }
     }
 }
@@ -118,7 +131,7 @@ impl VerbsLink {
         let request = ibv_send_wr { send_flags: IBV_SEND_INLINE, ..work_request(peer, IBV_WR_SEND, &mut entry, 1) };
         self.tally.work_requests.add(1);
         self.tally.entries.add(1);
-        self.completions_left -= usize::from(signal);
+        self.completions_left -= 1;
         let held = if signal { Some(Held::Nothing) } else { None };
         // SAFETY: inline bytes are copied during the call.
         if let Err(cause) = unsafe { connection.post(&mut [request], 1, held) } {

@@ -1,7 +1,9 @@
 //! A link on another rail, for a rank that keeps to one. It costs nothing until that one fails.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::connection::resend_time;
 use super::link::Demand;
 use super::{Choice, VerbsLink};
 use crate::counters::Tally;
@@ -89,6 +91,10 @@ impl Link for SpareLink {
 impl Failover for SpareLink {
     fn port(&self) -> String {
         self.choice.to_string()
+    }
+
+    fn resend_time(&self) -> Duration {
+        resend_time(&self.settings)
     }
 
     fn check(&mut self) -> Condition {

@@ -24,6 +24,8 @@ use crate::transport::control::{Control, Notice, Subject};
 /// A port that reaches nothing shows as such after seven tries of 0.27 s.
 const TIMEOUT: usize = 16;
 const RETRIES: usize = 6;
+/// The timeout and the retries between a rank's own ports. One lost packet matters little there, since other pairs are tried.
+const AMONG_OWN: (usize, usize) = (14, 1);
 /// On RoCE, connecting often times out while addresses resolve. It is tried again for this long, with these pauses.
 const RESOLVING: Duration = Duration::from_secs(4);
 const PAUSE: Duration = Duration::from_millis(50);
@@ -109,6 +111,40 @@ impl End {
         // SAFETY: the memory outlives the pair, whose queue is empty.
         unsafe { self.pairs[pair].post(&mut requests, 1, Some(Held::Nothing)) }
     }
+}
+
+/// For each of a rank's own ports, how many of them are on its fabric, by a transfer between every two. It is `None` if
+/// that cannot be told in good time.
+pub(super) fn fabric_sizes(ports: &[Choice], settings: &Settings) -> Option<Vec<usize>> {
+    let (mut settings, start) = (settings.clone(), Instant::now());
+    (settings.qp_timeout, settings.qp_retries) = AMONG_OWN;
+    let ends = ports.iter().map(|port| End::open(port).ok());
+    let mut ends: Vec<_> = (ports.len() <= RECEIVES).then(|| ends.collect::<Option<_>>())??;
+    let mut calls = Vec::new();
+    for places in (0..ports.len() as u16).flat_map(|from| (0..from).map(move |to| [from, to])) {
+        let [near, far] = ends.get_disjoint_mut(places.map(usize::from)).expect("they differ");
+        let (call, answer) = (near.card(places).ok()?, far.card(places).ok()?);
+        let (own, theirs) = (near.pairs.len() - 1, far.pairs.len() - 1);
+        let connected = (far.pairs[theirs].connect(&call.address, &far.choice, &settings))
+            .and_then(|()| near.pairs[own].connect(&answer.address, &near.choice, &settings));
+        calls.extend(connected.and_then(|()| near.transfer(own, &answer)).ok().map(|()| places));
+        (start.elapsed() < RESOLVING).then_some(())?;
+    }
+    let mut fabrics = Vec::from_iter(0..ports.len());
+    while !calls.is_empty() {
+        for (own, end) in ends.iter().enumerate() {
+            let mut polled = [ibv_wc::default(); 16];
+            let count = end.queues.poll(&mut polled).ok()?;
+            for done in polled[..count].iter().filter(|done| done.wr_id != RECEIVE) {
+                calls.retain(|&call| call != [own as u16, done.wr_id as u16]);
+                let (from, to) = (fabrics[own], fabrics[done.wr_id as usize]);
+                let joined = fabrics.iter_mut().filter(|fabric| done.status == IBV_WC_SUCCESS && **fabric == from);
+                joined.for_each(|fabric| *fabric = to);
+            }
+        }
+        (start.elapsed() < RESOLVING).then(std::thread::yield_now)?;
+    }
+    Some(fabrics.iter().map(|own| fabrics.iter().filter(|&fabric| fabric == own).count()).collect())
 }
 
 /// A call to the parent that has no verdict yet.

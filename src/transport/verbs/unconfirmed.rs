@@ -39,9 +39,8 @@ impl Held {
 }
 
 pub(super) struct Chain {
-    /// How many work requests its completion stands for, and how many of them are its own.
+    /// How many work requests its completion stands for.
     pub requests: u32,
-    pub own_requests: u32,
     pub receives: Range<u64>,
     pub held: Held,
 }

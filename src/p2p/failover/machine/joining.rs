@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Change, FailoverState, Hopeless, Joining, Stage, Standing, Step, Word};
+use super::{Action, Change, FailoverState, Hopeless, Joining, Stage, Standing, Step, Track, Word};
 use crate::p2p::packet::PathPacket::{self, Probe, Proven, Replay, Replayed};
 use crate::transport::Attempt;
 
@@ -13,7 +13,7 @@ const WORD_EVERY: u32 = 5;
 /// An attempt that makes no headway is followed by another after so many beats. The pause doubles, up to the time given.
 const PAUSE: (u32, Duration) = (3, Duration::from_secs(4));
 /// A spare path is tried when no other has come up within so many beats, and each further one as many again twice over.
-const SPARE_AFTER: u32 = 4;
+pub(super) const SPARE_AFTER: u32 = 4;
 /// How many beats the lead waits for a better path than the first that is up, and how many if the epoch was begun for that.
 const BETTER_WITHIN: [u32; 2] = [1, 10];
 /// The user is told of a path that has failed so many attempts, for so long.
@@ -40,8 +40,7 @@ impl FailoverState {
             self.in_vain += silence.min(2 * WORD_EVERY * step.timing.beat);
         }
         if self.in_vain > step.timing.limit && step.is_lower {
-            let causes = self.tracks[..self.usual].iter().map(|track| track.cause.as_deref());
-            let causes = causes.map(|cause| cause.unwrap_or("a long packet does not get through").into()).collect();
+            let causes = self.tracks[..self.usual].iter().map(|track| track.cause.clone()).collect();
             // The fault is likelier to be at the end that has trouble with more peers.
             self.give_up(Hopeless::NoPath { causes, is_at_fault: step.troubles > troubles }, step);
         }
@@ -68,8 +67,9 @@ impl FailoverState {
 
     pub(super) fn note_packet(&mut self, path: usize, packet: PathPacket, part: &[u8], step: &mut Step) {
         let is_live = self.is_live();
-        match (packet, &mut self.tracks[path].standing) {
-            (Probe, Standing::Trying(owed)) => *owed = Some(if step.is_lower { Proven } else { Probe }),
+        let Track { standing, record, .. } = &mut self.tracks[path];
+        match (packet, standing) {
+            (Probe, Standing::Trying(owed)) => *owed = if step.is_lower { record.after_echo() } else { Some(Probe) },
             (Proven, Standing::Trying(_)) if is_live => self.note_up(path, step),
             (Replay { len }, _) => {
                 let replays = &mut self.replays;
@@ -94,7 +94,9 @@ impl FailoverState {
             self.false_alarms = MOST_FALSE_ALARMS.min(self.false_alarms + 1);
         }
         step.actions.push(Action::Use { path });
-        step.actions.extend(std::mem::take(&mut track.is_missed).then_some(Action::Level { path }));
+        // A path with a bad record has to earn its share again.
+        let is_trusted = track.record.note_up();
+        step.actions.extend((std::mem::take(&mut track.is_missed) && is_trusted).then_some(Action::Level { path }));
         if std::mem::take(&mut track.is_lost) {
             self.announce(path, Change::Back, step);
         }
@@ -123,7 +125,7 @@ impl FailoverState {
         self.open_if_ready(step);
     }
 
-    fn is_due(&self, path: usize, &Step { now, timing, .. }: &Step) -> bool {
+    fn is_due(&self, path: usize, step @ &Step { now, timing, .. }: &Step) -> bool {
         let (beat, track) = (timing.beat, &self.tracks[path]);
         let is_needed = match (&self.stage, path.checked_sub(self.usual)) {
             (Stage::Joining(joining), _) if now > joining.heard + 3 * WORD_EVERY * beat => false,
@@ -135,7 +137,8 @@ impl FailoverState {
             (_, spare) => spare.is_none() && self.used >= track.tried,
         };
         let pause = (PAUSE.0 * beat).saturating_mul(1 << track.tries.saturating_sub(1).min(16)).min(PAUSE.1);
-        is_needed && track.standing != Standing::Up && (track.tries == 0 || now >= track.tried + pause)
+        let has_rested = !self.is_on_probation(path, step) || track.record.has_rested(track.tried, step);
+        is_needed && has_rested && track.standing != Standing::Up && (track.tries == 0 || now >= track.tried + pause)
     }
 
     fn try_again(&mut self, path: usize, step: &mut Step) {
@@ -143,7 +146,9 @@ impl FailoverState {
             Stage::Joining(joining) => (joining.since, joining.is_crowded),
             _ => (self.opened, step.is_crowded),
         };
-        let (attempt, track) = (self.attempt(self.tracks[path].tries + 1), &mut self.tracks[path]);
+        let (attempt, is_on_probation) = (self.attempt(self.tracks[path].tries + 1), self.is_on_probation(path, step));
+        let track = &mut self.tracks[path];
+        track.record.begin_attempt(is_on_probation);
         let is_lost =
             path < self.usual && track.tries >= LOST_AFTER.0 && step.now >= since + LOST_AFTER.1 && !is_crowded;
         (track.standing, track.tries, track.tried) = (Standing::Trying(Some(Probe)), track.tries + 1, step.now);
@@ -193,7 +198,7 @@ impl FailoverState {
             (self.stage, self.lead, self.replays.outgoing) = (Stage::Open, lead, Vec::new());
             (self.is_wanted, self.is_planned, self.in_vain) = (false, false, Duration::ZERO);
             (self.opened, self.used) = (step.now, step.now);
-            step.actions.push(Action::Open { lead, usable: self.up() });
+            step.actions.push(Action::Open { lead });
         }
     }
 }

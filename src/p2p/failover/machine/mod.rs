@@ -4,6 +4,7 @@
 //! that comes back as an event before the next action is taken.
 
 mod joining;
+mod resting;
 mod stopping;
 #[cfg(test)]
 mod tests;
@@ -23,8 +24,10 @@ use crate::transport::{Attempt, Kept, MOST_PATHS, Missing, Remains};
 /// What the two ends tell each other over the control channel, each time with the sender's epoch.
 #[derive(Clone, Copy, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
 pub(in crate::p2p) enum Word {
-    /// The sender has silenced its paths.
-    Stop,
+    /// The sender has silenced its paths, against each of which it holds so many [strikes](resting).
+    Stop {
+        strikes: [u8; MOST_PATHS],
+    },
     /// The sender has closed its paths, on which so much had come. `has_replay` is whether it had taken in the epoch's replay.
     Counts {
         counts: [u64; MOST_PATHS],
@@ -136,10 +139,9 @@ pub(super) enum Action {
     Level {
         path: usize,
     },
-    /// Give the protocols the paths with these bits.
+    /// Give the protocols the paths that are [up](FailoverState::up) by now. An earlier action may have added one.
     Open {
         lead: usize,
-        usable: u8,
     },
     /// Have no patience with this path's link for a while, whatever the peer.
     Suspect {
@@ -163,9 +165,9 @@ pub(super) enum Action {
 /// Why two ranks that both live cannot go on together.
 #[derive(Debug, PartialEq)]
 pub(super) enum Hopeless {
-    /// No attempt has succeeded. There is a cause for each path that is not spare.
+    /// No attempt has succeeded. Each path that is not spare has the cause that its link has reported, if any.
     NoPath {
-        causes: Vec<String>,
+        causes: Vec<Option<String>>,
         is_at_fault: bool,
     },
     Because(&'static str),
@@ -246,6 +248,7 @@ struct Track {
     /// Whether the path is far slower than the others, and how many measurements running have said otherwise.
     is_slow: bool,
     evidence: u32,
+    record: resting::Record,
     /// The last error that its link has reported.
     cause: Option<String>,
 }
@@ -353,7 +356,8 @@ impl FailoverState {
             Word::Doubt => self.tell(Word::Polling { suspected: step.suspected }, step),
             Word::Polling { suspected } if self.doubt == Doubt::Asked => self.doubt = Doubt::Answered(0, suspected),
             Word::Changed { path, change } => step.actions.push(Action::Report { path, change }),
-            Word::Stop if is_current => {
+            Word::Stop { strikes } if is_current => {
+                self.tracks.iter_mut().zip(strikes).for_each(|(track, strikes)| track.record.hear(strikes, step.now));
                 self.stop(step);
                 step.actions.push(Action::Close);
             }
@@ -383,7 +387,7 @@ impl FailoverState {
     }
 
     /// A bit for each path that is up.
-    fn up(&self) -> u8 {
+    pub(super) fn up(&self) -> u8 {
         self.tracks.iter().rev().fold(0, |bits, track| bits << 1 | u8::from(track.standing == Standing::Up))
     }
 

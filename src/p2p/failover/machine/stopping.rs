@@ -29,7 +29,8 @@ impl FailoverState {
     pub(super) fn stop(&mut self, step: &mut Step) {
         if self.can_fail() && (self.is_live() || matches!(self.stage, Stage::Resting)) {
             self.silence(step);
-            self.tell(Word::Stop, step);
+            let strikes = std::array::from_fn(|path| self.tracks.get(path).map_or(0, |track| track.record.strikes));
+            self.tell(Word::Stop { strikes }, step);
         }
     }
 

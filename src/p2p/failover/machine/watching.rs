@@ -5,15 +5,15 @@
 use std::time::Duration;
 
 use super::{Action, Change, Doubt, FailoverState, Stage, Standing, Step, Word};
-use crate::transport::MOST_PATHS;
+use crate::transport::{MOST_PATHS, Resends};
 
-/// The beats of a stall after which the peer is asked, and after which the path is given up. The second is more than
-/// a queue pair's default wait before it resends, and doubles with each false alarm.
+/// The beats of a stall after which the peer is asked, and after which the path is given up. The second doubles with
+/// each false alarm. In any case the path's link first has the time to send a lost packet again.
 const DOUBT_AFTER: u32 = 2;
 const GIVE_UP_AFTER: u32 = 12;
 /// The beats that a peer has had to poll by then.
 const POLLED_FOR: u32 = 2;
-/// One false alarm is forgotten in so many beats.
+/// One false alarm, and one strike against each path that is up, is forgotten in so many beats.
 const REMEMBERED_FOR: u32 = 600;
 /// A path is slow once its measurements in so many beats running have been under the first share of the best one's
 /// speed, and back once they have been over the second.
@@ -34,6 +34,9 @@ pub(in crate::p2p) struct Sample {
     pub is_gone: bool,
     /// For each path with bytes to be acknowledged, a count that grows as they are.
     pub headways: [Option<u64>; MOST_PATHS],
+    /// For each path, how long its link may wait before it sends a lost packet again, and what it has sent since the last beat.
+    pub resend_times: [Duration; MOST_PATHS],
+    pub resends: [Resends; MOST_PATHS],
     /// For each path that has been measured since the last beat, its speed as a share of the best other path's.
     pub shares: [Option<f64>; MOST_PATHS],
 }
@@ -66,13 +69,19 @@ impl FailoverState {
         if std::mem::replace(&mut self.packets, sample.packets) != sample.packets {
             self.used = step.now;
         }
-        self.false_alarms = self.false_alarms.saturating_sub(sample.number.is_multiple_of(REMEMBERED_FOR).into());
+        if sample.number.is_multiple_of(REMEMBERED_FOR) {
+            self.false_alarms = self.false_alarms.saturating_sub(1);
+            self.tracks.iter_mut().filter(|it| it.standing == Standing::Up).for_each(|it| it.record.forgive());
+        }
         let (is_open, is_recent) = (matches!(self.stage, Stage::Open), step.now < self.used + FRESH * step.timing.beat);
         let stalled = if self.is_live() { self.note_headway(sample, step.now) } else { None };
         if sample.is_gone && (!is_open || stalled >= Some(DOUBT_AFTER)) {
             return self.end(step);
         }
-        self.mind_stall(stalled.unwrap_or(0), step);
+        self.mind_stall(stalled.unwrap_or(0), sample, step);
+        if self.is_live() {
+            self.mind_losses(sample, step);
+        }
         if matches!(self.stage, Stage::Open) {
             self.mind_rates(sample, step);
         }
@@ -96,7 +105,7 @@ impl FailoverState {
         longest
     }
 
-    fn mind_stall(&mut self, stalled: u32, step: &mut Step) {
+    fn mind_stall(&mut self, stalled: u32, sample: &Sample, step: &mut Step) {
         match self.doubt {
             Doubt::Asked => return,
             _ if stalled < DOUBT_AFTER => self.doubt = Doubt::None,
@@ -107,12 +116,17 @@ impl FailoverState {
             Doubt::Answered(beats, theirs) => {
                 self.doubt = Doubt::Answered(beats + 1, theirs);
                 for (path, track) in self.tracks.iter_mut().enumerate() {
+                    if beats == POLLED_FOR && track.stalled > POLLED_FOR {
+                        track.record.note_stall();
+                    }
                     track.was_stalled = match (step.suspected | theirs) >> path & 1 {
+                        _ if track.stalled.saturating_sub(1) * step.timing.beat < sample.resend_times[path] => false,
                         1 if self.false_alarms == 0 => track.stalled >= DOUBT_AFTER,
                         _ => beats >= POLLED_FOR && track.stalled >= GIVE_UP_AFTER << self.false_alarms,
                     };
                 }
                 if self.tracks.iter().any(|track| track.was_stalled) {
+                    self.tracks.iter_mut().filter(|it| it.was_stalled).for_each(|it| it.record.strike(step.now));
                     return self.stop(step);
                 }
             }

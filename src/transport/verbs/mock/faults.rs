@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::super::hca::Alarm;
-use super::Fabric;
+use super::{Fabric, Wire};
 
 /// What becomes of a work request that runs out of retries.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,6 +27,8 @@ pub(super) struct Faults {
     pub flaps: HashMap<usize, usize>,
     /// How many more tries to connect a queue pair time out.
     pub timeouts: usize,
+    /// A device, and after how many more unmarked writes it dies.
+    pub dies_at_write: Option<(usize, usize)>,
 }
 
 impl Faults {
@@ -73,10 +75,20 @@ impl Fabric {
         self.raise(device, Alarm::Port(2));
     }
 
+    /// Has a device die once it has acknowledged its `nth` unmarked write from now, before the bytes are in place.
+    pub fn die_at_write(&self, device: usize, nth: usize) {
+        self.0.lock().faults.dies_at_write = Some((device, nth));
+    }
+
     /// Has a device raise an alarm. After a fatal one, it carries nothing more.
     pub fn raise(&self, device: usize, alarm: Alarm) {
-        let wire = &mut *self.0.lock();
-        wire.faults.cut.extend(matches!(alarm, Alarm::Queues | Alarm::Device).then_some(device));
-        wire.queues.iter_mut().filter(|(_, queues)| queues.device == device).for_each(|(_, it)| it.alarms.push(alarm));
+        self.0.lock().raise(device, alarm);
+    }
+}
+
+impl Wire {
+    pub fn raise(&mut self, device: usize, alarm: Alarm) {
+        self.faults.cut.extend(matches!(alarm, Alarm::Queues | Alarm::Device).then_some(device));
+        self.queues.iter_mut().filter(|(_, queues)| queues.device == device).for_each(|(_, it)| it.alarms.push(alarm));
     }
 }

@@ -52,6 +52,8 @@ pub(crate) struct Config {
     pub delay: u64,
     /// A write is acknowledged up to this many ticks before its bytes are in place.
     pub placing: u64,
+    /// A receive completes this many ticks after it has been acknowledged.
+    pub completing: u64,
     pub seed: u64,
 }
 
@@ -69,6 +71,7 @@ impl Config {
         loss: 0.0,
         delay: 5,
         placing: 5,
+        completing: 0,
         seed: 1,
     };
     pub const INFINIBAND: Self =

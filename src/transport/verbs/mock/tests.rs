@@ -8,7 +8,7 @@ use super::super::{Demand, VerbsLink};
 use super::*;
 use crate::memory::{Access, Registrar};
 use crate::transport::control::{Event, Notice, Subject};
-use crate::transport::{Arrival, Attempt, Header, Link};
+use crate::transport::{Arrival, Attempt, Failover, Header, Link};
 
 fn first_choice(fabric: &Fabric, id: usize) -> Choice {
     Choice::all(&[fabric.device(id)], &Settings::default()).unwrap().remove(0)
@@ -104,6 +104,29 @@ fn a_rank_talks_to_a_thousand_peers_in_8_mib_even_if_buffers_have_taken_all_that
         far.poll(&mut take).unwrap();
     }
     assert_eq!(fabric.violations(), [""; 0]);
+}
+
+#[test]
+fn the_completion_queue_has_room_for_every_send_when_all_queue_pairs_fail_at_once() {
+    const PEERS: usize = 80;
+    let fabric = Fabric::new(Config { locked_memory: 8 << 20, ..Config::INFINIBAND });
+    let [mut near, _far] = linked(&fabric, PEERS, |_| ()).unwrap();
+    (0..PEERS).for_each(|peer| while near.try_send(peer, &Header([2; 6]), 8, &mut |_| ()).unwrap() {});
+    fabric.unplug(1);
+    (0..1000).for_each(|_| drop(near.poll(&mut |_| ())));
+    assert!(fabric.posted().len() > 1500 && fabric.violations().is_empty(), "{:?}", fabric.violations());
+}
+
+#[test]
+fn a_receive_that_completes_late_is_counted_and_reported_when_its_path_is_closed() {
+    let fabric = Fabric::new(Config { completing: 1000, ..Config::INFINIBAND });
+    let ([mut near, mut far], mut packets) = (linked(&fabric, 1, |_| ()).unwrap(), 0);
+    assert!(near.try_send(0, &Header([2; 6]), 5000, &mut |_| ()).unwrap());
+    while near.headway(0).is_some() {
+        near.poll(&mut |_| ()).unwrap();
+    }
+    let count = far.close(0, &mut |arrival| packets += u8::from(matches!(arrival, Arrival::Packet { .. }))).count;
+    assert_eq!((count, packets), (1, 1));
 }
 
 #[test]

@@ -94,6 +94,10 @@ pub(super) struct Wire {
     unplaced: Vec<Unplaced>,
     /// Requests that are still on their way, though their queue pairs have given up: each with its sender's state.
     late: Vec<(u32, PairState, Work)>,
+    /// The completions of receives that have been filled and acknowledged: when each is due, and for which queues.
+    completing: VecDeque<(u64, usize, ibv_wc)>,
+    /// The queue pairs in the error state that have yet to be reported as drained, with their queues.
+    draining: Vec<(u32, usize)>,
     pub held: bool,
     pub is_starting: bool,
     names: u32,
@@ -141,6 +145,8 @@ impl Wire {
             faults: Faults::default(),
             unplaced: Vec::new(),
             late: Vec::new(),
+            completing: VecDeque::new(),
+            draining: Vec::new(),
             held: false,
             is_starting: false,
             names: 0,
@@ -183,14 +189,28 @@ impl Wire {
     fn set_state(&mut self, number: u32, state: ibv_qp_state) {
         let pair = self.pairs.get_mut(&number).expect("it exists");
         if std::mem::replace(&mut pair.state, state) != state && state == IBV_QPS_ERR {
-            self.queues[pair.queues].alarms.push(Alarm::Drained(number));
+            self.draining.push((number, pair.queues));
             self.place(|write| write.pair == number);
+            self.complete_receives();
+        }
+    }
+
+    /// A queue pair is drained once all its receives have completed.
+    fn complete_receives(&mut self) {
+        while let Some((_, queues, done)) = self.completing.pop_front_if(|receive| receive.0 <= self.now) {
+            self.complete(queues, done, 0);
+        }
+        let is_drained = |pair: &mut (u32, usize)| self.completing.iter().all(|receive| receive.2.qp_num != pair.0);
+        for (number, queues) in self.draining.extract_if(.., is_drained) {
+            self.queues[queues].alarms.push(Alarm::Drained(number));
         }
     }
 
     pub fn destroy_pair(&mut self, number: u32) {
         self.place(|write| write.pair == number);
         self.pairs.remove(&number);
+        self.completing.retain(|receive| receive.2.qp_num != number);
+        self.draining.retain(|pair| pair.0 != number);
     }
 
     fn queues_of(&self, device: usize) -> impl Iterator<Item = &SharedState> {
@@ -359,6 +379,7 @@ impl Wire {
         for number in self.pairs.keys().copied().collect::<Vec<_>>() {
             while self.execute_next(number) {}
         }
+        self.complete_receives();
         let queue = &mut self.queues[queues].completions;
         let count = out.len().min(queue.len());
         for (slot, (completion, freed)) in out.iter_mut().zip(queue.drain(..count)) {
@@ -500,7 +521,17 @@ impl Wire {
         };
         if !is_received && !is_read {
             let (pair, due) = (ours.dest_qp_num, self.now + self.rng.u64(..=self.config.placing));
-            self.unplaced.push(Unplaced { pair, key: !work.remote.1, to: remote, bytes: local.concat(), due });
+            if self
+                .faults
+                .dies_at_write
+                .take_if(|(device, left)| *device == far && (*left -= 1, *left == 0).1)
+                .is_some()
+            {
+                self.unplaced.retain(|write| write.pair != pair);
+                self.raise(far, Alarm::Device);
+            } else {
+                self.unplaced.push(Unplaced { pair, key: !work.remote.1, to: remote, bytes: local.concat(), due });
+            }
             return Ok(Some(IBV_WC_SUCCESS));
         }
         // A read, and the completion of a receive, come after the bytes of earlier writes.
@@ -515,7 +546,8 @@ impl Wire {
             // Without the flag, hardware leaves whatever it likes in the field.
             (done.wc_flags, done.__bindgen_anon_1.imm_data) =
                 if has_immediate(work.opcode) { (IBV_WC_WITH_IMM, work.immediate) } else { (0, self.rng.u32(..2)) };
-            self.complete(queues, done, 0);
+            self.completing.push_back((self.now + self.config.completing, queues, done));
+            self.complete_receives();
         }
         Ok(Some(IBV_WC_SUCCESS))
     }
