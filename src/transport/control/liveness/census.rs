@@ -26,8 +26,8 @@ const AFTERMATH: Duration = Duration::from_secs(6);
 const NOTEWORTHY: Duration = Duration::from_secs(5);
 /// The most peers of which one rank complains.
 const MOST_COMPLAINTS: usize = 16;
-/// A side that has less than this part of the job leaves it to another to tell the user, unless it has the lowest rank.
-const SPEAKS_FROM: usize = 8;
+/// A side that has no more than this part of the job leaves it to another to tell the user, unless it has the lowest rank.
+const SPEAKS_FROM: usize = 3;
 
 /// Times are ages in milliseconds, since the ranks' clocks differ.
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
@@ -190,7 +190,7 @@ impl Liveness {
         let is_first = complainers.find(|&by| census.is_present(by, now)) == Some(here);
         let absent = Vec::from_iter(members.iter().copied().filter(|&rank| !census.is_present(rank, now)));
         let speaks =
-            SPEAKS_FROM * (members.len() - absent.len()) >= members.len() || census.is_present(members[0], now);
+            SPEAKS_FROM * (members.len() - absent.len()) > members.len() || census.is_present(members[0], now);
         if is_first && speaks && lasted > NOTEWORTHY.min(limit / 2) {
             census.is_announced = true;
             let others = absent.iter().filter(|&&rank| rank != peer).count();
