@@ -189,8 +189,7 @@ impl Liveness {
         let mut complainers = census.complaints.iter().filter(|(_, (_, is_needed))| *is_needed).map(|((by, _), _)| *by);
         let is_first = complainers.find(|&by| census.is_present(by, now)) == Some(here);
         let absent = Vec::from_iter(members.iter().copied().filter(|&rank| !census.is_present(rank, now)));
-        let speaks =
-            SPEAKS_FROM * (members.len() - absent.len()) > members.len() || census.is_present(members[0], now);
+        let speaks = SPEAKS_FROM * (members.len() - absent.len()) > members.len() || census.is_present(members[0], now);
         if is_first && speaks && lasted > NOTEWORTHY.min(limit / 2) {
             census.is_announced = true;
             let others = absent.iter().filter(|&&rank| rank != peer).count();
