@@ -115,8 +115,8 @@ impl Neighbours {
         let PartsView(sent, parts) = view(&self.sends, buffer)?;
         let Message { region, signature, makeup, backing } = sent.message;
         // SAFETY: the buffer stays borrowed for `'a`, and nothing that is received overlaps what is sent.
-        let mut sends =
-            Operand::new(Message { region: unsafe { region.detach() }, signature, makeup, backing }, Some(parts));
+        let region = unsafe { region.detach() };
+        let mut sends = Operand::new(Message { region, signature, makeup, backing }, Some(parts));
         // The gaps of what is sent are being written meanwhile.
         sends.message.region.keep_out_of_gaps();
         Ok(Messages::Neighbours {

@@ -22,7 +22,7 @@ const HOP_LIMIT: u8 = 255;
 
 /// How long a device may wait before it sends a lost packet again. Some firmware takes twice the timeout that is set.
 pub(super) fn resend_time(settings: &Settings) -> Duration {
-    Duration::from_nanos(2 * 4096 << settings.qp_timeout)
+    Duration::from_nanos((2 * 4096) << settings.qp_timeout)
 }
 
 /// What a peer needs to connect to a queue pair.

@@ -50,6 +50,7 @@ pub(in crate::p2p) enum Word {
     },
 }
 
+#[allow(clippy::large_enum_variant, reason = "nearly every event is a beat, which must not allocate")]
 pub(in crate::p2p) enum PathEvent {
     Word {
         epoch: u32,
