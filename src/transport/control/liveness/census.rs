@@ -55,6 +55,8 @@ pub(super) struct Census {
     /// When a rank was last given up.
     loss: Option<Duration>,
     is_announced: bool,
+    /// When this rank last left it to another to tell the user.
+    deferred: Duration,
 }
 
 impl Census {
@@ -68,6 +70,7 @@ impl Census {
             complaints: BTreeMap::new(),
             loss: None,
             is_announced: false,
+            deferred: Duration::ZERO,
         }
     }
 
@@ -89,6 +92,11 @@ impl Census {
         self.sightings[rank].is_some_and(|sighting| now < sighting.last + self.fresh)
     }
 
+    /// Whether a rank has been reached in the last moments. Word from before an outage keeps it present for longer.
+    fn is_lively(&self, rank: usize, now: Duration) -> bool {
+        self.sightings[rank].is_some_and(|sighting| now <= sighting.last + SETTLING.1)
+    }
+
     /// The pairs of ranks that are both present, and of which one cannot reach the other.
     fn disputes(&self, now: Duration) -> impl Iterator<Item = [usize; 2]> {
         let pairs = self.complaints.keys().map(|&(by, of)| [by, of]);
@@ -102,8 +110,7 @@ impl Census {
     /// Of two ranks in dispute, the one that goes has the greater of these.
     fn blame(&self, rank: usize, now: Duration) -> impl Ord {
         let peers = BTreeSet::from_iter(self.disputes(now).filter(|pair| pair.contains(&rank)).flatten());
-        let is_fading = self.sightings[rank].is_none_or(|sighting| now > sighting.last + SETTLING.1);
-        (peers.len(), is_fading, rank)
+        (peers.len(), !self.is_lively(rank, now), rank)
     }
 
     fn tally(&self, now: Duration) -> Tally {
@@ -187,10 +194,13 @@ impl Liveness {
         let (&Context { rank: here, now, limit, .. }, Some(census)) = (&self.context, &mut self.census) else { return };
         let Some(&(true, lasted, peer)) = missed.first().filter(|_| !census.is_announced) else { return };
         let mut complainers = census.complaints.iter().filter(|(_, (_, is_needed))| *is_needed).map(|((by, _), _)| *by);
-        let is_first = complainers.find(|&by| census.is_present(by, now)) == Some(here);
-        let absent = Vec::from_iter(members.iter().copied().filter(|&rank| !census.is_present(rank, now)));
-        let speaks = SPEAKS_FROM * (members.len() - absent.len()) > members.len() || census.is_present(members[0], now);
-        if is_first && speaks && lasted > NOTEWORTHY.min(limit / 2) {
+        let is_first = complainers.find(|&by| census.is_lively(by, now)) == Some(here);
+        let absent = Vec::from_iter(members.iter().copied().filter(|&rank| !census.is_lively(rank, now)));
+        let speaks = SPEAKS_FROM * (members.len() - absent.len()) > members.len() || census.is_lively(members[0], now);
+        // As an outage ends, ranks come back one by one. That is no news.
+        if !(is_first && speaks) {
+            census.deferred = now;
+        } else if lasted > NOTEWORTHY.min(limit / 2) && now > census.deferred + SETTLING.1.min(limit / 4) {
             census.is_announced = true;
             let others = absent.iter().filter(|&&rank| rank != peer).count();
             self.context.actions.push(Action::Report(Event::OutOfReach { rank: peer, others }));
