@@ -69,6 +69,8 @@ impl Meter {
         (self.last, self.is_tight) = (now, period < LOOP * polls);
         let gap = began.map_or(period, |began| period.saturating_sub(now - began));
         let gap = if self.is_tight || gap < LOOP { 0 } else { gap };
+        // Polls that were not timed have taken some time, though the thread may have lost its core among them.
+        let gap = if began.is_none() { gap.saturating_sub(LOOP * polls) } else { gap };
         let inside = if period - gap < SLICE { period - gap } else { 0 };
         (self.inside, self.between) = (self.inside + inside, self.between + gap);
         let (start, whole) = (self.start, now - self.start);
@@ -175,6 +177,8 @@ mod tests {
         assert!(waited([3_000_000, 2_000], |_| (50_000, 50_000), false) < 0.01, "computing between those");
         assert!(waited([3_000_000, 2_000], |_| (1_000_000, 2_000), true) < 0.01, "sleeping between those");
         assert!(waited([50; 2], rarely(3_000_000, 30), false) > 0.99, "a core that is shared");
+        let often = |index| if index % 8 == 7 { (3_000_000, 30) } else { (30, 30) };
+        assert!(waited([1_000; 2], often, false) > 0.99, "a core that is mostly another's");
         assert!(waited([50; 2], rarely(3_000_000, 3_000_000), false) < 0.2, "computing between bursts");
         assert!(waited([50; 2], rarely(3_000_000, 30), true) < 0.2, "sleeping between bursts");
         assert!(waited([50; 2], rarely(100_000, 30), true) > 0.99, "brief interruptions");

@@ -197,7 +197,8 @@ impl Wire {
 
     /// A queue pair is drained once all its receives have completed.
     fn complete_receives(&mut self) {
-        while let Some((_, queues, done)) = self.completing.pop_front_if(|receive| receive.0 <= self.now) {
+        while let Some(&(_, queues, done)) = self.completing.front().filter(|receive| receive.0 <= self.now) {
+            self.completing.pop_front();
             self.complete(queues, done, 0);
         }
         let is_drained = |pair: &mut (u32, usize)| self.completing.iter().all(|receive| receive.2.qp_num != pair.0);
