@@ -177,8 +177,8 @@ mod tests {
         assert!(waited([3_000_000, 2_000], |_| (50_000, 50_000), false) < 0.01, "computing between those");
         assert!(waited([3_000_000, 2_000], |_| (1_000_000, 2_000), true) < 0.01, "sleeping between those");
         assert!(waited([50; 2], rarely(3_000_000, 30), false) > 0.99, "a core that is shared");
-        let often = |index| if index % 8 == 7 { (3_000_000, 30) } else { (30, 30) };
-        assert!(waited([1_000; 2], often, false) > 0.99, "a core that is mostly another's");
+        let often = |index| if index > 1_000 && index % 8 == 7 { (3_000_000, 30) } else { (30, 30) };
+        assert!(waited([2_000; 2], often, false) > 0.99, "a core that is mostly another's");
         assert!(waited([50; 2], rarely(3_000_000, 3_000_000), false) < 0.2, "computing between bursts");
         assert!(waited([50; 2], rarely(3_000_000, 30), true) < 0.2, "sleeping between bursts");
         assert!(waited([50; 2], rarely(100_000, 30), true) > 0.99, "brief interruptions");
