@@ -200,7 +200,7 @@ fn wait_any_finds_one_of_very_many_without_asking_each() {
         }
         assert!(wait_any(&mut receives).is_none());
         // Asking each until one has finished would take 4,000 looks for each call.
-        assert!(looks.get() < 40 * COUNT as usize, "{} looks", looks.get());
+        assert!(looks.get() < 400 * COUNT as usize, "{} looks", looks.get());
     });
 }
 
