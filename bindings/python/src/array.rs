@@ -8,12 +8,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use zcoll::{Datatype, Parts, PartsView, PartsViewMut, View, ViewMut};
 
+use crate::dlpack;
 use crate::errors::exception;
 use crate::export::{self, Loan};
 
 enum Source {
     Nothing,
-    Lent(#[allow(dead_code)] Loan),
+    /// An array, and the type of its elements.
+    Lent(Loan, Datatype),
     /// An input that may share memory with the output, and the room for its copy.
     Copied(Box<Array>, #[allow(dead_code)] Vec<u8>),
     /// A tuple: its arrays, one after another.
@@ -26,6 +28,18 @@ pub struct Array {
     address: usize,
     datatype: Datatype,
     source: Source,
+    /// For memory on a GPU, the stream after whose work a call comes.
+    stream: Option<usize>,
+}
+
+/// A view of an array, which comes after the array's stream if it has one.
+macro_rules! ordered {
+    ($array:expr, $view:expr) => {
+        $view.map(|view| match $array.stream {
+            Some(stream) => view.after_stream(with_exposed_provenance_mut(stream)),
+            None => view,
+        })
+    };
 }
 
 impl Array {
@@ -39,7 +53,7 @@ impl Array {
     }
 
     pub fn nothing() -> Self {
-        Self { address: 0, datatype: Datatype::of::<u8>(), source: Source::Nothing }
+        Self { address: 0, datatype: Datatype::of::<u8>(), source: Source::Nothing, stream: None }
     }
 
     fn new(object: &Bound<PyAny>, output: Option<&Self>) -> PyResult<Self> {
@@ -47,33 +61,50 @@ impl Array {
             return Ok(Self::nothing());
         }
         if object.is_exact_instance_of::<PyList>() || object.is_exact_instance_of::<PyTuple>() {
-            let each: Vec<_> = object.try_iter()?.map(|object| Self::new(&object?, output)).collect::<PyResult<_>>()?;
+            let mut each: Vec<_> =
+                object.try_iter()?.map(|object| Self::new(&object?, output)).collect::<PyResult<_>>()?;
+            // A copy is on the host, and one call's parts cannot be both there and on a GPU.
+            if each.iter().any(|array| matches!(array.source, Source::Copied(..))) {
+                let on_host = |array: Self| if array.stream.is_some() { array.copied() } else { Ok(array) };
+                each = each.into_iter().map(on_host).collect::<PyResult<_>>()?;
+            }
             let (types, addresses): (Vec<_>, Vec<_>) =
                 each.iter().map(|array| (array.datatype.clone(), array.address as isize)).unzip();
             let counts: Vec<_> = each.iter().map(Self::count).collect();
+            let stream = each.iter().find_map(|array| array.stream);
             return match object.is_exact_instance_of::<PyList>() {
-                true => Parts::new(&types, &counts, &addresses)
-                    .map(|parts| Self { source: Source::Parts(each, parts), ..Self::nothing() }),
+                true => Parts::new(&types, &counts, &addresses).map(|parts| Self {
+                    source: Source::Parts(each, parts),
+                    stream,
+                    ..Self::nothing()
+                }),
                 false => Datatype::structure(&counts, &addresses, &types).map(|datatype| Self {
                     address: 0,
                     datatype,
                     source: Source::Joined(each),
+                    stream,
                 }),
             }
             .map_err(exception);
         }
         let (strided, loan) = export::read(object)?;
-        let array = Self { address: strided.address, datatype: strided.datatype, source: Source::Lent(loan) };
+        let array = Self {
+            address: strided.address,
+            datatype: strided.datatype,
+            source: Source::Lent(loan, strided.element),
+            stream: strided.stream,
+        };
         match output {
             None if !strided.is_writable => Err(PyValueError::new_err(
                 "the array is read-only, and this call writes to it; give a copy, or an `out` where the call takes one",
             )),
-            Some(output) if output.may_touch(&array.span()) => array.copied(&strided.element),
+            Some(output) if output.may_touch(&array.span()) => array.copied(),
             _ => Ok(array),
         }
     }
 
-    fn copied(self, element: &Datatype) -> PyResult<Self> {
+    fn copied(self) -> PyResult<Self> {
+        let Source::Lent(_, element) = &self.source else { return Ok(self) };
         let datatype =
             element.strided(&[self.datatype.size() / element.size().max(1)], &[element.extent()]).map_err(exception)?;
         let mut room = Vec::<u8>::new();
@@ -84,7 +115,18 @@ impl Array {
             address: room.as_mut_ptr().expose_provenance(),
             datatype,
             source: Source::Copied(Box::new(self), room),
+            stream: None,
         })
+    }
+
+    /// Has the libraries of arrays on a GPU put the arrays' stream behind their work so far.
+    pub fn catch_up(&self, py: Python) -> PyResult<()> {
+        match &self.source {
+            Source::Lent(Loan::OnGpu(array, _), _) => dlpack::hand_to_default_stream(array.bind(py)),
+            Source::Copied(original, _) => original.catch_up(py),
+            Source::Joined(each) | Source::Parts(each, _) => each.iter().try_for_each(|array| array.catch_up(py)),
+            _ => Ok(()),
+        }
     }
 
     /// Brings the copies of overlapping inputs up to date.
@@ -119,13 +161,13 @@ impl Array {
 
     pub fn view(&self) -> zcoll::Result<View<'_>> {
         // SAFETY: the source keeps the memory. As in any call that releases the GIL, other threads have to leave it alone.
-        unsafe { self.datatype.view_raw(with_exposed_provenance(self.address), self.count()) }
+        unsafe { ordered!(self, self.datatype.view_raw(with_exposed_provenance(self.address), self.count())) }
     }
 
     /// Only for an output.
     pub fn view_mut(&self) -> zcoll::Result<ViewMut<'_>> {
         // SAFETY: as for `view`, and an output was seen to be writable.
-        unsafe { self.datatype.view_raw_mut(with_exposed_provenance_mut(self.address), self.count()) }
+        unsafe { ordered!(self, self.datatype.view_raw_mut(with_exposed_provenance_mut(self.address), self.count())) }
     }
 
     fn list(&self) -> zcoll::Result<&Parts> {
@@ -137,11 +179,11 @@ impl Array {
 
     pub fn parts(&self) -> zcoll::Result<PartsView<'_>> {
         // SAFETY: as for `view`.
-        unsafe { self.list()?.view_raw(null()) }
+        unsafe { ordered!(self, self.list()?.view_raw(null())) }
     }
 
     pub fn parts_mut(&self) -> zcoll::Result<PartsViewMut<'_>> {
         // SAFETY: as for `view_mut`.
-        unsafe { self.list()?.view_raw_mut(null_mut()) }
+        unsafe { ordered!(self, self.list()?.view_raw_mut(null_mut())) }
     }
 }

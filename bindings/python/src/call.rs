@@ -34,6 +34,11 @@ impl Described {
         Ok(Self { kind, input: Array::input(&input, &output)?, output, op, peer, source, tag })
     }
 
+    /// Puts the next run after the work so far on any arrays that are on a GPU.
+    pub fn catch_up(&self, py: Python) -> PyResult<()> {
+        self.input.catch_up(py).and_then(|()| self.output.catch_up(py))
+    }
+
     /// A reduction with no input works in place on its output.
     pub fn call(&self) -> zcoll::Result<Call<'_>> {
         let (from, to, op, peer) = (&self.input, &self.output, self.op.clone(), self.peer);

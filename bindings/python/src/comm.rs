@@ -180,6 +180,7 @@ impl Core {
 
     fn run(&self, py: Python, arguments: Arguments) -> PyResult<Received> {
         let described = Described::new(arguments)?;
+        described.catch_up(py)?;
         self.with(py, |comm| described.input.refresh().and_then(|()| comm.run(described.call()?))).map(received)
     }
 }

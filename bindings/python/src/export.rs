@@ -29,6 +29,8 @@ pub struct Strided {
     pub element: Datatype,
     pub datatype: Datatype,
     pub is_writable: bool,
+    /// For an array on a GPU, the stream after whose work a call comes.
+    pub stream: Option<usize>,
 }
 
 impl Strided {
@@ -40,7 +42,17 @@ impl Strided {
         is_writable: bool,
     ) -> PyResult<Self> {
         let datatype = element.0.strided(shape, strides).map_err(exception)?;
-        Ok(Self { address, element: element.0.clone(), datatype, is_writable })
+        Ok(Self { address, element: element.0.clone(), datatype, is_writable, stream: None })
+    }
+
+    /// With a stream, the array is known to be on a GPU. The CPU must not be left to touch it for want of a driver.
+    pub fn after_stream(self, stream: Option<usize>) -> PyResult<Self> {
+        if stream.is_some() && !(zcoll::cuda::is_loaded() || zcoll::cuda::look()) {
+            return Err(PyValueError::new_err(
+                "the array is on a GPU, and zcoll takes only NVIDIA's, with a driver for CUDA 12 or later; copy it to the CPU",
+            ));
+        }
+        Ok(Self { stream, ..self })
     }
 }
 
@@ -55,7 +67,7 @@ pub struct Foreign {
 
 #[pymethods]
 impl Foreign {
-    /// The strides count elements.
+    /// The strides count elements. Only memory on a GPU has a stream.
     #[new]
     fn new(
         owner: Py<PyAny>,
@@ -63,12 +75,18 @@ impl Foreign {
         element: &Element,
         shape: &Bound<PyTuple>,
         strides: &Bound<PyTuple>,
+        stream: Option<usize>,
     ) -> PyResult<Self> {
         let width = element.0.size() as isize;
         let shape: Vec<usize> = shape.iter().map(|len| len.extract()).collect::<PyResult<_>>()?;
         let strides: Vec<_> =
             strides.iter().map(|stride| Ok(stride.extract::<isize>()? * width)).collect::<PyResult<_>>()?;
-        Ok(Self { strided: Strided::new(address, element, &shape, &strides, true)?, owner, shape, strides })
+        Ok(Self {
+            strided: Strided::new(address, element, &shape, &strides, true)?.after_stream(stream)?,
+            owner,
+            shape,
+            strides,
+        })
     }
 
     /// A part for each rank: so many rows each, or with no counts an equal share.
@@ -86,7 +104,7 @@ impl Foreign {
         let (element, mut address) = (Element(self.strided.element.clone()), self.strided.address);
         let part = |count| {
             let (shape, strides) = ([&[count], &self.shape[1..]].concat(), self.strides.clone());
-            let strided = Strided::new(address, &element, &shape, &strides, true)?;
+            let strided = Strided::new(address, &element, &shape, &strides, true)?.after_stream(self.strided.stream)?;
             address = address.wrapping_add_signed(count as isize * strides[0]);
             Ok(Self { strided, owner: self.owner.clone_ref(py), shape, strides })
         };
@@ -98,6 +116,8 @@ impl Foreign {
 pub enum Loan {
     Buffer(Box<ffi::Py_buffer>),
     Object(#[allow(dead_code)] Py<PyAny>),
+    /// An array on a GPU, and its capsule.
+    OnGpu(Py<PyAny>, #[allow(dead_code)] Py<PyAny>),
 }
 
 // SAFETY: a buffer is only ever released, which any thread may do while it is attached.
@@ -118,23 +138,29 @@ pub fn read(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
     if let Ok(foreign) = object.cast::<Foreign>() {
         return Ok((foreign.get().strided.clone(), Loan::Object(object.clone().unbind())));
     }
+    // CuPy's arrays claim to be buffers, and then refuse.
+    let is_on_gpu = || Ok::<_, PyErr>(!is_numpys(object)? && object.hasattr("__cuda_array_interface__")?);
     // SAFETY: it takes any object.
-    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
+    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 && !is_on_gpu()? {
         from_buffer(object)
     } else if object.hasattr("__dlpack__")? {
-        dlpack::read(object).map(|(strided, capsule)| (strided, Loan::Object(capsule.unbind())))
+        dlpack::read(object)
     } else {
         let kind = object.get_type().name()?;
         Err(PyTypeError::new_err(format!("zcoll takes a buffer or a DLPack array, not {kind}; try numpy.asarray")))
     }
 }
 
-fn element_of<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Element>> {
+fn is_numpys(object: &Bound<PyAny>) -> PyResult<bool> {
     static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    object.is_instance(NDARRAY.import(object.py(), "numpy", "ndarray")?)
+}
+
+fn element_of<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Element>> {
     static OF_DTYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static OF_BUFFER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
-    let element = match object.is_instance(NDARRAY.import(py, "numpy", "ndarray")?)? {
+    let element = match is_numpys(object)? {
         true => {
             OF_DTYPE.import(py, "zcoll._dtypes", "element_of")?.call1((object.getattr(pyo3::intern!(py, "dtype"))?,))
         }

@@ -114,6 +114,7 @@ impl Task {
 
     fn start(&self, py: Python) -> PyResult<()> {
         let Held { request, described, core, outcome } = self.held();
+        described.catch_up(py)?;
         core.get().with(py, |comm| {
             let mut request = request.lock();
             described.input.refresh().and_then(|()| request.start(comm))?;

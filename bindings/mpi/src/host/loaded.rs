@@ -1,51 +1,13 @@
 //! The libraries in this process: where the host's symbols are, and whose some code is.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString, OsStr, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 
 use parking_lot::Mutex;
+use zcoll::libraries::{find, is_named};
 
 const HOSTS: [&str; 3] = ["libmpi.so", "libmpich.so", "libmpi_abi.so"];
-
-/// Shows `visit` each library until it returns `true`, and returns whether it did.
-#[inline]
-fn any<F: FnMut(&libc::dl_phdr_info) -> bool>(mut visit: F) -> bool {
-    unsafe extern "C" fn each<F: FnMut(&libc::dl_phdr_info) -> bool>(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: both are what was given below, or by the loader, for this call.
-        unsafe { (*visit.cast::<F>())(&*info).into() }
-    }
-    // SAFETY: the closure outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(each::<F>), (&raw mut visit).cast()) != 0 }
-}
-
-/// The path of a library whose file's name starts in one of these ways.
-pub fn find(starts: &[&str]) -> Option<CString> {
-    let mut found = None;
-    any(|library| {
-        // SAFETY: the loader gives a string.
-        let path = unsafe { CStr::from_ptr(library.dlpi_name) };
-        found = is_named(path, starts).then(|| path.to_owned());
-        found.is_some()
-    });
-    found
-}
-
-fn is_named(path: &CStr, starts: &[&str]) -> bool {
-    let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    starts.iter().any(|start| file.starts_with(start.as_bytes()))
-}
-
-/// How many libraries have been loaded so far.
-pub fn count() -> u64 {
-    let mut loads = 0;
-    any(|first| std::mem::replace(&mut loads, first.dlpi_adds) == 0);
-    loads
-}
 
 /// The path of the library that has an address, and whether the address is in a function that it exports.
 fn owner(address: *const c_void) -> Option<(&'static CStr, bool)> {

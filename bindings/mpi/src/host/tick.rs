@@ -9,13 +9,9 @@ use super::gpu;
 
 static SEEN: AtomicU64 = AtomicU64::new(0);
 
-/// A tick is at most 10 ms, which is less than a GPU's runtime takes to start and hand out memory.
 #[inline(always)]
 pub fn catch_up() {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: it writes the time that it is given.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
-    let tick = (now.tv_sec as u64) << 32 | now.tv_nsec as u64;
+    let tick = zcoll::libraries::tick();
     if SEEN.load(Acquire) != tick {
         gpu::is_in_use();
         Mailbox::note_time();

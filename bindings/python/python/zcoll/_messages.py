@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import _dtypes
-from ._arrays import shaped
+from ._arrays import numpy_dtype, shaped
 from ._call import Call, Status, source_in, tag_of
 from ._request import Request
 from ._zcoll import Core
@@ -51,13 +51,14 @@ def sendrecv(call: Call, /, data: Any, dest: int, out: Any = None, source: int |
         call.result = Status._make
         return
     _check_blocking(call)
-    model, sending = np.asarray(shaped(data)), Call(call.core, False)
+    model, sending = shaped(data), Call(call.core, False)
+    dtype = numpy_dtype(model)
     source = source_in(call.core, source)
     send(sending, data, dest, tag)
     call.after.append(Request(sending).start().wait)
     (source, tag, length), _ = probe(call.core, source, tag)
-    count, rest = divmod(length, max(_dtypes.data_bytes(model.dtype) * math.prod(model.shape[1:]), 1))
-    out = np.zeros(() if (model.ndim, count) == (0, 1) else (count, *model.shape[1:]), model.dtype)
+    count, rest = divmod(length, max(_dtypes.data_bytes(dtype) * math.prod(model.shape[1:]), 1))
+    out = np.zeros(() if (len(model.shape), count) == (0, 1) else (count, *model.shape[1:]), dtype)
     if rest:
         raise ValueError(f"the message of {length} bytes is no whole number of rows like the data's; use recv for it")
     call.message("recv", None, 0, call.writes(out), source, tag)
