@@ -223,7 +223,7 @@ fn is_the_one_built_for() -> bool {
         };
     }
     let version = String::from_utf8_lossy(&version);
-    let has_standard_abi = loaded::find(&["libmpi_abi.so"]).is_some();
+    let has_standard_abi = zcoll::libraries::find(&["libmpi_abi.so"]).is_some();
     let (family, fits) = match (zcoll_host_has_standard_abi, zcoll_host_is_open_mpi) {
         (1, _) => ("the standard ABI", has_standard_abi),
         (_, 1) => ("Open MPI", !has_standard_abi && loaded::object(c"ompi_mpi_comm_world").is_some()),

@@ -41,6 +41,11 @@ def _is_cupys(data: Any) -> bool:
     return hasattr(data, "__cuda_array_interface__") and hasattr(data, "__array_function__")
 
 
+def refuse_on_gpu(data: Any, user: str) -> None:
+    if getattr(data, "is_cuda", False) or _is_cupys(data):
+        raise ValueError(f"{user} cannot take a buffer in a GPU's memory; copy the data to the host first")
+
+
 def shaped(data: Any) -> Any:
     """The same memory as an array that has a shape and can be sliced: NumPy's, CuPy's, or a tensor."""
     if type(data) is np.ndarray or hasattr(data, "new_empty") or _is_cupys(data):
