@@ -101,7 +101,7 @@ impl Loans for ShmLink {
         let is_readable = self.is_readable.entry(peer).or_default();
         *is_readable = *is_readable || loan.is_readable();
         let is_read = *is_readable && loan.read(to, range);
-        if !is_read {
+        if !*is_readable {
             ring.barred().store(self.lender.process, Relaxed);
         }
         fence(Acquire);
