@@ -137,10 +137,11 @@ impl State {
         if is_long && plan.mean.is_none() && matches!(plan.kind, Bcast | Reduce | Allreduce | Scan | Exscan) {
             twin.mirrors = Some(mirrors.clone());
             self.begin_without_attempt(group, &twin)?;
+            self.run_plainly(group, &twin).await?;
         } else {
             mirrors.load(group, plan.len()).await?;
+            Box::pin(self.run(group, &twin)).await?;
         }
-        self.run_on_host(group, &twin).await?;
         mirrors.with(|sides| {
             let output = sides.output.as_mut().filter(|_| sides.is_output_written);
             output.map_or(Ok(()), |mirror| mirror.store_up_to(plan.output.len()))

@@ -41,7 +41,9 @@ impl Pipeline<'_> {
             return self.overlapped(across.clone(), board, network).await;
         }
         for segment in 0..self.route.segments.count() {
-            self.load(segment, board).await?;
+            if board.is_flowing() {
+                self.load(segment, board).await?;
+            }
             for stage in &self.route.stages {
                 match stage.method {
                     Method::OnNetwork(..) => self.between_nodes(stage, segment, network).await?,
@@ -56,8 +58,7 @@ impl Pipeline<'_> {
     /// Waits until a GPU has loaded a segment, unless the one stage of the call waits for each chunk by itself.
     async fn load(self, segment: usize, board: &mut impl Shared) -> Result<()> {
         use OnBoard::{FanOut, ReadAll, Shares};
-        if !board.is_flowing()
-            || self.route.is_one_stage()
+        if self.route.is_one_stage()
                 && matches!(self.route.stages[0].method, Method::OnBoard(FanOut | ReadAll | Shares))
         {
             return Ok(());
@@ -66,6 +67,7 @@ impl Pipeline<'_> {
     }
 
     /// Lets a GPU store a segment that has been through its last stage.
+    #[inline]
     fn settle(self, segment: usize, board: &mut impl Shared) -> Result<()> {
         let end = board.is_flowing().then(|| self.route.end_of(segment)).flatten();
         end.map_or(Ok(()), |end| board.settle_up_to(end))
@@ -90,7 +92,7 @@ impl Pipeline<'_> {
                 Ok(())
             };
             let within = async {
-                if let Some(next) = segment(0) {
+                if let Some(next) = segment(0).filter(|_| board.is_flowing()) {
                     self.load(next, board).await?;
                 }
                 for (stages, segment) in [(&stages[..across.start], segment(0)), (&stages[across.end..], segment(2))] {

@@ -84,16 +84,10 @@ impl State {
 
     /// Runs a checked call within a task.
     pub async fn run(&mut self, group: &Group, plan: &Plan<'_>) -> Result<()> {
-        match &plan.mirrors {
-            Some(mirrors) => Box::pin(self.run_mirrored(group, plan, mirrors)).await,
-            None => self.run_on_host(group, plan).await,
-        }
-    }
-
-    pub(super) async fn run_on_host(&mut self, group: &Group, plan: &Plan<'_>) -> Result<()> {
-        match plan.mean {
-            Some(mean) => self.average(group, plan, mean).await,
-            None => self.run_plainly(group, plan).await,
+        match (&plan.mirrors, plan.mean) {
+            (Some(mirrors), _) => Box::pin(self.run_mirrored(group, plan, mirrors)).await,
+            (None, Some(mean)) => self.average(group, plan, mean).await,
+            (None, None) => self.run_plainly(group, plan).await,
         }
     }
 

@@ -30,6 +30,12 @@ impl Mirrored {
         Self { opened: slot.map(|slot| (slot.clone(), register(&slot))), mirror: Mutex::new(mirror) }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn with_mirror<T>(&self, work: impl FnOnce(&mut Mirror) -> T) -> Option<T> {
+        self.mirror.lock().as_mut().map(work)
+    }
+
     pub(super) fn keys(&self) -> &Keys {
         self.opened.as_ref().map_or(&Keys::None, |(_, keys)| keys)
     }
@@ -44,7 +50,7 @@ impl LocalSide {
     #[inline]
     fn with_mirror<T>(&self, work: impl FnOnce(&mut Mirror) -> T) -> Option<T> {
         let Keys::Mirrored(mirrored) = &self.payload.keys else { return None };
-        mirrored.mirror.lock().as_mut().map(work)
+        mirrored.with_mirror(work)
     }
 
     /// Puts the mirror's slot in the place of the region, if there is a mirror.
@@ -57,12 +63,14 @@ impl LocalSide {
         }
     }
 
-    /// Sees how far the GPU has loaded a send, or has it store what has come of a receive.
-    #[inline]
-    pub fn tend_mirror(&self) -> Result<()> {
-        let tend =
-            |it: &mut Mirror| if self.sending { it.has_loaded(self.receipt.len).map(drop) } else { it.store_settled() };
-        self.with_mirror(tend).unwrap_or(Ok(()))
+    /// Has the GPU store what has come of a receive, or sees how far it has loaded a send. Returns whether it is still loading.
+    #[cold]
+    pub fn tend_mirror(&self) -> Result<bool> {
+        let tend = |mirror: &mut Mirror| match self.sending {
+            true => mirror.has_loaded(self.receipt.len).map(|is_loaded| !is_loaded),
+            false => mirror.store_settled().map(|()| false),
+        };
+        self.with_mirror(tend).unwrap_or(Ok(false))
     }
 
     /// How much of the stream may be moved by now. That is all of it, but for a send that is being loaded.

@@ -289,8 +289,7 @@ impl Transfer {
     fn step(&mut self, wire: &mut Wire, spares: &mut Spares) -> Result<Step> {
         let side = &self.side;
         let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
-        side.tend_mirror()?;
-        let is_loading = side.ready() < len;
+        let is_loading = side.is_mirrored() && side.tend_mirror()?;
         let options @ Options { is_piece, .. } =
             Options { may_lend: self.options.may_lend && !is_loading, ..self.options };
         let is_spread = is_piece && wire.steers(peer) && !wire.abilities(peer).moves_memory;
