@@ -6,11 +6,14 @@ const LEN: u64 = 8 << 20;
 
 /// Makes one checked bcast, and gives the bytes that had to be sent again.
 fn repaired_in_a_bcast(size: usize) -> u64 {
-    let counters = job(size, &[("ZCOLL_OFFLOAD", "multicast")], |mut comm| {
+    let counters = job(size, &[("ZCOLL_OFFLOAD", "multicast")], |mut world| {
+        let mut comm = world.dup_offloading(zcoll::Offloading::Multicast).unwrap();
         let mut data: Vec<_> = (0..LEN / 8).map(|i| i + comm.rank() as u64).collect();
         let before = comm.counters();
         comm.bcast(&mut data, 0).unwrap();
         assert!(data.into_iter().eq(0..LEN / 8));
+        // A helper may have yet to repair.
+        comm.barrier().unwrap();
         comm.counters() - before
     });
     let sum = |field: fn(&zcoll::Counters) -> u64| counters.iter().map(field).sum::<u64>();

@@ -59,7 +59,7 @@ impl Pipeline<'_> {
     async fn load(self, segment: usize, board: &mut impl Shared) -> Result<()> {
         use OnBoard::{FanOut, ReadAll, Shares};
         if self.route.is_one_stage()
-                && matches!(self.route.stages[0].method, Method::OnBoard(FanOut | ReadAll | Shares))
+            && matches!(self.route.stages[0].method, Method::OnBoard(FanOut | ReadAll | Shares))
         {
             return Ok(());
         }

@@ -55,8 +55,6 @@ pub(super) enum Cut {
     Whole,
     /// Evenly, among so many of the team's local leaders.
     Slices(usize),
-    /// Evenly, among all members.
-    Shares,
     /// So many bytes for each rank that a member stands for.
     Each(usize),
     /// By the call's parts, for each rank that a member stands for.

@@ -141,13 +141,13 @@ impl State {
             Ok(progress) => progress,
             Err(error) => return Err(Box::pin(group.fail_transfer(*error)).await),
         };
-        if self.offload.is_some() && group.engine.are_providers_retired() {
+        if self.offload.as_ref().is_some_and(|it| it.multicast.is_none()) && group.engine.are_providers_retired() {
             Box::pin(offload::leave(group, stamp)).await?;
             self.offload = None;
         }
         let (Self { topology, seats, routes, pending, tally, offload, .. }, call) = (self, &outline(group, plan));
-        let has_provider = offload.is_some();
-        let mut offloaded = offload.as_mut().and_then(|offload| Offloaded::new(group, plan, topology, offload));
+        let has_provider = offload.as_ref().is_some_and(|it| it.multicast.is_none());
+        let mut offloaded = offload.as_mut().and_then(|offload| Offloaded::new(group, (plan, call), topology, offload));
         let (mut pass, mut word) = (Pass::First, 0);
         loop {
             let route = routes.find(pass, call, topology, offloaded.as_ref().map(|offloaded| offloaded.task));

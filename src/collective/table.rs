@@ -64,7 +64,7 @@ pub(super) fn route(to: &mut Builder) {
         _ if call.size == 1                                              => to.alone(),
         _ if one_team && one_node                                        => to.one_board(),
 
-        Barrier | Allreduce if one_team && !to.ends_by_multicast()       => to.flat(Duty::Allreduce, Cut::Whole),
+        Barrier | Allreduce if one_team                                  => to.flat(Duty::Allreduce, Cut::Whole),
         Barrier | Allreduce | Fence | Local | Close | Shrink             => to.allreduce(),
         Bcast if one_team                                                => to.flat(Duty::Bcast, Cut::Whole),
         Bcast                                                            => to.bcast(),

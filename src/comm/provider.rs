@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Comm;
 use crate::Op;
+use crate::bootstrap::Launch;
 use crate::collective::Operand;
 use crate::engine::Group;
 use crate::error::{Error, Result, refuse};
@@ -12,18 +13,50 @@ use crate::settings::Offloading;
 use crate::transport::control::{fixed, unfixed};
 
 impl Comm {
-    /// The offload provider that this communicator uses between nodes, if any. None is used once a path has been lost.
+    /// The offload provider that this communicator uses between nodes, if any. UCC is left once a path has been lost.
     pub fn provider(&self) -> Option<&'static str> {
-        self.provider.filter(|_| !self.group.engine.are_providers_retired())
+        self.provider.filter(|_| !self.has_lost_provider())
+    }
+
+    fn has_lost_provider(&self) -> bool {
+        self.chosen.as_ref().is_some_and(Chosen::needs_every_path) && self.group.engine.are_providers_retired()
+    }
+
+    /// Collective. A duplicate with this provider, which takes all that it can and not only what it is modelled to win. It
+    /// is for the command's checks and benchmarks.
+    #[doc(hidden)]
+    pub fn dup_offloading(&mut self, wish: Offloading) -> Result<Self> {
+        let (mut twin, group) = (self.dup_plainly()?, self.group.clone());
+        if wish != group.engine.settings.offload {
+            let allgather = Box::new(|mine: &[u8]| self.allgather_bytes(mine));
+            twin.chosen =
+                Chosen::agree(wish, &group.engine, &mut Launch { rank: group.rank, size: group.size(), allgather })?;
+        }
+        if let Some(Chosen::Multicast { is_forced }) = &mut twin.chosen {
+            *is_forced = true;
+        }
+        twin.with_provider_as(wish)
+    }
+
+    fn allgather_bytes(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
+        let mut all = vec![0; mine.len() * self.size()];
+        self.allgather(mine, &mut all).map(|()| all)
+    }
+
+    pub(super) fn with_provider(self) -> Result<Self> {
+        let wish = self.group.engine.settings.offload;
+        self.with_provider_as(wish)
     }
 
     /// Collective. A communicator on one node has nothing to offload.
-    pub(super) fn with_provider(mut self) -> Result<Self> {
+    fn with_provider_as(mut self, wish: Offloading) -> Result<Self> {
         let (Some(chosen), group) = (self.chosen.clone(), self.group.clone()) else { return Ok(self) };
         let leaders: Arc<[u32]> = self.topology.leaders().iter().map(|&rank| group.members[rank as usize]).collect();
-        if leaders.len() <= 1 || self.allreduce_value(u8::from(group.engine.are_providers_retired()), Op::Max)? == 1 {
+        if leaders.len() <= 1 || self.allreduce_value(u8::from(self.has_lost_provider()), Op::Max)? == 1 {
             return Ok(self);
         }
+        let nodes = &group.engine.nodes;
+        let far_leader = leaders.iter().copied().find(|&rank| nodes[rank as usize] != nodes[group.engine.rank]);
         let comm_state = self.reserve(0, Operand::default(), Operand::default())?;
         let (mut offload, mut problem) = (Offload::idle(&chosen, &group), None);
         // It stays until all have heard how the start went, so that no leader seems to have left.
@@ -35,9 +68,13 @@ impl Comm {
             group.engine.close_context(&comm_state);
         }
 
-        let mut failed = problem.as_ref().map_or(u64::MAX, |_| group.rank as u64);
-        self.allreduce(&mut failed, Op::Min)?;
-        if failed == u64::MAX {
+        let far = far_leader.map(|rank| group.engine.registry.routes.usual_links_to(rank as usize).len());
+        let mut least = [problem.as_ref().map(|_| group.rank), offload.payload(), far.map(|paths| !paths)]
+            .map(|it| it.unwrap_or(usize::MAX));
+        self.allreduce(&mut least, Op::Min)?;
+        let [failed, payload, paths] = least;
+        if failed == usize::MAX {
+            offload.multicast.iter_mut().for_each(|terms| (terms.payload, terms.paths) = (payload, !paths));
             self.provider = Some(offload.name);
             group.engine.note_provider();
             let state = self.state.as_mut().ok_or_else(|| Error::Failed("it was lost while it was made".into()))?;
@@ -45,9 +82,9 @@ impl Comm {
             return Ok(self);
         }
         let mut why: [u8; 300] = fixed(&problem.map(|error| error.to_string()).unwrap_or_default());
-        self.bcast(&mut why[..], failed as usize)?;
+        self.bcast(&mut why[..], failed)?;
         let why = format!("the provider {} cannot start: on rank {failed}, {}", chosen.name(), unfixed(&why));
-        if group.engine.settings.offload != Offloading::Auto {
+        if wish != Offloading::Auto {
             refuse!(Offload, "{why}");
         }
         tracing::debug!("no offload: {why}");
@@ -57,10 +94,7 @@ impl Comm {
     /// On the communicator of the leaders of `group`.
     fn lead(&mut self, offload: &mut Offload, chosen: &Chosen, group: &Group) -> Result<()> {
         let team = self.group.clone();
-        let mut allgather = |mine: &[u8]| {
-            let mut all = vec![0; mine.len() * team.size()];
-            self.allgather(mine, &mut all).map(|()| all)
-        };
+        let mut allgather = |mine: &[u8]| self.allgather_bytes(mine);
         // After an error, the other leaders may be waiting for this one inside the provider.
         offload.lead(chosen, group, &team, &mut allgather).map_err(|error| team.fail(error))
     }

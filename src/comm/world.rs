@@ -112,7 +112,7 @@ impl Comm {
     /// The communicator has yet to start its provider.
     pub(super) fn start_rank(job: &mut Launch, settings: Settings, devices: Devices) -> Result<Self> {
         let group = Engine::start(job, settings, devices)?;
-        let chosen = Chosen::for_job(&group.engine, job)?;
+        let chosen = Chosen::agree(group.engine.settings.offload, &group.engine, job)?;
         Ok(Self::new(group, chosen))
     }
 }

@@ -24,7 +24,7 @@ pub(crate) use self::calls::comm_state::CommState;
 pub(crate) use self::calls::history::Note;
 pub use self::calls::party::Party;
 pub(crate) use self::calls::summary::{Kind, Summary};
-pub(crate) use self::health::handle::HealthHandle;
+pub(crate) use self::health::handle::{HealthHandle, KeptOpen};
 pub(crate) use self::health::waits::Waiting;
 pub use self::messages::tagged::{Letter, Probed, Wanted};
 pub(crate) use self::messages::tickets::{Pending, Tickets};

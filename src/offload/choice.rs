@@ -3,17 +3,21 @@
 use std::sync::Arc;
 
 use super::ucc::{self, Ucc};
-use crate::bootstrap::Launch;
+use crate::bootstrap::{Launch, net};
 use crate::engine::Engine;
 use crate::error::{Error, Result, refuse};
-use crate::settings::{Offloading, Settings};
+use crate::settings::{Offloading, Settings, Transport};
+use crate::transport::multicast::{Multicaster, Udp, group_address};
 use crate::transport::verbs::{self, Choice};
 
 /// A job's provider, from which each communicator starts its own.
 #[derive(Clone)]
 pub(crate) enum Chosen {
     Ucc(Arc<Ucc>),
-    Multicast,
+    /// Unless it `is_forced`, it takes only the calls that it is modelled to win.
+    Multicast {
+        is_forced: bool,
+    },
 }
 
 /// Loads UCC on every rank, since any may come to lead a node. Only a job that ends for lack of it hears why.
@@ -38,20 +42,15 @@ fn load_ucc(engine: &Engine, job: &mut Launch, only_sharp: bool) -> Result<Optio
 }
 
 impl Chosen {
-    /// Collective over the job, through its start-up exchange.
-    pub fn for_job(engine: &Engine, job: &mut Launch) -> Result<Option<Self>> {
-        match engine.settings.offload {
+    /// Collective over the ranks of an exchange, which at start-up is the job's.
+    pub fn agree(wish: Offloading, engine: &Engine, job: &mut Launch) -> Result<Option<Self>> {
+        match wish {
             Offloading::Off => Ok(None),
             Offloading::Auto if engine.nodes.iter().all(|&node| node == 0) => Ok(None),
             wish @ (Offloading::Auto | Offloading::Ucc) => {
                 Ok(load_ucc(engine, job, wish == Offloading::Auto)?.map(|ucc| Self::Ucc(Arc::new(ucc))))
             }
-            Offloading::Multicast if engine.port.is_some() => Ok(Some(Self::Multicast)),
-            Offloading::Multicast => refuse!(
-                Offload,
-                "ZCOLL_OFFLOAD is multicast, but the job uses {} and not verbs; see `zcoll info`, or on one host set ZCOLL_TRANSPORT=verbs",
-                engine.fabric.name()
-            ),
+            Offloading::Multicast => Ok(Some(Self::Multicast { is_forced: false })),
         }
     }
 
@@ -65,8 +64,13 @@ impl Chosen {
         match self {
             Self::Ucc(ucc) if ucc.only_sharp => "ucc (SHARP)",
             Self::Ucc(_) => "ucc",
-            Self::Multicast => "multicast",
+            Self::Multicast { .. } => "multicast",
         }
+    }
+
+    /// Whether it has to be left when a path is lost. Multicast repairs what it loses over whichever paths are left.
+    pub fn needs_every_path(&self) -> bool {
+        matches!(self, Self::Ucc(_))
     }
 }
 
@@ -88,11 +92,19 @@ pub fn providers(settings: &Settings) -> Vec<ProviderInfo> {
         true => "the library has the layer that `auto` tries to start".to_owned(),
         false => "the library has no in-network layer, so `auto` does not take it".to_owned(),
     });
-    let multicast = verbs::open_all().and_then(|devices| Choice::all(&devices, settings)).and_then(|all| {
-        let choice = &all[Choice::nearest(&all)];
-        let channel = verbs::Channel::join(choice, fastrand::u64(..), 1, 0..0, settings)?;
-        Ok(format!("{choice} joined a group, with packets of {} B", channel.mtu))
-    });
+    let name = fastrand::u64(..);
+    let on_verbs = verbs::open_all().and_then(|devices| Choice::all(&devices, settings)).ok();
+    let multicast = match on_verbs.filter(|_| settings.transport != Transport::Tcp) {
+        Some(all) => {
+            let choice = &all[Choice::nearest(&all)];
+            verbs::Channel::join(choice, name, settings).map(|channel| (choice.to_string(), channel.longest()))
+        }
+        None => net::interfaces(settings).and_then(|all| {
+            let udp = Udp::join(group_address(name, settings), all[0].ip, false, settings)?;
+            Ok((format!("UDP on {}", all[0].name), udp.longest()))
+        }),
+    };
+    let multicast = multicast.map(|(port, longest)| format!("{port} joined a group, with packets of {longest} B"));
     let info = |(name, found): (_, Result<String>)| ProviderInfo {
         name,
         usable: found.is_ok(),

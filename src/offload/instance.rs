@@ -19,19 +19,29 @@ pub(crate) type Shape = ([u64; 3], Arithmetic);
 
 pub(crate) struct Offload {
     pub name: &'static str,
-    /// Multicast reduces nothing, but hands out the result of an allreduce. It refuses no size.
-    pub is_multicast: bool,
+    /// Set for multicast, which takes only bcasts, and refuses no size.
+    pub multicast: Option<MulticastTerms>,
     tally: Arc<Tally>,
     answers: HashMap<Shape, Answer>,
     is_stuck: bool,
     /// While a call of a new shape runs, the worst answer to any part of it. Only a leader knows it.
     pub rehearsal: Option<Answer>,
     /// Only a node's leader has this.
-    leader: Option<(Backend, Slots)>,
+    leader: Option<Backend>,
+}
+
+/// What decides whether multicast wins. It is equal on all ranks.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct MulticastTerms {
+    pub is_forced: bool,
+    /// The bytes of data in a full packet.
+    pub payload: usize,
+    /// The most paths over which a rank would spread a message of its own.
+    pub paths: usize,
 }
 
 enum Backend {
-    Ucc(ucc::Team),
+    Ucc(Box<(ucc::Team, Slots)>),
     Multicast(Box<Multicast>),
 }
 
@@ -40,7 +50,10 @@ impl Offload {
     pub fn idle(chosen: &Chosen, group: &Group) -> Self {
         Self {
             name: chosen.name(),
-            is_multicast: matches!(chosen, Chosen::Multicast),
+            multicast: match *chosen {
+                Chosen::Multicast { is_forced } => Some(MulticastTerms { is_forced, ..MulticastTerms::default() }),
+                Chosen::Ucc(_) => None,
+            },
             tally: group.engine.ledger.open(),
             answers: HashMap::new(),
             is_stuck: false,
@@ -52,41 +65,49 @@ impl Offload {
     /// Starts the provider on a leader. `leaders` are all those of `group`, and `allgather` is among them.
     pub fn lead(&mut self, chosen: &Chosen, group: &Group, leaders: &Group, allgather: Allgather) -> Result<()> {
         let (size, segment) = (leaders.size(), group.engine.settings.segment);
-        self.leader = Some(match chosen {
+        self.leader = match chosen {
             Chosen::Ucc(ucc) => {
                 let len = (segment - segment % LARGEST_UNIT).max((size + 1) * LARGEST_UNIT);
                 let (mut slots, team) = (Slots::new(len, leaders)?, ucc::Team::new(ucc, group, leaders, allgather)?);
                 if !team.has_a_layer(slots.region().base(), len) {
                     refuse!(Offload, "no layer of UCC takes a collective on a team of {size} nodes");
                 }
-                (Backend::Ucc(team), slots)
+                Some(Backend::Ucc(Box::new((team, slots))))
             }
-            Chosen::Multicast => {
-                let payload = Multicast::agree_on_payload(leaders, allgather)?;
-                let mut slots = Slots::new(Multicast::slot_len(payload, size, segment), leaders)?;
-                let multicast = Multicast::join(group, leaders, payload, &slots.region(), self.tally.clone())?;
-                (Backend::Multicast(Box::new(multicast)), slots)
+            Chosen::Multicast { .. } => {
+                Multicast::join(group, leaders, allgather)?.map(|it| Backend::Multicast(Box::new(it)))
             }
-        });
+        };
         Ok(())
     }
 
-    /// Whether the provider is worth asking.
-    pub fn may_take(&self, task: Collective, arithmetic: Arithmetic) -> bool {
-        if self.is_multicast {
-            matches!(task, Collective::Bcast | Collective::Allgather)
-        } else {
-            ucc::may_take(arithmetic)
+    /// The bytes of data in a full packet, on a leader of multicast.
+    pub fn payload(&self) -> Option<usize> {
+        if let Some(Backend::Multicast(multicast)) = &self.leader { Some(multicast.payload) } else { None }
+    }
+
+    /// Whether UCC is worth asking.
+    pub fn may_take(&self, arithmetic: Arithmetic) -> bool {
+        self.multicast.is_none() && ucc::may_take(arithmetic)
+    }
+
+    /// Starts a bcast by multicast, if that `wins` at its length. The answer for each length is remembered.
+    pub fn begin_multicast(&mut self, len: usize, wins: impl FnOnce() -> bool) -> bool {
+        if self.answers.len() == REMEMBERED {
+            self.answers.clear();
         }
+        let answer = || if wins() { Answer::Takes } else { Answer::Refuses };
+        let takes = *self.answers.entry(([len as u64, 0, 0], None)).or_insert_with(answer) == Answer::Takes;
+        if takes {
+            let has_stopped = matches!(&self.leader, Some(Backend::Multicast(it)) if it.has_stopped());
+            self.count(if has_stopped { Answer::Refuses } else { Answer::Takes });
+        }
+        takes
     }
 
     /// Starts a call, unless it is known to be refused. If the shape is new, there is a [`rehearsal`](Self::rehearsal).
     pub fn begin(&mut self, shape: &Shape) -> bool {
-        let known = match self.is_stuck {
-            true => Some(Answer::Refuses),
-            false if self.is_multicast => Some(Answer::Takes),
-            false => self.answers.get(shape).copied(),
-        };
+        let known = if self.is_stuck { Some(Answer::Refuses) } else { self.answers.get(shape).copied() };
         self.rehearsal = known.is_none().then_some(Answer::Takes);
         known.inspect(|&answer| self.count(answer)).is_none_or(|answer| answer == Answer::Takes)
     }
@@ -114,7 +135,7 @@ impl Offload {
         regions: [&Region<'_>; 2],
     ) -> Option<&'a Lease> {
         let is_direct =
-            matches!((&self.leader, task), (Some((Backend::Ucc(_), _)), Collective::Allreduce | Collective::Bcast));
+            matches!((&self.leader, task), (Some(Backend::Ucc(_)), Collective::Allreduce | Collective::Bcast));
         lease.filter(|lease| is_direct && regions.iter().all(|region| lease.covers(region)))
     }
 
@@ -123,7 +144,8 @@ impl Offload {
         order.lease = self.lease_for(order.task, order.lease, [order.input, order.output]);
         match &mut self.leader {
             None => {}
-            Some((Backend::Ucc(team), slots)) => {
+            Some(Backend::Ucc(ucc)) => {
+                let (team, slots) = &mut **ucc;
                 if let Some(answer) = &mut self.rehearsal {
                     if *answer == Answer::Takes {
                         *answer = slots.rehearse(team, group, &order).await?;
@@ -134,8 +156,8 @@ impl Offload {
                 }
                 slots.pipeline(team, group, &order, &self.tally).await?
             }
-            Some((Backend::Multicast(multicast), slots)) => {
-                slots.pipeline(&mut **multicast, group, &order, &self.tally).await?
+            Some(Backend::Multicast(multicast)) => {
+                return multicast.bcast(group, order.output, order.root, order.stamp).await;
             }
         }
         Ok(true)

@@ -1,7 +1,7 @@
 //! Collectives that the fabric runs between a communicator's node leaders.
 //!
 //! A provider sees contiguous packed bytes only, so a layout never decides whether it is used.
-//! It may refuse a call by its size, which a rehearsal shows the first time that such a call is made.
+//! UCC may refuse a call by its size, which a rehearsal shows the first time that such a call is made.
 
 mod choice;
 mod instance;
@@ -16,11 +16,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub(crate) use self::choice::Chosen;
 pub use self::choice::{ProviderInfo, providers};
-pub(crate) use self::instance::{Offload, Shape};
+pub(crate) use self::instance::{MulticastTerms, Offload, Shape};
 pub(crate) use self::leaving::{leave, unless_lost};
 pub(crate) use self::staging::Order;
 use crate::datatype::{Primitive, Region};
-use crate::engine::Group;
 use crate::error::Result;
 use crate::transport::shm::Stamp;
 
@@ -64,22 +63,6 @@ struct Piece<'a> {
     stamp: Stamp,
     /// Set if the data is the user's own.
     lease: Option<&'a Lease>,
-}
-
-trait Provider {
-    /// Blocks start at multiples of this many bytes.
-    fn grain(&self) -> usize;
-
-    /// Whether dropping it ends its use of a piece's memory.
-    fn can_be_stopped(&self) -> bool;
-
-    /// Finds out whether it takes such a piece, which all leaders do together. It may spoil the piece's memory.
-    async fn rehearse(&mut self, _: &Group, _: Piece<'_>) -> Result<Answer> {
-        Ok(Answer::Takes)
-    }
-
-    /// Runs a piece of a kind that it takes. No byte of the result is to be trusted before it returns.
-    async fn run(&mut self, group: &Group, piece: Piece<'_>) -> Result<()>;
 }
 
 /// The `Buffer`s that a request owns. A provider that cannot cancel may work on them directly,

@@ -1,4 +1,4 @@
-//! Between typed buffers and a provider: pack a segment, run it, unpack it.
+//! Between typed buffers and UCC: pack a segment, run it, unpack it.
 //!
 //! There are two slots. While the provider works on one, the other is unpacked and packed again.
 
@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use futures_lite::future::try_zip;
 
-use super::{Answer, Arithmetic, Collective, Lease, Piece, Provider};
+use super::ucc::Team;
+use super::{Answer, Arithmetic, Collective, Lease, Piece};
 use crate::convertor::copy;
 use crate::counters::Tally;
 use crate::datatype::Region;
@@ -25,7 +26,7 @@ pub(super) struct Slots {
     lens: Vec<usize>,
     /// The digest of the latest call that was rehearsed, and the bytes in the slot and in the blocks of each piece tried.
     rehearsed: (u64, Vec<[usize; 2]>),
-    /// Set while a provider that cannot cancel may be using the memory.
+    /// Set while UCC, which cannot cancel, may be using the memory.
     in_use: bool,
 }
 
@@ -48,7 +49,6 @@ struct Cut {
     /// The bytes of the message, or of its longest block.
     len: usize,
     piece: usize,
-    grain: usize,
     /// The blocks in a slot, or 0. The last of a reduce-scatter's is for the result.
     blocks: usize,
 }
@@ -69,7 +69,7 @@ impl Cut {
     /// `slots` is the memory of both.
     fn segment<'a>(&self, index: usize, slots: &Region<'a>) -> Segment<'a> {
         let range = index * self.piece..self.len.min((index + 1) * self.piece);
-        let (stride, at) = (range.len().next_multiple_of(self.grain), index % 2 * (slots.len() / 2));
+        let (stride, at) = (range.len(), index % 2 * (slots.len() / 2));
         let slot = slots.slice(at..at + if self.blocks > 0 { self.blocks * stride } else { range.len() });
         Segment { range, stride, slot }
     }
@@ -148,25 +148,24 @@ impl Slots {
         region_of(&mut self.memory)
     }
 
-    fn cut(&self, order: &Order, grain: usize) -> Cut {
+    fn cut(&self, order: &Order) -> Cut {
         let (slot_len, leaders) = (self.memory.as_ref().map_or(0, |memory| memory.len() / 2), self.lens.len());
         let blocks = match order.task {
             Collective::Allgather => leaders,
             Collective::ReduceScatter => leaders + 1,
-            _ => return Cut { len: order.input.len(), piece: slot_len, grain, blocks: 0 },
+            _ => return Cut { len: order.input.len(), piece: slot_len, blocks: 0 },
         };
         let longest = (0..leaders).map(|place| order.block(place, &(0..isize::MAX as usize)).len()).max();
-        let multiple = grain.max(LARGEST_UNIT);
-        Cut { len: longest.unwrap_or(0), piece: slot_len / blocks / multiple * multiple, grain, blocks }
+        Cut { len: longest.unwrap_or(0), piece: slot_len / blocks / LARGEST_UNIT * LARGEST_UNIT, blocks }
     }
 
     /// Tries each size of segment that the order has, unless an earlier part of the call has had it.
-    pub async fn rehearse(&mut self, provider: &mut impl Provider, group: &Group, order: &Order<'_>) -> Result<Answer> {
+    pub async fn rehearse(&mut self, provider: &mut Team, group: &Group, order: &Order<'_>) -> Result<Answer> {
         if std::mem::replace(&mut self.rehearsed.0, order.stamp.digest) != order.stamp.digest {
             self.rehearsed.1.clear();
         }
-        let (cut, mut answer) = (self.cut(order, provider.grain()), Answer::Takes);
-        self.in_use = !provider.can_be_stopped();
+        let (cut, mut answer) = (self.cut(order), Answer::Takes);
+        self.in_use = true;
         let region = region_of(&mut self.memory);
         for index in 0..cut.count() {
             let operands = order.operands(&cut.segment(index, &region), &mut self.lens);
@@ -182,17 +181,17 @@ impl Slots {
 
     pub async fn pipeline(
         &mut self,
-        provider: &mut impl Provider,
+        provider: &mut Team,
         group: &Group,
         order: &Order<'_>,
         tally: &Tally,
     ) -> Result<()> {
-        let (cut, leaders, own, lease) = (self.cut(order, provider.grain()), self.lens.len(), self.place, order.lease);
+        let (cut, leaders, own, lease) = (self.cut(order), self.lens.len(), self.place, order.lease);
         let region = region_of(&mut self.memory);
         let segment = |turn: usize, lag: usize| {
             turn.checked_sub(lag).filter(|&index| index < cut.count()).map(|index| cut.segment(index, &region))
         };
-        self.in_use = !provider.can_be_stopped();
+        self.in_use = true;
         for turn in 0..cut.count() + 2 {
             let run = async {
                 let Some(segment) = segment(turn, 1) else { return Ok(()) };

@@ -157,6 +157,8 @@ settings! {
     offload: Offloading = "ZCOLL_OFFLOAD", "auto",
         one_of(&[("auto", Offloading::Auto), ("off", Offloading::Off), ("ucc", Offloading::Ucc), ("multicast", Offloading::Multicast)]),
         "`auto`, `off`, `ucc` or `multicast`. `auto` takes UCC if its in-network layer starts";
+    multicast_group: Option<std::net::Ipv4Addr> = "ZCOLL_MULTICAST_GROUP", "auto", or_auto(group),
+        "The one IPv4 group that multicast may use. `auto` gives each communicator its own, in `239.192.0.0/14`";
     ucc_library: String = "ZCOLL_UCC_LIBRARY", "libucc.so.1", text, "The name or path of UCC's library";
     mpi: String = "ZCOLL_MPI", "on", text,
         "For the MPI library: `on`, `off`, `profile` or `verify`, and `collectives` or some of them to keep to, such as `verify,bcast`";

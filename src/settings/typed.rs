@@ -32,7 +32,7 @@ pub enum Offloading {
     Off,
     /// UCC, with whichever layers start.
     Ucc,
-    /// Hardware multicast, for bcast.
+    /// Multicast on verbs or UDP, for bcast.
     Multicast,
 }
 

@@ -146,6 +146,11 @@ pub fn ports(value: &str) -> Parsed<RangeInclusive<u16>> {
 }
 
 /// Two sizes, either of which may be `never`.
+pub fn group(value: &str) -> Parsed<std::net::Ipv4Addr> {
+    let address = value.parse().ok().filter(std::net::Ipv4Addr::is_multicast);
+    address.ok_or_else(|| "a multicast address, such as 239.192.0.1".into())
+}
+
 pub fn two_sizes(value: &str) -> Parsed<[usize; 2]> {
     let size = |text: &str| {
         if text.trim().eq_ignore_ascii_case("never") { Some(usize::MAX) } else { bytes(0..=1 << 40)(text.trim()).ok() }

@@ -7,6 +7,7 @@
 pub(crate) mod control;
 mod failover;
 mod header;
+pub(crate) mod multicast;
 mod pool;
 mod rails;
 mod remote;

@@ -4,12 +4,14 @@
 
 use super::Buffers;
 use crate::collective::Plan;
+use crate::collective::outline::Outline;
+use crate::collective::route::multicast_wins;
 use crate::collective::topology::{Arrangement, Topology};
 use crate::collective::work::{self, Work};
 use crate::datatype::{Makeup, Primitive};
 use crate::engine::{Group, Kind};
 use crate::error::Result;
-use crate::offload::{Answer, Arithmetic, Collective, Offload, Order, Shape};
+use crate::offload::{Answer, Collective, Offload, Order, Shape};
 use crate::settings::Offloading;
 
 /// From here on a call takes the time of its bytes, and not of its rounds.
@@ -17,14 +19,24 @@ const LONG: usize = 1 << 20;
 
 pub(in crate::collective) struct Offloaded<'a> {
     offload: &'a mut Offload,
-    /// What the provider does of the call. For an allreduce that it only ends, this is `Bcast`.
+    /// What the provider does of the call.
     pub task: Collective,
     shape: Shape,
 }
 
 impl<'a> Offloaded<'a> {
-    pub fn new(group: &Group, plan: &Plan, topology: &Topology, offload: &'a mut Offload) -> Option<Self> {
+    pub fn new(
+        group: &Group,
+        (plan, call): (&Plan, &Outline),
+        topology: &Topology,
+        offload: &'a mut Offload,
+    ) -> Option<Self> {
         use Primitive::*;
+        if let Some(terms) = offload.multicast {
+            let (len, wins) = (plan.output.len(), || terms.is_forced || multicast_wins(call, topology, terms));
+            let takes = plan.kind == Kind::Bcast && len > 0 && offload.begin_multicast(len, wins);
+            return takes.then_some(Self { offload, task: Collective::Bcast, shape: Shape::default() });
+        }
         let makeup = plan.input().message.makeup;
         let op = plan.op.as_ref().filter(|_| plan.kind != Kind::Barrier);
         let arithmetic = op.map(|op| (op.code(), if let Makeup::Only(primitive) = makeup { primitive } else { Byte }));
@@ -49,14 +61,10 @@ impl<'a> Offloaded<'a> {
         if has_rails && len >= LONG && group.engine.settings.offload == Offloading::Auto {
             return None;
         }
-        let is_ordered = plan.reducer.as_ref().is_some_and(|reducer| !reducer.is_commutative());
-        let (task, arithmetic): (_, Arithmetic) = match plan.kind {
-            // An empty message may have no primitive on one rank and some on another.
-            _ if len == 0 => return None,
-            _ if offload.may_take(task, arithmetic) => (task, arithmetic),
-            Kind::Allreduce if offload.is_multicast && (keeps_order || !is_ordered) => (Collective::Bcast, None),
-            _ => return None,
-        };
+        // An empty message may have no primitive on one rank and some on another.
+        if len == 0 || !offload.may_take(arithmetic) {
+            return None;
+        }
         let shape = (plan.summary.shape(len), arithmetic);
         offload.begin(&shape).then_some(Self { offload, task, shape })
     }
@@ -84,11 +92,7 @@ impl<'a> Offloaded<'a> {
 
     /// Hands over the leaders' stage. Returns `false` on all of them if it is refused.
     pub(super) async fn run(&mut self, buffers: &Buffers<'_>, work: &Work<'_>) -> Result<bool> {
-        let (task, input) = if work.task == work::Duty::Allgather {
-            (Collective::Allgather, work.output)
-        } else {
-            (self.task, work.input)
-        };
+        let (task, input) = (self.task, if work.task == work::Duty::Allgather { work.output } else { work.input });
         let (input, output, start) = (&buffers.region(input), &buffers.region(work.output), &|block| work.start(block));
         let (arithmetic, root, stamp, lease) = (self.shape.1, work.root, buffers.stamp, buffers.plan.lease.as_deref());
         self.offload.run(buffers.group, Order { task, arithmetic, root, input, output, start, stamp, lease }).await

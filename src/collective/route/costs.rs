@@ -9,6 +9,23 @@ const OVERSUBSCRIPTION: usize = 16;
 /// The nanoseconds that it takes to bring a node's blocks to its leader, or back, beside copying them.
 const ON_NODE: f64 = 300.0;
 
+/// Whether a bcast is modelled to be quicker by multicast, which takes one trip but has only one rail. Between two nodes
+/// there is nothing for a switch to copy.
+pub(in crate::collective) fn multicast_wins(
+    call: &Outline,
+    topology: &Topology,
+    terms: offload::MulticastTerms,
+) -> bool {
+    let (route, hierarchy) = (&mut Route { slices: 1, ..Route::default() }, topology.near());
+    let builder = Builder { route, call, topology, hierarchy, word: 0, offload: None };
+    let (len, model, rails) = (call.output.data.len, call.terms.model, hierarchy.rails.max(terms.paths));
+    // The model's rate is that of all the rails which it knows a rank to use at once.
+    let known = if model.is_striped { terms.paths } else { 1 };
+    let on_wire = model.wire(len * known).max(len.div_ceil(terms.payload) as f64 * model.per_message);
+    hierarchy.nodes > 2
+        && model.lag(0) + on_wire < builder.cost_of(Duty::Bcast, (len * known).div_ceil(rails), Cut::Whole)
+}
+
 impl Builder<'_> {
     fn case<'a>(&self, work: &'a Work<'a>, is_offloaded: bool) -> Case<'a> {
         let net = self.call.terms.model.shared_by(self.route.slices.div_ceil(self.hierarchy.rails));

@@ -15,6 +15,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+pub(super) use self::costs::multicast_wins;
 pub(super) use self::kept::KeptRoutes;
 use super::algorithm::local::Local;
 use super::outline::Outline;
@@ -312,10 +313,7 @@ impl<'a> Builder<'a> {
 
     /// Adds a stage with its algorithm. If it is between nodes and there is a provider, that is asked first.
     fn push(&mut self, stage: Stage) {
-        self.push_as(stage, self.offload.is_some());
-    }
-
-    fn push_as(&mut self, stage: Stage, is_offloaded: bool) {
+        let is_offloaded = self.offload.is_some();
         let work = &self.route.work(&stage, 0, self.call, self.topology);
         let (method, pattern) = if work.team.is_shared {
             (Method::OnBoard(OnBoard::choose(work)), Pattern::default())

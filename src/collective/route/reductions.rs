@@ -3,12 +3,6 @@
 use super::*;
 
 impl<'a> Builder<'a> {
-    /// Whether multicast, which reduces nothing, is to hand out the result of an allreduce.
-    #[inline]
-    pub fn ends_by_multicast(&self) -> bool {
-        self.offload == Some(offload::Collective::Bcast)
-    }
-
     fn begin_reduction(&mut self, len: usize) {
         self.arrange(if self.call.is_commutative { Arrangement::Near } else { Arrangement::Ordered });
         self.cut_up(len);
@@ -26,18 +20,7 @@ impl<'a> Builder<'a> {
     fn allreduce_into(&mut self, input: Data, work: Data) {
         let (path, slice) = (self.path(), Span(work, Extent::Slice));
         let own = self.inwards(&path, input, work);
-        self.across(&path, |this, top| {
-            let whole = stage(top, Duty::Allreduce, own, slice);
-            if !this.ends_by_multicast() {
-                return this.push(whole);
-            }
-            let picked = this.pick_on_network(&this.route.work(&whole, 0, this.call, this.topology), false);
-            let is_ring = picked.is_some_and(|picked| picked.0 == OnNetwork::Ring);
-            let [first, second] =
-                if is_ring { [Duty::ReduceShares, Duty::Allgather] } else { [Duty::Reduce, Duty::Bcast] };
-            this.push_as(Stage { task: first, cut: Cut::Shares, ..whole }, false);
-            this.push(Stage { task: second, cut: Cut::Shares, input: slice, ..whole });
-        });
+        self.across(&path, |this, top| this.push(stage(top, Duty::Allreduce, own, slice)));
         path.below().iter().rev().for_each(|&level| self.outwards(level, work));
     }
 

@@ -11,6 +11,7 @@ mod faults;
 mod gpu;
 mod mailbox;
 mod messages;
+mod multicast;
 mod offload;
 mod progress;
 mod rails;

@@ -1,10 +1,6 @@
-//! The providers. Multicast runs on the mock. The UCC tests need the library, named in `ZCOLL_UCC_LIBRARY`.
+//! What all providers share, and UCC. The UCC tests need the library, named in `ZCOLL_UCC_LIBRARY`.
 
 use super::*;
-
-fn multicast(loss: f64) -> Setup {
-    Setup::verbs(Config { loss, ..Config::ROCE }).with("ZCOLL_OFFLOAD", "multicast")
-}
 
 fn ucc() -> Setup {
     let library = std::env::var("ZCOLL_UCC_LIBRARY").unwrap_or("libucc.so.1".into());
@@ -81,60 +77,18 @@ pub(super) fn mismatches_are_errors(size: usize, setup: impl Fn() -> Setup) {
 }
 
 #[test]
-fn multicast_takes_bcast_allgather_and_the_end_of_allreduce() {
-    for (loss, per_node) in [(0.0, 1), (0.05, 1), (0.05, 2), (1.0, 1)] {
-        let offloaded = multicast(loss).with("ZCOLL_RANKS_PER_NODE", per_node).run(5, each_collective);
-        assert_eq!(offloaded, [[1, 0, 0, 1, 1, 0, 1, 1]; 5]);
-    }
-}
-
-#[test]
-fn a_long_multicast_bcast_is_sent_about_once() {
-    const LEN: usize = 8 << 20;
-    for (size, loss) in [2, 4, 8].into_iter().flat_map(|size| [(size, 0.0), (size, 0.01)]) {
-        let setup = multicast(loss);
-        let repairs = setup.run(size, |mut comm| {
-            let mut data: Vec<_> = (0..LEN / 4).map(|i| (i + comm.rank()) as u32).collect();
-            comm.bcast(&mut data, 0).unwrap();
-            assert!(data.into_iter().eq(0..LEN as u32 / 4));
-            comm.counters().repair_bytes as usize
-        });
-        // All that any rank posted, headers and start-up included.
-        let sent: usize = setup.fabric().posted().iter().flat_map(|each| &each.entries).map(|entry| entry.len()).sum();
-        let repaired: usize = repairs.iter().sum();
-        assert!((LEN..=LEN * 6 / 5).contains(&sent), "{size} ranks sent {sent}");
-        assert!(if loss == 0.0 { repaired < sent / 100 } else { repaired > 0 }, "{size} ranks repaired {repaired}");
-    }
-}
-
-#[test]
-fn communicators_in_one_multicast_group_keep_their_packets_apart() {
-    multicast(0.0).run(3, |mut world| {
-        let comms = [world.dup().unwrap(), world];
-        std::thread::scope(|threads| {
-            for (index, mut comm) in comms.into_iter().enumerate() {
-                threads.spawn(move || {
-                    for _ in 0..20 {
-                        let mut data = vec![if comm.rank() == 0 { index as u8 } else { 9 }; 50_000];
-                        comm.bcast(&mut data, 0).unwrap();
-                        assert!(data == [index as u8; 50_000]);
-                    }
-                });
-            }
-        });
-    });
-}
-
-#[test]
-fn multicast_reports_ranks_that_disagree() {
-    mismatches_are_errors(2, || multicast(0.0));
-}
-
-#[test]
 fn a_named_provider_that_cannot_start_is_the_same_error_everywhere() {
     let missing = Setup::tcp().with("ZCOLL_UCC_LIBRARY", "libnone.so");
-    for (provider, words) in [("ucc", "UCC cannot be loaded"), ("multicast", "the job uses tcp")] {
-        let errors = missing.clone().with("ZCOLL_OFFLOAD", provider).try_run(3, |_| Vec::new(), Result::unwrap_err);
+    // The group's port is the one that this socket keeps to itself.
+    let taken = std::net::UdpSocket::bind("239.192.0.0:0").unwrap();
+    let first = taken.local_addr().unwrap().port();
+    let crowded = Setup::tcp()
+        .with("ZCOLL_MULTICAST_GROUP", "239.192.0.0")
+        .with("ZCOLL_TCP_PORTS", format!("{first}-{}", first + 63));
+    for (setup, provider, words) in
+        [(&missing, "ucc", "UCC cannot be loaded"), (&crowded, "multicast", "cannot join 239.192.0.0")]
+    {
+        let errors = setup.clone().with("ZCOLL_OFFLOAD", provider).try_run(3, |_| Vec::new(), Result::unwrap_err);
         assert!(errors.iter().all(|error| *error == errors[0] && error.to_string().contains(words)), "{errors:?}");
     }
     assert_eq!(missing.run(2, |comm| comm.provider()), [None; 2]);

@@ -1,7 +1,7 @@
 //! The part of a communicator that the control thread sees.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -26,6 +26,8 @@ pub(crate) struct CommState {
     pub(in crate::engine) notes: Notes,
     /// The ranks that have closed it, and how many packets each had sent here by then.
     pub(in crate::engine) closed: Mutex<HashMap<usize, u64>>,
+    /// How many services keep it open beside its group.
+    pub(in crate::engine) other_holders: AtomicUsize,
     /// Whether the error has been given to a caller.
     pub(in crate::engine) is_reported: AtomicBool,
     /// Whether this rank has begun to shrink it. Its failure then explains no later one.

@@ -1,4 +1,5 @@
-//! What serves active messages: the servers of windows. They run on whichever thread makes progress, with the endpoint unlocked.
+//! What serves active messages: the servers of windows, and the keepers of multicast.
+//! They run on whichever thread makes progress, with the endpoint unlocked.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,6 +22,11 @@ pub(crate) trait Service: Send {
 
     /// The process is leaving the job.
     fn leave(&mut self);
+
+    /// Whether the process has to stay a little longer, for another rank's sake.
+    fn delays_exit(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Default)]
@@ -50,6 +56,11 @@ impl Services {
     pub(in crate::engine) fn leave(&self) {
         let mut desk = self.desk.try_lock_for(PATIENCE);
         desk.iter_mut().flat_map(|desk| &mut desk.services).for_each(|service| service.1.leave());
+    }
+
+    /// How many services need the process to stay.
+    pub(in crate::engine) fn delaying_exit(&self) -> usize {
+        self.desk.try_lock_for(PATIENCE).map_or(0, |desk| desk.services.iter().filter(|it| it.1.delays_exit()).count())
     }
 
     #[inline]

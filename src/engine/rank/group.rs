@@ -217,7 +217,7 @@ impl Drop for Group {
             warn(format_args!("rank {} drops a communicator on which {error}", self.engine.rank));
         }
         self.fail_if_panicking();
-        health.close(&self.comm_state);
+        health.let_go(&self.comm_state);
         self.engine.descriptor_exchange.forget(self.comm_state.context);
         self.engine.endpoint.lock().purge(|context| health.is_open(context - context % KINDS_OF_TRAFFIC));
     }

@@ -136,10 +136,10 @@ impl Engine {
         self.services.leave();
         self.drive(false, None, || {
             // The lock may be held by the very call that the process is exiting from.
-            let start = Instant::now();
+            let (start, serving) = (Instant::now(), self.services.delaying_exit());
             let mut tries = std::iter::repeat_with(|| self.endpoint.try_lock().ok_or_else(std::thread::yield_now));
             let locked = tries.find(|tried| tried.is_ok() || start.elapsed() > PATIENCE).and_then(Result::ok);
-            let left = locked.map_or(0, |mut links| links.undelivered(&gone));
+            let left = locked.map_or(0, |mut links| links.undelivered(&gone) + serving);
             if left != last {
                 (last, since) = (left, Instant::now());
             }

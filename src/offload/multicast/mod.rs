@@ -1,220 +1,220 @@
-//! Bcast and allgather by verbs UD multicast, where the switch makes the copies.
+//! Bcast by multicast, where the switch makes the copies.
 //!
-//! UD loses, repeats and reorders packets. So each owner multicasts its part of a segment once,
-//! and ranks then vouch for packets to each other over RC, in the pattern of the ordinary
-//! algorithm: one says that it has them all, the other answers which it lacks, and those follow.
-//! Those messages carry the call's stamp, so no data is accepted from another call.
+//! The root returns once it has sent its packets, and a receiver once it has them, so with no loss a call takes one trip.
+//! A receiver that lacks a packet asks its **helper** for it. The helpers form a binary tree below the root, which has only
+//! one child, so that repairs take almost nothing from the root's link.
 
-mod packets;
+mod keeper;
+mod stream;
+#[cfg(test)]
+mod tests;
 
-use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use self::packets::Packets;
-use super::{Allgather, Collective, Piece, Provider};
+use parking_lot::Mutex;
+
+use self::keeper::Keeper;
+use self::stream::{HEADER, Header, Stream};
+use super::Allgather;
 use crate::counters::Tally;
 use crate::datatype::Region;
-use crate::engine::{Group, Pending, Tickets, Wait, Waiting};
-use crate::error::Result;
-use crate::p2p::{Keys, Payload, Tag};
+use crate::datatype::signature::compatible;
+use crate::engine::{Engine, Fabric, Group, HealthHandle, Wait, Waiting, give_way};
+use crate::error::{Error, Result};
+use crate::transport::multicast::{Multicaster, Udp, group_address};
+use crate::transport::shm::Stamp;
 use crate::transport::verbs::Channel;
 
-/// Receive queues hold three segments, and all of it is locked memory.
-const SLOT: usize = 128 << 10;
+/// The most packets that a root sends before it gives other work a turn.
+const BURST: usize = 32;
+/// The limits on how long a receiver hears nothing before it suspects a loss, and wakes its helper.
+const PATIENCE: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(200)];
+/// What a word adds to a packet that it repairs.
+const REPAIR_HEADER: usize = 8;
 
-pub struct Multicast {
-    packets: Packets,
-    /// The communicator's rank of each leader.
-    leaders: Vec<usize>,
+pub(super) struct Multicast {
+    medium: Box<dyn Multicaster>,
+    stream: Arc<Mutex<Stream>>,
+    /// The job's rank of each leader, and the place of this one.
+    leaders: Arc<[u32]>,
     place: usize,
-    /// Which packets this rank had when it asked, and which the rank that it supplies had.
-    lists: [Vec<u8>; 2],
-    pending: Pending,
+    /// The bytes of data in a full packet.
+    pub payload: usize,
+    patience: Duration,
     tally: Arc<Tally>,
+    health: HealthHandle,
 }
 
-/// A leader, and the blocks that pass to or from it. They wrap round the end.
-type Partner = Option<(usize, Range<usize>)>;
+/// Joins the group that `name` picks, on the job's own network.
+fn join_group(engine: &Engine, leaders: &[u32], name: u64) -> Result<Box<dyn Multicaster>> {
+    let settings = &engine.settings;
+    Ok(match (&engine.port, &engine.fabric) {
+        (Some(port), _) => Box::new(Channel::join(port, name, settings)?),
+        (None, &Fabric::Tcp { address }) => {
+            let has_company = leaders.iter().filter(|&&rank| engine.control.is_local(rank as usize)).count() > 1;
+            Box::new(Udp::join(group_address(name, settings), address, has_company, settings)?)
+        }
+        (None, _) => unreachable!("a communicator with several nodes has verbs or TCP between them"),
+    })
+}
 
 impl Multicast {
-    /// The bytes of data in a packet that every leader's port takes.
-    pub fn agree_on_payload(leaders: &Group, allgather: Allgather) -> Result<usize> {
-        let own = leaders.engine.port.as_ref().map_or(0, Channel::mtu_of);
-        let all: Vec<usize> = bytemuck::pod_collect_to_vec(&allgather(&own.to_ne_bytes())?);
-        Ok(all.into_iter().min().unwrap_or(own) - Channel::HEADER)
-    }
-
-    /// Whole packets, with at least one for each leader.
-    pub fn slot_len(payload: usize, leaders: usize, segment: usize) -> usize {
-        (SLOT.min(segment) / payload).max(leaders) * payload
-    }
-
-    /// `slots` is the memory of both slots.
-    pub fn join(group: &Group, leaders: &Group, payload: usize, slots: &Region, tally: Arc<Tally>) -> Result<Self> {
-        let (engine, count) = (&group.engine, slots.len() / 2 / payload);
-        // Other jobs and communicators may share the group, but not the token.
+    /// Collective over the `leaders` of `group`, among which `allgather` is. It is `None` if another leader has an error.
+    pub fn join(group: &Group, leaders: &Group, allgather: Allgather) -> Result<Option<Self>> {
+        let (engine, place, members) = (&group.engine, leaders.rank, &leaders.members);
         let token = engine.control.token(group.collective_context());
-        let port = engine.port.as_ref().expect("multicast is chosen only on verbs");
-        let channel = Channel::join(port, token, 3 * count, slots.span(), &engine.settings)?;
-        Ok(Self {
-            packets: Packets::new(channel, token, payload, count),
-            leaders: leaders.members.iter().map(|&rank| group.rank_of(rank as usize)).collect(),
-            place: leaders.rank,
-            lists: [vec![0; count], vec![0; count]],
-            pending: Pending::default(),
-            tally,
-        })
-    }
-
-    /// One round of RC messages, during which packets are still taken in.
-    async fn round<'a>(
-        &'a mut self,
-        group: &'a Group,
-        piece: &'a Piece<'a>,
-        post: impl FnOnce(&mut Post<'a>, &Packets, &'a mut [Vec<u8>; 2]),
-    ) -> Result<()> {
-        let mut round = Post {
-            transfers: Tickets::new(group, &mut self.pending, group.collective_context()),
-            leaders: &self.leaders,
-            piece,
-        };
-        post(&mut round, &self.packets, &mut self.lists);
-        round.transfers.finish_while(|| self.packets.take_in(piece)).await.map(drop)
-    }
-
-    /// Completes this rank's blocks from a leader that has them, and another leader's from this rank.
-    async fn repair(&mut self, group: &Group, piece: &Piece<'_>, from: Partner, to: Partner) -> Result<()> {
-        let (source, target) = (from.as_ref().map(|from| from.0), to.as_ref().map(|to| to.0));
-        self.round(group, piece, |post, _, _| post.swap(target, source, [Region::default(), Region::default()]))
-            .await?;
-        if let Some((place, blocks)) = &from {
-            // The word may have overtaken the packets.
-            let (rank, mut quiet) = (group.job_rank(self.leaders[*place]), None);
-            group
-                .until(Waiting::Collective, || {
-                    self.packets.settle(piece, blocks, &mut quiet).transpose().map_or(Wait::For(rank), Wait::Ready)
-                })
-                .await??;
-            self.packets.close(blocks, &mut self.lists[0]);
+        // Anyone can see which group is in use, so that must say nothing of the token.
+        let medium = join_group(engine, members, engine.control.token(group.window_context()));
+        let longest_word = engine.endpoint.lock().capacity(leaders.job_rank((place + 1) % leaders.size()));
+        let own = medium.as_ref().map_or([0; 2], |it| [it.longest().min(longest_word - REPAIR_HEADER), it.depth()]);
+        let all: Vec<[usize; 2]> = bytemuck::pod_collect_to_vec(&allgather(bytemuck::bytes_of(&own))?);
+        let ([longest, depth], medium) = (all.iter().fold(own, |a, b| [a[0].min(b[0]), a[1].min(b[1])]), medium?);
+        if longest == 0 {
+            return Ok(None);
         }
-        self.round(group, piece, |post, _, lists| {
-            post.swap(source, target, lists.each_mut().map(|list| Region::exclusive(list)));
-        })
-        .await?;
-        let mut repaired = 0;
-        self.round(group, piece, |post, packets, [own, theirs]| {
-            if let Some((place, blocks)) = &from {
-                packets.lacking(piece, blocks, own).for_each(|range| post.receive(*place, piece.data.slice(range)));
+        let stream = Arc::new(Mutex::new(Stream::new(token, place, leaders.size(), depth)));
+        let (health, tally) = (group.health_handle().keep_open(), engine.ledger.open());
+        let keeper =
+            Keeper { stream: stream.clone(), leaders: members.clone(), health, tally, last_glance: None, waiting: 0 };
+        engine.services.attach(group.window_context(), Box::new(keeper));
+        let (leaders, tally, health) = (members.clone(), engine.ledger.open(), group.health_handle());
+        let mut joined =
+            Self { medium, stream, leaders, place, payload: longest - HEADER, patience: PATIENCE[1], tally, health };
+        // The first exchange shows that every keeper is there. The time of one is a trip or more, and decides only
+        // how soon a loss is suspected.
+        for _ in 0..2 {
+            let start = Instant::now();
+            allgather(&[0])?;
+            joined.patience = (3 * start.elapsed()).clamp(PATIENCE[0], PATIENCE[1]);
+        }
+        Ok(Some(joined))
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.stream.lock().has_stopped()
+    }
+
+    /// Returns `false`, on every leader and with no byte touched, once the fabric has been seen not to forward the group.
+    pub async fn bcast(&mut self, group: &Group, data: &Region<'_>, root: usize, stamp: Stamp) -> Result<bool> {
+        if data.len() == 0 {
+            return Ok(true);
+        }
+        let (stream, leaders, place) = (&self.stream, &self.leaders, self.place);
+        let look = || {
+            let stream = stream.lock();
+            if stream.has_room() {
+                Wait::Ready(())
+            } else {
+                Wait::For(leaders[stream.laggard().unwrap_or(place)] as usize)
             }
-            if let Some((place, blocks)) = &to {
-                for range in packets.lacking(piece, blocks, theirs) {
-                    repaired += range.len();
-                    post.send(*place, piece.data.slice(range));
+        };
+        group.until(Waiting::Collective, look).await?;
+        if self.has_stopped() {
+            return Ok(false);
+        }
+        let mut call = Call { data, first: self.stream.lock().next, root, stamp, silence: None };
+        let end = call.first + data.len().div_ceil(self.payload) as u64;
+        loop {
+            let look = || if self.place == root { self.send(&call, end) } else { self.receive(group, &mut call, end) };
+            match group.until(Waiting::Collective, look).await? {
+                Ok(next) if next == end => break,
+                Ok(_) => give_way().await,
+                Err(theirs) => {
+                    let root = self.leaders[root] as usize;
+                    let plain = Error::Mismatch(format!("rank {root} of the job is in another call"));
+                    return Err(Box::pin(group.disagree(root, Some(theirs), plain)).await);
                 }
             }
-        })
-        .await?;
-        self.tally.repair_bytes.add(repaired);
-        Ok(())
+        }
+        self.tally.staged_bytes.add(data.len());
+        self.tally.multicast_bytes.add(if self.place == root { data.len() } else { 0 });
+        let has_chores = self.stream.lock().has_chores();
+        if has_chores {
+            group.engine.progress(false);
+        }
+        Ok(true)
     }
 
-    /// Down a binomial tree. Word then comes back up, so the root does not run ahead of the receive queues.
-    async fn finish_bcast(&mut self, group: &Group, piece: &Piece<'_>) -> Result<()> {
-        let size = self.leaders.len();
-        let from_root = (self.place + size - piece.root) % size;
-        let reach = if from_root == 0 { size.next_power_of_two() } else { 1 << from_root.trailing_zeros() };
-        let parent = from_root.checked_sub(reach).map(|place| (place + piece.root) % size);
-        let children = (0..reach.ilog2())
-            .rev()
-            .map(|bit| from_root + (1 << bit))
-            .filter(|&place| place < size)
-            .map(|place| (place + piece.root) % size);
-        if let Some(parent) = parent {
-            self.repair(group, piece, Some((parent, 0..1)), None).await?;
+    /// Sends what it can. It is ready with the next packet if it has sent any.
+    fn send(&mut self, call: &Call, end: u64) -> Wait<Result<u64, Stamp>> {
+        let stream = &mut *self.stream.lock();
+        let before = stream.next;
+        while stream.next < end.min(before + BURST as u64) && stream.has_room() {
+            let bytes = call.bytes_of(stream.next, self.payload);
+            let (stamp, pack) =
+                ((call.stamp.digest, call.stamp.signature), |room: &mut _| call.data.pack(bytes.start, room));
+            if !self.medium.try_send(stream.make_next(stamp, bytes.len(), pack)) {
+                break;
+            }
+            stream.next += 1;
         }
-        for child in children.clone() {
-            self.repair(group, piece, None, Some((child, 0..1))).await?;
+        // Its own packets come back, and would fill the device.
+        self.medium.receive(&mut |packet| stream.take_packet(packet, false));
+        match stream.next > before {
+            true => Wait::Ready(Ok(stream.next)),
+            false => Wait::For(self.leaders[stream.laggard().unwrap_or(self.place)] as usize),
         }
-        self.round(group, piece, |post, _, _| children.for_each(|child| post.receive(child, Region::default())))
-            .await?;
-        self.round(group, piece, |post, _, _| {
-            parent.into_iter().for_each(|parent| post.send(parent, Region::default()))
-        })
-        .await
     }
 
-    /// By dissemination: each round doubles the blocks that a leader is sure of.
-    async fn finish_allgather(&mut self, group: &Group, piece: &Piece<'_>) -> Result<()> {
-        let (place, size) = (self.place, self.leaders.len());
-        for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
-            let (ahead, behind, count) =
-                ((place + distance) % size, (place + size - distance) % size, distance.min(size - distance));
-            self.repair(group, piece, Some((ahead, ahead..ahead + count)), Some((behind, place..place + count)))
-                .await?;
+    /// Delivers what has come, and asks for what is lost. It is ready with the next packet if it has delivered any, or with
+    /// the stamp of a packet from another call.
+    fn receive(&mut self, group: &Group, call: &mut Call, end: u64) -> Wait<Result<u64, Stamp>> {
+        let (stream, size) = (&mut *self.stream.lock(), self.leaders.len());
+        self.medium.receive(&mut |packet| stream.take_packet(packet, false));
+        let before = stream.next;
+        while let Some(packet) = stream.packet(stream.next).filter(|_| stream.next < end) {
+            let (Header { digest, signature, .. }, payload) =
+                (bytemuck::pod_read_unaligned(&packet[..HEADER]), &packet[HEADER..]);
+            let bytes = call.bytes_of(stream.next, self.payload);
+            if digest != call.stamp.digest
+                || !compatible(signature, call.stamp.signature)
+                || payload.len() != bytes.len()
+            {
+                return Wait::Ready(Err(Stamp { digest, signature }));
+            }
+            call.data.unpack(bytes.start, payload);
+            stream.next += 1;
         }
-        Ok(())
+        let helper = ((self.place + size - call.root) % size / 2 + call.root) % size;
+        if stream.next > before {
+            stream.ask(helper, end, true);
+            call.silence = None;
+            return Wait::Ready(Ok(stream.next));
+        }
+        let (since, patience) = call.silence.get_or_insert_with(|| (Instant::now(), self.patience));
+        let is_overdue = since.elapsed() > *patience;
+        stream.ask(helper, end, !is_overdue);
+        if is_overdue {
+            (*since, *patience) = (Instant::now(), PATIENCE[1].min(2 * *patience));
+            group.engine.wake(self.leaders[helper] as usize);
+        }
+        Wait::For(self.leaders[helper] as usize)
     }
 }
 
-/// Posts RC messages between leaders.
-struct Post<'a> {
-    transfers: Tickets<'a>,
-    leaders: &'a [usize],
-    piece: &'a Piece<'a>,
-}
-
-impl<'a> Post<'a> {
-    fn send(&mut self, to: usize, region: Region<'a>) {
-        self.transfers.send(
-            self.leaders[to],
-            Tag::Next(self.piece.stamp.digest),
-            self.piece.stamp.signature,
-            &region,
-            Keys::None,
-        );
-    }
-
-    fn receive(&mut self, from: usize, region: Region<'a>) {
-        let (stamp, payload) = (self.piece.stamp, Payload { region, keys: Keys::None });
-        self.transfers.receive(self.leaders[from], Tag::Next(stamp.digest), stamp.signature, payload, None);
-    }
-
-    fn swap(&mut self, to: Option<usize>, from: Option<usize>, [data, room]: [Region<'a>; 2]) {
-        from.into_iter().zip([room]).for_each(|(from, room)| self.receive(from, room));
-        to.into_iter().zip([data]).for_each(|(to, data)| self.send(to, data));
+impl Drop for Multicast {
+    fn drop(&mut self) {
+        self.stream.lock().close();
+        // The program may make no other call for long.
+        self.health.wake(self.health.rank());
     }
 }
 
-impl Provider for Multicast {
-    fn grain(&self) -> usize {
-        self.packets.payload
-    }
+/// One bcast.
+struct Call<'a> {
+    data: &'a Region<'a>,
+    /// The number of its first packet.
+    first: u64,
+    root: usize,
+    stamp: Stamp,
+    /// Since when a receiver has got no further, and how long it lets that last.
+    silence: Option<(Instant, Duration)>,
+}
 
-    fn can_be_stopped(&self) -> bool {
-        true
-    }
-
-    async fn run(&mut self, group: &Group, piece: Piece<'_>) -> Result<()> {
-        let own = if piece.task == Collective::Allgather {
-            Some(self.place)
-        } else {
-            (piece.root == self.place).then_some(0)
-        };
-        let mut unsent = self.packets.begin(&piece, own)?;
-        self.tally.multicast_bytes.add(
-            own.map_or(0, |block| if piece.task == Collective::Bcast { piece.data.len() } else { piece.lens[block] }),
-        );
-        // Only this rank's own device is waited for.
-        let here = group.engine.rank;
-        group
-            .until(Waiting::Collective, || {
-                self.packets.send(&piece, &mut unsent).transpose().map_or(Wait::For(here), Wait::Ready)
-            })
-            .await??;
-        if piece.task == Collective::Bcast {
-            self.finish_bcast(group, &piece).await
-        } else {
-            self.finish_allgather(group, &piece).await
-        }
+impl Call<'_> {
+    fn bytes_of(&self, number: u64, payload: usize) -> std::ops::Range<usize> {
+        let start = (number - self.first) as usize * payload;
+        start..self.data.len().min(start + payload)
     }
 }

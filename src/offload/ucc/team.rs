@@ -14,7 +14,7 @@ use crate::datatype::signature::ANY;
 use crate::engine::{Group, Wait, Waiting};
 use crate::error::{Error, Result, refuse};
 use crate::offload::vote::Voters;
-use crate::offload::{Allgather, Answer, Collective, Lease, Piece, Provider};
+use crate::offload::{Allgather, Answer, Collective, Lease, Piece};
 use crate::transport::shm::Stamp;
 
 /// The places of a team's two requests.
@@ -195,16 +195,9 @@ impl Team {
     }
 }
 
-impl Provider for Team {
-    fn grain(&self) -> usize {
-        1
-    }
-
-    fn can_be_stopped(&self) -> bool {
-        false
-    }
-
-    async fn rehearse(&mut self, group: &Group, piece: Piece<'_>) -> Result<Answer> {
+impl Team {
+    /// Finds out whether UCC takes such a piece, which all leaders do together. It may spoil the piece's memory.
+    pub(in crate::offload) async fn rehearse(&mut self, group: &Group, piece: Piece<'_>) -> Result<Answer> {
         if self.takes_check.is_none() {
             match self.try_out(group, CHECK, &piece).await? {
                 Answer::Stuck => return Ok(Answer::Stuck),
@@ -214,7 +207,8 @@ impl Provider for Team {
         self.try_out(group, CALL, &piece).await
     }
 
-    async fn run(&mut self, group: &Group, piece: Piece<'_>) -> Result<()> {
+    /// Runs a piece of a kind that UCC takes. No byte of the result is to be trusted before it returns.
+    pub(in crate::offload) async fn run(&mut self, group: &Group, piece: Piece<'_>) -> Result<()> {
         let is_unchecked = self.checked.replace(piece.stamp.digest) != Some(piece.stamp.digest);
         let needs_check = is_unchecked && self.takes_check == Some(true);
         if needs_check {

@@ -24,7 +24,7 @@ mod trial;
 mod unconfirmed;
 
 pub(crate) use self::budget::most_links;
-pub(crate) use self::channel::{Channel, Datagram};
+pub(crate) use self::channel::Channel;
 pub use self::device::{Device, Gid, Port, devices};
 pub(crate) use self::hca::Hca;
 pub(crate) use self::library::open_all;

@@ -2,6 +2,7 @@
 
 mod compile;
 mod layouts;
+mod offload;
 mod overlap;
 mod pairs;
 mod plain;
@@ -68,6 +69,7 @@ enum Suite {
     Compile,
     Pairs,
     Overlap,
+    Offload,
 }
 
 impl Suite {
@@ -123,7 +125,7 @@ fn cases(suite: Suite, layouts: &[Named]) -> Vec<Case<'_>> {
         }
         Suite::Allreduce | Suite::Bcast | Suite::Allgather | Suite::Alltoall => plain::SIZES.map(Case::Plain).into(),
         Suite::Compile => compile::ENTRIES.map(Case::Compile).into(),
-        Suite::Pairs | Suite::Overlap => Vec::new(),
+        Suite::Pairs | Suite::Overlap | Suite::Offload => Vec::new(),
     }
 }
 
@@ -135,7 +137,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     let suites =
         if args.suites.is_empty() { vec![Suite::AllreduceTyped, Suite::BcastTyped] } else { args.suites.clone() };
-    let apart = suites.iter().copied().find(|suite| matches!(suite, Suite::Pairs | Suite::Overlap));
+    let apart = suites.iter().copied().find(|suite| matches!(suite, Suite::Pairs | Suite::Overlap | Suite::Offload));
     if let Some(name) = apart.map(Suite::name) {
         ensure!(suites.len() == 1, "{name} has a table of its own; run it alone");
         ensure!(args.plot.is_none(), "{name} has no plot; leave out --plot");
@@ -143,8 +145,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     ensure!(args.offset < 4096, "--offset is a place in a page; give 0 to 4095");
     ensure!(
         args.offset.is_multiple_of(8)
-            || !suites.iter().any(|suite| matches!(suite, Suite::Allreduce | Suite::Transpose)),
-        "allreduce and transpose time slices of f64; give an --offset that is a multiple of 8"
+            || !suites.iter().any(|suite| matches!(suite, Suite::Allreduce | Suite::Transpose | Suite::Offload)),
+        "allreduce, transpose and offload time slices of f64; give an --offset that is a multiple of 8"
     );
     let work: Vec<_> =
         suites.iter().flat_map(|&suite| cases(suite, &layouts).into_iter().map(move |case| (suite, case))).collect();
@@ -155,7 +157,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let is_local = suites.iter().all(|suite| matches!(suite, Suite::Pack | Suite::Unpack | Suite::Compile));
 
     args.ranks.run(if is_local { 1 } else { 2 }, |mut world: Comm| {
-        if let Some(suite) = apart {
+        if apart == Some(Suite::Offload) {
+            return offload::main(world, (args.heap, args.offset), args.csv).map(|()| ExitCode::SUCCESS);
+        } else if let Some(suite) = apart {
             let main = if suite == Suite::Pairs { pairs::main } else { overlap::main };
             return main(&mut world, args.csv).map(|()| ExitCode::SUCCESS);
         }

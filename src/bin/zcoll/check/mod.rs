@@ -54,6 +54,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         if let Some(death) = args.kill {
             return faults::suffer(world, death).map(|()| ExitCode::SUCCESS);
         }
+        if world.provider() == Some("multicast") {
+            world = world.dup_offloading(zcoll::Offloading::Multicast)?;
+            world.set_name("world");
+        }
         let hosts = job::hosts(&mut world)?;
         describe(&mut world, &hosts, args)?;
         let (mut failures, progress) = (0, job::progress(&world, args.cases));

@@ -69,7 +69,7 @@ impl<'a> Racks<'a> {
     fn slices(self, owner: usize) -> impl Iterator<Item = Slice> + use<'a> {
         let (work, block, model) = (self.0, self.0.block(owner), self.0.call.terms.model);
         let worth = (block.len() as f64 * model.per_byte / model.per_message).round() as usize;
-        let is_long = work.cut != Cut::Shares && block.len() * work.size() > 2 * work.whole().len && worth > 1;
+        let is_long = block.len() * work.size() > 2 * work.whole().len && worth > 1;
         let count = if is_long { worth.min(self.stops(self.of(owner)).len() - 1).max(1) } else { 1 };
         (0..if work.cut == Cut::Parts && block.is_empty() { 0 } else { count }).map(move |number| {
             let range = even_block(block.len(), work.call.unit, 0, count, number);

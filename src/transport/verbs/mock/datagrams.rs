@@ -30,6 +30,14 @@ impl GroupPair {
     }
 }
 
+impl Fabric {
+    /// Sends what has been posted, as devices do without being polled.
+    pub fn carry_datagrams(&self) {
+        let mut wire = self.0.lock();
+        Vec::from_iter(wire.members.iter().map(|(key, _)| key)).into_iter().for_each(|key| wire.carry(key).unwrap());
+    }
+}
+
 impl Wire {
     /// Sends a member's packets, and lands those that are on their way to it.
     fn carry(&mut self, key: usize) -> Result<(), ibv_wc_status> {
