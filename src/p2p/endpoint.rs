@@ -197,13 +197,14 @@ impl Endpoint {
     }
 
     /// Takes the outcome of a finished transfer, after which nothing touches its memory. Until
-    /// then it gives the peer that the transfer waits for, if that is known, and the transfer notes its `place` in a list.
+    /// then it gives the rank that the transfer waits for, if that is known, and the transfer notes its `place` in a list.
     #[inline]
     pub fn take(&mut self, ticket: Ticket, place: impl FnOnce() -> u32) -> Result<Result<Receipt>, Option<usize>> {
         let transfer = &mut self.table.transfers[index(ticket.id())];
         if !matches!(transfer.phase, Phase::Done) {
             transfer.place = place();
-            return Err(Some(transfer.side.receipt.peer).filter(|&peer| peer != usize::MAX));
+            let awaited = if transfer.awaits_only_device() { self.watchdog.rank } else { transfer.side.receipt.peer };
+            return Err(Some(awaited).filter(|&peer| peer != usize::MAX));
         }
         let outcome = transfer.side.error.take().map_or(Ok(transfer.side.receipt), |error| Err(*error));
         self.table.remove(ticket.id());

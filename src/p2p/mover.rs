@@ -93,6 +93,16 @@ impl Mover {
         self.paths[path].completed += 1;
     }
 
+    /// Whether every write of a message has been posted. Its receiver can then finish and leave.
+    pub fn has_written_all(&self, side: &LocalSide) -> bool {
+        side.sending && self.exposed.is_none() && self.posted == side.receipt.len
+    }
+
+    /// Takes all that was posted for complete. The paths have been silenced.
+    pub fn stop_waiting(&mut self) {
+        self.paths.iter_mut().for_each(|moves| moves.completed = moves.posted.len());
+    }
+
     pub fn has_posted(&self) -> bool {
         self.paths.iter().any(|moves| !moves.posted.is_empty())
     }
@@ -222,11 +232,8 @@ impl Mover {
             None if side.sending => tally.zero_copy_bytes.add(len),
             None => tally.zero_copy_received_bytes.add(len),
         }
-        // A mark on a path's last write lets the peer finish and leave, and an acknowledgement that was lost would then
-        // never come. So a side that has to wait for its completion reports that one afterwards.
         let waits = slot.is_none() || !side.sending || self.exposed.is_some();
-        let may_be_last = self.posted == side.receipt.len || wire.steers(peer);
-        let (is_marked, moves) = (side.sending && ends_offer && !(waits && may_be_last), &mut self.paths[path]);
+        let (is_marked, moves) = (side.sending && ends_offer, &mut self.paths[path]);
         moves.begun += len;
         let offer = if ends_offer { std::mem::take(&mut moves.begun) } else { 0 };
         let hold = match slot {
@@ -257,7 +264,7 @@ impl Mover {
     /// Returns whether the devices are done with this side's memory.
     pub fn wind_down(&mut self, side: &LocalSide, wire: &mut Wire) -> bool {
         if wire.is_silenced(side.receipt.peer) {
-            self.paths.iter_mut().for_each(|moves| moves.completed = moves.posted.len());
+            self.stop_waiting();
         }
         self.retire(side, wire);
         !self.has_posted()

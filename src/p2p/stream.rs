@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::credits::Account;
 use super::packet::{Delivery, Opening, Packet};
 use super::side::LocalSide;
 use super::wire::Wire;
@@ -44,11 +43,7 @@ impl Sender {
     /// Starts the first packet, and returns whether there was room.
     pub fn start(&mut self, side: &LocalSide, wire: &mut Wire, opening: Opening, options: Options) -> Result<bool> {
         let (peer, len, link) = (side.receipt.peer, side.receipt.len, wire.abilities(side.receipt.peer));
-        let is_affordable =
-            len <= link.longest && wire.peers.of(peer).credits.afford(Account::of(opening.context), len);
-        let is_eager = len <= wire.policy.eager_limit
-            && !options.is_synchronous
-            && (is_affordable || (options.is_buffered && len <= BUFFERED));
+        let is_eager = wire.is_eager(peer, opening.context, len, options);
         let opening =
             Packet::Opening(Opening { delivery: if is_eager { Delivery::Eager } else { Delivery::Stream }, ..opening });
         let is_direct = link.takes_runs && is_direct(side, &wire.policy);

@@ -196,6 +196,11 @@ impl Transfer {
         }
     }
 
+    /// Whether it is a send that has posted all its bytes, and so needs only their acknowledgement and no more of its peer.
+    pub fn awaits_only_device(&self) -> bool {
+        matches!(&self.phase, Phase::Moving(mover) if mover.has_written_all(&self.side))
+    }
+
     /// Whether it may get further with no word from its peer.
     pub fn needs_turns(&self) -> bool {
         match &self.phase {
@@ -300,7 +305,11 @@ impl Transfer {
             Phase::Announcing if !is_spread && wire.is_short(peer, self.envelope.context, len, options) => {
                 (wire.send_short(peer, &self.envelope, region)? != Sent::Not).then_some(Phase::Draining)
             }
-            Phase::Announcing if wire.abilities(peer).moves_memory && len > 0 => {
+            Phase::Announcing
+                if wire.abilities(peer).moves_memory
+                    && len > 0
+                    && !wire.is_eager(peer, self.envelope.context, len, options) =>
+            {
                 let piece = offerer::piece(side, wire);
                 let opening = Packet::Opening(self.envelope.opening(len, side.own, Delivery::Remote));
                 let lead = wire.lead(peer);

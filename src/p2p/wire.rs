@@ -140,7 +140,7 @@ impl Wire {
 
     /// Whether a piece should wait for the credits that would let it go unasked.
     pub(super) fn expects_credits(&mut self, rank: usize, len: usize) -> bool {
-        let is_eager = len <= self.policy.eager_limit.min(self.abilities(rank).longest);
+        let is_eager = len <= self.policy.eager_limit.min(self.abilities(rank).eager);
         is_eager && self.peers.of(rank).should_wait(len, &self.clock)
     }
 
@@ -149,6 +149,15 @@ impl Wire {
         let overdraft = self.peers.overdraft;
         len <= BUFFERED.min(self.policy.eager_limit)
             && !self.peers.of(rank).credits.stay_within(overdraft, Account::Messages, len)
+    }
+
+    /// Whether a message may go unasked, in one packet or several.
+    pub(super) fn is_eager(&mut self, rank: usize, context: u64, len: usize, options: Options) -> bool {
+        let is_affordable =
+            len <= self.abilities(rank).eager && self.peers.of(rank).credits.afford(Account::of(context), len);
+        len <= self.policy.eager_limit
+            && !options.is_synchronous
+            && (is_affordable || (options.is_buffered && len <= BUFFERED))
     }
 
     /// Whether a message may go whole and unasked.

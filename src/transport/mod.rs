@@ -76,6 +76,8 @@ pub(crate) struct Abilities {
     pub at_once: usize,
     /// The longest that can be [started](Link::start).
     pub longest: usize,
+    /// The longest message that may go unasked. It can take several packets.
+    pub eager: usize,
     /// Whether it can send from the runs of a region where they lie.
     pub takes_runs: bool,
     /// Whether it has [`RemoteMemory`].

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::*;
-use crate::transport::verbs::mock::{MAX_SGE, Posted};
+use crate::transport::verbs::mock::{Loss, MAX_SGE, Posted};
 
 const CONTIGUOUS: &str = "contiguous(262144,f64)";
 const RUNS_32K: &str = "vector(64,4096,8192,f64)";
@@ -108,7 +108,7 @@ fn small_messages_go_inline_and_others_eagerly() {
 }
 
 #[test]
-fn a_message_of_tens_of_kib_takes_one_doorbell_and_no_answer() {
+fn a_message_of_tens_of_kib_is_posted_as_it_is_packed_and_takes_no_answer() {
     let (setup, sent) = (Setup::verbs(Config::ROCE), Barrier::new(2));
     setup.run(2, |mut comm| {
         let (mut data, expected) = (vec![0u32; 15_000], (0..15_000).collect::<Vec<_>>());
@@ -117,7 +117,7 @@ fn a_message_of_tens_of_kib_takes_one_doorbell_and_no_answer() {
         if comm.rank() == 0 {
             let before = setup.fabric().posted().len();
             comm.send(&expected, 1, 0).unwrap();
-            assert_eq!(setup.fabric().posted()[before..].iter().filter(|each| each.rings_doorbell).count(), 1);
+            assert_eq!(setup.fabric().posted()[before..].iter().filter(|each| each.rings_doorbell).count(), 4);
             sent.wait();
         } else {
             sent.wait();
@@ -125,6 +125,80 @@ fn a_message_of_tens_of_kib_takes_one_doorbell_and_no_answer() {
             assert!(data == expected);
         }
     });
+}
+
+#[test]
+fn a_contiguous_message_lands_after_an_announcement_an_offer_and_a_write() {
+    // The devices post in this order. On InfiniBand, the mark follows the bytes in the same chain.
+    for (config, wanted) in
+        [(Config::ROCE, &[(0, 1), (1, 1), (0, 1)][..]), (Config::INFINIBAND, &[(0, 1), (1, 1), (0, 2)])]
+    {
+        let setup = Setup::verbs(config);
+        setup.run(2, |mut comm| comm.bcast(&mut vec![1u8; 1 << 20], 0).unwrap());
+        let posted = setup.fabric().posted();
+        let chains = Vec::from_iter(
+            posted.split_inclusive(|each| each.rings_doorbell).map(|chain| (chain[0].device, chain.len())),
+        );
+        assert_eq!(chains[..3], *wanted);
+        assert!(posted[1 + wanted[2].1].is_received && posted[2].entries[0].len() == 1 << 20);
+    }
+}
+
+#[test]
+fn a_send_succeeds_though_its_last_acknowledgement_is_lost_and_its_receiver_leaves() {
+    for exits in [false, true] {
+        let (setup, in_step) = (Setup::verbs(Config::ROCE), Barrier::new(2));
+        setup.run(2, |mut world| {
+            let (mut comm, mut data) = (world.dup().unwrap(), vec![world.rank() as u8; 1 << 20]);
+            comm.barrier().unwrap();
+            in_step.wait();
+            (comm.rank() == 0).then(|| setup.fabric().fail_request(2, Loss::Unacknowledged));
+            in_step.wait();
+            comm.bcast(&mut data, 0).unwrap();
+            assert!(data.iter().all(|&byte| byte == 0));
+            drop(comm);
+            (!exits).then(|| world.barrier().unwrap());
+        });
+    }
+}
+
+#[test]
+fn under_8_mib_a_late_rank_has_room_for_bursts_from_63_peers() {
+    let (setup, have_sent) = (Setup::verbs(Config { locked_memory: 8 << 20, ..Config::INFINIBAND }), Barrier::new(64));
+    setup.clone().with("ZCOLL_PROGRESS", "off").run(64, |mut comm| {
+        let (rank, mut all) = (comm.rank(), [0usize; 64]);
+        comm.gather(&rank, &mut all, 0).unwrap();
+        // A queue pair is made by both of its ends.
+        (1..64).for_each(|peer| match rank {
+            0 => drop(comm.recv(&mut 0usize, peer, 0).unwrap()),
+            _ if rank == peer => comm.send(&rank, 0, 0).unwrap(),
+            _ => {}
+        });
+        comm.barrier().unwrap();
+        (0..32).filter(|_| rank > 0).for_each(|index| comm.send(&(rank * 32 + index), 0, 1).unwrap());
+        have_sent.wait();
+        for (peer, index) in (1..64).flat_map(|peer| (0..32).map(move |index| (peer, index))).filter(|_| rank == 0) {
+            comm.recv(&mut all[0], peer, 1).unwrap();
+            assert_eq!(all[0], peer * 32 + index);
+        }
+    });
+    assert_eq!(setup.fabric().receiver_not_ready(), 0);
+}
+
+#[test]
+fn with_short_fragments_a_message_of_64_kib_still_needs_no_receive_and_survives_a_break() {
+    for nth in (0..400).step_by(37) {
+        let setup = Setup::verbs(Config { locked_memory: 8 << 20, ..Config::ROCE });
+        setup.fabric().fail_request(nth, Loss::Dropped);
+        setup.run(18, |mut comm| {
+            let (rank, peer) = (comm.rank(), comm.rank() ^ 1);
+            for count in [100, 1000, 3000, 16_384].into_iter().filter(|_| rank < 2) {
+                let mut data = Vec::from_iter((0..count).map(|index| (index + rank) as u32));
+                comm.send(&data, peer, 0).and(comm.recv(&mut data, peer, 0)).unwrap();
+                assert!(data.into_iter().eq(peer as u32..(peer + count) as u32));
+            }
+        });
+    }
 }
 
 #[test]

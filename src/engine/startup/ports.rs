@@ -15,7 +15,7 @@ use crate::error::{Error, Result, warn};
 use crate::settings::Settings;
 use crate::transport::Rails;
 use crate::transport::control::Event;
-use crate::transport::verbs::{Choice, Demand, Trial, VerbsLink, most_links};
+use crate::transport::verbs::{Budget, Choice, Demand, Trial, VerbsLink, most_links};
 
 /// A trial's wait yields for this long, and then sleeps for as long at a time.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -266,18 +266,20 @@ impl Search<'_, '_> {
         const LIMITED: u8 = 1;
         const FAILED: u8 = 2;
         let (nodes, name, is_limited) = (&self.shape.nodes, choices[0].to_string(), choices[0].is_limited());
-        let open = |(index, &choice): (usize, &&Choice)| {
-            let is_reached = |&peer: &usize| {
-                nodes[peer] != nodes[self.job.rank] && (rails.second.is_none() || rails.link_to(peer) == index)
-            };
-            let peers = (0..nodes.len()).filter(is_reached).count();
-            let users = self.shape.neighbours.len().div_ceil(usize::from(rails.of.iter().max().unwrap_or(&0) + 1));
-            VerbsLink::open(
-                choice.clone(),
-                Demand { size: nodes.len(), peers, links: choices.len(), users },
-                self.settings,
-                self.tally.clone(),
-            )
+        let (size, links, own) = (nodes.len(), choices.len(), self.job.rank);
+        let users = self.shape.neighbours.len().div_ceil(usize::from(rails.of.iter().max().unwrap_or(&0) + 1));
+        let peers_on = |link| {
+            let is_reached =
+                |&peer: &usize| nodes[peer] != nodes[own] && (rails.second.is_none() || rails.link_to(peer) == link);
+            (0..size).filter(is_reached).count()
+        };
+        let fragment_of =
+            |link: usize| Budget::new(choices[link].hca.locked_limit(), links).fragment(peers_on(link), users);
+        let bits = (0..links).map(|link| fragment_of(link).ilog2() as u8).fold(u8::MAX, u8::min);
+        let fragment = 1 << self.job.gather(&[bits])?.into_iter().fold(bits, u8::min);
+        let open = |(link, &choice): (usize, &&Choice)| {
+            let demand = Demand { size, peers: peers_on(link), links, users, fragment };
+            VerbsLink::open(choice.clone(), demand, self.settings, self.tally.clone())
         };
         let link: Result<Vec<_>> = choices.iter().enumerate().map(open).collect();
         let states = self.job.gather(&[if link.is_ok() { u8::from(is_limited) * LIMITED } else { FAILED }])?;

@@ -231,6 +231,15 @@ impl Endpoint {
     /// Fails the transfers with a peer that has gone, once those that need nothing more of it have finished.
     fn end(&mut self, rank: usize) -> Error {
         self.close(rank);
+        // A receiver may have taken its message and left, while the acknowledgement was lost.
+        let mut written = Vec::new();
+        for Transfer { phase, side, .. } in self.table.with_peer(rank).filter(|it| it.awaits_only_device()) {
+            if let Phase::Moving(mover) = phase {
+                mover.stop_waiting();
+                written.push(side.own);
+            }
+        }
+        written.into_iter().for_each(|id| self.table.turns.wake(id));
         self.table.advance_all(&mut self.wire);
         let error = Error::RankLost { rank, how: "has left the job before a transfer with it had finished".into() };
         self.wire.peers.of(rank).inflows.fill_with(Inflow::default);

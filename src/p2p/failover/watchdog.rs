@@ -19,7 +19,7 @@ const TURNS_PER_CLOCK: [u32; 2] = [64, 4];
 const SUSPECTED_FOR: u32 = 100;
 
 pub(in crate::p2p) struct Watchdog {
-    pub(super) rank: usize,
+    pub rank: usize,
     pub(super) supervisor: Arc<dyn Supervisor>,
     timing: Timing,
     /// When the last beat was, and how many there have been.

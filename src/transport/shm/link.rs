@@ -112,7 +112,15 @@ impl Loans for ShmLink {
 impl Link for ShmLink {
     fn abilities(&self) -> Abilities {
         let whole = ring::CAPACITY;
-        Abilities { whole, at_once: whole, longest: whole, takes_runs: false, moves_memory: false, rate: 0.0 }
+        Abilities {
+            whole,
+            at_once: whole,
+            longest: whole,
+            eager: whole,
+            takes_runs: false,
+            moves_memory: false,
+            rate: 0.0,
+        }
     }
 
     /// Starts reading the ring that a peer has made.

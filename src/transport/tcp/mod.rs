@@ -196,7 +196,7 @@ impl TcpLink {
 impl Link for TcpLink {
     fn abilities(&self) -> Abilities {
         let (longest, rate) = (LONGEST_PACKET, self.rail.rate);
-        Abilities { whole: GRAIN, at_once: GRAIN, longest, takes_runs: true, moves_memory: false, rate }
+        Abilities { whole: GRAIN, at_once: GRAIN, longest, eager: longest, takes_runs: true, moves_memory: false, rate }
     }
 
     fn start(&mut self, peer: usize, header: &Header, payload: Stretch) -> Result<Option<usize>> {

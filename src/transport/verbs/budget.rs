@@ -11,10 +11,19 @@ use super::Pool;
 use crate::memory::{Access, Cache, Registrar, page_size};
 use crate::transport::Header;
 
-/// The payload that one entry of the receive queue has room for. A longer packet takes several.
-pub(super) const FRAGMENT: usize = 8 << 10;
-/// With these the pools come to 3.5 MiB under the usual locked-memory limit of 8, for any number of peers.
-pub(super) const RECEIVE_SLOT: usize = (Header::LONG + FRAGMENT + 1).next_multiple_of(64);
+/// A **fragment** is the payload that one entry of the receive queue has room for. A longer packet takes several.
+/// Fragments are shorter than the longest only where locked memory is scarce and peers are many.
+pub(super) const LONGEST_FRAGMENT: usize = 8 << 10;
+const SHORTEST_FRAGMENT: usize = 512;
+/// The most fragments in one packet.
+pub(super) const LONGEST_CHAIN: usize = 8;
+/// The short messages that each peer should be able to send to a rank which is late, before one has to be sent again.
+const BURST: usize = 32;
+/// Receives are posted again so many at a time.
+pub(super) const BATCH: usize = 16;
+const FEWEST_RECEIVES: usize = 128;
+/// With no limit on locked memory, the receive queue may take this much, however many ranks share the port.
+const AMPLE_RECEIVES: usize = 16 << 20;
 /// The staging for this rank's own work requests. It is apart from the staging that is offered to peers, since an offered
 /// slot comes back only when a peer acts.
 pub(super) const OUTGOING_BLOCKS: usize = 64;
@@ -41,7 +50,7 @@ impl Shape {
 pub(super) const WIDE: Shape = Shape { depth: 128, entries: 32, inline: 256 };
 /// It pins 16 KiB.
 const MIDDLING: Shape = Shape { depth: 23, ..WIDE };
-/// It pins 4 KiB, and still takes the chain of the longest eager message.
+/// It pins 4 KiB, and still takes the chain of the longest packet.
 pub(super) const NARROW: Shape = Shape { depth: 12, entries: 8, inline: 124 };
 
 /// What is shared out where the limit is higher, or there is none.
@@ -56,7 +65,12 @@ pub(crate) fn most_links(limit: Option<usize>) -> usize {
     limit.map_or(usize::MAX, |limit| (limit / (4 << 20)).max(2))
 }
 
-pub(super) struct Budget {
+/// The memory of one receive. Its last byte is padding that no packet reaches.
+pub(super) fn receive_slot(fragment: usize) -> usize {
+    (Header::LONG + fragment + 1).next_multiple_of(64)
+}
+
+pub(crate) struct Budget {
     limit: usize,
     /// How many links share what one would have for staging.
     sharers: usize,
@@ -80,10 +94,24 @@ impl Budget {
         blocks / self.sharers
     }
 
-    /// The depth of the shared receive queue: a long eager message from each peer, in an eighth of the limit.
-    /// The device's `users` together keep to that too, unless they are many.
-    pub fn receives(&self, peers: usize, users: usize) -> usize {
-        (8 * peers).min(self.limit.min(AMPLE / users) / 8 / RECEIVE_SLOT).clamp(128, 4095)
+    /// The receives that so many peers could fill with a burst each, and the bytes of fragments that there is memory for.
+    /// That is an eighth of the limit, which the device's `users` share as far as it is ample.
+    fn receiving(&self, peers: usize, users: usize) -> (usize, usize) {
+        let memory = (self.limit / 8).min(AMPLE_RECEIVES.max(AMPLE / 8 / users));
+        ((BURST * peers + BATCH).clamp(FEWEST_RECEIVES, 4095), memory.max(FEWEST_RECEIVES * LONGEST_FRAGMENT))
+    }
+
+    /// The longest fragment that leaves room for those bursts. All ranks have to use the least that any comes to.
+    pub fn fragment(&self, peers: usize, users: usize) -> usize {
+        let (wanted, memory) = self.receiving(peers, users);
+        let shortest = if self.limit < AMPLE { SHORTEST_FRAGMENT } else { LONGEST_FRAGMENT };
+        (1 << (memory / wanted).ilog2()).clamp(shortest, LONGEST_FRAGMENT)
+    }
+
+    /// The depth of the shared receive queue.
+    pub fn receives(&self, peers: usize, users: usize, fragment: usize) -> usize {
+        let (wanted, memory) = self.receiving(peers, users);
+        wanted.min(memory / fragment)
     }
 
     /// Wide queues get a quarter of the limit, and middling ones an eighth.
@@ -103,7 +131,7 @@ impl Budget {
     }
 
     /// Notes that a queue pair is on its way out.
-    pub fn release(&mut self, shape: Shape) {
+    pub(super) fn release(&mut self, shape: Shape) {
         (0..2).filter(|&width| shape == [WIDE, MIDDLING][width]).for_each(|width| self.pairs[width] -= 1);
     }
 
@@ -116,7 +144,7 @@ impl Budget {
     }
 
     /// Makes a queue pair as wide as its turn allows and the kernel grants.
-    pub fn make<T>(&mut self, cache: &Cache, create: impl Fn(Shape) -> io::Result<T>) -> io::Result<T> {
+    pub(super) fn make<T>(&mut self, cache: &Cache, create: impl Fn(Shape) -> io::Result<T>) -> io::Result<T> {
         let mut widths = (0..2).filter(|&width| self.pairs[width] < self.most_pairs()[width] && !self.is_drawn_on);
         let wider = widths.find_map(|width| Some((cache.making_room(|| create([WIDE, MIDDLING][width])).ok()?, width)));
         let wider = wider.map(|(made, width)| (made, self.pairs[width] += 1).0);

@@ -12,6 +12,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::VerbsLink;
 use super::connection::{Address, Connection};
+use super::inflow::Inflow;
 use crate::error::Result;
 use crate::transport::Attempt;
 use crate::transport::control::{Notice, Subject};
@@ -105,7 +106,7 @@ impl VerbsLink {
             })?,
         };
         self.connecting.excess += usize::from(is_near);
-        self.pairs.insert(connection.number(), (peer, 0));
+        self.pairs.insert(connection.number(), Inflow::new(peer));
         let card = Card { attempt: self.connecting.attempt(peer), address: connection.address, unused: 0 };
         self.notify(peer, Subject::QueuePair, card);
         *self.connections.get_or_default(peer) = Some(connection);
@@ -203,7 +204,7 @@ impl VerbsLink {
                 continue;
             }
             connection.ready[1] = is_peer_ready;
-            self.pairs.insert(connection.number(), (peer, 0));
+            self.pairs.insert(connection.number(), Inflow::new(peer));
             *self.connections.get_or_default(peer) = Some(connection);
             self.conclude(peer, outcome);
         }

@@ -6,7 +6,7 @@ use super::VerbsLink;
 use super::connection::{Connection, resend_time};
 use super::hca::Alarm;
 use super::link::MARKER;
-use crate::transport::{Arrival, Attempt, Condition, Failover, Header, Kept, Remains};
+use crate::transport::{Arrival, Attempt, Condition, Failover, Header, Remains};
 
 /// How long a queue pair in the error state has to report that it is drained, and then to flush its sends.
 const DRAIN_WAIT: Duration = Duration::from_millis(250);
@@ -56,7 +56,7 @@ impl VerbsLink {
     }
 
     fn fail_all(&mut self, why: &str) {
-        Vec::from_iter(self.pairs.values().map(|pair| pair.0))
+        Vec::from_iter(self.pairs.values().map(|inflow| inflow.peer))
             .into_iter()
             .for_each(|it| self.fail(it, why.into(), false));
     }
@@ -101,16 +101,17 @@ impl VerbsLink {
         }
     }
 
-    /// Ends a peer's attempt or connection, and returns how much has come on it and what is kept of it.
-    pub(super) fn discard(&mut self, peer: usize) -> Option<(u64, Kept)> {
+    /// Ends a peer's attempt or connection, and returns what is left of it.
+    pub(super) fn discard(&mut self, peer: usize) -> Option<Remains> {
         self.connecting.give_up(peer);
         self.silence(peer);
         self.health.failures.retain(|failure| failure.0 != peer);
         let mut connection = self.connections.get_or_default(peer).take()?;
         self.completions_left += connection.outstanding;
-        let (count, kept) = (self.pairs.remove(&connection.number()), connection.unconfirmed.keep(&mut self.outgoing));
+        let inflow = self.pairs.remove(&connection.number());
+        let kept = connection.unconfirmed.keep(&mut self.outgoing, self.fragment);
         self.retire(connection);
-        Some((count?.1, kept))
+        inflow.map(|inflow| Remains { count: inflow.received, unreported: inflow.unreported(), kept })
     }
 
     fn heed_alarms(&mut self) {
@@ -118,7 +119,7 @@ impl VerbsLink {
             match alarm {
                 Alarm::Port(number) => self.health.is_stale |= number == self.choice.port.number,
                 Alarm::Pair(number) => {
-                    if let Some(&(peer, _)) = self.pairs.get(&number) {
+                    if let Some(peer) = self.pairs.get(&number).map(|inflow| inflow.peer) {
                         self.fail(peer, "its queue pair has failed".into(), false);
                     }
                 }
@@ -126,7 +127,7 @@ impl VerbsLink {
                     self.health.reports_draining = Some(true);
                     let drained = self.health.retired.iter_mut().filter(|retired| retired.0.number() == number);
                     drained.for_each(|retired| retired.1 = 0);
-                    let peer = self.pairs.get(&number).map(|pair| pair.0);
+                    let peer = self.pairs.get(&number).map(|inflow| inflow.peer);
                     if let Some(connection) = peer.and_then(|peer| self.connections.get_or_default(peer).as_mut()) {
                         connection.is_drained = true;
                     }
@@ -220,20 +221,9 @@ impl Failover for VerbsLink {
 
     fn close(&mut self, peer: usize, report: &mut dyn FnMut(Arrival)) -> Remains {
         self.silence(peer);
-        loop {
-            self.collect();
-            let is_emptied = self.backlog.len() < self.polled.len();
-            self.work_off(report);
-            if is_emptied {
-                break;
-            }
-        }
+        while self.take_completions(report) >= self.polled.len() {}
         self.report_failures(report);
-        self.discard(peer).map_or_else(Remains::default, |(count, kept)| Remains {
-            count,
-            unreported: Vec::new(),
-            kept,
-        })
+        self.discard(peer).unwrap_or_default()
     }
 
     fn connect(&mut self, peer: usize, attempt: Attempt) {

@@ -57,7 +57,7 @@ pub(crate) trait Datagrams: Send {
     unsafe fn post_send(&mut self, id: u64, list: &mut [ibv_sge]) -> io::Result<()>;
 
     /// # Safety
-    /// As for [`Queues::post_receive`].
+    /// As for [`Queues::post_receives`].
     unsafe fn post_receive(&mut self, id: u64, entry: ibv_sge) -> io::Result<()>;
 
     fn poll(&mut self, completions: &mut [ibv_wc]) -> io::Result<usize>;
@@ -68,9 +68,11 @@ pub(crate) trait Queues: Send + Sync {
     /// An RC queue pair on these queues. `capacity` comes back as what was granted.
     fn create_pair(self: Arc<Self>, capacity: &mut ibv_qp_cap) -> io::Result<Box<dyn QueuePair>>;
 
+    /// Posts a receive with each id, in one call of the verb. There is at least one.
+    ///
     /// # Safety
     /// The memory stays registered and untouched until its completion, or until the queues are dropped.
-    unsafe fn post_receive(&self, id: u64, entry: ibv_sge) -> io::Result<()>;
+    unsafe fn post_receives(&self, receives: &mut [(u64, ibv_sge)]) -> io::Result<()>;
 
     fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize>;
 

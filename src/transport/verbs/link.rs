@@ -1,29 +1,33 @@
 //! A rank's queues, pools and connections on one port.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::budget::*;
 use super::connecting::Connecting;
 use super::connection::Connection;
 use super::failover::Health;
 use super::hca::{Keys, Queues, failure};
+use super::inflow::Inflow;
 use super::posting::Scratch;
 use super::sys::*;
 use super::{Choice, Pool};
 use crate::counters::Tally;
+use crate::datatype::Region;
 use crate::error::{Error, Result};
 use crate::memory::{Access, Cache, Registrar, heap};
 use crate::settings::Settings;
 use crate::sge::LONGEST_COPIED;
 use crate::transport::control::{Control, Event};
-use crate::transport::{Abilities, Arrival, Failover, Fill, Header, Link, Peers, RemoteMemory, Staging, Watch};
+use crate::transport::{Abilities, Arrival, Failover, Fill, Header, Link, Peers, RemoteMemory, Sent, Staging, Watch};
 
 /// The completion queue's room for requests under way. Each takes a place, signalled or not, since all complete when their
 /// queue pair fails.
-/// With the usual locked memory the whole queue stays under 2,048 entries, past which it would pin twice as much.
-const SEND_COMPLETIONS: usize = 1500;
+/// With the usual locked memory the whole queue stays under 4,096 entries, past which it would pin twice as much.
+pub(super) const SEND_COMPLETIONS: usize = 1500;
 
 /// A work request's id is a peer, or one of these with a slot or a peer in the low bits.
 pub(super) const RECEIVE: u64 = 1 << 62;
@@ -37,6 +41,10 @@ pub(crate) struct VerbsLink {
     pub(super) health: Health,
     pub(super) queues: Arc<dyn Queues>,
     pub(super) receives: Pool,
+    /// The receives that have yet to be posted again, and how many are gathered for that.
+    pub(super) spent: Vec<(u64, ibv_sge)>,
+    pub(super) batch: usize,
+    pub(super) fragment: usize,
     pub(super) offered: Staging,
     pub(super) outgoing: Staging,
     pub(super) budget: Budget,
@@ -46,11 +54,11 @@ pub(crate) struct VerbsLink {
     /// With the place of this link among the paths to a peer.
     pub(super) control: Option<(Arc<Control>, usize)>,
     pub(super) tally: Arc<Tally>,
-    /// By the number of each queue pair in use: its peer, and how many receives it has filled.
-    pub(super) pairs: BTreeMap<u32, (usize, u64)>,
+    /// The queue pairs in use, by their numbers.
+    pub(super) pairs: FxHashMap<u32, Inflow>,
     pub(super) completions_left: usize,
     pub(super) polled: [ibv_wc; 16],
-    /// Completions taken from the queue and not yet acted on.
+    /// The completions that were taken from the queue while a queue pair was drained, and have yet to be acted on.
     pub(super) backlog: VecDeque<ibv_wc>,
     /// Whether a poll has more to do than that.
     pub(super) has_chores: bool,
@@ -66,17 +74,19 @@ pub(crate) struct Demand {
     /// How many links the rank has, and how many ranks share the device.
     pub links: usize,
     pub users: usize,
+    /// What all ranks have [agreed on](Budget::fragment).
+    pub fragment: usize,
 }
 
 impl VerbsLink {
     /// Makes the queues and pools. It connects nothing until it is given the control channel.
     pub fn open(choice: Choice, demand: Demand, settings: &Settings, tally: Arc<Tally>) -> Result<Self> {
-        let (hca, device, Demand { size, peers, links, users }) = (&choice.hca, choice.hca.device(), demand);
+        let (hca, device, Demand { size, peers, links, users, fragment }) = (&choice.hca, choice.hca.device(), demand);
         let kept = if hca.keeps_pages_across_fork() { settings.register_cache } else { 0 };
         let cache = Arc::new(Cache::new(Arc::new(Keys(hca.clone())), kept));
         let registrar: Arc<dyn Registrar> = cache.clone();
         let budget = Budget::new(hca.locked_limit(), links);
-        let depth = settings.receive_queue.unwrap_or(budget.receives(peers, users));
+        let depth = settings.receive_queue.unwrap_or(budget.receives(peers, users, fragment));
         let depth = depth.min(device.max_srq_wr).min(device.max_cqe / 2);
         let sends = (SEND_COMPLETIONS + budget.stragglers(size)).min(device.max_cqe - depth);
         let queues = hca.clone().create_queues(depth + sends, depth);
@@ -85,7 +95,10 @@ impl VerbsLink {
             connecting: Connecting::new(device.max_qp / users),
             health: Health::default(),
             queues: queues.map_err(|cause| failure(&**hca, "create its queues", &cause))?,
-            receives: Pool::new(&registrar, depth, RECEIVE_SLOT, Access::Local)?,
+            receives: Pool::new(&registrar, depth, receive_slot(fragment), Access::Local)?,
+            spent: Vec::with_capacity(BATCH),
+            batch: 1,
+            fragment,
             offered: Staging::new(&registrar, budget.share_of(OFFERED_BLOCKS), OFFERED_BLOCK, Access::Write)?,
             outgoing: Staging::new(&registrar, budget.share_of(OUTGOING_BLOCKS), OUTGOING_BLOCK, Access::Local)?,
             budget,
@@ -94,7 +107,7 @@ impl VerbsLink {
             settings: settings.clone(),
             control: None,
             tally,
-            pairs: BTreeMap::new(),
+            pairs: FxHashMap::default(),
             // One place is kept for the marker of a flush.
             completions_left: sends - 1,
             polled: Default::default(),
@@ -105,6 +118,7 @@ impl VerbsLink {
         while let Some(slot) = link.receives.take() {
             link.post_receive(slot)?;
         }
+        link.batch = (depth / 8).clamp(1, BATCH);
         link.budget.set_aside(peers, &registrar);
         Ok(link)
     }
@@ -117,15 +131,29 @@ impl VerbsLink {
         failure(&*self.choice.hca, action, cause)
     }
 
-    pub(super) fn abilities_on(choice: &Choice) -> Abilities {
-        let (at_once, rate) = (LONGEST_COPIED, choice.port.rate.max(1.0) * 1e9 / 8.0);
-        Abilities { whole: FRAGMENT, at_once, longest: at_once, takes_runs: false, moves_memory: true, rate }
+    /// The longest packet that is reported in one piece.
+    pub(super) fn whole(fragment: usize) -> usize {
+        LONGEST_FRAGMENT.min(LONGEST_CHAIN * fragment)
+    }
+
+    pub(super) fn abilities_on(choice: &Choice, fragment: usize) -> Abilities {
+        let (whole, at_once, rate) =
+            (Self::whole(fragment), LONGEST_CHAIN * fragment, choice.port.rate.max(1.0) * 1e9 / 8.0);
+        Abilities {
+            whole,
+            at_once,
+            longest: at_once,
+            eager: LONGEST_COPIED,
+            takes_runs: false,
+            moves_memory: true,
+            rate,
+        }
     }
 }
 
 impl Link for VerbsLink {
     fn abilities(&self) -> Abilities {
-        Self::abilities_on(&self.choice)
+        Self::abilities_on(&self.choice, self.fragment)
     }
 
     fn hear(&mut self, event: Event) -> Result<()> {
@@ -154,10 +182,12 @@ impl Link for VerbsLink {
         self.send(peer, header, len, fill, false)
     }
 
+    fn send_short(&mut self, peer: usize, header: &Header, region: &Region) -> Result<Sent> {
+        Ok(if self.send_region(peer, header, region)? { Sent::Gone } else { Sent::Not })
+    }
+
     fn poll(&mut self, report: &mut dyn FnMut(Arrival)) -> Result<bool> {
-        self.collect();
-        let any = !self.backlog.is_empty();
-        self.work_off(report);
+        let any = self.take_completions(report) > 0;
         if self.has_chores {
             self.has_chores = self.take_up_connected();
             self.report_failures(report);

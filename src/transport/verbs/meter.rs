@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::budget::*;
+use super::link::SEND_COMPLETIONS;
 use crate::error::{Context, Result};
 use crate::memory::{Access, Cache, Registrar, Registration};
 
 const USUAL_LIMIT: usize = 8 << 20;
-/// The completion queue and the shared receive queue, at the sizes that this limit gives them.
-const SHARED_QUEUES: usize = 144 << 10;
+/// What an entry of the completion queue and of the shared receive queue pins. Both depths are rounded up to a power of two.
+const COMPLETION: usize = 64;
+const RECEIVE: usize = 32;
 
 struct Meter(AtomicUsize);
 
@@ -50,9 +52,12 @@ impl Drop for Locked {
 /// For a rank that could reach so many `peers`, and has made so many queue `pairs`. Those that do not fit count too.
 pub(crate) fn locked_for(peers: usize, pairs: usize) -> usize {
     let mut budget = Budget::new(Some(USUAL_LIMIT), 1);
-    let pools =
-        budget.receives(peers, 1) * RECEIVE_SLOT + OFFERED_BLOCKS * OFFERED_BLOCK + OUTGOING_BLOCKS * OUTGOING_BLOCK;
-    let meter = Arc::new(Meter(AtomicUsize::new(SHARED_QUEUES + pools)));
+    let fragment = budget.fragment(peers, 1);
+    let receives = budget.receives(peers, 1, fragment);
+    let pools = receives * receive_slot(fragment) + OFFERED_BLOCKS * OFFERED_BLOCK + OUTGOING_BLOCKS * OUTGOING_BLOCK;
+    let completions = receives + SEND_COMPLETIONS + budget.stragglers(peers);
+    let queues = COMPLETION * (completions + 1).next_power_of_two() + RECEIVE * (receives + 1).next_power_of_two();
+    let meter = Arc::new(Meter(AtomicUsize::new(queues + pools)));
     budget.set_aside(peers, &(meter.clone() as Arc<dyn Registrar>));
     let cache = Cache::new(meter.clone(), 0);
     let unmade =

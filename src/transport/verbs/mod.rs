@@ -9,6 +9,7 @@ mod connection;
 mod device;
 mod failover;
 mod hca;
+mod inflow;
 mod library;
 mod link;
 #[cfg(feature = "cli")]
@@ -23,7 +24,7 @@ mod sys;
 mod trial;
 mod unconfirmed;
 
-pub(crate) use self::budget::most_links;
+pub(crate) use self::budget::{Budget, most_links};
 pub(crate) use self::channel::Channel;
 pub use self::device::{Device, Gid, Port, devices};
 pub(crate) use self::hca::Hca;

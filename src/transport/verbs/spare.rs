@@ -18,6 +18,7 @@ use crate::transport::{
 pub(crate) struct SpareLink {
     opened: Option<VerbsLink>,
     choice: Choice,
+    fragment: usize,
     /// With the place of this link among the paths to a peer.
     control: (Arc<Control>, usize),
     /// The registrations of the rank's usual link, which make room for this one.
@@ -30,13 +31,14 @@ pub(crate) struct SpareLink {
 
 impl SpareLink {
     pub fn new(choice: Choice, usual: &VerbsLink, control: Arc<Control>, path: usize) -> Self {
-        let (settings, tally, usual) = (usual.settings.clone(), usual.tally.clone(), usual.cache.clone());
-        Self { opened: None, choice, control: (control, path), usual, settings, tally, failures: Vec::new() }
+        let (settings, tally, fragment) = (usual.settings.clone(), usual.tally.clone(), usual.fragment);
+        let usual = usual.cache.clone();
+        Self { opened: None, choice, fragment, control: (control, path), usual, settings, tally, failures: Vec::new() }
     }
 
     fn open_for(&mut self, peer: usize) -> Option<&mut VerbsLink> {
         if self.opened.is_none() {
-            let demand = Demand { size: self.control.0.size(), peers: 0, links: 2, users: 1 };
+            let demand = Demand { size: self.control.0.size(), peers: 0, links: 2, users: 1, fragment: self.fragment };
             let is_up = self.choice.refresh();
             let open = || VerbsLink::open(self.choice.clone(), demand, &self.settings, self.tally.clone());
             match is_up.then(|| self.usual.making_room(open)) {
@@ -51,7 +53,7 @@ impl SpareLink {
 
 impl Link for SpareLink {
     fn abilities(&self) -> Abilities {
-        VerbsLink::abilities_on(&self.choice)
+        VerbsLink::abilities_on(&self.choice, self.fragment)
     }
 
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {

@@ -66,7 +66,7 @@ impl End {
         let queues = queues.map_err(|cause| failure(&**hca, "create its queues", &cause))?;
         let end = Self { pairs: Vec::new(), queues, memory, choice: choice.clone() };
         // SAFETY: only the device uses the memory, which outlives the queues.
-        let posted = (0..RECEIVES).try_for_each(|_| unsafe { end.queues.post_receive(RECEIVE, end.entry()) });
+        let posted = unsafe { end.queues.post_receives(&mut [(RECEIVE, end.entry()); RECEIVES]) };
         posted.map_err(|cause| failure(&**hca, "post a receive", &cause)).map(|()| end)
     }
 

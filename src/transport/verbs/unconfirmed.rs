@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::budget::{FRAGMENT, WIDE};
+use super::budget::WIDE;
 use crate::transport::{Header, Hold, Kept, Missing, Staged, Staging};
 
 /// A packet starts this far into its slot, so that a long payload starts on a cache line.
@@ -75,11 +75,11 @@ fn bytes_of(slot: &Staged, range: Range<usize>) -> Vec<u8> {
 }
 
 /// An item for each fragment of a packet.
-fn items_of(packet: &[u8], first: u64) -> impl Iterator<Item = Item> {
+fn items_of(packet: &[u8], first: u64, fragment: usize) -> impl Iterator<Item = Item> {
     let (header, payload) = Header::read(packet).expect("a packet that has been sent has a header");
-    let (start, rest) = payload.split_at(payload.len().min(FRAGMENT));
+    let (start, rest) = payload.split_at(payload.len().min(fragment));
     let start = header.framed(payload.len(), start);
-    let all = [start].into_iter().chain(rest.chunks(FRAGMENT).map(Vec::from));
+    let all = [start].into_iter().chain(rest.chunks(fragment).map(Vec::from));
     all.zip(first..).map(|(bytes, receive)| Item { receive, bytes, mark: None })
 }
 
@@ -101,12 +101,12 @@ impl Unconfirmed {
     fn inline_items(&self, receives: Range<u64>) -> impl Iterator<Item = Item> {
         receives.flat_map(|receive| {
             let Inline { len, bytes } = &self.inline[receive as usize & (self.inline.len() - 1)];
-            items_of(&bytes[..*len], receive)
+            items_of(&bytes[..*len], receive, *len)
         })
     }
 
     /// Copies it all, and gives the slots back. The device has let go of them.
-    pub fn keep(&mut self, pool: &mut Staging) -> Kept {
+    pub fn keep(&mut self, pool: &mut Staging, fragment: usize) -> Kept {
         let (mut items, mut next, span) = (Vec::new(), self.confirmed, self.confirmed..=self.posted);
         for Chain { receives, held, .. } in std::mem::take(&mut self.chains) {
             let receive = receives.start;
@@ -114,7 +114,9 @@ impl Unconfirmed {
             next = if matches!(held, Held::Nothing) { receive } else { receives.end };
             match &held {
                 Held::Nothing => {}
-                Held::Packet(slot) => items.extend(items_of(&bytes_of(slot, PACKET_AT..slot.region().len()), receive)),
+                Held::Packet(slot) => {
+                    items.extend(items_of(&bytes_of(slot, PACKET_AT..slot.region().len()), receive, fragment))
+                }
                 Held::Moves(Hold::Slot { slot, len, header }) => {
                     items.push(Item { receive, bytes: header.framed(*len, &bytes_of(slot, 0..*len)), mark: None })
                 }

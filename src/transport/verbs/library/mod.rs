@@ -15,8 +15,10 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, LazyLock};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use smallvec::SmallVec;
 
 use self::alarms::{Mailbox, Mailboxes};
+use super::budget::BATCH;
 use super::hca::{Alarm, Datagrams, Group, Hca, QueuePair, Queues};
 use super::sys::*;
 use super::{Choice, Device, Gid, Port};
@@ -292,10 +294,16 @@ impl Queues for SharedQueues {
         Ok(Box::new(Pair { pair, queues: self }))
     }
 
-    unsafe fn post_receive(&self, id: u64, mut entry: ibv_sge) -> io::Result<()> {
-        let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut entry, num_sge: 1 };
-        // SAFETY: the caller vouches for the memory, and the request is read only during the call.
-        status(unsafe { provided(self.ops.post_srq_recv)?(self.receives.get(), &mut request, &mut null_mut()) })
+    unsafe fn post_receives(&self, receives: &mut [(u64, ibv_sge)]) -> io::Result<()> {
+        let request =
+            |(id, entry): &mut (u64, _)| ibv_recv_wr { wr_id: *id, next: null_mut(), sg_list: entry, num_sge: 1 };
+        let mut chain: SmallVec<[_; BATCH]> = receives.iter_mut().map(request).collect();
+        let (count, first) = (chain.len(), chain.as_mut_ptr());
+        // SAFETY: each link stays within the chain, which is read only during the call. The caller vouches for the memory.
+        unsafe {
+            (1..count).for_each(|i| (*first.add(i - 1)).next = first.add(i));
+            status(provided(self.ops.post_srq_recv)?(self.receives.get(), first, &mut null_mut()))
+        }
     }
 
     fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize> {

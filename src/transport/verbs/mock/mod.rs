@@ -262,8 +262,8 @@ impl Queues for SharedQueues {
         Ok(Box::new(Pair { fabric: self.fabric.clone(), number, _queues: self }))
     }
 
-    unsafe fn post_receive(&self, id: u64, entry: ibv_sge) -> io::Result<()> {
-        self.fabric.0.lock().post_receive(self.key, id, entry)
+    unsafe fn post_receives(&self, receives: &mut [(u64, ibv_sge)]) -> io::Result<()> {
+        receives.iter().try_for_each(|&(id, entry)| self.fabric.0.lock().post_receive(self.key, id, entry))
     }
 
     fn poll(&self, completions: &mut [ibv_wc]) -> io::Result<usize> {

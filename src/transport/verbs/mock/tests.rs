@@ -4,7 +4,7 @@ use super::super::budget::{NARROW, WIDE};
 use super::super::connecting::Card;
 use super::super::connection::Connection;
 use super::super::unconfirmed::Held;
-use super::super::{Demand, VerbsLink};
+use super::super::{Budget, Demand, VerbsLink};
 use super::*;
 use crate::memory::{Access, Registrar};
 use crate::transport::control::{Event, Notice, Subject};
@@ -62,7 +62,8 @@ fn a_queue_pair_pins_what_it_would_on_mlx5_and_asks_for_less_inline_data_where_i
 
 /// Two links, each of whose `peers` is connected to the other's peer of that number, after `meanwhile`.
 fn linked<T>(fabric: &Fabric, peers: usize, meanwhile: impl Fn(&VerbsLink) -> T) -> crate::Result<[VerbsLink; 2]> {
-    let demand = Demand { size: peers, peers, links: 1, users: 1 };
+    let fragment = Budget::new(fabric.device(0).locked_limit(), 1).fragment(peers, 1);
+    let demand = Demand { size: peers, peers, links: 1, users: 1, fragment };
     let open = |id| VerbsLink::open(first_choice(fabric, id), demand, &Settings::default(), Arc::default());
     let mut links = [open(0)?, open(1)?];
     let _kept = links.each_ref().map(meanwhile);
@@ -87,7 +88,7 @@ fn a_rank_talks_to_a_thousand_peers_in_8_mib_even_if_buffers_have_taken_all_that
         Vec::from_iter(std::iter::from_fn(|| link.cache.clone().register(addresses.clone(), Access::Read).ok()))
     };
     let [mut near, mut far] = linked(&fabric, PEERS, hog).unwrap();
-    let (len, mut sent, mut received) = (|peer: usize| [8, 5000, 64 << 10][peer % 3], 0, vec![0; PEERS]);
+    let (len, mut sent, mut received) = (|peer: usize| [8, 700, 4096][peer % 3], 0, vec![0; PEERS]);
     while !received.iter().copied().eq((0..PEERS).map(len)) {
         let header = Header([2; 6]);
         while sent < PEERS && near.try_send(sent, &header, len(sent), &mut |room| room.fill(sent as u8)).unwrap() {
@@ -137,12 +138,15 @@ fn a_device_that_is_out_of_queue_pairs_says_how_many_it_has() {
 
 #[test]
 fn many_senders_to_a_rank_that_is_away_find_room_or_retry_once_a_millisecond() {
-    const PEERS: usize = 300;
-    // A tick is 10 µs, so this is 10 ms. Under the limit, 128 find a receive.
-    for (locked_memory, retries) in [(usize::MAX, 0..=0), (8 << 20, PEERS - 128..=11 * (PEERS - 128))] {
+    // A tick is 10 µs, so each waits for 10 ms or more. Under the limit, 2,048 messages find a receive.
+    for (locked_memory, peers, retries) in [(usize::MAX, 63, 0..=0), (8 << 20, 63, 0..=0), (8 << 20, 70, 1..=15 * 70)] {
         let fabric = Fabric::new(Config { locked_memory, ..Config::INFINIBAND });
-        let [mut near, _far] = linked(&fabric, PEERS, |_| ()).unwrap();
-        (0..PEERS).for_each(|peer| assert!(near.try_send(peer, &Header::default(), 0, &mut |_| ()).unwrap()));
+        let [mut near, _far] = linked(&fabric, peers, |_| ()).unwrap();
+        for peer in (0..32).flat_map(|_| 0..peers) {
+            let mut send =
+                || near.try_send(peer, &Header([2; 6]), 8, &mut |_| ()).unwrap() || near.poll(&mut |_| ()).is_err();
+            assert!((0..100).any(|_| send()));
+        }
         (0..1000).for_each(|_| drop(near.poll(&mut |_| ())));
         assert!(retries.contains(&fabric.receiver_not_ready()), "{}", fabric.receiver_not_ready());
     }
