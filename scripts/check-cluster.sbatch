@@ -39,6 +39,7 @@ for provider in off auto ucc multicast; do
         env "ZCOLL_OFFLOAD=$provider" "${launch[@]}" zcoll check --require "${REQUIRE:-verbs}"
 done
 part needed "bench pairs" "${launch[@]}" zcoll bench pairs
+part needed "bench offload" "${launch[@]}" zcoll bench offload
 
 suites=(allreduce_typed bcast_typed) layouts=()
 if [[ -e $benches/layouts.tsv ]]; then layouts=(--layouts "$benches/layouts.tsv"); fi

@@ -7,7 +7,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::ptr::{null_mut, with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::collective::Collective;
 use crate::sys::*;
@@ -57,6 +57,28 @@ struct Request {
 
 thread_local! {
     static CONTEXTS: RefCell<CString> = RefCell::default();
+    static TEAMS: RefCell<Vec<Weak<Team>>> = RefCell::default();
+    static ANSWER: RefCell<CString> = RefCell::default();
+}
+
+/// Acts on the link of each team that this thread has made, and lists the numbers that come of that.
+fn on_links(act: fn(&mut switch::Link) -> usize) -> *const c_char {
+    let of_team = |team: &Weak<Team>| Some(format!("{} ", act(&mut team.upgrade()?.sharp.as_ref()?.lock().unwrap().0)));
+    let text: String = TEAMS.with_borrow(|teams| teams.iter().filter_map(of_team).collect());
+    ANSWER.set(CString::new(text).expect("it has only digits and spaces"));
+    ANSWER.with_borrow(|text| text.as_ptr())
+}
+
+/// The bytes that each of this thread's teams has sent. UCC has no such function.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_bytes() -> *const c_char {
+    on_links(|link| link.bytes_sent)
+}
+
+/// Breaks the links of this thread's teams for good. UCC has no such function.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_break() -> *const c_char {
+    on_links(|link| usize::from(std::mem::replace(&mut link.is_broken, true)))
 }
 
 /// For each context that this thread has made, its ranks and its SHARP devices. UCC has no such function.
@@ -192,7 +214,7 @@ extern "C" fn ucc_context_progress(context: &Context) -> ucc_status_t {
     teams.retain(|team| !team.is_destroyed.load(SeqCst));
     for sharp in teams.iter().filter_map(|team| team.sharp.as_ref()) {
         let (link, under_way) = &mut *sharp.lock().unwrap();
-        for result in link.results.try_iter() {
+        while let Some(result) = link.result() {
             let request = under_way.pop_front().expect("each result has a request");
             let target = &request.collective.target;
             request.collective.check_bounds();
@@ -224,9 +246,10 @@ unsafe extern "C" fn ucc_team_create_post(
     // SAFETY: the caller's promise.
     let Some(all) = (unsafe { allgather(&wanted.oob, own) }) else { return UCC_ERR_NO_MESSAGE };
     assert!(all.iter().all(|theirs| theirs[0] == context.name), "the ranks of a team are in different contexts");
-    let sharp = has_sharp.then(|| Mutex::new((switch::join(all[0][1], rank, size), VecDeque::new())));
+    let sharp = has_sharp.then(|| Mutex::new((switch::Link::join(all[0][1], rank, size), VecDeque::new())));
     let team = Arc::new(Team { config, rank, size, sharp, requests: 0.into(), is_destroyed: false.into() });
     context.teams.lock().unwrap().push(team.clone());
+    TEAMS.with_borrow_mut(|teams| teams.push(Arc::downgrade(&team)));
     *made = Arc::into_raw(team);
     UCC_OK
 }
@@ -287,9 +310,9 @@ unsafe extern "C" fn ucc_collective_post(request: *const Request) -> ucc_status_
         return UCC_ERR_NOT_SUPPORTED;
     }
     // SAFETY: the caller has given the buffer to the request.
-    let read = || unsafe { std::slice::from_raw_parts(with_exposed_provenance(source.start), source.len()) }.to_vec();
+    let read = || unsafe { std::slice::from_raw_parts(with_exposed_provenance(source.start), source.len()) };
     let (link, under_way) = &mut *team.sharp.as_ref().expect("only this layer takes requests").lock().unwrap();
-    let _ = link.requests.send((*terms, if source.is_empty() { Vec::new() } else { read() }));
+    link.request(*terms, if source.is_empty() { &[] } else { read() });
     under_way.push_back(request.clone());
     UCC_OK
 }

@@ -6,6 +6,7 @@
 //!
 //! Besides `UCC_TL_UCP_TUNE` and `UCC_TL_SHARP_{TUNE,DEVICES,MIN_TEAM_SIZE}`, it reads `SHARP_STAND_IN`.
 //! With `old` there, it has no 8-bit types. With `uneven`, only a team's last rank refuses a long bcast.
+//! `SHARP_STAND_IN_MODEL` gives the switches [a delay and the links a rate](model).
 
 mod collective;
 mod exports;
@@ -22,6 +23,15 @@ pub const LONGEST_BCAST: usize = 128 << 10;
 pub fn path() -> String {
     let deps = std::env::current_exe().expect("a test knows its program");
     deps.with_file_name("libsharp_stand_in.so").display().to_string()
+}
+
+/// The time through the switches, and the bytes a second that each rank of a team can send. The variable has
+/// microseconds and Mb/s, such as `5000,50`.
+pub fn model() -> Option<(std::time::Duration, f64)> {
+    let text = std::env::var("SHARP_STAND_IN_MODEL").ok()?;
+    let (delay, rate) = text.split_once(',').expect("a delay and a rate");
+    let [delay, rate] = [delay, rate].map(|number| number.parse::<f64>().expect("a number"));
+    Some((std::time::Duration::from_secs_f64(delay / 1e6), rate * 1e6 / 8.0))
 }
 
 fn variant_is(name: &str) -> bool {

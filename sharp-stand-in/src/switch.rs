@@ -4,8 +4,10 @@ use std::io::{self, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, UNIX_EPOCH};
 
 use crate::collective::{FLOAT32, FLOAT64, Terms};
+use crate::model;
 use crate::sys::*;
 
 fn address(name: u64) -> SocketAddr {
@@ -86,21 +88,50 @@ pub fn start(size: usize) -> u64 {
 
 /// A rank's link to the switch. Results come in the order of the requests, and never once the switch has ended.
 pub struct Link {
-    pub requests: Sender<(Terms, Vec<u8>)>,
-    pub results: Receiver<Vec<u8>>,
+    requests: Sender<(Terms, Vec<u8>)>,
+    /// Each with the time at which the last rank's bytes had left it.
+    results: Receiver<(Duration, Vec<u8>)>,
+    next: Option<(Duration, Vec<u8>)>,
+    /// When the bytes of the latest request will have left.
+    free_at: Duration,
+    pub bytes_sent: usize,
+    /// A link that is broken takes requests, and answers none.
+    pub is_broken: bool,
 }
 
-pub fn join(name: u64, rank: usize, size: usize) -> Link {
-    let mut stream = UnixStream::connect_addr(&address(name)).expect("the team's switch");
-    let ((requests, asked), (answers, results)) = (channel::<(Terms, Vec<u8>)>(), channel());
-    std::thread::spawn(move || -> io::Result<()> {
-        send(&mut stream, &rank.to_be_bytes())?;
-        for (terms, bytes) in asked {
-            send(&mut stream, format!("{terms:?}").as_bytes()).and_then(|()| send(&mut stream, &bytes))?;
-            let given = (0..size).map(|_| receive(&mut stream)).collect::<io::Result<Vec<_>>>()?;
-            let _ = answers.send(result(&terms, rank, &given.iter().map(Vec::as_slice).collect::<Vec<_>>()));
-        }
-        Ok(())
-    });
-    Link { requests, results }
+fn now() -> Duration {
+    UNIX_EPOCH.elapsed().expect("the clock is set")
+}
+
+impl Link {
+    pub fn join(name: u64, rank: usize, size: usize) -> Self {
+        let mut stream = UnixStream::connect_addr(&address(name)).expect("the team's switch");
+        let ((requests, asked), (answers, results)) = (channel::<(Terms, Vec<u8>)>(), channel());
+        std::thread::spawn(move || -> io::Result<()> {
+            send(&mut stream, &rank.to_be_bytes())?;
+            for (terms, bytes) in asked {
+                send(&mut stream, format!("{terms:?}").as_bytes()).and_then(|()| send(&mut stream, &bytes))?;
+                let given = (0..size).map(|_| receive(&mut stream)).collect::<io::Result<Vec<_>>>()?;
+                let (times, given): (Vec<_>, Vec<_>) = given.iter().filter_map(|it| it.split_first_chunk()).unzip();
+                let last = times.into_iter().map(|&time| u64::from_ne_bytes(time)).fold(0, u64::max);
+                let _ = answers.send((Duration::from_nanos(last), result(&terms, rank, &given)));
+            }
+            Ok(())
+        });
+        Self { requests, results, next: None, free_at: Duration::ZERO, bytes_sent: 0, is_broken: false }
+    }
+
+    pub fn request(&mut self, terms: Terms, bytes: &[u8]) {
+        let on_wire = model().map_or(0.0, |(_, rate)| bytes.len() as f64 / rate);
+        self.free_at = self.free_at.max(now()) + Duration::from_secs_f64(on_wire);
+        self.bytes_sent += bytes.len();
+        let _ = self.requests.send((terms, [&(self.free_at.as_nanos() as u64).to_ne_bytes(), bytes].concat()));
+    }
+
+    /// The next result, once it is due.
+    pub fn result(&mut self) -> Option<Vec<u8>> {
+        self.next = self.next.take().or_else(|| self.results.try_recv().ok());
+        let is_due = |sent| !self.is_broken && model().is_none_or(|(delay, _)| now() >= sent + delay);
+        self.next.take_if(|(sent, _)| is_due(*sent)).map(|(_, result)| result)
+    }
 }

@@ -22,7 +22,7 @@ fn path(
         _ if !is_far => "in shared memory".into(),
         Some(offloaded) => format!("over {}, {}", engine.fabric.name(), offloaded.path(plan)),
         None if matches!(engine.fabric, Fabric::Tcp { .. }) => "over tcp, staged, but for long runs".into(),
-        None if engine.port.is_none() => "over shm, staged".into(),
+        None if engine.ports.is_empty() => "over shm, staged".into(),
         None => format!("over verbs, {}", detail()),
     }
 }

@@ -96,7 +96,7 @@ impl State {
         let (Self { topology, seats, tally, begun, offload, .. }, call) = (&mut *self, &outline(group, plan));
         let stamp = Stamp { digest: group.begin(&plan.summary), signature: call.shared_signature() };
         let mut progress = Ok(Progress::Nothing);
-        // With a provider, the ranks may first have to agree to leave it.
+        // With a provider, the ranks may first have to agree to pause it.
         if offload.is_none() {
             let buffers = &Buffers { group, plan, temps: None, stamp };
             match Pipeline::attempt(call, topology, &mut Boards::new(buffers, seats, tally)) {
@@ -141,16 +141,16 @@ impl State {
             Ok(progress) => progress,
             Err(error) => return Err(Box::pin(group.fail_transfer(*error)).await),
         };
-        if self.offload.as_ref().is_some_and(|it| it.multicast.is_none()) && group.engine.are_providers_retired() {
-            Box::pin(offload::leave(group, stamp)).await?;
-            self.offload = None;
-        }
         let (Self { topology, seats, routes, pending, tally, offload, .. }, call) = (self, &outline(group, plan));
+        let mut offload = offload.as_mut();
+        if let Some(paused) = offload.take_if(|offload| offload.minds_outage(group)) {
+            offload = Box::pin(paused.weather(group, stamp)).await?.then_some(paused);
+        }
         let has_provider = offload.as_ref().is_some_and(|it| it.multicast.is_none());
-        let mut offloaded = offload.as_mut().and_then(|offload| Offloaded::new(group, (plan, call), topology, offload));
+        let mut offloaded = offload.and_then(|offload| Offloaded::new(group, (plan, call), topology, offload));
         let (mut pass, mut word) = (Pass::First, 0);
         loop {
-            let route = routes.find(pass, call, topology, offloaded.as_ref().map(|offloaded| offloaded.task));
+            let route = routes.find(pass, call, topology, offloaded.as_ref().map(|offloaded| offloaded.share));
             let of_word = route.is_of_word.then(|| call.of_word());
             if route.is_of_word && pass == Pass::First {
                 word = Pass::own_measure(call, topology);
@@ -160,8 +160,8 @@ impl State {
             let needs_temps = route.spare + route.temp() > 0;
             let mut scratch =
                 needs_temps.then(|| group.engine.scratches.take(2 * route.spare, route.temp())).transpose()?;
-            let temps = scratch.as_mut().map(Temps::new);
-            temps.iter().filter(|_| route.is_of_word).for_each(|temps| temps.set_word(word));
+            let mut temps = scratch.as_mut().map(Temps::new);
+            temps.iter_mut().filter(|_| route.is_of_word).for_each(|temps| temps.set_word(word));
             {
                 let (call, buffers) =
                     (of_word.as_ref().unwrap_or(call), &Buffers { group, plan, temps: temps.as_ref(), stamp });

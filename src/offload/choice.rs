@@ -68,7 +68,7 @@ impl Chosen {
         }
     }
 
-    /// Whether it has to be left when a path is lost. Multicast repairs what it loses over whichever paths are left.
+    /// Whether it has to be paused when a path is lost. Multicast repairs what it loses over whichever paths are left.
     pub fn needs_every_path(&self) -> bool {
         matches!(self, Self::Ucc(_))
     }

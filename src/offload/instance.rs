@@ -4,15 +4,20 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::multicast::Multicast;
-use super::staging::{LARGEST_UNIT, Order, Slots};
-use super::{Allgather, Answer, Arithmetic, Chosen, Collective, Lease, ucc};
+use super::rails::Rails;
+use super::staging::Order;
+use super::{Allgather, Answer, Arithmetic, Chosen, Collective, Lease, outage, ucc};
 use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::engine::Group;
-use crate::error::{Result, refuse};
+use crate::error::Result;
+use crate::transport::shm::Stamp;
 
 /// The most shapes whose answers are remembered. Then all are forgotten, which every rank does at the same call.
 const REMEMBERED: usize = 1024;
+
+/// After an outage, the ranks ask each other once in so many calls whether their paths are back.
+const CALLS_PER_QUESTION: usize = 256;
 
 /// What decides a provider's answer to a call. It is equal on all ranks.
 pub(crate) type Shape = ([u64; 3], Arithmetic);
@@ -21,12 +26,16 @@ pub(crate) struct Offload {
     pub name: &'static str,
     /// Set for multicast, which takes only bcasts, and refuses no size.
     pub multicast: Option<MulticastTerms>,
+    /// The rails that a call may be spread over. It is equal on all ranks.
+    pub rails: u8,
+    /// While the provider is paused for an outage, the calls that have been made without it.
+    pause: Option<usize>,
     tally: Arc<Tally>,
     answers: HashMap<Shape, Answer>,
     is_stuck: bool,
     /// While a call of a new shape runs, the worst answer to any part of it. Only a leader knows it.
     pub rehearsal: Option<Answer>,
-    /// Only a node's leader has this.
+    /// Only a leader has this.
     leader: Option<Backend>,
 }
 
@@ -41,7 +50,7 @@ pub(crate) struct MulticastTerms {
 }
 
 enum Backend {
-    Ucc(Box<(ucc::Team, Slots)>),
+    Ucc(Rails),
     Multicast(Box<Multicast>),
 }
 
@@ -54,6 +63,8 @@ impl Offload {
                 Chosen::Multicast { is_forced } => Some(MulticastTerms { is_forced, ..MulticastTerms::default() }),
                 Chosen::Ucc(_) => None,
             },
+            rails: 1,
+            pause: None,
             tally: group.engine.ledger.open(),
             answers: HashMap::new(),
             is_stuck: false,
@@ -62,18 +73,16 @@ impl Offload {
         }
     }
 
-    /// Starts the provider on a leader. `leaders` are all those of `group`, and `allgather` is among them.
-    pub fn lead(&mut self, chosen: &Chosen, group: &Group, leaders: &Group, allgather: Allgather) -> Result<()> {
-        let (size, segment) = (leaders.size(), group.engine.settings.segment);
+    /// Starts the provider on a leader. `allgather` is among the `leaders`, which are those of `group` on one of its `rails`.
+    pub fn lead(
+        &mut self,
+        chosen: &Chosen,
+        group: &Group,
+        (leaders, rails): (&Group, usize),
+        allgather: Allgather,
+    ) -> Result<()> {
         self.leader = match chosen {
-            Chosen::Ucc(ucc) => {
-                let len = (segment - segment % LARGEST_UNIT).max((size + 1) * LARGEST_UNIT);
-                let (mut slots, team) = (Slots::new(len, leaders)?, ucc::Team::new(ucc, group, leaders, allgather)?);
-                if !team.has_a_layer(slots.region().base(), len) {
-                    refuse!(Offload, "no layer of UCC takes a collective on a team of {size} nodes");
-                }
-                Some(Backend::Ucc(Box::new((team, slots))))
-            }
+            Chosen::Ucc(ucc) => Some(Backend::Ucc(Rails::new(ucc, group, leaders, rails > 1, allgather)?)),
             Chosen::Multicast { .. } => {
                 Multicast::join(group, leaders, allgather)?.map(|it| Backend::Multicast(Box::new(it)))
             }
@@ -84,6 +93,33 @@ impl Offload {
     /// The bytes of data in a full packet, on a leader of multicast.
     pub fn payload(&self) -> Option<usize> {
         if let Some(Backend::Multicast(multicast)) = &self.leader { Some(multicast.payload) } else { None }
+    }
+
+    /// The ports on which this rank has a team, if it leads UCC.
+    pub fn ports(&self) -> Option<usize> {
+        if let Some(Backend::Ucc(rails)) = &self.leader { Some(rails.len()) } else { None }
+    }
+
+    /// Whether the provider is paused, or is to be. [`weather`](Self::weather) then comes before each call.
+    #[inline]
+    pub fn minds_outage(&self, group: &Group) -> bool {
+        self.multicast.is_none() && group.has_outage()
+    }
+
+    /// Pauses the provider, or takes it up again if every rank's paths are back. Returns whether the call may use it.
+    pub async fn weather(&mut self, group: &Group, stamp: Stamp) -> Result<bool> {
+        let Some(calls) = &mut self.pause else {
+            self.pause = Some(0);
+            return outage::leave(group, stamp).await.map(|()| false);
+        };
+        *calls += 1;
+        let is_back = calls.is_multiple_of(CALLS_PER_QUESTION) && !self.is_stuck && outage::come_back(group).await?;
+        if is_back {
+            // The provider's own connections may not have outlasted the outage, which a rehearsal shows.
+            self.answers.clear();
+            self.pause = None;
+        }
+        Ok(is_back)
     }
 
     /// Whether UCC is worth asking.
@@ -144,17 +180,18 @@ impl Offload {
         order.lease = self.lease_for(order.task, order.lease, [order.input, order.output]);
         match &mut self.leader {
             None => {}
-            Some(Backend::Ucc(ucc)) => {
-                let (team, slots) = &mut **ucc;
+            // A rail's slice of a short last segment may be empty.
+            Some(Backend::Ucc(_)) if order.task.is_divisible() && order.input.len() == 0 => {}
+            Some(Backend::Ucc(rails)) => {
                 if let Some(answer) = &mut self.rehearsal {
                     if *answer == Answer::Takes {
-                        *answer = slots.rehearse(team, group, &order).await?;
+                        *answer = rails.rehearse(group, &order).await?;
                     }
                     if *answer != Answer::Takes {
                         return Ok(false);
                     }
                 }
-                slots.pipeline(team, group, &order, &self.tally).await?
+                rails.run(group, &order, &self.tally).await?
             }
             Some(Backend::Multicast(multicast)) => {
                 return multicast.bcast(group, order.output, order.root, order.stamp).await;

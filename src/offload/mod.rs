@@ -5,8 +5,9 @@
 
 mod choice;
 mod instance;
-mod leaving;
 mod multicast;
+mod outage;
+mod rails;
 mod staging;
 mod ucc;
 mod vote;
@@ -17,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub(crate) use self::choice::Chosen;
 pub use self::choice::{ProviderInfo, providers};
 pub(crate) use self::instance::{MulticastTerms, Offload, Shape};
-pub(crate) use self::leaving::{leave, unless_lost};
+pub(crate) use self::outage::{calm_outages, unless_lost};
 pub(crate) use self::staging::Order;
 use crate::datatype::{Primitive, Region};
 use crate::error::Result;
@@ -37,6 +38,23 @@ pub(crate) enum Collective {
     ReduceScatter,
 }
 
+/// What a provider would do of a call, and over how many rails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Share {
+    pub task: Collective,
+    pub rails: u8,
+}
+
+/// A message is spread over another rail only if that gives each this many bytes.
+pub(crate) const LEAST_PER_RAIL: usize = 2 << 10;
+
+impl Collective {
+    /// Whether any stretch of the message can be worked on apart from the rest, and so on a rail of its own.
+    pub fn is_divisible(self) -> bool {
+        matches!(self, Self::Allreduce | Self::Bcast | Self::Reduce)
+    }
+}
+
 /// The code of a built-in op, and the primitive that it works on.
 pub(crate) type Arithmetic = Option<(u8, Primitive)>;
 
@@ -45,7 +63,7 @@ pub(crate) type Arithmetic = Option<(u8, Primitive)>;
 pub(crate) enum Answer {
     Takes,
     Refuses,
-    /// Only some leaders' providers began the rehearsal. They cannot cancel it, so they take nothing more.
+    /// Only some leaders' providers began the rehearsal, or finished it. They cannot cancel it, so they take nothing more.
     Stuck,
 }
 

@@ -31,6 +31,7 @@ pub(super) struct Slots {
 }
 
 /// The leaders' part of a collective, on regions of any layout.
+#[derive(Clone, Copy)]
 pub(crate) struct Order<'a> {
     pub task: Collective,
     pub arithmetic: Arithmetic,

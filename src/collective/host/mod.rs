@@ -24,15 +24,18 @@ pub(super) struct Temps<'a> {
     /// The two spares, one after the other.
     spares: Operand<'a>,
     temp: Region<'a>,
+    /// Whether the route works on a word at the start of `temp`, and not on the call's data.
+    is_of_word: bool,
 }
 
 impl<'a> Temps<'a> {
     pub fn new(scratch: &'a mut Scratch) -> Self {
         let spares = scratch.registered.as_mut().map(|buffer| ViewMut::from(buffer).into()).unwrap_or_default();
-        Self { spares, temp: Region::exclusive(&mut scratch.plain) }
+        Self { spares, temp: Region::exclusive(&mut scratch.plain), is_of_word: false }
     }
 
-    pub fn set_word(&self, word: u64) {
+    pub fn set_word(&mut self, word: u64) {
+        self.is_of_word = true;
         self.temp.unpack(0, &word.to_ne_bytes());
     }
 
@@ -52,12 +55,16 @@ pub(super) struct Buffers<'a> {
 }
 
 impl<'a> Buffers<'a> {
-    /// A call with no op of its own reduces only the word of its first pass.
+    /// A route that works on a word finds its maximum, whatever op the call has.
     #[inline]
     fn reducer(&self) -> &Reducer {
         static LONGEST: LazyLock<Reducer> =
             LazyLock::new(|| Op::Max.bind(&View::from(&0u64).message).expect("numbers have a maximum"));
-        self.plan.reducer.as_ref().unwrap_or_else(|| &LONGEST)
+        self.plan
+            .reducer
+            .as_ref()
+            .filter(|_| !self.temps.is_some_and(|temps| temps.is_of_word))
+            .unwrap_or_else(|| &LONGEST)
     }
 
     /// The operand that holds the data, and which part of it the data is in. The route's temporary has none.

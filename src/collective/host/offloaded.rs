@@ -11,7 +11,7 @@ use crate::collective::work::{self, Work};
 use crate::datatype::{Makeup, Primitive};
 use crate::engine::{Group, Kind};
 use crate::error::Result;
-use crate::offload::{Answer, Collective, Offload, Order, Shape};
+use crate::offload::{Answer, Collective, Offload, Order, Shape, Share};
 use crate::settings::Offloading;
 
 /// From here on a call takes the time of its bytes, and not of its rounds.
@@ -19,8 +19,7 @@ const LONG: usize = 1 << 20;
 
 pub(in crate::collective) struct Offloaded<'a> {
     offload: &'a mut Offload,
-    /// What the provider does of the call.
-    pub task: Collective,
+    pub share: Share,
     shape: Shape,
 }
 
@@ -35,7 +34,11 @@ impl<'a> Offloaded<'a> {
         if let Some(terms) = offload.multicast {
             let (len, wins) = (plan.output.len(), || terms.is_forced || multicast_wins(call, topology, terms));
             let takes = plan.kind == Kind::Bcast && len > 0 && offload.begin_multicast(len, wins);
-            return takes.then_some(Self { offload, task: Collective::Bcast, shape: Shape::default() });
+            return takes.then_some(Self {
+                offload,
+                share: Share { task: Collective::Bcast, rails: 1 },
+                shape: Shape::default(),
+            });
         }
         let makeup = plan.input().message.makeup;
         let op = plan.op.as_ref().filter(|_| plan.kind != Kind::Barrier);
@@ -56,9 +59,9 @@ impl<'a> Offloaded<'a> {
             Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv => (Collective::Allreduce, plan.input().len()),
             _ => return None,
         };
-        // A provider has one leader on each node, and so one rail.
-        let has_rails = topology.near().rails > 1 || group.engine.model.is_striped;
-        if has_rails && len >= LONG && group.engine.settings.offload == Offloading::Auto {
+        let rails = if task.is_divisible() { offload.rails } else { 1 };
+        let wastes_rails = rails == 1 && (topology.near().rails > 1 || group.engine.model.is_striped);
+        if wastes_rails && len >= LONG && group.engine.settings.offload == Offloading::Auto {
             return None;
         }
         // An empty message may have no primitive on one rank and some on another.
@@ -66,7 +69,7 @@ impl<'a> Offloaded<'a> {
             return None;
         }
         let shape = (plan.summary.shape(len), arithmetic);
-        offload.begin(&shape).then_some(Self { offload, task, shape })
+        offload.begin(&shape).then_some(Self { offload, share: Share { task, rails }, shape })
     }
 
     /// If the call was rehearsed, how that went. Only a leader knows.
@@ -74,7 +77,7 @@ impl<'a> Offloaded<'a> {
         self.offload.rehearsal.take().map(|answer| answer as u64)
     }
 
-    /// Takes what the leader has told of that.
+    /// Takes the worst that any leader has seen of that.
     pub fn remember(&mut self, code: u64) {
         self.offload.remember(self.shape, [Answer::Takes, Answer::Refuses, Answer::Stuck][code as usize]);
     }
@@ -84,7 +87,11 @@ impl<'a> Offloaded<'a> {
     }
 
     pub fn path(&self, plan: &Plan) -> &'static str {
-        match self.offload.lease_for(self.task, plan.lease.as_deref(), [plan.input().region(), plan.output.region()]) {
+        match self.offload.lease_for(
+            self.share.task,
+            plan.lease.as_deref(),
+            [plan.input().region(), plan.output.region()],
+        ) {
             Some(_) => "unstaged",
             None => "staged",
         }
@@ -92,7 +99,8 @@ impl<'a> Offloaded<'a> {
 
     /// Hands over the leaders' stage. Returns `false` on all of them if it is refused.
     pub(super) async fn run(&mut self, buffers: &Buffers<'_>, work: &Work<'_>) -> Result<bool> {
-        let (task, input) = (self.task, if work.task == work::Duty::Allgather { work.output } else { work.input });
+        let (task, input) =
+            (self.share.task, if work.task == work::Duty::Allgather { work.output } else { work.input });
         let (input, output, start) = (&buffers.region(input), &buffers.region(work.output), &|block| work.start(block));
         let (arithmetic, root, stamp, lease) = (self.shape.1, work.root, buffers.stamp, buffers.plan.lease.as_deref());
         self.offload.run(buffers.group, Order { task, arithmetic, root, input, output, start, stamp, lease }).await

@@ -21,11 +21,4 @@ impl Builder<'_> {
             }
         }
     }
-
-    /// Each leader gives its word to its node.
-    pub(super) fn tell(&mut self) {
-        let word = self.temp(8);
-        self.route.segments = Pieces::new(8, 8, 8);
-        self.path().below().iter().rev().for_each(|&level| self.outwards(level, word));
-    }
 }

@@ -22,7 +22,7 @@ struct Key {
 
 impl Key {
     #[inline]
-    fn new(pass: Pass, call: &Outline, offload: Option<offload::Collective>) -> Self {
+    fn new(pass: Pass, call: &Outline, offload: Option<offload::Share>) -> Self {
         let (pass, word) = match pass {
             Pass::First => (1, 0),
             Pass::Measured(word) => (2, word),
@@ -30,7 +30,7 @@ impl Key {
         };
         let is_in_place = call.input.data.buf == Buf::Output;
         let flags = pass | u64::from(is_in_place) << 2 | u64::from(call.is_commutative) << 3;
-        let (offload, sizes) = (offload.map_or(0, |it| 1 + it as u64), |side: OperandOutline| {
+        let (offload, sizes) = (offload.map_or(0, |it| 1 + it.task as u64), |side: OperandOutline| {
             side.parts.map_or(0, |it| it.sizes_digest())
         });
         Self {
@@ -58,13 +58,7 @@ pub(in crate::collective) struct KeptRoutes {
 
 impl KeptRoutes {
     /// The route for a pass of a call. `offload` is what a provider would do of the call.
-    pub fn find(
-        &mut self,
-        pass: Pass,
-        call: &Outline,
-        topology: &Topology,
-        offload: Option<offload::Collective>,
-    ) -> &Route {
+    pub fn find(&mut self, pass: Pass, call: &Outline, topology: &Topology, offload: Option<offload::Share>) -> &Route {
         let key = Key::new(pass, call, offload);
         let is_kept = |&index: &usize| self.summaries[index] == key.summary() && self.entries[index].0 == key;
         let index = (0..KEPT).find(is_kept).unwrap_or_else(|| {

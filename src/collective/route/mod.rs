@@ -97,7 +97,7 @@ pub(super) enum Pass {
     First,
     /// Such an alltoallv, once that length is known.
     Measured(u64),
-    /// After a call that a provider has rehearsed, each leader tells its node how that went.
+    /// After a call that a provider has rehearsed, all ranks find the worst that any leader has seen of that.
     Tell,
 }
 
@@ -138,7 +138,7 @@ fn has_relays(near: &Hierarchy, call: &Outline) -> bool {
 
 impl Route {
     /// Makes it the route for a pass of a call. `offload` is what a provider would do of the call.
-    pub fn select(&mut self, pass: Pass, call: &Outline, topology: &Topology, offload: Option<offload::Collective>) {
+    pub fn select(&mut self, pass: Pass, call: &Outline, topology: &Topology, offload: Option<offload::Share>) {
         self.stages.clear();
         (self.segments, self.across, self.slices, self.slice, self.temp, self.spare) =
             (Pieces::default(), None, 1, 0, 0, 0);
@@ -149,8 +149,7 @@ impl Route {
         if !builder.route.is_of_word {
             return table::route(&mut builder);
         }
-        let builder = &mut Builder { call: &call.of_word(), ..builder };
-        if measures { builder.measure() } else { builder.tell() }
+        Builder { call: &call.of_word(), offload: None, ..builder }.measure()
     }
 
     /// The bytes of the temporary for all segments that are under way.
@@ -225,7 +224,7 @@ pub(super) struct Builder<'a> {
     topology: &'a Topology,
     hierarchy: &'a Hierarchy,
     word: u64,
-    offload: Option<offload::Collective>,
+    offload: Option<offload::Share>,
 }
 
 fn all(data: Data) -> Span {
@@ -289,10 +288,12 @@ impl<'a> Builder<'a> {
         let segment = terms.settings.segment;
         // Segments grow with the nodes, so that each one's share stays long, for as long as enough are left to overlap.
         let segment = segment * (nodes / 8).min(len / segment / 32).max(1);
-        let slices = if self.offload.is_some() || self.is_one_team() {
-            1
-        } else {
-            slices.min(len / terms.longest_post()).max(1)
+        // A provider pays its delay for each segment, so each of its rails gets a whole one.
+        let segment = segment * self.offload.map_or(1, |share| share.rails.into());
+        let slices = match self.offload {
+            _ if self.is_one_team() => 1,
+            Some(share) => rails.min(share.rails.into()).min(len / offload::LEAST_PER_RAIL).max(1),
+            None => slices.min(len / terms.longest_post()).max(1),
         };
         self.route.slices = if slices > rails { slices - slices % rails } else { slices };
         self.route.segments = Pieces::new(len, segment, self.call.unit);

@@ -29,7 +29,7 @@ impl<'a> Builder<'a> {
         self.allreduce_into(self.call.input.data, self.call.output.data);
     }
 
-    /// An allreduce of the word.
+    /// An allreduce of the word, which no provider is asked for.
     pub(super) fn measure(&mut self) {
         let word = self.temp(8);
         self.route.segments = Pieces::new(8, 8, 8);

@@ -207,8 +207,8 @@ impl Topology {
         &self.arranged(arrangement).teams[index as usize]
     }
 
-    /// The rank that leads each node where there is one slice, or none if there is one node.
-    pub fn leaders(&self) -> &[u32] {
-        self.near().teams.iter().find(|team| !team.is_shared).map_or(&[], |team| &team.members)
+    /// For each rail, the rank that leads each node on it. There is none if there is one node.
+    pub fn leaders(&self) -> impl Iterator<Item = &[u32]> {
+        self.near().teams.iter().filter(|team| !team.is_shared).take(self.near().rails).map(|team| &team.members[..])
     }
 }

@@ -1,5 +1,6 @@
 //! Connections that break and ports that fail, under whole jobs.
 
+use super::sharp::{sharp, stand_in};
 use super::*;
 use crate::transport::verbs::mock::Alarm;
 
@@ -243,22 +244,30 @@ fn a_fence_does_not_overtake_a_put_whose_bytes_are_not_yet_in_place() {
 }
 
 #[test]
-fn calls_go_on_without_the_provider_once_a_port_has_been_lost() {
-    let (setup, in_step) = (two_rails(1, |_| 0).with("ZCOLL_OFFLOAD", "multicast"), Barrier::new(3));
-    setup.run(3, |mut comm| {
-        let bcast = |comm: &mut Comm| {
-            let (mut data, before) = (vec![comm.rank(); 5000], comm.counters());
-            comm.bcast(&mut data, 1).unwrap();
-            assert!(data == [1; 5000]);
-            (comm.counters() - before).offloaded_calls
-        };
-        assert_eq!(bcast(&mut comm), 1);
-        in_step.wait();
-        (comm.rank() == 0).then(|| setup.fabric().set_port(0, false));
-        while comm.provider().is_some() {
-            comm.group.engine.progress(false);
-            std::thread::yield_now();
-        }
-        assert_eq!((bcast(&mut comm), bcast(&mut comm.dup().unwrap())), (0, 0));
-    });
+fn a_provider_is_paused_while_a_port_is_down_and_taken_up_again_if_it_still_works() {
+    for is_broken in [false, true] {
+        let (setup, in_step) = (sharp(two_rails(1, |_| 0)).with("ZCOLL_OFFLOAD", "auto"), Barrier::new(4));
+        setup.run(4, |mut comm| {
+            let bcast = |comm: &mut Comm| {
+                let (mut data, before) = (vec![comm.rank(); 5000], comm.counters());
+                comm.bcast(&mut data, 1).unwrap();
+                assert!(data == [1; 5000]);
+                let calls = comm.counters() - before;
+                (calls.offloaded_calls, calls.refused_calls)
+            };
+            assert_eq!(bcast(&mut comm), (1, 0));
+            in_step.wait();
+            (comm.rank() == 0).then(|| setup.fabric().set_port(0, false));
+            while comm.provider().is_some() {
+                comm.group.engine.progress(false);
+                std::thread::yield_now();
+            }
+            assert!((0..300).all(|_| bcast(&mut comm) == (0, 0)) && comm.dup().unwrap().provider().is_none());
+            in_step.wait();
+            (comm.rank() == 0).then(|| setup.fabric().set_port(0, true));
+            is_broken.then(|| stand_in(b"stand_in_break\0"));
+            let first = std::iter::repeat_with(|| bcast(&mut comm)).find(|&calls| calls != (0, 0));
+            assert_eq!([first.unwrap(), bcast(&mut comm)], [if is_broken { (0, 1) } else { (1, 0) }; 2]);
+        });
+    }
 }

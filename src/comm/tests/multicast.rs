@@ -59,7 +59,8 @@ fn a_short_bcast_is_one_datagram_for_which_the_root_does_not_wait() {
         in_step.wait();
         (comm.rank() != 2).then(|| checked_bcast(&mut comm, 100, 2));
         in_step.wait();
-        let lens = Vec::from_iter(setup.fabric().posted()[before..].iter().map(|posted| posted.entries[0].len()));
+        let lens =
+            Vec::from_iter(setup.fabric().posted()[before..].iter().flat_map(|it| &it.entries).map(|it| it.len()));
         in_step.wait();
         assert_eq!(lens, [432]);
     });

@@ -7,16 +7,21 @@ use sharp_stand_in::LONGEST_BCAST;
 use super::offload::{counted, each_collective, mismatches_are_errors};
 use super::*;
 
-fn sharp(setup: Setup) -> Setup {
+pub(super) fn sharp(setup: Setup) -> Setup {
     setup.with("ZCOLL_UCC_LIBRARY", sharp_stand_in::path())
 }
 
 /// The ranks and the devices of each context that this rank has made.
 fn contexts() -> String {
-    // SAFETY: the stand-in has this function, which returns a string of this thread's.
+    stand_in(b"stand_in_contexts\0")
+}
+
+/// Calls one of the functions that the stand-in has beyond UCC's.
+pub(super) fn stand_in(name: &[u8]) -> String {
+    // SAFETY: the stand-in has the function, which returns a string of this thread's.
     unsafe {
         let library = libloading::Library::new(sharp_stand_in::path()).unwrap();
-        let list = library.get::<extern "C" fn() -> *const c_char>(b"stand_in_contexts").unwrap();
+        let list = library.get::<extern "C" fn() -> *const c_char>(name).unwrap();
         CStr::from_ptr(list()).to_str().unwrap().to_owned()
     }
 }
@@ -88,13 +93,60 @@ fn only_leaders_have_a_context_and_it_names_their_port() {
 }
 
 #[test]
-fn auto_leaves_long_calls_to_the_rails() {
+fn a_long_call_is_spread_over_a_team_on_every_rail() {
     for per_node in [1, 2] {
         let setup = sharp(Setup { spare_devices: 1, ..Setup::verbs(Config::INFINIBAND) });
-        setup.with("ZCOLL_RANKS_PER_NODE", per_node).run(4 * per_node, |mut comm| {
-            let sum = |len| counted(&mut comm, |comm| comm.allreduce(&mut vec![1.0f64; len], Op::Sum)).offloaded_calls;
-            assert_eq!([1000, 1 << 17].map(sum), [1, 0]);
+        let seen = setup.with("ZCOLL_RANKS_PER_NODE", per_node).run(4 * per_node, |mut comm| {
+            let (rank, size, mut bytes) = (comm.rank(), comm.size(), 0);
+            for count in [1, 1000, 1 << 17, (1 << 18) + 1, 1 << 17] {
+                let strided = layout(&format!("vector({count},1,{},f64)", 2 + rank % 2));
+                let (mut sum, before) = (filled(&strided, |i| (i + rank) as f64), stand_in(b"stand_in_bytes\0"));
+                let call = counted(&mut comm, |comm| comm.allreduce(strided.view_mut(&mut sum)?, Op::Sum));
+                assert!(
+                    call.offloaded_calls == 1 && sum == filled(&strided, |i| (size * i + size * (size - 1) / 2) as f64)
+                );
+                let on_ports =
+                    |text: String| Vec::from_iter(text.split_whitespace().map(|it| it.parse::<usize>().unwrap()));
+                let sent = std::iter::zip(on_ports(stand_in(b"stand_in_bytes\0")), on_ports(before));
+                bytes = sent.map(|(after, before)| after - before).max().unwrap();
+            }
+            (contexts(), bytes)
         });
+        let ports = std::collections::HashSet::<_>::from_iter(seen.iter().flat_map(|it| it.0.split_terminator(']')));
+        // Each port carries half of the last call, and the check of its stamp.
+        assert!(ports.len() == 8 && seen.iter().all(|it| it.1 == (1 << 19) + 32), "{seen:?}");
+    }
+}
+
+/// The stand-in's links are slow enough here that the processor's time does not count.
+#[test]
+#[ignore = "a benchmark, which scripts/bench-offload runs"]
+fn modelled_times() {
+    let (delay, rate) = sharp_stand_in::model().expect("SHARP_STAND_IN_MODEL is set");
+    for (rails, per_node) in [(1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (4, 4)] {
+        let setup = sharp(Setup { spare_devices: rails - 1, ..Setup::verbs(Config::INFINIBAND) });
+        let (size, lens) = (4 * per_node, [8, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 8 << 20]);
+        let in_step = Barrier::new(size);
+        let times = setup.with("ZCOLL_RANKS_PER_NODE", per_node).run(size, |mut comm| {
+            lens.map(|len| {
+                let strided = layout(&format!("vector({},1,2,f64)", len / 8));
+                let (ones, mut sum) = (filled(&strided, |_| 1.0), filled(&strided, |_| 0.0));
+                // The first call is rehearsed.
+                let [_, time] = [(); 2].map(|()| {
+                    let start = (in_step.wait(), std::time::Instant::now()).1;
+                    comm.allreduce_into(strided.view(&ones).unwrap(), strided.view_mut(&mut sum).unwrap(), Op::Sum)
+                        .unwrap();
+                    start.elapsed().as_secs_f64()
+                });
+                assert!(sum == filled(&strided, |_| size as f64));
+                time
+            })
+        });
+        let over = |(index, len): (usize, &usize)| {
+            let time = times.iter().map(|rank| rank[index]).fold(0.0, f64::max);
+            format!(" {len} B {:.2} |", time / (delay.as_secs_f64() + *len as f64 / rate / rails as f64))
+        };
+        println!("| rails {rails}, ranks a node {per_node} |{}", String::from_iter(lens.iter().enumerate().map(over)));
     }
 }
 

@@ -183,7 +183,7 @@ impl Health {
     fn notice_of_failure(&self, comm_state: &CommState) -> Option<Notice> {
         let error = comm_state.error.get()?;
         let known = comm_state.verdict.get().map(|known| **known).filter(|known| known.error() == *error);
-        let own = || Verdict::new(error, self.control.rank, self.are_providers_retired());
+        let own = || Verdict::new(error, self.control.rank, self.outages() > 0);
         Some(Notice::new(Subject::Failed, comm_state.context, known.unwrap_or_else(own)))
     }
 
@@ -241,7 +241,7 @@ impl Health {
             (Some(Subject::Waiting), comm_state) => self.answer(from, &notice, comm_state.as_deref()),
             (Some(Subject::Alive), _) => _ = self.state.lock().asked.remove(&from),
             (Some(Subject::Wake), _) => self.wake_here(),
-            (Some(Subject::NoOffload), _) => self.retire_providers(),
+            (Some(Subject::Outage), _) => self.note_outage(notice.value()),
             (Some(Subject::RollCall), comm_state) => {
                 self.meetings.lock().answer(&self.control, from, notice.value(), comm_state.is_some())
             }

@@ -1,10 +1,11 @@
 //! What a rank does about its paths, outside the endpoint: telling the user, waking the progress thread to look after
-//! them, and leaving offload providers behind.
+//! them, and counting the outages for which offload providers are paused.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -25,13 +26,15 @@ pub(crate) struct Paths {
     is_owed: AtomicBool,
     /// The packets sent to all ranks, when the progress thread was last woken to look.
     sent: AtomicU64,
-    are_providers_retired: AtomicBool,
+    outages: AtomicU64,
+    /// When a path of this rank last had trouble, unless it has been found calm since.
+    last_trouble: Mutex<Option<Instant>>,
 }
 
 impl Paths {
     pub fn new(nodes: Arc<[u32]>, tally: Arc<Tally>) -> Self {
-        let (changes, has_beaten, is_owed, sent, are_providers_retired) = Default::default();
-        Self { nodes, changes, tally, has_beaten, is_owed, sent, are_providers_retired }
+        let (changes, has_beaten, is_owed, sent, outages, last_trouble) = Default::default();
+        Self { nodes, changes, tally, has_beaten, is_owed, sent, outages, last_trouble }
     }
 }
 
@@ -94,15 +97,31 @@ impl Health {
     }
 
     #[inline]
-    pub fn are_providers_retired(&self) -> bool {
-        self.paths.are_providers_retired.load(Relaxed)
+    pub fn outages(&self) -> u64 {
+        self.paths.outages.load(Relaxed)
     }
 
-    /// A provider has paths of its own, and nothing tells which. So the loss of any path ends the use of all providers.
-    pub fn retire_providers(&self) {
-        if !self.paths.are_providers_retired.swap(true, Relaxed) {
-            self.control.flood(Notice::bare(Subject::NoOffload));
+    /// A provider has paths of its own, and nothing tells which. So the loss of any path is an outage of the whole job,
+    /// unless this rank's last one is not over.
+    pub fn note_trouble(&self) {
+        if self.paths.last_trouble.lock().replace(Instant::now()).is_none() {
+            self.note_outage(self.outages() + 1);
         }
+    }
+
+    pub(super) fn note_outage(&self, number: u64) {
+        if self.paths.outages.fetch_max(number, Relaxed) < number {
+            self.control.flood(Notice::new(Subject::Outage, 0, number));
+        }
+    }
+
+    /// Whether none of this rank's paths is lost, or has been within the time `quiet`.
+    pub fn is_calm(&self, quiet: Duration) -> bool {
+        let is_lost =
+            self.paths.changes.lock().values().any(|(change, _)| matches!(change, Change::Lost | Change::Lossy));
+        let mut last = self.paths.last_trouble.lock();
+        last.take_if(|last| !is_lost && last.elapsed() > quiet);
+        !is_lost && last.is_none()
     }
 }
 
@@ -121,13 +140,15 @@ impl Supervisor for Health {
     }
 
     fn note_port_down(&self) {
-        self.retire_providers();
+        self.note_trouble();
     }
 
     fn note_change(&self, peer: usize, port: &str, change: Change) {
         self.report(peer, port, change, true);
         if matches!(change, Change::Lost | Change::Lossy) {
-            self.retire_providers();
+            self.note_trouble();
+        } else if change == Change::Back {
+            self.paths.last_trouble.lock().iter_mut().for_each(|last| *last = Instant::now());
         }
     }
 

@@ -1,8 +1,8 @@
 //! The ranks of one communicator, and whether it has failed.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -32,6 +32,8 @@ pub(crate) struct Group {
     pub(in crate::engine) timeout: Mutex<Option<Option<Duration>>>,
     /// Whether several of the program's threads may use its messages at once.
     pub is_threaded: AtomicBool,
+    /// The count of the job's [outages](Engine::outages) at which its provider was last taken up.
+    pub past_outages: AtomicU64,
 }
 
 impl Group {
@@ -43,7 +45,8 @@ impl Group {
         let rank =
             members.iter().position(|&member| member as usize == engine.rank).expect("a rank is in its own group");
         engine.health.set_members(&comm_state, members.clone());
-        Self { engine, rank, members, comm_state, timeout: Mutex::new(None), is_threaded: false.into() }
+        let (timeout, is_threaded, past_outages) = Default::default();
+        Self { engine, rank, members, comm_state, timeout, is_threaded, past_outages }
     }
 
     /// A group made from this one, whose timeout it takes.
@@ -52,6 +55,12 @@ impl Group {
         *child.timeout.lock() = *self.timeout.lock();
         child.set_name(&format!("{}/{}", self.name(), self.comm_state.history.len()));
         child
+    }
+
+    /// Whether a path has been lost since its provider was last taken up.
+    #[inline]
+    pub fn has_outage(&self) -> bool {
+        self.engine.outages() != self.past_outages.load(Relaxed)
     }
 
     pub fn name(&self) -> String {

@@ -56,8 +56,8 @@ pub(crate) struct Engine {
     pub(super) descriptor_exchange: Arc<DescriptorExchange>,
     /// An output this long is stored past the cache. Between nodes none is, since algorithms read it again.
     pub streamed_from: usize,
-    /// For offload providers: the device's port on which this rank reaches every other, if it has one.
-    pub port: Option<Choice>,
+    /// The ports that this rank uses, if it uses verbs. The first reaches every other rank, and the last is on its own rail.
+    pub ports: Vec<Choice>,
     pub registry: registry::Registry,
     pub(super) tasks: Arc<Tasks>,
     pub endpoint: Arc<Mutex<Endpoint>>,
@@ -157,9 +157,15 @@ impl Drop for Engine {
 }
 
 impl Engine {
+    /// How often the job has [lost paths](Health::note_trouble), as far as this rank has heard.
     #[inline]
-    pub fn are_providers_retired(&self) -> bool {
-        self.health.are_providers_retired()
+    pub fn outages(&self) -> u64 {
+        self.health.outages()
+    }
+
+    /// The count of [outages](Self::outages), unless this rank's own paths have had trouble within the time `quiet`.
+    pub fn outages_if_calm(&self, quiet: std::time::Duration) -> Option<u64> {
+        self.health.is_calm(quiet).then(|| self.outages())
     }
 
     /// Breaks this rank's connections as a fault would, and returns to how many ranks of other nodes they led.

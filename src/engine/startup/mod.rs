@@ -173,7 +173,7 @@ struct Network {
     links: Vec<Box<dyn Link>>,
     rails: Rails,
     fabric: Fabric,
-    port: Option<Port>,
+    ports: Vec<Port>,
     caches: Vec<Option<Arc<Cache>>>,
     /// How many of the paths to a peer are spare.
     spares: usize,
@@ -181,7 +181,7 @@ struct Network {
 
 impl Network {
     fn plain(links: Vec<Box<dyn Link>>, size: usize, fabric: Fabric) -> Self {
-        Self { links, rails: Rails::one(size), fabric, port: None, caches: Vec::new(), spares: 0 }
+        Self { links, rails: Rails::one(size), fabric, ports: Vec::new(), caches: Vec::new(), spares: 0 }
     }
 
     fn on_verbs(Links { all, rails, spares }: Links, control: &Arc<Control>) -> Self {
@@ -189,7 +189,8 @@ impl Network {
         let has_second = rails.second.is_some();
         let Port { hca, port, .. } = &all[usize::from(has_second)].choice;
         let fabric = Fabric::Verbs { device: hca.device().name.clone(), port: port.number, rate: port.rate };
-        let (port, mut links, mut caches) = (Some(all[0].choice.clone()), Vec::<Box<dyn Link>>::new(), Vec::new());
+        let ports = all.iter().map(|link| link.choice.clone()).collect();
+        let (mut links, mut caches) = (Vec::<Box<dyn Link>>::new(), Vec::new());
         for (path, mut link) in all.into_iter().enumerate() {
             link.attach(control.clone(), if has_second { 0 } else { path });
             let spare =
@@ -198,7 +199,7 @@ impl Network {
             caches.extend([Some(link.cache.clone())].into_iter().chain(spares.iter().map(|_| None)));
             links.extend([Box::new(link) as _].into_iter().chain(behind));
         }
-        Self { links, rails, fabric, port, caches, spares: spares.len() }
+        Self { links, rails, fabric, ports, caches, spares: spares.len() }
     }
 }
 
@@ -239,7 +240,7 @@ impl Engine {
         let (arena, tally) = (channel.share_arena(job, &shape, &settings)?, ledger.open());
         let search =
             Search { job, settings: &settings, shape: &shape, channel: &channel, tally: tally.clone(), left_out: None };
-        let Network { mut links, rails, fabric, port, caches, spares } = connect(search, devices)?;
+        let Network { mut links, rails, fabric, ports, caches, spares } = connect(search, devices)?;
         let (model, rate, stripes) = match fabric {
             Fabric::SharedMemory => (Model::REMOTE_MEMORY, 0.0, 1),
             Fabric::Verbs { rate, .. } if rails.second.is_none() => (Model::REMOTE_MEMORY, rate, links.len() - spares),
@@ -317,7 +318,7 @@ impl Engine {
             waker,
             health,
             crowded: shape.is_crowded,
-            port,
+            ports,
             services,
             tasks,
             endpoint,

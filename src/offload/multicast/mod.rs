@@ -41,7 +41,9 @@ pub(super) struct Multicast {
     place: usize,
     /// The bytes of data in a full packet.
     pub payload: usize,
+    /// How long a receiver lets a silence last at first, and how much longer since the stream has been seen to pause.
     patience: Duration,
+    lull: Duration,
     tally: Arc<Tally>,
     health: HealthHandle,
 }
@@ -49,7 +51,7 @@ pub(super) struct Multicast {
 /// Joins the group that `name` picks, on the job's own network.
 fn join_group(engine: &Engine, leaders: &[u32], name: u64) -> Result<Box<dyn Multicaster>> {
     let settings = &engine.settings;
-    Ok(match (&engine.port, &engine.fabric) {
+    Ok(match (engine.ports.first(), &engine.fabric) {
         (Some(port), _) => Box::new(Channel::join(port, name, settings)?),
         (None, &Fabric::Tcp { address }) => {
             let has_company = leaders.iter().filter(|&&rank| engine.control.is_local(rank as usize)).count() > 1;
@@ -79,8 +81,8 @@ impl Multicast {
             Keeper { stream: stream.clone(), leaders: members.clone(), health, tally, last_glance: None, waiting: 0 };
         engine.services.attach(group.window_context(), Box::new(keeper));
         let (leaders, tally, health) = (members.clone(), engine.ledger.open(), group.health_handle());
-        let mut joined =
-            Self { medium, stream, leaders, place, payload: longest - HEADER, patience: PATIENCE[1], tally, health };
+        let (payload, patience, lull) = (longest - HEADER, PATIENCE[1], Duration::ZERO);
+        let mut joined = Self { medium, stream, leaders, place, payload, patience, lull, tally, health };
         // The first exchange shows that every keeper is there. The time of one is a trip or more, and decides only
         // how soon a loss is suspected.
         for _ in 0..2 {
@@ -127,6 +129,7 @@ impl Multicast {
                 }
             }
         }
+        self.lull -= self.lull / 8;
         self.tally.staged_bytes.add(data.len());
         self.tally.multicast_bytes.add(if self.place == root { data.len() } else { 0 });
         let has_chores = self.stream.lock().has_chores();
@@ -179,10 +182,14 @@ impl Multicast {
         let helper = ((self.place + size - call.root) % size / 2 + call.root) % size;
         if stream.next > before {
             stream.ask(helper, end, true);
-            call.silence = None;
+            // Needless repairs would take from the root's link, and so make the pauses of a slow link longer still.
+            if let Some((_, patience)) = call.silence.take().filter(|_| before > call.first && stream.is_hearing()) {
+                self.lull = self.lull.max(patience - self.patience);
+            }
             return Wait::Ready(Ok(stream.next));
         }
-        let (since, patience) = call.silence.get_or_insert_with(|| (Instant::now(), self.patience));
+        let (since, patience) =
+            call.silence.get_or_insert_with(|| (Instant::now(), PATIENCE[1].min(self.patience + self.lull)));
         let is_overdue = since.elapsed() > *patience;
         stream.ask(helper, end, !is_overdue);
         if is_overdue {

@@ -132,6 +132,11 @@ impl Stream {
         self.next < self.floor + self.width()
     }
 
+    /// Whether the latest packet has come by multicast.
+    pub fn is_hearing(&self) -> bool {
+        self.unheard == 0
+    }
+
     pub fn has_stopped(&self) -> bool {
         self.next >= self.stop
     }

@@ -1,7 +1,7 @@
 //! A job's UCC, and the contexts of its leaders.
 //!
 //! A context is made by the first communicator whose leaders need it, and serves every later one whose
-//! leaders are all in it. It lasts as long as the job, since ending one needs its other ranks' progress.
+//! leaders are all in it, on the same port. It lasts as long as the job, since ending one needs its other ranks' progress.
 
 use std::ffi::{CStr, CString};
 use std::mem::ManuallyDrop;
@@ -16,16 +16,17 @@ use super::exchange::Exchange;
 use super::library::{Config, Opened};
 use super::sys::*;
 use crate::datatype::signature::ANY;
-use crate::engine::{Engine, Group};
+use crate::engine::Group;
 use crate::error::{Result, refuse};
 use crate::offload::Allgather;
 use crate::offload::vote::Voters;
 use crate::settings::Settings;
 use crate::transport::shm::Stamp;
+use crate::transport::verbs::Choice;
 
 /// The layers that run on hosts, besides `tl/ucp`.
 const OTHER_HOST_LAYERS: [&CStr; 6] = [c"tl/shm", c"tl/mlx5", c"tl/cuda", c"tl/nccl", c"tl/rccl", c"tl/self"];
-/// Each context takes a tree of the switches, so `auto` gives a rank no more than these.
+/// Each context takes a tree of the switches, so `auto` gives each port of a rank no more than these.
 const MOST_CONTEXTS: usize = 8;
 
 /// How long a leader waits for the others to end a context too.
@@ -47,7 +48,7 @@ impl Ucc {
     }
 
     /// The scores of the SHARP layer stay as the site has them.
-    fn configure(&self, engine: &Engine) -> Result<Config<'_>> {
+    fn configure(&self, port: Option<&Choice>) -> Result<Config<'_>> {
         let (config, is_unset) = (self.opened.config()?, |name| std::env::var_os(name).is_none());
         if self.only_sharp {
             // A plain 0 would stop the layer, through which UCC forms its teams. This only keeps collectives from it.
@@ -57,20 +58,26 @@ impl Ucc {
             // With the default for short messages, each rank adds in its own order, and floats differ between ranks.
             config.set(c"tl/ucp", c"TUNE", c"allreduce:@sra_knomial");
         }
-        let port = engine.port.as_ref().filter(|choice| !choice.port.ethernet && is_unset("UCC_TL_SHARP_DEVICES"));
+        let port = port.filter(|choice| !choice.port.ethernet && is_unset("UCC_TL_SHARP_DEVICES"));
         let name =
             port.and_then(|choice| CString::new(format!("{}:{}", choice.hca.device().name, choice.port.number)).ok());
         name.inspect(|name| _ = config.set(c"tl/sharp", c"DEVICES", name));
         Ok(config)
     }
 
-    /// Collective over the leaders.
-    pub(super) fn context_of(&self, leaders: &Group, allgather: Allgather) -> Result<Arc<Context>> {
+    /// Collective over the leaders, for their team with this `ordinal`. `port` is a place among this rank's.
+    pub(super) fn context_of(
+        &self,
+        leaders: &Group,
+        (ordinal, port): (usize, usize),
+        allgather: Allgather,
+    ) -> Result<Arc<Context>> {
         let has_all =
             |context: &&Arc<Context>| leaders.members.iter().all(|rank| context.ranks.binary_search(rank).is_ok());
         let (found, count) = {
             let contexts = self.contexts.lock();
-            (contexts.iter().find(has_all).cloned(), contexts.len())
+            let on_port = || contexts.iter().filter(|context| context.port == port);
+            (on_port().find(has_all).cloned(), on_port().count())
         };
         // Another thread may be making one, so the leaders need not have found the same.
         let own = found.as_ref().map_or(0, |context| context.name).to_ne_bytes();
@@ -80,14 +87,21 @@ impl Ucc {
             None if self.only_sharp && count >= MOST_CONTEXTS => {
                 refuse!(Offload, "this rank already leads in {MOST_CONTEXTS} different sets of nodes")
             }
-            None => self.make_context(leaders, allgather).inspect(|context| self.contexts.lock().push(context.clone())),
+            None => self
+                .make_context(leaders, (ordinal, port), allgather)
+                .inspect(|context| self.contexts.lock().push(context.clone())),
         }
     }
 
-    fn make_context(&self, leaders: &Group, allgather: Allgather) -> Result<Arc<Context>> {
-        let (opened, config) = (&self.opened, self.configure(&leaders.engine)?);
+    fn make_context(
+        &self,
+        leaders: &Group,
+        (ordinal, port): (usize, usize),
+        allgather: Allgather,
+    ) -> Result<Arc<Context>> {
+        let (opened, config) = (&self.opened, self.configure(leaders.engine.ports.get(port))?);
         // The exchange below shows that every leader has opened it.
-        let own_group = leaders.child(leaders.reserve(u64::MAX, 0), leaders.members.clone());
+        let own_group = leaders.child(leaders.reserve(u64::MAX, ordinal as u64), leaders.members.clone());
         let (exchange, mut handle) = (Exchange::new(leaders.size()), null_mut());
         let wanted = ucc_context_params_t {
             mask: UCC_CONTEXT_PARAM_FIELD_OOB.into(),
@@ -109,6 +123,7 @@ impl Ucc {
             is_stuck: false.into(),
             name: leaders.collective_context(),
             ranks,
+            port,
             leaders: own_group,
             exchange,
         }))
@@ -125,6 +140,8 @@ pub(super) struct Context {
     name: u64,
     /// Of the job, in order.
     ranks: Vec<u32>,
+    /// The place of its port among this rank's.
+    port: usize,
     /// For meeting at its end.
     leaders: Group,
     exchange: Box<Exchange>,

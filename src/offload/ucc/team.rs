@@ -4,6 +4,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use super::arguments::{self, Blocks, MAX, SUM};
 use super::context::{Context, Ucc};
@@ -22,6 +23,8 @@ const CHECK: usize = 0;
 const CALL: usize = 1;
 /// Turns of UCC's progress for each turn of the wait loop.
 const TURNS: usize = 16;
+/// After an outage, a team whose rehearsal takes longer than this is taken to have lost its connections.
+const LONGEST_REHEARSAL: Duration = Duration::from_secs(5);
 
 /// What UCC keeps pointers to.
 struct Common {
@@ -60,9 +63,9 @@ impl Drop for Pledge<'_> {
 }
 
 impl Team {
-    /// Collective over the leaders.
-    pub fn new(ucc: &Ucc, group: &Group, leaders: &Group, allgather: Allgather) -> Result<Self> {
-        let (size, place, context) = (leaders.size(), leaders.rank, ucc.context_of(leaders, allgather)?);
+    /// Collective over the leaders. `port` is [the team's ordinal and its port](Ucc::context_of).
+    pub fn new(ucc: &Ucc, group: &Group, leaders: &Group, port: (usize, usize), allgather: Allgather) -> Result<Self> {
+        let (size, place, context) = (leaders.size(), leaders.rank, ucc.context_of(leaders, port, allgather)?);
         let shared = Common { exchange: Exchange::new(size), stamp: [0; 4], blocks: [vec![0; size], vec![0; size]] };
         let wanted = ucc_team_params_t {
             mask: (UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE).into(),
@@ -164,7 +167,16 @@ impl Team {
             if count.any_yes && count.any_no {
                 return Ok(Answer::Stuck);
             } else if is_posted {
-                group.until(Waiting::Collective, || self.look(index, group.engine.rank)).await??;
+                let start = Instant::now();
+                let look = || match self.look(index, group.engine.rank) {
+                    Wait::Ready(outcome) => Wait::Ready(outcome.inspect_err(|why| tracing::debug!("{why}")).is_ok()),
+                    _ if group.engine.outages() > 0 && start.elapsed() > LONGEST_REHEARSAL => Wait::Ready(false),
+                    _ => Wait::For(group.engine.rank),
+                };
+                let has_ended = group.until(Waiting::Collective, look).await?;
+                if self.voters.vote(group, piece.stamp, has_ended).await?.any_no {
+                    return Ok(Answer::Stuck);
+                }
                 answer = Answer::Takes;
             }
         }

@@ -45,8 +45,8 @@ subjects! {
     Closed,
     /// A communicator has failed.
     Failed,
-    /// A path of the job has been lost, so offload providers are no longer to be used.
-    NoOffload,
+    /// A path of the job has been lost, so offload providers are to be paused. It carries the count of such outages.
+    Outage,
     /// The sender needs the receiver's progress thread.
     Wake,
     /// Asks how far the receiver has got with shrinking a communicator.

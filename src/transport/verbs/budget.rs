@@ -111,7 +111,8 @@ impl Budget {
     /// The depth of the shared receive queue.
     pub fn receives(&self, peers: usize, users: usize, fragment: usize) -> usize {
         let (wanted, memory) = self.receiving(peers, users);
-        wanted.min(memory / fragment)
+        // A queue of a power of two would pin twice as much, since the provider keeps one entry to itself.
+        wanted.min((memory / fragment - 1).max(FEWEST_RECEIVES))
     }
 
     /// Wide queues get a quarter of the limit, and middling ones an eighth.

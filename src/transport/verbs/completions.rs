@@ -80,7 +80,7 @@ impl VerbsLink {
     }
 }
 
-/// What a receive that has completed well stands for, unless it is the link's own.
+/// What a receive that has completed well stands for.
 #[inline]
 fn open_receive<'a>(receives: &'a Pool, peer: usize, done: &ibv_wc, slot: &Slot) -> Option<Arrival<'a>> {
     // SAFETY: any bits are valid in the union's fields.
@@ -96,5 +96,5 @@ fn open_receive<'a>(receives: &'a Pool, peer: usize, done: &ibv_wc, slot: &Slot)
     // SAFETY: a slot starts on a cache line, and has room for a long header even if it holds a short one.
     let header = unsafe { &*receives.address(slot).cast::<Header>() };
     let (payload, rest) = (bytes.get(header.size()..)?, immediate.unwrap_or(0) as usize);
-    (!header.is_the_links_own()).then_some(Arrival::Packet { peer, header, payload, rest })
+    Some(Arrival::Packet { peer, header, payload, rest })
 }

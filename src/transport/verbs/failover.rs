@@ -6,7 +6,7 @@ use super::VerbsLink;
 use super::connection::{Connection, resend_time};
 use super::hca::Alarm;
 use super::link::MARKER;
-use crate::transport::{Arrival, Attempt, Condition, Failover, Header, Remains};
+use crate::transport::{Arrival, Attempt, Condition, Failover, Remains};
 
 /// How long a queue pair in the error state has to report that it is drained, and then to flush its sends.
 const DRAIN_WAIT: Duration = Duration::from_millis(250);
@@ -82,13 +82,6 @@ impl VerbsLink {
             if self.health.is_down {
                 self.fail_all("the port is down");
             }
-        }
-    }
-
-    /// Only a later signalled request shows that unsignalled ones have arrived.
-    pub(super) fn ask_for_acknowledgement(&mut self, peer: usize) {
-        if self.usable(peer).is_some_and(|connection| connection.unsignalled > 0) {
-            let _ = self.send(peer, &Header::default(), 0, &mut |_| (), true);
         }
     }
 

@@ -179,7 +179,7 @@ impl Link for VerbsLink {
 
     #[inline]
     fn try_send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
-        self.send(peer, header, len, fill, false)
+        self.send(peer, header, len, fill)
     }
 
     fn send_short(&mut self, peer: usize, header: &Header, region: &Region) -> Result<Sent> {

@@ -115,6 +115,17 @@ impl VerbsLink {
         }
     }
 
+    /// Only a later signalled request shows that unsignalled ones have arrived. An empty write needs no key, and takes
+    /// none of the peer's receives.
+    pub(super) fn ask_for_acknowledgement(&mut self, peer: usize) {
+        if self.completions_left > 0 && self.usable(peer).is_some_and(|it| it.unsignalled > 0 && it.room() > 0) {
+            self.scratch.requests.clear();
+            self.scratch.requests.push(work_request(peer, IBV_WR_RDMA_WRITE, std::ptr::null_mut(), 0));
+            // SAFETY: it names no memory.
+            unsafe { self.post_scratch(peer, 0, 0, Some(Held::Nothing)) }
+        }
+    }
+
     /// Part of a chain may have been taken, so it counts as posted, and as lost with its queue pair.
     #[cold]
     fn refused(&mut self, peer: usize, cause: &io::Error) {
@@ -122,13 +133,13 @@ impl VerbsLink {
     }
 
     #[inline]
-    pub(super) fn send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill, signal: bool) -> Result<bool> {
-        self.send_in_steps(peer, header, (len, LONGEST_COPIED), |_, room| fill(room), signal)
+    pub(super) fn send(&mut self, peer: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {
+        self.send_in_steps(peer, header, (len, LONGEST_COPIED), |_, room| fill(room))
     }
 
     #[inline]
     pub(super) fn send_region(&mut self, peer: usize, header: &Header, region: &Region) -> Result<bool> {
-        self.send_in_steps(peer, header, (region.len(), STEP), |at, room| region.pack(at, room), false)
+        self.send_in_steps(peer, header, (region.len(), STEP), |at, room| region.pack(at, room))
     }
 
     /// `fill` writes the payload from a position on, at most a `step` at a time.
@@ -139,7 +150,6 @@ impl VerbsLink {
         header: &Header,
         (len, step): (usize, usize),
         mut fill: impl FnMut(usize, &mut [u8]),
-        signal: bool,
     ) -> Result<bool> {
         let Some(Some(connection)) = self.connections.get_mut(peer) else {
             return self.connection(peer).map(|_| false);
@@ -149,7 +159,7 @@ impl VerbsLink {
         } else if header.size() + len > connection.inline {
             return Ok(self.send_from_slot(peer, header, (len, step), &mut fill));
         }
-        let signal = signal || connection.is_due_a_signal();
+        let signal = connection.is_due_a_signal();
         let packet = connection.unconfirmed.room_for_inline(header.size() + len);
         fill(0, header.write(packet));
         let mut entry = Sge::under(self.outgoing.local_key)(packet.as_mut_ptr(), packet.len());

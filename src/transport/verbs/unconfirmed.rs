@@ -14,7 +14,7 @@ pub(super) const PACKET_AT: usize = 64 - Header::LONG;
 
 /// What a signalled chain holds until it completes.
 pub(super) enum Held {
-    /// It is an inline packet.
+    /// It is an inline packet, or an empty write.
     Nothing,
     /// A packet that fills this slot.
     Packet(Staged),

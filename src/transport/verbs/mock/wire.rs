@@ -347,7 +347,8 @@ impl Wire {
             (len <= self.config.max_message, "a message that is too long"),
             (!is_inline || len <= capacity.max_inline_data as usize, "too much inline data"),
         ])?;
-        let remote = (!is_send(request.opcode)).then(|| rdma.remote_addr as usize..rdma.remote_addr as usize + len);
+        let remote =
+            (!is_send(request.opcode) && len > 0).then(|| rdma.remote_addr as usize..rdma.remote_addr as usize + len);
         let (is_signalled, rings_doorbell) = (request.send_flags & IBV_SEND_SIGNALED != 0, request.next.is_null());
         self.log.extend((!self.is_starting).then(|| Posted {
             device,
@@ -448,6 +449,10 @@ impl Wire {
         access: ibv_access_flags,
     ) -> Result<&'static mut [u8], ibv_wc_status> {
         let is_remote = access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) != 0;
+        // The specification has a responder check neither the key nor the address of an empty read or write.
+        if is_remote && addresses.is_empty() {
+            return Ok(&mut []);
+        }
         let region = self.regions.get(&if is_remote { !key } else { key }).filter(|region| region.device == device);
         let rules = [
             (region.is_some(), if is_remote { "a bad remote key" } else { "a bad local key" }),
@@ -520,7 +525,7 @@ impl Wire {
                 (work.remote.0 as usize, if is_read { IBV_ACCESS_REMOTE_READ } else { IBV_ACCESS_REMOTE_WRITE });
             self.reach(far, work.remote.1, start..start + len, access)?
         };
-        if !is_received && !is_read {
+        if !is_received && !is_read && len > 0 {
             let (pair, due) = (ours.dest_qp_num, self.now + self.rng.u64(..=self.config.placing));
             if self
                 .faults
