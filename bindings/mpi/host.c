@@ -17,12 +17,12 @@ void *zcoll_host_object(const char *name);
 const int zcoll_host_is_open_mpi = 1;
 #else
 const int zcoll_host_is_open_mpi = 0;
+#endif
 
 // Who commits a type shows whether the Fortran layer has made it for an array section.
 int zcoll_type_commit(MPI_Datatype *type, void *caller, int is_profiled);
 int MPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __builtin_return_address(0), 0); }
 int PMPI_Type_commit(MPI_Datatype *type) { return zcoll_type_commit(type, __builtin_return_address(0), 1); }
-#endif
 
 const int zcoll_host_handle_size = sizeof(MPI_Datatype);
 const int zcoll_host_status_size = sizeof(MPI_Status);

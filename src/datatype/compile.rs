@@ -1,6 +1,6 @@
 //! From a type to its layout. The bounds have been checked, so nothing here overflows.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::Datatype;
 use super::form::{Axis, Form, Lens};
@@ -30,7 +30,7 @@ pub(super) fn compile(form: &Form) -> Layout {
                     blocks.map(|(at, len)| Run { offset: at + element.first, len: len * element.size }),
                 );
             }
-            let mut by_len = HashMap::new();
+            let mut by_len = FxHashMap::default();
             let placed = |(at, len)| by_len.entry(len).or_insert_with(|| block(of, len)).clone().shifted(at);
             Layout::concat(blocks.map(placed).collect())
         }

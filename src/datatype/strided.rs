@@ -1,9 +1,10 @@
 //! An array's shape and strides as a datatype, for every binding that has arrays.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::Datatype;
 use crate::error::{Result, refuse};
@@ -19,7 +20,7 @@ struct Known {
 }
 
 thread_local! {
-    static KNOWN: RefCell<HashMap<u64, Known>> = RefCell::default();
+    static KNOWN: RefCell<FxHashMap<u64, Known>> = RefCell::default();
 }
 
 impl Datatype {

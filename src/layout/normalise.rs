@@ -5,6 +5,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use smallvec::SmallVec;
+
 use super::{Layout, Node, Run, Shape};
 
 /// A part with at most this many runs is flattened into its parent's list. The bound keeps the
@@ -64,26 +66,33 @@ impl Layout {
 
     /// These runs in order.
     pub(crate) fn from_runs(pieces: impl IntoIterator<Item = Run>) -> Self {
-        let mut runs: Vec<Run> = Vec::new();
+        let mut runs = SmallVec::<[Run; 32]>::new();
         for piece in pieces.into_iter().filter(|piece| piece.len > 0) {
             match runs.last_mut() {
                 Some(last) if last.offset + last.len as isize == piece.offset => last.len += piece.len,
                 _ => runs.push(piece),
             }
         }
+        Self::from_merged(&runs)
+    }
+
+    /// These runs, none of which continues the one before it.
+    fn from_merged(runs: &[Run]) -> Self {
         let Some(&lead) = runs.first() else { return Self::default() };
         if runs.iter().all(|run| run.len == lead.len) {
             return Self::run(0, lead.len).indexed(runs.iter().map(|run| run.offset).collect());
         }
-        for period in (2..=LONGEST_PERIOD.min(runs.len() / 2)).filter(|&period| runs.len().is_multiple_of(period)) {
+        let may_repeat = |&period: &usize| runs[period].len == lead.len && runs.len().is_multiple_of(period);
+        for period in (2..=LONGEST_PERIOD.min(runs.len() / 2)).filter(may_repeat) {
             let stride = runs[period].offset - lead.offset;
             if runs.iter().zip(&runs[period..]).all(|(a, b)| a.len == b.len && b.offset - a.offset == stride) {
-                return Self::from_runs(runs[..period].to_vec()).strided(runs.len() / period, stride);
+                return Self::from_merged(&runs[..period]).strided(runs.len() / period, stride);
             }
         }
         let size: usize = runs.iter().map(|run| run.len).sum();
-        let block = runs.iter().fold(0, |block, run| gcd(block, run.len));
-        if runs.len() > FLATTEN_RUNS && size / block <= EQUAL_BLOCK_ALLOWANCE * runs.len() {
+        let is_long_enough = |&block: &usize| block.saturating_mul(EQUAL_BLOCK_ALLOWANCE * runs.len()) >= size;
+        let common = || runs.iter().try_fold(0, |block, run| Some(gcd(block, run.len)).filter(is_long_enough));
+        if let Some(block) = (runs.len() > FLATTEN_RUNS).then(common).flatten() {
             let blocks = |run: &Run| (run.offset - lead.offset..).step_by(block).take(run.len / block);
             let offsets = runs.iter().flat_map(blocks).collect();
             return Self::of(lead.offset, Shape::Index { offsets, child: Self::run(0, block) });
@@ -123,21 +132,20 @@ impl Layout {
     pub(crate) fn join<'a>(&mut self, parts: impl Iterator<Item = &'a Self> + Clone) {
         let parts = parts.filter(|part| part.size > 0);
         let first = parts.clone().next().map_or(0, |part| part.first);
-        let (mut sum, mut count, mut are_runs) = (Summary::default(), 0, true);
+        let (mut sum, mut count) = (Summary::default(), 0);
         for part in parts.clone() {
             if count > 0 && part.span().start - first < sum.high {
                 return *self = Self::concat(parts.cloned().collect());
             }
             sum.add(part, -first);
-            (count, are_runs) = (count + 1, are_runs && part.node.is_none());
+            count += 1;
         }
-        let Summary { size, low, high, end, runs } = sum;
+        let (overlaps, Summary { size, low, high, end, runs, .. }) = (sum.overlaps(), sum);
         (self.first, self.size) = (first, size);
         if runs <= 1 || count == 1 {
             return self.node = parts.clone().next().and_then(|part| part.node.clone());
         }
         let relative = parts.map(|part| part.clone().shifted(-first));
-        let overlaps = if are_runs { Some(false).into() } else { OnceLock::new() };
         match self.node.as_mut().and_then(Arc::get_mut) {
             Some(Node { shape: Shape::Concat { parts, ends }, low: l, high: h, end: e, runs: r, overlaps: o })
                 if parts.len() == count =>
@@ -185,6 +193,7 @@ impl Layout {
             Shape::Stride { count, stride, child } => {
                 sum.add(child, 0);
                 sum.add(child, (*count as isize - 1) * stride);
+                sum.may_overlap = !child.is_known_disjoint() || stride.unsigned_abs() < child.span().len();
                 sum.size = count * child.size;
                 sum.runs = count * child.runs() - if child.end() == *stride { count - 1 } else { 0 };
             }
@@ -194,26 +203,34 @@ impl Layout {
             }
             Shape::Concat { parts, .. } => parts.iter().for_each(|part| sum.add(part, 0)),
         }
-        let Summary { size, low, high, end, runs } = sum;
-        let node = (runs > 1).then(|| Arc::new(Node { shape, low, high, end, runs, overlaps: OnceLock::new() }));
+        let Summary { size, low, high, end, runs, .. } = sum;
+        let node = (runs > 1).then(|| Arc::new(Node { shape, low, high, end, runs, overlaps: sum.overlaps() }));
         Self { first, size, node }
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Summary {
     size: usize,
     low: isize,
     high: isize,
     end: isize,
     runs: usize,
+    /// It stays false while each part lies above all that came before, and is itself known not to overlap.
+    may_overlap: bool,
 }
 
 impl Summary {
+    /// The verdict on overlap, if it is known already.
+    fn overlaps(&self) -> OnceLock<Option<bool>> {
+        if self.may_overlap { OnceLock::new() } else { Some(false).into() }
+    }
+
     #[inline]
     fn add(&mut self, part: &Layout, offset: isize) {
         let joins = self.size > 0 && self.end == offset + part.first;
         let span = part.span();
+        self.may_overlap |= (self.size > 0 && offset + span.start < self.high) || !part.is_known_disjoint();
         self.runs += part.runs() - usize::from(joins);
         self.size += part.size;
         self.low = self.low.min(offset + span.start);

@@ -25,11 +25,14 @@ impl Layout {
     /// Fails if it may not be written.
     #[inline(always)]
     pub(crate) fn check_disjoint(&self) -> Result<()> {
-        match &self.node {
-            // With a copy, the layout need not be in memory unless this is the first time.
-            Some(node) if node.overlaps.get() != Some(&Some(false)) => self.clone().find_disjoint(),
-            _ => Ok(()),
-        }
+        // With a copy, the layout need not be in memory unless this is the first time.
+        if self.is_known_disjoint() { Ok(()) } else { self.clone().find_disjoint() }
+    }
+
+    /// Whether it has been seen not to overlap. Parts that lie in ascending order show that as they are compiled.
+    #[inline(always)]
+    pub(super) fn is_known_disjoint(&self) -> bool {
+        self.node.as_ref().is_none_or(|node| node.overlaps.get() == Some(&Some(false)))
     }
 
     #[cold]

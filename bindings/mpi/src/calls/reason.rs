@@ -23,6 +23,7 @@ pub enum Reason {
     Verify,
     Op,
     Layout,
+    Tiny,
     Section,
     Uncommitted,
     Arguments,

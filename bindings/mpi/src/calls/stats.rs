@@ -134,6 +134,7 @@ impl Reason {
             Self::Verify => "only blocking collectives are verified",
             Self::Op => "zcoll lacks this op on this type",
             Self::Layout => "the type cannot be imported",
+            Self::Tiny => "the first use of a tiny type",
             Self::Section => "mpi_f08 may have described an array section wrongly",
             Self::Uncommitted => "a type was never committed",
             Self::Arguments => "an argument is not valid",

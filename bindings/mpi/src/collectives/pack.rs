@@ -8,8 +8,12 @@ use crate::calls::mode::{Mode, SETUP};
 use crate::calls::reason::Reason;
 use crate::calls::stats::{self, Outcome, Row};
 use crate::data::block::Block;
+use crate::data::types::Type;
 use crate::host::inside::Inside;
-use crate::host::{Handle, Host, Pointer, clean, gpu};
+use crate::host::{Handle, Host, Pointer, ask, clean, gpu};
+
+/// The bytes up to which the host packs a type sooner than zcoll imports it. Such a type is imported when it comes again.
+const TINY: i64 = 1024;
 
 /// A buffer, a count and a type.
 type Typed = (Pointer, i64, Handle);
@@ -56,6 +60,8 @@ unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
         _ if SETUP.settings.is_none() => return Err(Reason::Settings),
         _ if gpu::may_have_memory() => return Err(Reason::Gpu),
         _ if SETUP.mode == Mode::Profile => return Err(Reason::Profile),
+        // SAFETY: the handle is valid if it is not null.
+        _ if Type::is_new(typed.2) && unsafe { is_tiny(host, typed) } => return Err(Reason::Tiny),
         _ => {}
     }
     // SAFETY: the handle is valid if it is not null.
@@ -70,4 +76,13 @@ unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
         .ok_or(Reason::Layout)?;
     *position = end;
     Ok(())
+}
+
+/// Whether it is a few bytes on the host. Not every MPI can pack what is on a GPU.
+unsafe fn is_tiny(host: &Host, (_, count, of): Typed) -> bool {
+    // SAFETY: the handle is valid, since it is not null.
+    let size = || ask(|size| unsafe { (host.mpi.Type_size_x)(of, size) });
+    ![0, host.type_null].contains(&clean(of))
+        && !zcoll::cuda::is_loaded()
+        && size().is_some_and(|size| size.saturating_mul(count) <= TINY)
 }

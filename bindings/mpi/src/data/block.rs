@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use zcoll::{Datatype, Error, Primitive, Result};
 
-use super::types::{Flavour, Type};
+use super::types::{self, Flavour, Type};
 use crate::host::{Handle, Host, Pointer, gpu, make, own, with_handle};
 
 /// `count` instances of a type at a byte offset. An empty block may have no type.
@@ -144,11 +144,9 @@ unsafe fn convert_on_host(
         }
         // MPICH 4.0 refuses `MPI_BOTTOM` here, so the addresses become offsets from another place.
         let shifted = make(|new| (mpi.Type_create_hindexed_block)(1, count, &-(packed.addr() as isize), of, new))?;
-        with_handle(shifted, |handle| {
-            (mpi.Type_commit)(handle);
-            let code = convert_on_host(host, (packed, 1, shifted), (packed, len), packs);
-            (mpi.Type_free)(handle);
-            code
-        })
+        with_handle(shifted, |handle| (mpi.Type_commit)(handle));
+        let code = convert_on_host(host, (packed, 1, shifted), (packed, len), packs);
+        types::free(host, shifted);
+        code
     }
 }

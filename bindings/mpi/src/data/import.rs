@@ -4,10 +4,12 @@
 //! then come out otherwise than the host says is not imported, and the host packs it.
 
 use std::ffi::c_int;
+use std::sync::OnceLock;
 
-use zcoll::{Datatype, Distribution, Order, Primitive};
+use smallvec::{SmallVec, smallvec};
+use zcoll::{Contents, Datatype, Distribution, Order, Primitive};
 
-use super::types::{Flavour, Type, is_being_freed, while_freeing};
+use super::types::{self, Flavour, Type, is_being_freed};
 use crate::host::{Handle, Host, ask, handle_at};
 
 /// Far past what zcoll takes. It keeps the recursion within a thread's stack.
@@ -72,54 +74,90 @@ pub fn named(host: &Host, primitive: Primitive) -> Option<Handle> {
     })
 }
 
-/// The combiner, and how many integers, addresses, large counts and types it has.
-unsafe fn envelope(host: &Host, handle: Handle) -> Option<(isize, [i64; 4])> {
-    // SAFETY: the handle is valid.
-    let (combiner, counts) = unsafe {
-        match host.mpi.Type_get_envelope_c {
-            Some(large) => ask(|(combiner, [a, b, c, d]): &mut (c_int, [i64; 4])| large(handle, a, b, c, d, combiner))?,
-            None => {
-                let [combiner, a, b, d] = ask(|[combiner, a, b, d]: &mut [c_int; 4]| {
-                    (host.mpi.Type_get_envelope)(handle, a, b, d, combiner)
-                })?;
-                (combiner, [a, b, 0, d].map(i64::from))
-            }
-        }
-    };
-    Some((combiner as isize, counts))
+/// How a type was made.
+#[derive(Clone, Copy)]
+enum Combiner {
+    Named,
+    /// One of Fortran's parameterised kinds.
+    Kind(Class),
+    Vector,
+    Indexed,
+    Contiguous,
+    Hvector,
+    Hindexed,
+    IndexedBlock,
+    HindexedBlock,
+    Struct,
+    Subarray,
+    Darray,
+    /// A duplicate, or a type with other bounds.
+    Same,
+    Unknown,
 }
 
-pub unsafe fn is_predefined(host: &Host, handle: Handle) -> Option<bool> {
-    if is_being_freed(handle) {
-        return Some(false);
+const COMBINERS: [(&str, Combiner); 16] = [
+    ("NAMED", Combiner::Named),
+    ("VECTOR", Combiner::Vector),
+    ("INDEXED", Combiner::Indexed),
+    ("CONTIGUOUS", Combiner::Contiguous),
+    ("HVECTOR", Combiner::Hvector),
+    ("HINDEXED", Combiner::Hindexed),
+    ("INDEXED_BLOCK", Combiner::IndexedBlock),
+    ("HINDEXED_BLOCK", Combiner::HindexedBlock),
+    ("STRUCT", Combiner::Struct),
+    ("SUBARRAY", Combiner::Subarray),
+    ("DARRAY", Combiner::Darray),
+    ("DUP", Combiner::Same),
+    ("RESIZED", Combiner::Same),
+    ("F90_REAL", Combiner::Kind(Class::Real)),
+    ("F90_COMPLEX", Combiner::Kind(Class::Complex)),
+    ("F90_INTEGER", Combiner::Kind(Class::Signed)),
+];
+
+/// A type's combiner, and how many integers, addresses, large counts and types its constructor had.
+#[derive(Clone, Copy)]
+pub struct Envelope(Combiner, [i64; 4]);
+
+impl Envelope {
+    pub unsafe fn of(host: &Host, handle: Handle) -> Option<Self> {
+        static CODES: OnceLock<[isize; COMBINERS.len()]> = OnceLock::new();
+        if is_being_freed(handle) {
+            return Some(Self(Combiner::Unknown, [0; 4]));
+        }
+        // SAFETY: the handle is valid.
+        let (code, counts) = unsafe {
+            match host.mpi.Type_get_envelope_c {
+                Some(large) => ask(|(code, [a, b, c, d]): &mut (c_int, [i64; 4])| large(handle, a, b, c, d, code))?,
+                None => {
+                    let [code, a, b, d] =
+                        ask(|[code, a, b, d]: &mut [c_int; 4]| (host.mpi.Type_get_envelope)(handle, a, b, d, code))?;
+                    (code, [a, b, 0, d].map(i64::from))
+                }
+            }
+        };
+        let codes = CODES.get_or_init(|| COMBINERS.map(|(name, _)| host.constant(&format!("COMBINER_{name}"))));
+        let row = codes.iter().position(|&known| known == code as isize);
+        Some(Self(row.map_or(Combiner::Unknown, |row| COMBINERS[row].1), counts))
     }
-    // SAFETY: the handle is valid.
-    let combiner = unsafe { envelope(host, handle) }?.0;
-    let kinds = ["COMBINER_NAMED", "COMBINER_F90_REAL", "COMBINER_F90_COMPLEX", "COMBINER_F90_INTEGER"];
-    Some(kinds.iter().any(|kind| host.constant(kind) == combiner))
+
+    pub fn is_predefined(&self) -> bool {
+        matches!(self.0, Combiner::Named | Combiner::Kind(_))
+    }
 }
 
 pub unsafe fn import(host: &Host, of: &Type, flavour: Flavour, depth: usize) -> Option<Datatype> {
-    if is_being_freed(of.handle) {
-        return None;
-    }
-    // SAFETY: the handle is valid.
-    let (combiner, counts) = unsafe { envelope(host, of.handle) }?;
-    let is = |name: &str| host.constant(&format!("COMBINER_{name}")) == combiner;
-    let is_named = |names: &str| names.split(' ').any(|name| host.handle(name) == of.handle);
-    let kinds = [("F90_REAL", Class::Real), ("F90_COMPLEX", Class::Complex), ("F90_INTEGER", Class::Signed)];
-    let datatype = if of.size == 0 {
-        Datatype::from(Primitive::Byte).contiguous(0).ok()?
-    } else if is("NAMED") {
-        let class = NAMED.iter().find(|row| is_named(row.1)).map(|row| row.0);
-        leaf(of, class.or(is_named("BYTE").then_some(Class::Just(Primitive::Byte))), flavour)?
-    } else if let Some((_, class)) = kinds.into_iter().find(|kind| is(kind.0)) {
-        leaf(of, Some(class), flavour)?
-    } else {
-        let large_at = if is("SUBARRAY") { 1 } else { 3 * usize::from(is("DARRAY")) };
-        // SAFETY: the counts are from the envelope.
-        let (numbers, children) = unsafe { contents(host, of.handle, counts, large_at, flavour, depth) }?;
-        Arguments(&numbers).construct(host, &is, &children)?
+    let datatype = match of.envelope.0 {
+        Combiner::Unknown => return None,
+        _ if is_being_freed(of.handle) => return None,
+        _ if of.size == 0 => Datatype::from(Primitive::Byte).contiguous(0).ok()?,
+        Combiner::Named => {
+            let is_named = |names: &str| names.split(' ').any(|name| host.handle(name) == of.handle);
+            let class = NAMED.iter().find(|row| is_named(row.1)).map(|row| row.0);
+            leaf(of, class.or(is_named("BYTE").then_some(Class::Just(Primitive::Byte))), flavour)?
+        }
+        Combiner::Kind(class) => leaf(of, Some(class), flavour)?,
+        // SAFETY: the handle is valid.
+        _ => unsafe { derived(host, of, flavour, depth) }?,
     };
     let is_placed = of.size == 0 || (datatype.true_lb(), datatype.true_extent()) == (of.true_lb, of.true_extent);
     let datatype = Some(datatype).filter(|datatype| datatype.size() == of.size && is_placed)?;
@@ -144,92 +182,108 @@ fn leaf(of: &Type, class: Option<Class>, flavour: Flavour) -> Option<Datatype> {
     }
 }
 
-/// The constructor's numbers in the order of its arguments, and its types. Any large counts come after `large_at` integers.
-unsafe fn contents(
-    host: &Host,
-    handle: Handle,
-    counts: [i64; 4],
-    large_at: usize,
-    flavour: Flavour,
-    depth: usize,
-) -> Option<(Vec<i64>, Vec<Datatype>)> {
-    let [a, b, c, d] = counts;
-    let (mut integers, mut addresses, mut large) = (vec![0; a as usize], vec![0; b as usize], vec![0; c as usize]);
-    let mut handles: Vec<Handle> = vec![0; d as usize];
-    let room = (integers.as_mut_ptr(), addresses.as_mut_ptr(), handles.as_mut_ptr().cast());
+/// Reads the arguments of a type's constructor, and gives them to zcoll's. Those of a simple type stay on the stack.
+unsafe fn derived(host: &Host, of: &Type, flavour: Flavour, depth: usize) -> Option<Datatype> {
+    let Envelope(combiner, [a, b, c, d]) = of.envelope;
+    let mut integers: SmallVec<[c_int; 64]> = smallvec![0; a as usize];
+    let mut wide: SmallVec<[i64; 32]> = smallvec![0; (b + c) as usize];
+    let mut handles: SmallVec<[Handle; 4]> = smallvec![0; d as usize];
+    let mut children = SmallVec::<[Datatype; 4]>::new();
+    let room = (integers.as_mut_ptr(), wide.as_mut_ptr(), handles.as_mut_ptr().cast());
     // SAFETY: there is room for what the envelope said. Each child is valid until it is freed here.
-    let children: Vec<_> = unsafe {
+    unsafe {
         let code = match host.mpi.Type_get_contents_c {
-            Some(get) => get(handle, a, b, c, d, room.0, room.1, large.as_mut_ptr(), room.2),
-            None => (host.mpi.Type_get_contents)(handle, a as c_int, b as c_int, d as c_int, room.0, room.1, room.2),
+            Some(get) => get(of.handle, a, b, c, d, room.0, room.1, room.1.add(b as usize), room.2),
+            None => (host.mpi.Type_get_contents)(of.handle, a as c_int, b as c_int, d as c_int, room.0, room.1, room.2),
         };
-        let child = |index| {
-            let mut child = handle_at(room.2, index);
-            let imported = Type::find(host, child)
-                .filter(|_| depth < DEEPEST)
-                .and_then(|child| child.imported(host, flavour, depth + 1).cloned());
-            if is_predefined(host, child) == Some(false) {
-                while_freeing(child, || (host.mpi.Type_free)((&raw mut child).cast()));
+        (code == 0).then_some(())?;
+        for child in (0..d as usize).filter_map(|index| Type::find(host, handle_at(room.2, index))) {
+            if let Some(imported) = (depth < DEEPEST).then(|| child.imported(host, flavour, depth + 1)).flatten() {
+                children.push(imported.clone());
             }
-            imported
-        };
-        (code == 0).then(|| (0..d as usize).map(child).collect())?
+            if !child.is_predefined {
+                types::free(host, child.handle);
+            }
+        }
+    }
+    (children.len() == d as usize).then_some(())?;
+    // Any large counts come after the first few integers. A constructor has either those or addresses.
+    let leading = match combiner {
+        _ if c == 0 => integers.len(),
+        Combiner::Subarray => 1,
+        Combiner::Darray => 3,
+        _ => 0,
     };
-    let mut numbers: Vec<_> = integers.into_iter().map(i64::from).chain(addresses).collect();
-
-    numbers.splice(large_at..large_at, large);
-    Some((numbers, children.into_iter().collect::<Option<_>>()?))
+    let (before, after) = integers.split_at_checked(leading)?;
+    let widen = |&integer: &c_int| i64::from(integer);
+    Arguments(before.iter().map(widen).chain(wide.iter().copied()).chain(after.iter().map(widen)))
+        .construct(host, combiner, children)
 }
 
-/// The numbers that have yet to be used.
-struct Arguments<'a>(&'a [i64]);
+/// The numbers that have yet to be used, in the order of the constructor's arguments.
+struct Arguments<I>(I);
 
-impl Arguments<'_> {
+impl<I: Iterator<Item = i64>> Arguments<I> {
     fn one<T: TryFrom<i64>>(&mut self) -> Option<T> {
-        (*self.0.split_off_first()?).try_into().ok()
+        self.0.next()?.try_into().ok()
     }
 
     fn list<T: TryFrom<i64>>(&mut self, len: usize) -> Option<Vec<T>> {
-        (0..len).map(|_| self.one()).collect()
+        let mut list = Vec::with_capacity(len);
+        for _ in 0..len {
+            list.push(self.one()?);
+        }
+        Some(list)
     }
 
     fn order(&mut self, host: &Host) -> Option<Order> {
         Some(if self.one::<isize>()? == host.constant("ORDER_C") { Order::C } else { Order::Fortran })
     }
 
-    fn construct(&mut self, host: &Host, is: &dyn Fn(&str) -> bool, children: &[Datatype]) -> Option<Datatype> {
-        let of = children.first()?;
+    fn distributions(&mut self, host: &Host, axes: usize) -> Option<Vec<Distribution>> {
+        let (ways, lens) = (self.list::<isize>(axes)?, self.list::<isize>(axes)?);
+        let distribution = |(way, len): (isize, isize)| {
+            let len = (len != host.constant("DISTRIBUTE_DFLT_DARG")).then_some(len as usize);
+            match () {
+                _ if way == host.constant("DISTRIBUTE_BLOCK") => Distribution::Block(len),
+                _ if way == host.constant("DISTRIBUTE_CYCLIC") => Distribution::Cyclic(len),
+                _ => Distribution::None,
+            }
+        };
+        Some(ways.into_iter().zip(lens).map(distribution).collect())
+    }
+
+    fn construct(&mut self, host: &Host, combiner: Combiner, mut types: SmallVec<[Datatype; 4]>) -> Option<Datatype> {
         // The caller sets the bounds.
-        if is("DUP") || is("RESIZED") {
-            return Some(of.clone());
+        if let Combiner::Same = combiner {
+            return types.pop();
         }
         let n = self.one()?;
-        let made = match () {
-            _ if is("CONTIGUOUS") => of.contiguous(n),
-            _ if is("VECTOR") => of.vector(n, self.one()?, self.one()?),
-            _ if is("HVECTOR") => of.hvector(n, self.one()?, self.one()?),
-            _ if is("INDEXED") => of.indexed(&self.list(n)?, &self.list(n)?),
-            _ if is("HINDEXED") => of.hindexed(&self.list(n)?, &self.list(n)?),
-            _ if is("INDEXED_BLOCK") => of.indexed_block(self.one()?, &self.list(n)?),
-            _ if is("HINDEXED_BLOCK") => of.hindexed_block(self.one()?, &self.list(n)?),
-            _ if is("STRUCT") => Datatype::structure(&self.list(n)?, &self.list(n)?, children),
-            _ if is("SUBARRAY") => of.subarray(&self.list(n)?, &self.list(n)?, &self.list(n)?, self.order(host)?),
-            _ if is("DARRAY") => {
+        if let Combiner::Struct = combiner {
+            let (lens, displacements) = (self.list(n)?, self.list(n)?);
+            return Datatype::new(Contents::Struct { lens, displacements, types: types.into_vec() }).ok();
+        }
+        let of = types.pop()?;
+        let contents = match combiner {
+            Combiner::Contiguous => Contents::Contiguous { count: n, of },
+            Combiner::Vector => Contents::Vector { count: n, len: self.one()?, stride: self.one()?, of },
+            Combiner::Hvector => Contents::Hvector { count: n, len: self.one()?, stride: self.one()?, of },
+            Combiner::Indexed => Contents::Indexed { lens: self.list(n)?, displacements: self.list(n)?, of },
+            Combiner::Hindexed => Contents::Hindexed { lens: self.list(n)?, displacements: self.list(n)?, of },
+            Combiner::IndexedBlock => Contents::IndexedBlock { len: self.one()?, displacements: self.list(n)?, of },
+            Combiner::HindexedBlock => Contents::HindexedBlock { len: self.one()?, displacements: self.list(n)?, of },
+            Combiner::Subarray => {
+                let (sizes, subsizes, starts) = (self.list(n)?, self.list(n)?, self.list(n)?);
+                Contents::Subarray { sizes, subsizes, starts, order: self.order(host)?, of }
+            }
+            Combiner::Darray => {
                 let (rank, axes) = (self.one()?, self.one()?);
-                let (sizes, ways, lens) = (self.list(axes)?, self.list::<isize>(axes)?, self.list::<isize>(axes)?);
-                let distribution = |(way, len): (isize, isize)| {
-                    let len = (len != host.constant("DISTRIBUTE_DFLT_DARG")).then_some(len as usize);
-                    match () {
-                        _ if way == host.constant("DISTRIBUTE_BLOCK") => Distribution::Block(len),
-                        _ if way == host.constant("DISTRIBUTE_CYCLIC") => Distribution::Cyclic(len),
-                        _ => Distribution::None,
-                    }
-                };
-                let ways: Vec<_> = ways.into_iter().zip(lens).map(distribution).collect();
-                of.darray(n, rank, &sizes, &ways, &self.list(axes)?, self.order(host)?)
+                let (sizes, distributions, grid) =
+                    (self.list(axes)?, self.distributions(host, axes)?, self.list(axes)?);
+                Contents::Darray { size: n, rank, sizes, distributions, grid, order: self.order(host)?, of }
             }
             _ => return None,
         };
-        made.ok()
+        Datatype::new(contents).ok()
     }
 }

@@ -1,7 +1,11 @@
-//! What is known of each of the host's datatypes. It is worked out once, and kept in an attribute.
+//! What is known of each of the host's datatypes. It is worked out once, and kept in a table until the type ends.
+//!
+//! Under Open MPI a handle has one owner, so a type ends with `MPI_Type_free`. Other MPIs hand out the same handle again in
+//! `MPI_Type_get_contents`, and there an attribute tells when the last owner has freed it. Open MPI's types get no
+//! attribute, since that would cost as much as making the type.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,10 +13,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use zcoll::{Datatype, Error, Primitive, Result};
 
-use super::import;
-use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, make, own, with_handle};
+use super::import::{self, Envelope};
+use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, make, own, with_handle, zcoll_host_is_open_mpi};
 
 /// Which of a type's two imports is wanted.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,6 +33,7 @@ pub struct Type {
     /// Unlike the handle, it is never used again.
     pub serial: u64,
     pub is_predefined: bool,
+    pub envelope: Envelope,
     pub size: usize,
     pub lb: isize,
     pub extent: isize,
@@ -49,7 +55,8 @@ pub struct Reducible {
     pub is_bitwise: bool,
 }
 
-/// Goes up whenever a type is freed, after which its handle may mean another.
+static TABLE: Mutex<FxHashMap<Handle, Box<Type>>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+/// Goes up whenever a type leaves the table, after which its handle may mean another.
 static FREED: AtomicU64 = AtomicU64::new(0);
 const RECENT: usize = 32;
 
@@ -58,6 +65,8 @@ type Recent = Cell<(Handle, u64, *const Type)>;
 
 thread_local! {
     static LAST: [Recent; RECENT] = const { [const { Cell::new((0, u64::MAX, std::ptr::null())) }; RECENT] };
+    /// The type for which [`Type::is_new`] was last true on this thread, until this thread frees it.
+    static NEWEST: Cell<Handle> = const { Cell::new(0) };
     /// The type that is being freed, or 0.
     static FREEING: Cell<Handle> = const { Cell::new(0) };
     /// The types that callbacks have used meanwhile.
@@ -65,9 +74,45 @@ thread_local! {
     static PASSING: RefCell<Vec<Box<Type>>> = const { RefCell::new(Vec::new()) };
 }
 
+/// Takes a derived type out of the table. A program may try to free a predefined one, which the host refuses.
+pub fn forget(handle: Handle) {
+    let removed = match TABLE.lock().entry(clean(handle)) {
+        Entry::Occupied(known) if !known.get().is_predefined => Some(known.remove()),
+        _ => None,
+    };
+    if removed.is_some() {
+        FREED.fetch_add(1, Relaxed);
+    }
+}
+
+/// Forgets any earlier type that had the handle of one that is about to be committed. A callback can have used that type
+/// after the program had freed it.
+pub unsafe fn before_commit(host: &Host, handle: Handle) {
+    let is_known = TABLE.lock().contains_key(&clean(handle));
+    // SAFETY: the handle is valid.
+    if is_known && !unsafe { own::takes(host, 1, handle) } {
+        forget(handle);
+    }
+}
+
+/// Frees a handle of this library's own.
+pub unsafe fn free(host: &Host, handle: Handle) {
+    // SAFETY: the type is live, and nobody else's.
+    while_freeing(handle, || with_handle(handle, |handle| unsafe { (host.mpi.Type_free)(handle) }));
+    // Within a callback it was in no table, and its handle may be used again before the callback ends.
+    FREED.fetch_add(1, Relaxed);
+}
+
 /// Frees a type. The program's callbacks may use it meanwhile, when its attributes can be neither read nor set.
 pub fn while_freeing(handle: Handle, on_host: impl FnOnce() -> c_int) -> c_int {
-    let (outer, code) = (FREEING.replace(clean(handle)), on_host());
+    let handle = clean(handle);
+    if NEWEST.get() == handle {
+        NEWEST.set(0);
+    }
+    if zcoll_host_is_open_mpi == 1 {
+        forget(handle);
+    }
+    let (outer, code) = (FREEING.replace(handle), on_host());
     FREEING.set(outer);
     if PASSING.try_with(|passing| outer == 0 && !passing.take().is_empty()) == Ok(true) {
         FREED.fetch_add(1, Relaxed);
@@ -86,7 +131,7 @@ pub struct Held(&'static Host, Handle, Option<Arc<Type>>);
 impl Drop for Held {
     fn drop(&mut self) {
         // SAFETY: the type is live, and nobody else's.
-        with_handle(self.1, |handle| unsafe { (self.0.mpi.Type_free)(handle) });
+        unsafe { free(self.0, self.1) };
     }
 }
 
@@ -109,11 +154,9 @@ impl Type {
     #[inline(always)]
     pub unsafe fn find(host: &Host, handle: Handle) -> Option<&'static Self> {
         let (handle, freed) = (clean(handle), FREED.load(Relaxed));
-        let index = ((handle as u32).wrapping_mul(0x9e37_79b9) >> (32 - RECENT.ilog2())) as usize;
+        let recent = Self::recent(handle);
         // SAFETY: the handle is valid if it is not null, and no type has been freed since the entry was made.
-        // The table has no destructor, so it lasts as long as the thread.
         unsafe {
-            let recent = &(*LAST.with(std::ptr::from_ref))[index];
             match recent.get() {
                 (known, as_of, found) if (known, as_of) == (handle, freed) => Some(&*found),
                 _ => Self::look_up(host, handle).inspect(|&it| recent.set((handle, freed, it))),
@@ -121,43 +164,58 @@ impl Type {
         }
     }
 
-    #[cold]
+    /// Whether nothing is known of a type, and this is not the second time in a row that this thread asks about it.
+    #[inline]
+    pub fn is_new(handle: Handle) -> bool {
+        let handle = clean(handle);
+        let (known, as_of, _) = Self::recent(handle).get();
+        (known, as_of) != (handle, FREED.load(Relaxed))
+            && !TABLE.lock().contains_key(&handle)
+            && NEWEST.replace(handle) != handle
+    }
+
+    #[inline(always)]
+    fn recent<'a>(handle: Handle) -> &'a Recent {
+        let index = ((handle as u32).wrapping_mul(0x9e37_79b9) >> (32 - RECENT.ilog2())) as usize;
+        // SAFETY: the table has no destructor, so it lasts as long as the thread, which a `Cell` cannot leave.
+        unsafe { &(*LAST.with(std::ptr::from_ref))[index] }
+    }
+
+    #[inline(never)]
     unsafe fn look_up(host: &Host, handle: Handle) -> Option<&'static Self> {
-        unsafe extern "C" fn delete(_: Handle, _: c_int, attribute: Pointer, _: Pointer) -> c_int {
-            FREED.fetch_add(1, Relaxed);
-            // SAFETY: it is the box that was stored, and the host gives it back once.
-            drop(unsafe { Box::from_raw(attribute.cast::<Type>()) });
+        unsafe extern "C" fn delete(handle: Handle, _: c_int, _: Pointer, _: Pointer) -> c_int {
+            forget(handle);
             0
         }
         static KEY: OnceLock<Option<c_int>> = OnceLock::new();
-        /// Predefined types are never freed. The lock also keeps two threads from setting one attribute.
-        static PREDEFINED: Mutex<BTreeMap<Handle, &Type>> = Mutex::new(BTreeMap::new());
         if handle == host.type_null || handle == 0 {
             return None;
         }
-        let (mut predefined, mpi, mut stored) = (PREDEFINED.lock(), &host.mpi, null_mut());
-        if let Some(known) = predefined.get(&handle) {
-            return Some(known);
-        }
-        // SAFETY: the handle is valid, and an attribute under our key is a box of ours.
+        // SAFETY: the handle is valid, and a box stays in the table or the list until its type has ended.
+        // The host runs `delete` under a lock of its own, so the table is never locked during a call of the host.
         unsafe {
-            if import::is_predefined(host, handle)? {
-                let found = &*Box::leak(Self::measure(host, handle)?);
-                predefined.insert(handle, found);
-                return Some(found);
+            let lent = |boxed: &Self| &*std::ptr::from_ref(boxed);
+            if let Some(known) = TABLE.lock().get(&handle) {
+                return Some(lent(known));
             }
-            if FREEING.get() != 0 {
-                let passing = Self::measure(host, handle)?;
-                let found = &*std::ptr::from_ref(&*passing);
-                return PASSING.try_with(|all| all.borrow_mut().push(passing)).ok().map(|()| found);
+            let (new, mpi) = (Self::measure(host, handle)?, &host.mpi);
+            let found = lent(&new);
+            if FREEING.get() != 0 && !found.is_predefined {
+                return PASSING.try_with(|all| all.borrow_mut().push(new)).ok().map(|()| found);
             }
-            let key =
-                (*KEY.get_or_init(|| ask(|key| (mpi.Type_create_keyval)(copy_nothing, delete, key, null_mut()))))?;
-            if ask(|found| (mpi.Type_get_attr)(handle, key, &mut stored, found))? == 0 {
-                stored = Box::into_raw(Self::measure(host, handle)?).cast();
-                (mpi.Type_set_attr)(handle, key, stored);
+            match TABLE.lock().entry(handle) {
+                Entry::Occupied(anothers) => return Some(lent(anothers.get())),
+                Entry::Vacant(vacancy) => vacancy.insert(new),
+            };
+            if zcoll_host_is_open_mpi == 0 && !found.is_predefined {
+                let key =
+                    KEY.get_or_init(|| ask(|key| (mpi.Type_create_keyval)(copy_nothing, delete, key, null_mut())));
+                if key.is_none_or(|key| (mpi.Type_set_attr)(handle, key, null_mut()) != 0) {
+                    forget(handle);
+                    return None;
+                }
             }
-            Some(&*stored.cast())
+            Some(found)
         }
     }
 
@@ -165,15 +223,12 @@ impl Type {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let mpi = &host.mpi;
         // SAFETY: the handle is valid.
-        let (is_predefined, size, bounds) = unsafe {
+        let (envelope, size, bounds) = unsafe {
             let bounds = [mpi.Type_get_extent_x, mpi.Type_get_true_extent_x]
                 .map(|query| ask(|(low, extent): &mut (i64, i64)| query(handle, low, extent)));
-            (
-                import::is_predefined(host, handle)?,
-                ask(|size| (mpi.Type_size_x)(handle, size))?,
-                [bounds[0]?, bounds[1]?],
-            )
+            (Envelope::of(host, handle)?, ask(|size| (mpi.Type_size_x)(handle, size))?, [bounds[0]?, bounds[1]?])
         };
+        let is_predefined = envelope.is_predefined();
         let [(lb, extent), (true_lb, true_extent)] = bounds.map(|(low, extent)| (low as isize, extent as isize));
         let (serial, size) = (SERIAL.fetch_add(1, Relaxed), size.try_into().ok()?);
         let (imports, reducible) = Default::default();
@@ -181,6 +236,7 @@ impl Type {
             handle,
             serial,
             is_predefined,
+            envelope,
             size,
             lb,
             extent,

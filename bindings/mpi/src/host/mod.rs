@@ -12,12 +12,13 @@ pub mod progress;
 pub mod status;
 pub mod tick;
 
-use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::transmute;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+
+use rustc_hash::FxHashMap;
 
 use crate::say::say;
 
@@ -28,7 +29,7 @@ pub type CopyAttribute = extern "C" fn(Handle, c_int, Pointer, Pointer, Pointer,
 pub type DeleteAttribute = unsafe extern "C" fn(Handle, c_int, Pointer, Pointer) -> c_int;
 pub type GetName = unsafe extern "C-unwind" fn(Handle, *mut u8, &mut c_int) -> c_int;
 type Callback = extern "C" fn() -> c_int;
-type Constants = HashMap<String, isize>;
+type Constants = FxHashMap<String, isize>;
 
 unsafe extern "C" {
     pub safe static zcoll_host_is_open_mpi: c_int;
@@ -133,7 +134,6 @@ functions! {
     Group_free(Pointer);
     Comm_set_attr(Handle, c_int, Pointer);
     Type_create_keyval(CopyAttribute, DeleteAttribute, &mut c_int, Pointer);
-    Type_get_attr(Handle, c_int, &mut Pointer, &mut c_int);
     Type_set_attr(Handle, c_int, Pointer);
     Type_size_x(Handle, &mut i64);
     Type_get_extent_x(Handle, &mut i64, &mut i64);
@@ -285,7 +285,7 @@ impl Host {
             // SAFETY: host.c gives a string.
             table.insert(unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned(), value);
         }
-        let (mpi, mut constants) = (is_the_one_built_for().then(Functions::find)??, Constants::new());
+        let (mpi, mut constants) = (is_the_one_built_for().then(Functions::find)??, Constants::default());
         // SAFETY: it only hands the table to `take`.
         unsafe { zcoll_host_constants(take, (&raw mut constants).cast()) };
         let [comm_null, comm_self, comm_world, type_null, request_null, byte] =
