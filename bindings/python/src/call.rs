@@ -1,15 +1,58 @@
-//! One call, as the Python side describes it.
+//! One call of the library, with its arrays.
+
+use std::borrow::Cow;
 
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyTuple;
 use zcoll::{Call, Error, Status};
 
 use crate::array::Array;
 use crate::op::Op;
 
-/// The kind, input, output and op; the root or destination; the source; and the tag.
-pub type Arguments<'py> =
-    (PyBackedStr, Bound<'py, PyAny>, Bound<'py, PyAny>, Option<Bound<'py, Op>>, usize, Option<usize>, Option<u32>);
+/// The Python side has these in a tuple, in this order.
+pub struct Arguments<'py> {
+    pub kind: Cow<'static, str>,
+    pub input: Option<Bound<'py, PyAny>>,
+    pub output: Option<Bound<'py, PyAny>>,
+    pub op: zcoll::Op,
+    /// The root or the destination.
+    pub peer: usize,
+    pub source: Option<usize>,
+    pub tag: Option<u32>,
+}
+
+impl<'py> Arguments<'py> {
+    #[inline]
+    pub fn new(
+        kind: &'static str,
+        input: Option<Bound<'py, PyAny>>,
+        output: Option<Bound<'py, PyAny>>,
+        peer: usize,
+    ) -> Self {
+        Self { kind: kind.into(), input, output, op: zcoll::Op::NoOp, peer, source: None, tag: None }
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for Arguments<'py> {
+    type Error = PyErr;
+
+    fn extract(tuple: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let (kind, input, output, op, peer, source, tag): (String, _, _, Option<Bound<Op>>, _, _, _) =
+            tuple.extract()?;
+        let op = op.map_or(zcoll::Op::NoOp, |op| op.get().0.clone());
+        Ok(Self { kind: kind.into(), input, output, op, peer, source, tag })
+    }
+}
+
+impl<'py> IntoPyObject<'py> for Arguments<'py> {
+    type Target = PyTuple;
+    type Output = Bound<'py, PyTuple>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        (self.kind, self.input, self.output, Op(self.op), self.peer, self.source, self.tag).into_pyobject(py)
+    }
+}
 
 /// A message's source, tag and bytes.
 pub type Received = (usize, u32, usize);
@@ -19,9 +62,9 @@ pub fn received(status: Status) -> Received {
 }
 
 pub struct Described {
-    kind: PyBackedStr,
+    kind: Cow<'static, str>,
     pub input: Array,
-    output: Array,
+    pub output: Array,
     op: zcoll::Op,
     peer: usize,
     source: Option<usize>,
@@ -29,12 +72,14 @@ pub struct Described {
 }
 
 impl Described {
-    pub fn new((kind, input, output, op, peer, source, tag): Arguments) -> PyResult<Self> {
-        let (output, op) = (Array::output(&output)?, op.map_or(zcoll::Op::NoOp, |op| op.get().0.clone()));
-        Ok(Self { kind, input: Array::input(&input, &output)?, output, op, peer, source, tag })
+    #[inline]
+    pub fn new(Arguments { kind, input, output, op, peer, source, tag }: Arguments) -> PyResult<Self> {
+        let output = Array::output(output.as_ref())?;
+        Ok(Self { kind, input: Array::input(input.as_ref(), &output)?, output, op, peer, source, tag })
     }
 
-    /// Puts the next run after the work so far on any arrays that are on a GPU.
+    /// Makes the arrays ready for a run.
+    #[inline]
     pub fn catch_up(&self, py: Python) -> PyResult<()> {
         self.input.catch_up(py).and_then(|()| self.output.catch_up(py))
     }

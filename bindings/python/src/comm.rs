@@ -11,6 +11,7 @@ use zcoll::{Comm, Job, Settings};
 
 use crate::call::{Arguments, Described, Received, received};
 use crate::errors::{self, drop_detached, exception, limit, wait};
+use crate::numbers::{any_index, index};
 
 /// The jobs that this process has joined through an allgather.
 static JOBS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
@@ -32,9 +33,9 @@ type Open = (Comm, Arc<Job>);
 #[pyclass(frozen, module = "zcoll._zcoll")]
 pub struct Core {
     #[pyo3(get)]
-    rank: usize,
+    pub rank: usize,
     #[pyo3(get)]
-    size: usize,
+    pub size: usize,
     #[pyo3(get)]
     node: usize,
     #[pyo3(get)]
@@ -178,9 +179,21 @@ impl Core {
         Ok(self.with(py, |comm| comm.try_probe(source, tag))?.map(received))
     }
 
-    fn run(&self, py: Python, arguments: Arguments) -> PyResult<Received> {
+    /// Checks a rank. The role names it in the error.
+    pub fn rank_in(&self, #[pyo3(from_py_with = index)] rank: i64, role: &str) -> PyResult<usize> {
+        usize::try_from(rank).ok().filter(|&rank| rank < self.size).ok_or_else(|| {
+            PyValueError::new_err(format!("the {role} is {rank}, and the ranks are 0 to {}", self.size - 1))
+        })
+    }
+
+    pub fn source_in(&self, #[pyo3(from_py_with = any_index)] source: Option<i64>) -> PyResult<Option<usize>> {
+        source.map(|source| self.rank_in(source, "source")).transpose()
+    }
+
+    pub fn run(&self, py: Python, arguments: Arguments) -> PyResult<Received> {
         let described = Described::new(arguments)?;
         described.catch_up(py)?;
-        self.with(py, |comm| described.input.refresh().and_then(|()| comm.run(described.call()?))).map(received)
+        let status = self.with(py, |comm| described.input.refresh().and_then(|()| comm.run(described.call()?)))?;
+        described.output.deliver(py).map(|()| received(status))
     }
 }

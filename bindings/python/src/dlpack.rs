@@ -95,7 +95,7 @@ pub fn read(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
             tensor.data.expose_provenance() + tensor.offset as usize,
             format!("contiguous({},{primitive})", tensor.lanes),
         );
-        let strided = Strided::new(address, &Element::new(&element)?, &shape, &strides, flags & NOT_WRITABLE == 0)?;
+        let strided = Strided::new(address, Element::new(&element)?.0, &shape, &strides, flags & NOT_WRITABLE == 0)?;
         Ok(match is_cuda {
             true => (strided.after_stream(Some(DEFAULT_STREAM))?, Loan::OnGpu(object.unbind(), capsule.unbind())),
             false => (strided, Loan::Object(capsule.unbind())),

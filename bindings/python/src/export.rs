@@ -1,14 +1,23 @@
 //! Where a Python object keeps its elements.
 
+use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE};
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::PyTuple;
+use smallvec::SmallVec;
 use zcoll::Datatype;
 
 use crate::dlpack;
 use crate::errors::exception;
+use crate::package::{Answers, python};
+
+/// NumPy sets this flag on the results of `broadcast_arrays`, which it lends to others as read-only.
+const WARNS_ON_WRITE: i32 = 1 << 31;
+
+/// A number for each axis.
+type Axes<T> = SmallVec<[T; 4]>;
 
 /// The type of an array's element, from zcoll's notation.
 #[pyclass(frozen, module = "zcoll._zcoll")]
@@ -27,22 +36,31 @@ impl Element {
 pub struct Strided {
     pub address: usize,
     pub element: Datatype,
-    pub datatype: Datatype,
+    /// How many elements there are.
+    pub count: usize,
+    /// The type of the whole array, unless its elements lie in a row.
+    pub scattered: Option<Datatype>,
     pub is_writable: bool,
     /// For an array on a GPU, the stream after whose work a call comes.
     pub stream: Option<usize>,
 }
 
 impl Strided {
+    #[inline]
     pub fn new(
         address: usize,
-        element: &Element,
+        element: Datatype,
         shape: &[usize],
         strides: &[isize],
         is_writable: bool,
     ) -> PyResult<Self> {
-        let datatype = element.0.strided(shape, strides).map_err(exception)?;
-        Ok(Self { address, element: element.0.clone(), datatype, is_writable, stream: None })
+        let (mut count, mut is_row) = (1usize, shape.len() == strides.len());
+        for (&len, &stride) in shape.iter().zip(strides).rev() {
+            is_row &= len == 1 || (count as isize).checked_mul(element.extent()) == Some(stride);
+            count = count.saturating_mul(len);
+        }
+        let scattered = (!is_row).then(|| element.strided(shape, strides)).transpose().map_err(exception)?;
+        Ok(Self { address, element, count, scattered, is_writable, stream: None })
     }
 
     /// With a stream, the array is known to be on a GPU. The CPU must not be left to touch it for want of a driver.
@@ -61,8 +79,8 @@ impl Strided {
 pub struct Foreign {
     strided: Strided,
     owner: Py<PyAny>,
-    shape: Vec<usize>,
-    strides: Vec<isize>,
+    shape: Axes<usize>,
+    strides: Axes<isize>,
 }
 
 #[pymethods]
@@ -78,11 +96,11 @@ impl Foreign {
         stream: Option<usize>,
     ) -> PyResult<Self> {
         let width = element.0.size() as isize;
-        let shape: Vec<usize> = shape.iter().map(|len| len.extract()).collect::<PyResult<_>>()?;
-        let strides: Vec<_> =
+        let shape: Axes<usize> = shape.iter().map(|len| len.extract()).collect::<PyResult<_>>()?;
+        let strides: Axes<_> =
             strides.iter().map(|stride| Ok(stride.extract::<isize>()? * width)).collect::<PyResult<_>>()?;
         Ok(Self {
-            strided: Strided::new(address, element, &shape, &strides, true)?.after_stream(stream)?,
+            strided: Strided::new(address, element.0.clone(), &shape, &strides, true)?.after_stream(stream)?,
             owner,
             shape,
             strides,
@@ -101,10 +119,11 @@ impl Foreign {
                 self.shape
             )));
         }
-        let (element, mut address) = (Element(self.strided.element.clone()), self.strided.address);
+        let Strided { ref element, mut address, stream, .. } = self.strided;
         let part = |count| {
-            let (shape, strides) = ([&[count], &self.shape[1..]].concat(), self.strides.clone());
-            let strided = Strided::new(address, &element, &shape, &strides, true)?.after_stream(self.strided.stream)?;
+            let (mut shape, strides) = (self.shape.clone(), self.strides.clone());
+            shape[0] = count;
+            let strided = Strided::new(address, element.clone(), &shape, &strides, true)?.after_stream(stream)?;
             address = address.wrapping_add_signed(count as isize * strides[0]);
             Ok(Self { strided, owner: self.owner.clone_ref(py), shape, strides })
         };
@@ -116,6 +135,11 @@ impl Foreign {
 pub enum Loan {
     Buffer(Box<ffi::Py_buffer>),
     Object(#[allow(dead_code)] Py<PyAny>),
+    /// An array in the other byte order, and the copy that stands in for it.
+    Swapped {
+        original: Py<PyAny>,
+        copy: Py<PyAny>,
+    },
     /// An array on a GPU, and its capsule.
     OnGpu(Py<PyAny>, #[allow(dead_code)] Py<PyAny>),
 }
@@ -135,13 +159,15 @@ impl Drop for Loan {
 }
 
 pub fn read(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
+    if let Some(array) = as_numpys(object) {
+        return from_numpy(array);
+    }
     if let Ok(foreign) = object.cast::<Foreign>() {
         return Ok((foreign.get().strided.clone(), Loan::Object(object.clone().unbind())));
     }
     // CuPy's arrays claim to be buffers, and then refuse.
-    let is_on_gpu = || Ok::<_, PyErr>(!is_numpys(object)? && object.hasattr("__cuda_array_interface__")?);
     // SAFETY: it takes any object.
-    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 && !is_on_gpu()? {
+    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 && !object.hasattr("__cuda_array_interface__")? {
         from_buffer(object)
     } else if object.hasattr("__dlpack__")? {
         dlpack::read(object)
@@ -151,29 +177,46 @@ pub fn read(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
     }
 }
 
-fn is_numpys(object: &Bound<PyAny>) -> PyResult<bool> {
-    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    object.is_instance(NDARRAY.import(object.py(), "numpy", "ndarray")?)
+/// The object, if it is NumPy's own array. A subclass may mean more than its elements, as a masked array does.
+#[inline]
+pub fn as_numpys<'a, 'py>(object: &'a Bound<'py, PyAny>) -> Option<&'a Bound<'py, PyUntypedArray>> {
+    object.cast_exact().ok()
 }
 
-fn element_of<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Element>> {
-    static OF_DTYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    static OF_BUFFER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let py = object.py();
-    let element = match is_numpys(object)? {
-        true => {
-            OF_DTYPE.import(py, "zcoll._dtypes", "element_of")?.call1((object.getattr(pyo3::intern!(py, "dtype"))?,))
-        }
-        false => OF_BUFFER.import(py, "zcoll._dtypes", "element_of_buffer")?.call1((object,)),
-    };
-    Ok(element?.cast_into()?)
+#[inline]
+fn from_numpy(array: &Bound<PyUntypedArray>) -> PyResult<(Strided, Loan)> {
+    /// A dtype in the other byte order has no element.
+    static ELEMENTS: Answers<1, Option<Datatype>> = Answers::new();
+    let (py, dtype) = (array.py(), array.dtype());
+    let element = ELEMENTS.get([dtype.as_any()], || {
+        let is_native = python!(py, "zcoll._dtypes", "native").call1((&dtype,))?.is_none();
+        is_native.then(|| element_of(python!(py, "zcoll._dtypes", "element_of").call1((&dtype,))?)).transpose()
+    })?;
+    // SAFETY: the object is an array.
+    let fields = unsafe { &*_PyArray_GET_ITEM_DATA(array.as_array_ptr()) };
+    let (data, flags) = (fields.data, fields.flags);
+    let is_writable = flags & (NPY_ARRAY_WRITEABLE | WARNS_ON_WRITE) == NPY_ARRAY_WRITEABLE;
+    let Some(element) = element else { return swapped(array, is_writable) };
+    let strided = Strided::new(data.expose_provenance(), element, array.shape(), array.strides(), is_writable)?;
+    Ok((strided, Loan::Object(array.clone().into_any().unbind())))
+}
+
+#[cold]
+fn swapped(array: &Bound<PyAny>, is_writable: bool) -> PyResult<(Strided, Loan)> {
+    let copy = python!(array.py(), "zcoll._arrays", "in_native_order").call1((array,))?;
+    let strided = Strided { is_writable, ..read(&copy)?.0 };
+    Ok((strided, Loan::Swapped { original: array.clone().unbind(), copy: copy.unbind() }))
+}
+
+fn element_of(answer: Bound<PyAny>) -> PyResult<Datatype> {
+    Ok(answer.cast_into::<Element>()?.get().0.clone())
 }
 
 fn from_buffer(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
-    let (element, mut buffer) = (element_of(object)?, Box::new(ffi::Py_buffer::new()));
+    let element = element_of(python!(object.py(), "zcoll._dtypes", "element_of_buffer").call1((object,))?)?;
+    let mut buffer = Box::new(ffi::Py_buffer::new());
     // SAFETY: an exporter that succeeds gives a length for each axis, and a stride unless it is in C order.
     unsafe {
-        // No format is asked for, since NumPy has none for dates.
         if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_STRIDES) != 0 {
             return Err(PyErr::fetch(object.py()));
         }
@@ -185,7 +228,7 @@ fn from_buffer(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
         };
         let (address, is_writable) = (buffer.buf.expose_provenance(), buffer.readonly == 0);
         let loan = Loan::Buffer(buffer);
-        Ok((Strided::new(address, element.get(), &shape, &strides, is_writable)?, loan))
+        Ok((Strided::new(address, element, &shape, &strides, is_writable)?, loan))
     }
 }
 

@@ -1,13 +1,16 @@
-//! The native part of the Python package. It moves arrays as it is told; `python/zcoll` decides what to tell it.
+//! The native part of the Python package. It moves arrays, and has the calls that take one step. `python/zcoll` has the rest.
 
 mod array;
 mod call;
+mod calls;
 mod comm;
 mod dlpack;
 mod errors;
 mod export;
 mod memory;
+mod numbers;
 mod op;
+mod package;
 mod request;
 mod window;
 
@@ -15,6 +18,9 @@ use pyo3::prelude::*;
 
 #[pymodule]
 fn _zcoll(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("VERSION", zcoll::VERSION)?;
+    module.add_function(wrap_pyfunction!(numbers::tag_of, module)?)?;
+    module.add_class::<calls::Calls>()?;
     module.add_class::<comm::Core>()?;
     module.add_class::<export::Element>()?;
     module.add_class::<export::Foreign>()?;

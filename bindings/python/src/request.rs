@@ -159,14 +159,13 @@ impl Task {
     }
 
     /// The outcome of a run that has finished, to the first who asks.
-    fn take(&self) -> PyResult<Option<Received>> {
-        match &mut *self.held().outcome.lock() {
+    fn take(&self, py: Python) -> PyResult<Option<Received>> {
+        let outcome = match &mut *self.held().outcome.lock() {
             Outcome::Running => None,
             Outcome::Over(outcome) => outcome.take(),
-        }
-        .transpose()
-        .map(|status| status.map(received))
-        .map_err(exception)
+        };
+        let Some(status) = outcome.transpose().map_err(exception)? else { return Ok(None) };
+        self.held().described.output.deliver(py).map(|()| Some(received(status)))
     }
 }
 

@@ -65,8 +65,14 @@ impl Region {
     }
 
     /// A put, a get, or with an op an accumulate, which also fetches if there is an output.
-    fn access(&self, place: Place, input: &Bound<PyAny>, output: &Bound<PyAny>, op: Option<&Op>) -> PyResult<()> {
-        let to = Array::output(output)?;
+    fn access(
+        &self,
+        place: Place,
+        input: Option<&Bound<PyAny>>,
+        output: Option<&Bound<PyAny>>,
+        op: Option<&Op>,
+    ) -> PyResult<()> {
+        let (py, to) = (place.2.py(), Array::output(output)?);
         let from = Array::input(input, &to)?;
         self.at(place, |window, target| {
             from.refresh()?;
@@ -76,7 +82,8 @@ impl Region {
                 (Some(op), true) => window.accumulate(from.view()?, target, op),
                 (Some(op), false) => window.get_accumulate(from.view()?, to.view_mut()?, target, op),
             }
-        })
+        })?;
+        to.deliver(py)
     }
 
     fn compare_and_swap(

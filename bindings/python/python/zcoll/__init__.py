@@ -9,9 +9,10 @@ from ._call import Status
 from ._comm import Comm
 from ._request import Request, wait_all, wait_any
 from ._window import Window
-from ._zcoll import Error, Mismatch, RankLost, Timeout
+from ._zcoll import VERSION, Error, Mismatch, RankLost, Timeout
 
 __all__ = [
+    "VERSION",
     "Comm",
     "Error",
     "Mismatch",
@@ -25,5 +26,7 @@ __all__ = [
     "wait_any",
     "world",
 ]
+
+__version__ = VERSION.split()[0]
 
 world = Comm.world

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ._dtypes import DType
+from ._dtypes import DType, native
 from ._zcoll import Memory
 
 Shape: TypeAlias = int | Sequence[int]
@@ -48,10 +48,14 @@ def refuse_on_gpu(data: Any, user: str) -> None:
 
 def shaped(data: Any) -> Any:
     """The same memory as an array that has a shape and can be sliced: NumPy's, CuPy's, or a tensor."""
-    if type(data) is np.ndarray or hasattr(data, "new_empty") or _is_cupys(data):
+    if type(data) is np.ndarray:
+        # It refuses an array of objects.
+        native(data.dtype)
+        return data
+    if hasattr(data, "new_empty") or _is_cupys(data):
         return data
     if isinstance(data, np.ma.MaskedArray):
-        return data.data
+        return np.asarray(data.data)
     if isinstance(data, (np.ndarray, np.generic, int, float, complex)):
         array = np.asarray(data)
         if isinstance(data, int) and array.dtype.kind not in "bi":
@@ -66,6 +70,18 @@ def shaped(data: Any) -> Any:
         f"zcoll takes a number, a buffer or a DLPack array, not {type(data).__name__}; "
         "try numpy.asarray, or for any object a call such as bcast_object"
     )
+
+
+def writable(data: Any) -> Any:
+    """The same for an output."""
+    if is_scalar(data):
+        raise ValueError("a number cannot be written to; leave out `out`, and use what the call returns")
+    return shaped(data)
+
+
+def in_native_order(array: NDArray[Any]) -> NDArray[Any]:
+    """Room for an array's elements in this machine's byte order."""
+    return np.zeros(array.shape, native(array.dtype))
 
 
 class _Tensor:
@@ -91,6 +107,11 @@ def like(array: Any, shape: Sequence[int]) -> Any:
     if isinstance(array, np.ndarray):
         return np.zeros(shape, array.dtype)
     return array.new_empty(shape) if hasattr(array, "new_empty") else np.empty_like(array, order="C", shape=shape)
+
+
+def stack_of(array: Any, ranks: int) -> Any:
+    """A new array with a row like this one for each rank."""
+    return like(array, (ranks, *array.shape))
 
 
 def numpy_dtype(array: Any) -> DType:

@@ -1,14 +1,12 @@
 """A call between its description and its run. The same description serves to block, to start and to repeat."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from . import _dtypes
-from ._arrays import is_scalar, shaped
-from ._zcoll import Core, Op
+from ._arrays import is_scalar
+from ._zcoll import Calls, Core, Op, tag_of
 
 Received: TypeAlias = tuple[int, int, int]
 Arguments: TypeAlias = tuple[str, Any, Any, Op | None, int, int | None, int | None]
@@ -23,20 +21,7 @@ class Status(NamedTuple):
     bytes: int
 
 
-def rank_in(core: Core, rank: int, role: str) -> int:
-    if not 0 <= operator.index(rank) < core.size:
-        raise ValueError(f"the {role} is {rank}, and the ranks are 0 to {core.size - 1}")
-    return rank
-
-
-def source_in(core: Core, source: int | None) -> int | None:
-    return None if source is None else rank_in(core, source, "source")
-
-
-def tag_of(tag: int | None) -> int | None:
-    if tag is not None and not 0 <= operator.index(tag) < 1 << 32:
-        raise ValueError(f"the tag is {tag}; give one from 0 to 2**32 - 1, or None to receive any")
-    return tag
+new_tuple = tuple.__new__
 
 
 class Call:
@@ -51,38 +36,23 @@ class Call:
         self.after: list[Callable[[], object]] = []
         self.parts: list[Arguments] = []
 
+    @property
+    def adds(self) -> Calls:
+        """The communicator's calls, which are added to this one in place of being run."""
+        return Calls(self.core, self)
+
+    def keep(self, part: Arguments, value: Any, gives_status: bool) -> None:
+        """Takes such a call."""
+        self.parts.append(part)
+        self.result = Status._make if gives_status else lambda _: value
+
     def add(self, kind: str, input: Any, output: Any, op: Op | None = None, root: int = 0) -> None:
-        """A collective on what `reads` and `writes` have returned."""
-        self.parts.append((kind, input, output, op, rank_in(self.core, root, "root"), None, None))
+        """A collective on arrays, or on lists of them."""
+        self.parts.append((kind, input, output, op, self.core.rank_in(root, "root"), None, None))
 
     def message(self, kind: str, input: Any, dest: int, output: Any, source: int | None, tag: int | None) -> None:
-        source = source_in(self.core, source)
-        self.parts.append((kind, input, output, None, rank_in(self.core, dest, "destination"), source, tag_of(tag)))
-
-    def reads(self, data: Any) -> Any:
-        """An input, in this machine's byte order."""
-        return self._staged(shaped(data), False)
-
-    def writes(self, data: Any) -> Any:
-        """An output, in this machine's byte order."""
-        if is_scalar(data):
-            raise ValueError("a number cannot be written to; leave out `out`, and use what the call returns")
-        return self._staged(shaped(data), True)
-
-    def _staged(self, array: Any, is_written: bool) -> Any:
-        if type(array) is not np.ndarray:
-            return array
-        ours = _dtypes.native(array.dtype)
-        if ours is None:
-            return array
-        if is_written and not array.flags.writeable:
-            raise ValueError("the array is read-only, and this call writes to it; give a copy")
-        # A record is copied field by field, which leaves whatever lies between its fields.
-        copy = np.zeros(array.shape, ours)
-        self.before.append(lambda: np.copyto(copy, array))
-        if is_written:
-            self.after.append(lambda: np.copyto(array, copy))
-        return copy
+        dest, source = self.core.rank_in(dest, "destination"), self.core.source_in(source)
+        self.parts.append((kind, input, output, None, dest, source, tag_of(tag)))
 
     def returns(self, value: Any) -> None:
         self.result = lambda _: value
@@ -107,3 +77,14 @@ class Call:
         for part in self.parts:
             received = self.core.run(part)
         return self.finish(received)
+
+
+def in_steps(
+    core: Core, call: Call | None, describe: Callable[..., None], args: tuple[Any, ...], /, **kwargs: Any
+) -> Any:
+    """Adds what a function describes to a call. If there is none, it runs that now and returns the result."""
+    if call is not None:
+        return describe(call, *args, **kwargs)
+    call = Call(core, True)
+    describe(call, *args, **kwargs)
+    return call.run()

@@ -7,15 +7,46 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from numpy.typing import DTypeLike
 
-from . import _messages, _moves, _objects, _reductions, _uneven
+from . import _messages, _objects, _reductions, _uneven
 from ._arrays import Shape
-from ._call import Call, Status, source_in, tag_of
+from ._call import Call, Status, in_steps
 from ._request import Request
 from ._window import Window
-from ._zcoll import Core
+from ._zcoll import Calls, Core, tag_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def _later_forms(
+    model: Callable[..., object], describe: Callable[Concatenate[Call, P], object]
+) -> tuple[Callable[Concatenate["Comm", P], Request], Callable[Concatenate["Comm", P], Request]]:
+    """A call's non-blocking and persistent methods, which `help` shows with the arguments of the model."""
+
+    @functools.wraps(model)
+    def persistent(comm: "Comm", /, *args: Any, **kwargs: Any) -> Request:
+        call = Call(comm._core, False)
+        describe(call, *args, **kwargs)
+        return Request(call)
+
+    @functools.wraps(model)
+    def started(comm: "Comm", /, *args: Any, **kwargs: Any) -> Request:
+        return persistent(comm, *args, **kwargs).start()
+
+    started.__doc__ = "Starts the call of this name without the `i`, and returns its `Request`."
+    persistent.__doc__ = "Returns a `Request` for the call of this name without `_init`, to be started many times."
+    return started, persistent
+
+
+def _forms_of(
+    method: Callable[Concatenate[Calls, P], Any],
+) -> tuple[Callable[Concatenate["Comm", P], Request], Callable[Concatenate["Comm", P], Request]]:
+    """Those methods for a call whose blocking form is native."""
+
+    def describe(call: Call, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        method(call.adds, *args, **kwargs)
+
+    return _later_forms(method, describe)
 
 
 def _forms(
@@ -25,30 +56,16 @@ def _forms(
     Callable[Concatenate["Comm", P], Request],
     Callable[Concatenate["Comm", P], Request],
 ]:
-    """A call's blocking, non-blocking and persistent methods."""
+    """All three methods for a call that a function describes."""
 
     @functools.wraps(describe)
     def blocking(comm: "Comm", /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        call = Call(comm._core, True)
-        describe(call, *args, **kwargs)
-        return call.run()
+        return in_steps(comm._core, None, describe, args, **kwargs)
 
-    @functools.wraps(describe)
-    def persistent(comm: "Comm", /, *args: P.args, **kwargs: P.kwargs) -> Request:
-        call = Call(comm._core, False)
-        describe(call, *args, **kwargs)
-        return Request(call)
-
-    @functools.wraps(describe)
-    def started(comm: "Comm", /, *args: P.args, **kwargs: P.kwargs) -> Request:
-        return persistent(comm, *args, **kwargs).start()
-
-    started.__doc__ = "Starts the call of this name without the `i`, and returns its `Request`."
-    persistent.__doc__ = "Returns a `Request` for the call of this name without `_init`, to be started many times."
-    return blocking, started, persistent
+    return blocking, *_later_forms(describe, describe)
 
 
-class Comm:
+class Comm(Calls):
     """A group of ranks. A call takes a number, or any buffer or DLPack array, and a strided view is its own datatype.
 
     Every call on arrays has three forms: `allreduce` waits, `iallreduce` returns a running `Request`,
@@ -127,24 +144,24 @@ class Comm:
         """Collective. A zeroed array on each rank that the others can reach. The shapes may differ."""
         return Window(self._core, shape, dtype)
 
-    barrier, ibarrier, barrier_init = _forms(_moves.barrier)
-    bcast, ibcast, bcast_init = _forms(_moves.bcast)
-    gather, igather, gather_init = _forms(_moves.gather)
-    scatter, iscatter, scatter_init = _forms(_moves.scatter)
-    allgather, iallgather, allgather_init = _forms(_moves.allgather)
-    alltoall, ialltoall, alltoall_init = _forms(_moves.alltoall)
-    allreduce, iallreduce, allreduce_init = _forms(_reductions.allreduce)
-    reduce, ireduce, reduce_init = _forms(_reductions.reduce)
-    scan, iscan, scan_init = _forms(_reductions.scan)
-    exscan, iexscan, exscan_init = _forms(_reductions.exscan)
+    ibarrier, barrier_init = _forms_of(Calls.barrier)
+    ibcast, bcast_init = _forms_of(Calls.bcast)
+    igather, gather_init = _forms_of(Calls.gather)
+    iscatter, scatter_init = _forms_of(Calls.scatter)
+    iallgather, allgather_init = _forms_of(Calls.allgather)
+    ialltoall, alltoall_init = _forms_of(Calls.alltoall)
+    iallreduce, allreduce_init = _forms_of(Calls.allreduce)
+    ireduce, reduce_init = _forms_of(Calls.reduce)
+    iscan, scan_init = _forms_of(Calls.scan)
+    iexscan, exscan_init = _forms_of(Calls.exscan)
+    isend, send_init = _forms_of(Calls.send)
+    irecv, recv_init = _forms_of(Calls.recv)
+    isendrecv, sendrecv_init = _forms_of(Calls.sendrecv)
     reduce_scatter, ireduce_scatter, reduce_scatter_init = _forms(_reductions.reduce_scatter)
     gatherv, igatherv, gatherv_init = _forms(_uneven.gatherv)
     scatterv, iscatterv, scatterv_init = _forms(_uneven.scatterv)
     allgatherv, iallgatherv, allgatherv_init = _forms(_uneven.allgatherv)
     alltoallv, ialltoallv, alltoallv_init = _forms(_uneven.alltoallv)
-    send, isend, send_init = _forms(_messages.send)
-    recv, irecv, recv_init = _forms(_messages.recv)
-    sendrecv, isendrecv, sendrecv_init = _forms(_messages.sendrecv)
 
     def probe(self, source: int | None = None, tag: int | None = None) -> Status:
         """Waits for a message, and leaves it to be received. None takes any source or tag."""
@@ -152,7 +169,7 @@ class Comm:
 
     def iprobe(self, source: int | None = None, tag: int | None = None) -> Status | None:
         """A probe that returns None if no such message has come."""
-        found = self._core.try_probe(source_in(self._core, source), tag_of(tag))
+        found = self._core.try_probe(self._core.source_in(source), tag_of(tag))
         return None if found is None else Status(*found)
 
     send_object, isend_object = _forms(_objects.send)[:2]

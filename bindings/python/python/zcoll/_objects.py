@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._call import Call, rank_in
+from ._call import Call
 from ._messages import probe
 from ._zcoll import Core
 
@@ -49,7 +49,7 @@ def one_each(core: Core, values: Iterable[object] | None) -> list[object]:
 
 def move(core: Core, kind: str, values: list[object], senders: int, root: int = 0) -> list[Any]:
     """Collective. Sends the values, and returns one from each sender: lengths first, then pickles, then arrays."""
-    rank_in(core, root, "root")
+    core.rank_in(root, "root")
 
     def step(outgoing: list[Any], incoming: list[Any]) -> None:
         input = outgoing if kind in ("scatterv", "alltoallv") else next(iter(outgoing), None)

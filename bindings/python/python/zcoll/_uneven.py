@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ._arrays import counted, cut, elements, like, rows, shaped
-from ._call import Call, rank_in
-from ._moves import is_scattering, room_like
+from ._arrays import counted, cut, elements, like, rows, shaped, writable
+from ._call import Call
+from ._moves import room_like, scattered
 from ._request import Request
 
 Counts: TypeAlias = Iterable[int] | None
@@ -20,7 +20,7 @@ def _listed(data: Any) -> list[Any] | None:
     try:
         shaped(data)
     except TypeError:
-        if not isinstance(data, Iterable):
+        if isinstance(data, np.ndarray) or not isinstance(data, Iterable):
             raise
         return list(data)
     return None
@@ -37,8 +37,8 @@ def _one_each(arrays: list[Any], ranks: int) -> list[Any]:
 def _outgoing(call: Call, data: Any, counts: Counts) -> list[Any]:
     size, arrays = call.core.size, _listed(data)
     if arrays is not None:
-        return [call.reads(array) for array in _one_each(arrays, size)]
-    whole = call.reads(data)
+        return [shaped(array) for array in _one_each(arrays, size)]
+    whole = shaped(data)
     if counts is not None:
         return cut(whole, counted(counts, size))
     if tuple(whole.shape[:1]) != (size,):
@@ -70,8 +70,8 @@ def _incoming(call: Call, kind: str, sent: list[Any], out: Any, counts: Counts, 
     size, is_receiver = call.core.size, kind != "gather" or call.core.rank == root
     arrays = _listed(out) if is_receiver and out is not None else None
     lens = counted(counts, size) if is_receiver and counts is not None else None
-    rooms = None if arrays is None else [call.writes(array) for array in _one_each(arrays, size)]
-    whole = call.writes(out) if is_receiver and out is not None and arrays is None else None
+    rooms = None if arrays is None else [writable(array) for array in _one_each(arrays, size)]
+    whole = writable(out) if is_receiver and out is not None and arrays is None else None
     model = _model(sent)
     # Only the root of a gather knows whether it has counts.
     if counts is None or kind == "gather":
@@ -97,14 +97,14 @@ def gatherv(
     call: Call, /, data: Any, out: Any = None, root: int = 0, *, counts: Counts = None, return_counts: bool = False
 ) -> None:
     """Returns every rank's rows on the root, joined or in `out`. The others get None."""
-    _incoming(call, "gather", [call.reads(data)], out, counts, rank_in(call.core, root, "root"), return_counts)
+    _incoming(call, "gather", [shaped(data)], out, counts, call.core.rank_in(root, "root"), return_counts)
 
 
 def allgatherv(
     call: Call, /, data: Any, out: Any = None, *, counts: Counts = None, return_counts: bool = False
 ) -> None:
     """Returns every rank's rows, joined or in `out`. Every rank gives `counts`, or none does."""
-    _incoming(call, "allgather", [call.reads(data)], out, counts, 0, return_counts)
+    _incoming(call, "allgather", [shaped(data)], out, counts, 0, return_counts)
 
 
 def alltoallv(
@@ -126,8 +126,8 @@ def alltoallv(
 
 def scatterv(call: Call, /, data: Any, out: Any = None, root: int = 0, *, counts: Counts = None) -> None:
     """Returns this rank's part of the root's data. Every rank gives `out`, or none does."""
-    parts = _outgoing(call, data, counts) if is_scattering(call, data, root) else None
+    parts = _outgoing(call, scattered(data), counts) if call.core.rank == call.core.rank_in(root, "root") else None
     if out is None:
         out = room_like(call, _model(parts) if parts else None, [tuple(part.shape) for part in parts or []], root)
-    call.add("scatterv", parts, call.writes(out), root=root)
+    call.add("scatterv", parts, writable(out), root=root)
     call.returns(out)

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import _arrays, _dtypes, _objects, _ops
-from ._call import Call, rank_in
 from ._zcoll import Core, Element, Mismatch, Op, Region
 
 _Place = tuple[int, int, Element, list[int], list[int]]
@@ -37,7 +36,7 @@ class Window:
         self.array = np.ndarray(lens, element, buffer=memoryview(self._region))
 
     def _place(self, rank: int, index: Any) -> _Place:
-        shape = self._shapes[rank_in(self._core, rank, "target")]
+        shape = self._shapes[self._core.rank_in(rank, "target")]
         picks = list(index) if isinstance(index, tuple) else [index]
         if not all(pick is ... or isinstance(pick, (slice, int, np.integer)) for pick in picks):
             raise TypeError(f"a window takes an index of integers and slices, not {index!r}")
@@ -74,11 +73,9 @@ class Window:
         return combine
 
     def _fetch(self, place: _Place, input: Any, out: Any, op: Op | None) -> Any:
-        call, room = Call(self._core, True), np.zeros(place[3], self.array.dtype) if out is None else out
-        output = call.writes(room)
-        call.returns_like(room, np.float64()) if out is None else call.returns(out)
-        self._region.access(place, input, output, op)
-        return call.finish((0, 0, 0))
+        room = np.zeros(place[3], self.array.dtype) if out is None else out
+        self._region.access(place, input, _arrays.writable(room), op)
+        return room[()] if out is None and not room.shape else room
 
     def put(self, data: Any, rank: int, index: Any = ...) -> None:
         """Does `array[index] = data` on that rank."""
@@ -110,7 +107,7 @@ class Window:
 
     def flush(self, rank: int | None = None) -> None:
         """Returns when this rank's accesses to that rank, or to all, have taken effect."""
-        self._region.flush(None if rank is None else rank_in(self._core, rank, "target"))
+        self._region.flush(None if rank is None else self._core.rank_in(rank, "target"))
 
     def fence(self) -> None:
         """Collective. Every access that any rank made before it has taken effect when it returns."""
@@ -119,7 +116,7 @@ class Window:
     @contextmanager
     def lock(self, rank: int, *, shared: bool = False) -> Iterator[None]:
         """Holds that rank's array for a `with` block, alone or with other sharers."""
-        self._region.lock(rank_in(self._core, rank, "target"), shared)
+        self._region.lock(self._core.rank_in(rank, "target"), shared)
         try:
             yield
         finally:
