@@ -81,6 +81,7 @@ mod sge;
 #[doc(hidden)]
 pub mod status;
 mod transport;
+mod version;
 mod window;
 
 pub use bytemuck::Pod;
@@ -143,6 +144,7 @@ pub use crate::settings::{Family, Offloading, Setting, Settings, Transport};
 pub use crate::settings::{rate as parse_rate, short_time as parse_short_time};
 pub use crate::sge::{Flattener, Path, Sge};
 pub use crate::transport::verbs::{Device, Gid, Port, devices};
+pub use crate::version::VERSION;
 pub use crate::window::{Lock, Target, Window};
 
 #[cfg(doctest)]

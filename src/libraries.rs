@@ -1,6 +1,8 @@
 //! The shared libraries that this process has loaded.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 /// Shows `visit` each library until it returns `true`, and returns whether it did.
 #[inline]
@@ -27,6 +29,26 @@ pub fn find(starts: &[&str]) -> Option<CString> {
         found.is_some()
     });
     found
+}
+
+/// The real path of the library or the program that has this code.
+pub(crate) fn own_file() -> Option<PathBuf> {
+    let (code, mut found) = (own_file as fn() -> _ as usize as u64, None);
+    any(|library| {
+        // SAFETY: the loader gives a string, and so many headers.
+        let (path, segments) = unsafe {
+            (
+                CStr::from_ptr(library.dlpi_name),
+                std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()),
+            )
+        };
+        let offset = code.wrapping_sub(library.dlpi_addr);
+        let is_ours = segments.iter().any(|segment| offset.wrapping_sub(segment.p_vaddr) < segment.p_memsz);
+        found = is_ours.then(|| Path::new(OsStr::from_bytes(path.to_bytes())).to_owned());
+        is_ours
+    });
+    // The program itself has no name there.
+    found.and_then(|path| if path.as_os_str().is_empty() { std::env::current_exe() } else { path.canonicalize() }.ok())
 }
 
 /// Whether the name of the file at `path` starts in one of these ways.

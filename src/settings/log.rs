@@ -4,8 +4,7 @@ use super::Settings;
 
 /// Logs to standard error at the level of `ZCOLL_LOG`. A bad value is reported where the other settings are read.
 pub fn log_to_stderr() {
-    let settings = Settings::from_vars(std::env::var("ZCOLL_LOG").map(|level| ("ZCOLL_LOG", level)));
-    let level = settings.unwrap_or_default().log_level();
+    let level = Settings::from_env().unwrap_or_default().log_level();
     // It fails only if it has been done before.
     let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).try_init();
 }

@@ -1,23 +1,24 @@
 //! The `ZCOLL_*` variables. One table gives each its name, default and help.
 
+mod file;
 #[cfg(feature = "log")]
 mod log;
-mod tuning;
+mod sources;
 mod typed;
 mod values;
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 #[cfg(feature = "log")]
 pub use self::log::log_to_stderr;
+use self::sources::Sources;
 pub use self::typed::{Family, Offloading, Transport};
 pub(crate) use self::values::Named;
 use self::values::*;
 #[cfg(feature = "cli")]
 pub use self::values::{rate, short_time};
-use crate::error::{Error, Result, warn};
+use crate::error::{Error, Result};
 
 /// How many settings have to agree between ranks.
 pub(crate) const SHARED: usize = 14;
@@ -30,7 +31,10 @@ pub struct Setting {
     pub name: &'static str,
     /// The value in force.
     pub value: String,
-    /// The value when the variable is unset or empty.
+    /// Where that came from: `the environment`, `the tuning file`, the path of the site's file, or `the default`.
+    /// What a `with_` method has set counts as the environment's.
+    pub origin: String,
+    /// The value when neither a variable nor a file gives one.
     pub default: &'static str,
     /// What it does.
     pub help: &'static str,
@@ -38,34 +42,31 @@ pub struct Setting {
 
 macro_rules! settings {
     ($($field:ident: $type:ty = $name:literal, $default:literal, $parse:expr, $help:literal;)*) => {
-        /// The settings of one rank: the `ZCOLL_*` variables, and what the `with_` methods put in their place.
+        /// The settings of one rank: the site's defaults, the `ZCOLL_*` variables, and what the `with_` methods put in their place.
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(pub(crate) $field: $type,)*
             /// How often a stalled operation looks into the rank that it waits for. Tests shorten it.
             pub(crate) stall: Duration,
             pub(crate) forbids_tcp: bool,
-            /// What the tuning file has.
-            tuned: Vec<(&'static str, String)>,
-            given: BTreeMap<&'static str, String>,
+            sources: Sources,
         }
 
         const TABLE: &[(&str, &str, &str)] = &[$(($name, $default, $help),)*];
 
         impl Settings {
-            fn parse(given: BTreeMap<&'static str, String>, tuned: Vec<(&'static str, String)>) -> Result<Self> {
+            fn parse(sources: Sources) -> Result<Self> {
                 Ok(Self {
                     $($field: {
-                        let text = given.get($name).map_or($default, String::as_str);
+                        let text = sources.find($name).unwrap_or($default);
                         $parse(text).map_err(|allowed| {
-                            let place = if tuned.contains(&($name, text.to_owned())) { " in the tuning file" } else { "" };
+                            let place = sources.file_of($name).map_or(String::new(), |file| format!(" in {file}"));
                             Error::Setting(format!("{} is `{text}`{place}, but must be {allowed}", $name))
                         })?
                     },)*
                     stall: Duration::from_millis(200),
                     forbids_tcp: false,
-                    tuned,
-                    given,
+                    sources,
                 })
             }
         }
@@ -98,7 +99,7 @@ settings! {
     qp_retries: usize = "ZCOLL_QP_RETRIES", "6", number(0..=7),
         "Resends before a queue pair gives up. Soft-RoCE takes 7 to mean for ever";
     receive_queue: Option<usize> = "ZCOLL_RECEIVE_QUEUE", "auto", or_auto(number(1..=1 << 16)),
-        "Packets in the shared receive queue. `auto` is 8 for each peer, from 128 to 4,095, in an eighth of the locked-memory limit, and in 32 MiB for all the ranks on a port";
+        "Packets in the shared receive queue. `auto` is 32 for each peer, from 128 to 4,095, as far as locked memory allows";
     tcp_interface: Option<Vec<String>> = "ZCOLL_TCP_INTERFACE", "auto", or_auto(names),
         "The network interfaces for TCP, such as `eth0` or `eth0,eth1`. Start-up uses the first. `auto` is all that join the hosts";
     tcp_ports: Option<RangeInclusive<u16>> = "ZCOLL_TCP_PORTS", "auto", or_auto(ports),
@@ -168,53 +169,52 @@ settings! {
         "How much goes to standard error. A Rust program uses its own `tracing` subscriber";
 }
 
+/// The setting whose name is most like this one.
+fn nearest(name: &str) -> &'static str {
+    let names = || TABLE.iter().map(|row| row.0);
+    let most_like = || names().min_by_key(|known| strsim::damerau_levenshtein(known, name));
+    names().find(|known| *known == name).or_else(most_like).expect("the table has rows")
+}
+
 impl Settings {
     /// The Gb/s that `ZCOLL_RATE` gives each of the rails that a rank uses at once.
     pub(crate) fn port_rate(&self, rails: usize) -> Option<f64> {
         self.rate.map(|rate| rate / rails as f64)
     }
 
-    /// Reads the environment. An unknown `ZCOLL_*` variable gets a warning with the nearest name.
+    /// Reads the environment, and the site's defaults if there are any.
     pub fn from_env() -> Result<Self> {
         let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        Self::from_vars(std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))))
+        let vars = std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
+        Self::parse(Sources::read(vars, sources::site_file())?)
     }
 
-    /// Reads the given variables in place of the environment.
+    /// Reads the given variables in place of the environment and the site's defaults.
     ///
     /// ```
     /// assert!(zcoll::Settings::from_vars([("ZCOLL_EAGER_LIMIT", "4k")]).is_ok());
     /// assert!(zcoll::Settings::from_vars([("ZCOLL_TRANSPORT", "pigeon")]).is_err());
     /// ```
     pub fn from_vars(vars: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Result<Self> {
-        let mut given = BTreeMap::new();
-        for (name, value) in vars {
-            let (name, value) = (name.as_ref().to_ascii_uppercase(), value.as_ref().trim());
-            if !name.starts_with("ZCOLL_") || value.is_empty() {
-                continue;
-            }
-            let nearest = TABLE.iter().map(|row| row.0).min_by_key(|known| strsim::damerau_levenshtein(known, &name));
-            match nearest.expect("the table has rows") {
-                known if known == name => drop(given.insert(known, value.to_owned())),
-                known => warn(format_args!("{name} is not a setting, and is ignored; the nearest is {known}")),
-            }
-        }
-        let file = given.get("ZCOLL_TUNING").filter(|path| !path.eq_ignore_ascii_case("auto"));
-        let tuned = file.map(|path| tuning::read(path)).transpose()?.unwrap_or_default();
-        Self::parse(tuned.iter().cloned().chain(given).collect(), tuned)
+        Self::parse(Sources::read(vars, None)?)
+    }
+
+    /// A sentence on each `ZCOLL_*` variable that is no setting. A job prints them once, as it starts.
+    pub fn warnings(&self) -> Vec<String> {
+        let warning =
+            |name: &String| format!("{name} is not a setting, and is ignored; the nearest is {}", nearest(name));
+        self.sources.strays.iter().map(warning).collect()
     }
 
     /// Every setting with its value. The job's key is hidden.
     pub fn list(&self) -> Vec<Setting> {
-        let shown = |name, default: &str| match self.given.get(name) {
-            Some(_) if name == "ZCOLL_JOB_KEY" => "(hidden)".to_owned(),
-            Some(value) => value.clone(),
-            None => default.to_owned(),
+        let setting = |&(name, default, help): &(&'static str, &'static str, _)| {
+            let found = self.sources.find(name).map(|value| if name == "ZCOLL_JOB_KEY" { "(hidden)" } else { value });
+            let origin = if found.is_some() { "the environment" } else { "the default" };
+            let origin = self.sources.file_of(name).unwrap_or_else(|| origin.into());
+            Setting { name, value: found.unwrap_or(default).to_owned(), origin, default, help }
         };
-        TABLE
-            .iter()
-            .map(|&(name, default, help)| Setting { name, value: shown(name, default), default, help })
-            .collect()
+        TABLE.iter().map(setting).collect()
     }
 
     /// The level that `ZCOLL_LOG` asks for.
@@ -244,7 +244,7 @@ impl Settings {
 
     /// `ZCOLL_STARTUP_TIMEOUT`, if it has been set.
     pub fn startup_timeout(&self) -> Option<Duration> {
-        self.given.contains_key("ZCOLL_STARTUP_TIMEOUT").then_some(self.startup_timeout)
+        self.sources.find("ZCOLL_STARTUP_TIMEOUT").map(|_| self.startup_timeout)
     }
 
     /// Makes start-up fail on every rank where it would use TCP between nodes. All ranks have to ask for it.
@@ -254,7 +254,7 @@ impl Settings {
 
     /// The name of a setting that the two were not given alike.
     pub(crate) fn first_difference(&self, other: &Self) -> Option<&'static str> {
-        TABLE.iter().map(|row| row.0).find(|name| self.given.get(name) != other.given.get(name))
+        TABLE.iter().map(|row| row.0).find(|name| self.sources.find(name) != other.sources.find(name))
     }
 
     /// How long start-up waits for another rank.
@@ -267,7 +267,7 @@ impl Settings {
         let digest =
             |value: &dyn std::fmt::Debug| siphasher::sip::SipHasher13::new().hash(format!("{value:?}").as_bytes());
         [
-            ("the file in ZCOLL_TUNING", digest(&self.tuned)),
+            ("the file in ZCOLL_TUNING", digest(&self.sources.tuned)),
             ("ZCOLL_NODE_SEGMENT", digest(&self.node_segment)),
             ("ZCOLL_SWITCH_NODES", digest(&self.switch_nodes)),
             ("ZCOLL_ALLREDUCE_SWITCHES", digest(&self.allreduce_switches)),
@@ -287,7 +287,7 @@ impl Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self::parse(BTreeMap::new(), Vec::new()).expect("the defaults parse")
+        Self::parse(Sources::default()).expect("the defaults parse")
     }
 }
 

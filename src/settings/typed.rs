@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
-use super::{Settings, tuning};
+use super::Settings;
 use crate::error::Result;
 
 /// How ranks reach each other.
@@ -120,16 +120,15 @@ setters! {
 impl Settings {
     /// Sets `ZCOLL_TUNING`. What has been set in any other way keeps its value.
     pub fn with_tuning(mut self, file: &Path) -> Result<Self> {
-        let (file, old) = (plain(file.display()), std::mem::take(&mut self.tuned));
-        self.given.retain(|&name, value| !old.contains(&(name, value.clone())));
-        self.tuned = tuning::read(&file)?;
-        self.given = self.tuned.iter().cloned().chain(std::mem::take(&mut self.given)).collect();
+        let file = plain(file.display());
+        self.sources.given.insert("ZCOLL_TUNING", file.clone());
+        self.sources.read_tuning()?;
         self.with("ZCOLL_TUNING", file)
     }
 
     fn with(mut self, name: &'static str, text: String) -> Result<Self> {
-        self.given.insert(name, text);
-        Ok(Self { stall: self.stall, forbids_tcp: self.forbids_tcp, ..Self::parse(self.given, self.tuned)? })
+        self.sources.given.insert(name, text);
+        Ok(Self { stall: self.stall, forbids_tcp: self.forbids_tcp, ..Self::parse(self.sources)? })
     }
 }
 

@@ -86,6 +86,33 @@ fn info_shows_the_settings_in_force_and_a_misspelt_one_gets_a_warning() {
 }
 
 #[test]
+fn a_job_warns_once_of_a_misspelt_setting_and_never_of_a_modules_variables() {
+    let outcome = run("ZCOLL_ROOT=/ ZCOLL_VERSION=1 ZCOLL_TRANSPROT=tcp zcoll check -n 3 --cases 2");
+    assert_eq!(outcome.err.matches("is not a setting").count(), 1, "{}", outcome.err);
+    assert!(outcome.err.contains("ZCOLL_TRANSPROT"));
+}
+
+#[test]
+fn the_sites_defaults_lie_in_the_commands_prefix_or_in_the_one_that_is_named() {
+    let site = "mkdir -p site/{bin,etc}; printf 'version = 1\\nsegment = 4096\\nlocal_run = 64' >site/etc/zcoll.toml";
+    for command in ["cp $(which zcoll) site/bin; site/bin/zcoll", "ZCOLL_ROOT=$PWD/site zcoll"] {
+        let shown = run(&format!("{site}; export ZCOLL_LOCAL_RUN=32; {command} info --json")).succeeds();
+        let facts: serde_json::Value = shown.parse().unwrap();
+        let (values, origins) = (&facts["settings"], &facts["origins"]);
+        assert!(values["ZCOLL_SEGMENT"] == "4096" && values["ZCOLL_LOCAL_RUN"] == "32", "{shown}");
+        assert!(origins["ZCOLL_SEGMENT"].as_str().unwrap().ends_with("site/etc/zcoll.toml"));
+        assert_eq!(origins["ZCOLL_LOCAL_RUN"], "the environment");
+        assert_eq!(format!("zcoll {}\n", facts["version"].as_str().unwrap()), run("zcoll --version").succeeds());
+    }
+}
+
+#[test]
+fn preload_says_how_to_build_a_library_that_is_missing() {
+    run("zcoll preload true").fails_with("--mpicc WRAPPER");
+    run("zcoll preload ./absent --flag").fails_with("cannot run ./absent");
+}
+
+#[test]
 fn a_layouts_file_is_read_as_people_save_it() {
     let cases = |file: &str| {
         let csv = run(&format!("printf '{file}' >layouts; zcoll bench pack --layouts layouts --csv")).succeeds();

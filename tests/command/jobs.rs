@@ -200,6 +200,13 @@ fn bench_prints_a_checked_row_for_each_case() {
 }
 
 #[test]
+fn bench_offload_times_each_usable_provider_and_needs_several_nodes() {
+    let csv = run("ZCOLL_TRANSPORT=tcp zcoll bench offload -n 2 --csv").succeeds();
+    assert!(csv.lines().filter(|line| line.starts_with("multicast,bcast,")).count() >= 6, "{csv}");
+    run("zcoll bench offload -n 2").fails_with("providers work between nodes");
+}
+
+#[test]
 fn bench_draws_a_plot_in_which_names_stay_text() {
     let svg =
         run(r"printf '<b>&\tf64\tf64\n' >l; zcoll bench pack bcast --layouts l --plot p.svg >/dev/null && cat p.svg")

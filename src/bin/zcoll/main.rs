@@ -6,8 +6,10 @@ mod check;
 mod explain;
 mod info;
 mod job;
+mod manuals;
 mod pack;
 mod plan;
+mod preload;
 mod run;
 mod status;
 mod trace;
@@ -15,11 +17,11 @@ mod tune;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Zero-copy collectives on strided, indexed and struct-shaped buffers
 #[derive(Parser)]
-#[command(name = "zcoll", version)]
+#[command(name = "zcoll", version = zcoll::VERSION)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -29,6 +31,8 @@ struct Cli {
 enum Command {
     /// Start ranks of a program on this host
     Run(run::Args),
+    /// Run an MPI program with its calls on zcoll. Start it with the MPI's own launcher
+    Preload(preload::Args),
     /// Ask a running job what its ranks are doing, and which of them hold it up
     Status(status::Args),
     /// Turn what ZCOLL_TRACE has recorded into a timeline for Perfetto, and say where the time went
@@ -49,11 +53,16 @@ enum Command {
     Plan(plan::Args),
     /// Show this host's devices, ports, limits, CPU features and settings, and what will hurt
     Info(info::Args),
+    /// Write the manual pages and the shells' completions
+    #[command(hide = true)]
+    Manuals(manuals::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::main(&args),
+        Command::Preload(args) => preload::main(&args).map(|never| match never {}),
+        Command::Manuals(args) => manuals::main(&args, Cli::command()).map(|()| ExitCode::SUCCESS),
         Command::Bench(args) => bench::main(&args),
         Command::Check(args) => check::main(&args),
         Command::Tune(args) => tune::main(&args),

@@ -150,16 +150,20 @@ fn a_fault_at_start_up_is_the_same_error_on_every_rank() {
 }
 
 #[test]
-fn another_version_or_byte_order_is_named_at_start_up() {
+fn both_builds_are_named_at_start_up() {
     type Tampering = fn(&mut [u8]);
-    let tamperings: [(Tampering, _); 2] = [(|word| word[1] += 1, "protocol version"), (<[u8]>::reverse, "byte order")];
+    let ours = crate::VERSION;
+    let tamperings: [(Tampering, _); 2] = [
+        (|bytes| bytes[0] ^= 1, format!("rank 0 has zcoll {ours} and rank 1 has 1{};", &ours[1..])),
+        (|word| word.copy_from_slice(&8u64.to_ne_bytes()), format!("rank 1 has zcoll 0.1.0 and rank 0 has {ours};")),
+    ];
     for (tamper, words) in tamperings {
         let error = Comm::from_allgather(0, 2, Settings::default(), |mine| {
             let mut theirs = mine.to_vec();
             tamper(&mut theirs);
             std::io::Result::Ok([mine, &theirs].concat())
         });
-        assert!(matches!(error, Err(Error::Startup(text)) if text.contains(words)));
+        assert!(matches!(error, Err(Error::Startup(text)) if text.contains(&words)));
     }
 }
 

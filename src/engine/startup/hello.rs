@@ -1,7 +1,7 @@
 //! The first exchanges: that the ranks can work together, and who is where.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use bytemuck::{Pod, Zeroable};
 use nix::sched::{CpuSet, sched_getaffinity};
@@ -9,12 +9,10 @@ use nix::unistd::Pid;
 
 use crate::bootstrap::{Launch, net};
 use crate::engine::rank::place::Place;
-use crate::error::{Result, refuse};
+use crate::error::{Result, refuse, warn};
 use crate::settings::{Settings, Transport};
 use crate::transport::control::{Hosts, fixed, unfixed};
-
-/// Raised whenever ranks of two builds could misread each other.
-const PROTOCOL: u64 = 8;
+use crate::version::VERSION;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -22,6 +20,8 @@ struct Hello {
     host: u64,
     /// A digest of those that have to agree.
     settings: u64,
+    /// A digest of the warnings about its variables.
+    warnings: u64,
     /// The KiB of its level-2 cache.
     cache: u16,
     place: Place,
@@ -47,12 +47,17 @@ pub(super) struct Shape {
     pub is_crowded: bool,
 }
 
+fn digest(bytes: &[u8]) -> u64 {
+    siphasher::sip::SipHasher13::new().hash(bytes)
+}
+
 fn hello(settings: &Settings) -> Result<Hello> {
     let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
     let cpus: Vec<_> = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
     Ok(Hello {
         host: net::host_id()?,
-        settings: siphasher::sip::SipHasher13::new().hash(bytemuck::bytes_of(&settings.shared().map(|each| each.1))),
+        settings: digest(bytemuck::bytes_of(&settings.shared().map(|each| each.1))),
+        warnings: digest(settings.warnings().concat().as_bytes()),
         cache: (crate::isa::cache_size(2) >> 10).try_into().unwrap_or(u16::MAX),
         place: Place::read("/sys/devices/system/cpu", &cpus),
         first_cpu: cpus.first().copied().unwrap_or(0) as u16,
@@ -60,12 +65,32 @@ fn hello(settings: &Settings) -> Result<Hello> {
     })
 }
 
-/// The version goes by itself, since any other exchange may change its size from one to the next.
-fn check_versions(job: &mut Launch) -> Result<()> {
-    let all = job.exchange(&PROTOCOL)?;
-    let Some(rank) = all.iter().position(|&version| version != all[0]) else { return Ok(()) };
-    let what = if all[rank].swap_bytes() == all[0] { "byte order" } else { "zcoll's protocol version" };
-    refuse!(Startup, "ranks 0 and {rank} differ in {what}; run the same build on machines of one kind")
+/// These two exchanges come first and never change, so that any two builds can name each other.
+fn check_builds(job: &mut Launch) -> Result<()> {
+    let own = format!("{VERSION}{}", if cfg!(target_endian = "big") { ", big-endian" } else { "" });
+    // Release 0.1.0 sends a number under 256 here, and leaves as soon as it sees another.
+    let all = job.exchange(&(digest(own.as_bytes()) | 1 << 63))?;
+    let Some(other) = all.iter().position(|&build| build != all[0]) else { return Ok(()) };
+    let ([first, second], names) = match all.iter().position(|&build| build < 256) {
+        Some(old) => ([old, job.rank], ["0.1.0".into(), own]),
+        None => {
+            let names = job.exchange(&fixed::<64>(&own))?;
+            ([0, other], [0, other].map(|rank| unfixed(&names[rank])))
+        }
+    };
+    refuse!(
+        Startup,
+        "rank {first} has zcoll {} and rank {second} has {}; give every rank the same build",
+        names[0],
+        names[1]
+    )
+}
+
+/// Of the ranks that have the same misspelt variables, the lowest speaks. A process's later jobs say nothing more.
+fn warn_of_variables(rank: usize, hellos: &[Hello], settings: &Settings) {
+    static SAID: Once = Once::new();
+    let is_first = hellos[..rank].iter().all(|hello| hello.warnings != hellos[rank].warnings);
+    SAID.call_once(|| settings.warnings().iter().filter(|_| is_first).for_each(warn));
 }
 
 fn check_settings(job: &mut Launch, hellos: &[Hello], settings: &Settings) -> Result<()> {
@@ -104,8 +129,9 @@ impl Shape {
     }
 
     pub fn learn(job: &mut Launch, settings: &Settings) -> Result<Self> {
-        check_versions(job)?;
+        check_builds(job)?;
         let hellos = job.exchange(&hello(settings)?)?;
+        warn_of_variables(job.rank, &hellos, settings);
         check_settings(job, &hellos, settings)?;
         let (nodes, own) = (nodes(&hellos, settings), hellos[job.rank]);
         let here = || hellos.iter().filter(|hello| hello.host == own.host);

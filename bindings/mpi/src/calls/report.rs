@@ -101,6 +101,7 @@ pub fn print() {
     for ((_, name, path), (_, [calls, bytes, time])) in &rows {
         let _ = write!(table, "\n  {name:<26}{calls:>10}{:>12.6}{bytes:>16}  {path}", mean_seconds(*time));
     }
+    crate::say::say(format_args!("version {}", zcoll::VERSION));
     crate::say::say(format_args!(
         "handled={handled} passed={passed} seconds={seconds:.3} run={run:.3}{extra} \
          handled_bytes={handled_bytes} passed_bytes={passed_bytes} carried={carried:.1}%\n{table}"

@@ -30,6 +30,7 @@ struct Facts {
 pub fn main(args: &Args) -> Result<()> {
     let (settings, system, devices) = (zcoll::Settings::from_env()?, nix::sys::utsname::uname()?, zcoll::devices());
     let [host, kernel] = [system.nodename(), system.release()].map(|text| text.display().to_string());
+    settings.warnings().iter().for_each(|warning| crate::job::say(format_args!("zcoll: {warning}")));
     let facts = Facts {
         cpus: std::thread::available_parallelism()?.get(),
         locked: Some(getrlimit(Resource::RLIMIT_MEMLOCK)?.0).filter(|&limit| limit != RLIM_INFINITY),
@@ -80,7 +81,7 @@ fn as_json(facts: &Facts) -> Value {
     let provider = |it: &zcoll::ProviderInfo| json!({ "name": it.name, "usable": it.usable, "why": it.why });
     json!({
         "host": facts.host,
-        "version": env!("CARGO_PKG_VERSION"),
+        "version": zcoll::VERSION,
         "kernel": facts.kernel,
         "cpu": { "arch": std::env::consts::ARCH, "allowed": facts.cpus, "features": features(), "kernels": zcoll::kernels() },
         "locked_memory": facts.locked,
@@ -88,13 +89,14 @@ fn as_json(facts: &Facts) -> Value {
         "devices_error": facts.devices.as_ref().err().map(ToString::to_string),
         "offload": facts.providers.iter().map(provider).collect::<Value>(),
         "settings": facts.settings.iter().map(|setting| (setting.name, setting.value.as_str())).collect::<Value>(),
+        "origins": facts.settings.iter().map(|setting| (setting.name, setting.origin.as_str())).collect::<Value>(),
         "warnings": facts.warnings,
     })
 }
 
 fn print(facts: &Facts, out: &mut impl Write) -> Result<()> {
     let Facts { host, kernel, cpus, devices, .. } = facts;
-    writeln!(out, "zcoll {}\nhost: {host}, Linux {kernel}", env!("CARGO_PKG_VERSION"))?;
+    writeln!(out, "zcoll {}\nhost: {host}, Linux {kernel}", zcoll::VERSION)?;
     writeln!(
         out,
         "cpu: {}, {cpus} allowed, features [{}], {} kernels",
@@ -134,12 +136,13 @@ fn print(facts: &Facts, out: &mut impl Write) -> Result<()> {
     }
     facts.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))?;
 
-    writeln!(out, "settings (* differs from the default):")?;
+    writeln!(out, "settings (* differs from the default, and brackets say where a value came from):")?;
     for setting in &facts.settings {
         let mark = if setting.value == setting.default { ' ' } else { '*' };
+        let origin = if setting.origin == "the default" { String::new() } else { format!("[{}] ", setting.origin) };
         writeln!(
             out,
-            " {mark}{:<30} {}",
+            " {mark}{:<30} {origin}{}",
             format!("{}={}", setting.name, setting.value),
             setting.help.replace('`', "")
         )?;

@@ -68,9 +68,11 @@ impl<'a> Tuner<'a> {
     }
 
     fn job(&mut self, rival: (String, String)) -> Result<Comm> {
-        let given = Settings::from_env()?.list().into_iter().filter(|setting| std::env::var_os(setting.name).is_some());
+        let given = Settings::from_env()?.list().into_iter();
         let given = given
-            .filter(|setting| setting.name != "ZCOLL_TUNING")
+            .filter(|setting| {
+                setting.name != "ZCOLL_TUNING" && !["the default", "the tuning file"].contains(&&*setting.origin)
+            })
             .map(|setting| (setting.name.to_owned(), setting.value));
         // A provider would take the calls that are to be timed.
         let ours = self.kept.iter().cloned().chain([("ZCOLL_OFFLOAD".into(), "off".into()), rival]);

@@ -1,15 +1,19 @@
-//! The file that `zcoll tune` writes: TOML with a version, and settings by their names in lower case.
+//! The file that `zcoll tune` writes, and the site's: TOML with a version, and settings by their names in lower case.
+
+use std::collections::BTreeMap;
+use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
 
+use super::nearest;
 use crate::error::{Error, Result, refuse};
 
 const VERSION: &str = "1";
-/// A file is some ten lines, so a long one is another file.
+/// A file is some tens of lines, so a long one is another file.
 const LONGEST: u64 = 1 << 16;
 
-/// The settings that a file may give.
-pub(super) const TUNABLE: [&str; 13] = [
+/// The settings that a tuning file may give.
+const TUNABLE: [&str; 13] = [
     "ZCOLL_DELAY",
     "ZCOLL_GAP",
     "ZCOLL_RATE",
@@ -25,38 +29,61 @@ pub(super) const TUNABLE: [&str; 13] = [
     "ZCOLL_ALLGATHER_SWITCHES",
 ];
 
-/// Each setting in the file with its value as text, in the order of their names.
-pub(super) fn read(path: &str) -> Result<Vec<(&'static str, String)>> {
-    let text = std::fs::File::open(path).and_then(|file| std::io::read_to_string(std::io::Read::take(file, LONGEST)));
-    let parsed = text.map_err(|cause| Error::Setting(cause.to_string())).and_then(|text| parse(&text));
-    parsed.map_err(|why| Error::Setting(format!("ZCOLL_TUNING names {path}: {why}; make it with `zcoll tune`")))
+/// Each setting in a file, with its value as text.
+pub(super) type Values = BTreeMap<&'static str, String>;
+
+pub(super) fn read_tuning(path: &Path) -> Result<Values> {
+    let tunable = |values: Values| match values.keys().find(|name| !TUNABLE.contains(name)) {
+        Some(name) => refuse!(Setting, "`{}` is not a tunable setting", key_of(name)),
+        None => Ok(values),
+    };
+    let refusal =
+        |why| Error::Setting(format!("ZCOLL_TUNING names {}: {why}; make it with `zcoll tune`", path.display()));
+    read(path).and_then(tunable).map_err(refusal)
 }
 
-fn parse(text: &str) -> Result<Vec<(&'static str, String)>> {
+pub(super) fn read_site(path: &Path) -> Result<Values> {
+    let refusal =
+        |why| Error::Setting(format!("the site's defaults, {}: {why}; have that file mended", path.display()));
+    read(path).map_err(refusal)
+}
+
+fn key_of(name: &str) -> String {
+    name["ZCOLL_".len()..].to_ascii_lowercase()
+}
+
+fn read(path: &Path) -> Result<Values> {
+    let text = std::fs::File::open(path).and_then(|file| std::io::read_to_string(std::io::Read::take(file, LONGEST)));
+    let text = text.map_err(|cause| Error::Setting(cause.to_string()))?;
     if text.len() as u64 == LONGEST {
         refuse!(Setting, "it is not under {LONGEST} bytes");
     }
-    let table = DeTable::parse(text).map_err(|fault| Error::Setting(fault.to_string().trim_end().into()))?;
+    let table = DeTable::parse(&text).map_err(|fault| Error::Setting(fault.to_string().trim_end().into()))?;
     let entries = || table.get_ref().iter().map(|(key, value)| (key.get_ref(), as_text(value.get_ref())));
     match entries().find(|entry| entry.0 == "version").and_then(|entry| entry.1) {
         Some(version) if version == VERSION => {}
         Some(version) => refuse!(Setting, "it is of version {version}, and this zcoll reads {VERSION}"),
-        None => refuse!(Setting, "it has no version"),
+        None => refuse!(Setting, "it has no version, so start it with `version = {VERSION}`"),
     }
     let setting = |(key, value): (&std::borrow::Cow<str>, Option<String>)| {
-        let name = TUNABLE.into_iter().find(|name| name["ZCOLL_".len()..].eq_ignore_ascii_case(key));
-        name.zip(value)
-            .ok_or_else(|| Error::Setting(format!("`{key}` is not a tunable setting with a number or a size")))
+        let name = format!("ZCOLL_{}", key.to_ascii_uppercase().trim_start_matches("ZCOLL_"));
+        match (nearest(&name), value) {
+            (known, _) if known != name => {
+                refuse!(Setting, "`{key}` is not a setting, and the nearest is `{}`", key_of(known))
+            }
+            (_, None) => refuse!(Setting, "`{key}` has to be a text, a number or a list"),
+            (known, Some(value)) => Ok((known, value)),
+        }
     };
-    let mut all = entries().filter(|entry| entry.0 != "version").map(setting).collect::<Result<Vec<_>>>()?;
-    all.sort();
-    Ok(all)
+    entries().filter(|entry| entry.0 != "version").map(setting).collect()
 }
 
 fn as_text(value: &DeValue) -> Option<String> {
     match value {
         DeValue::String(text) => Some(text.to_string()),
         DeValue::Integer(number) => Some(u64::from_str_radix(number.as_str(), number.radix()).ok()?.to_string()),
+        DeValue::Float(number) => Some(number.as_str().to_owned()),
+        DeValue::Boolean(is_on) => Some(if *is_on { "on" } else { "off" }.to_owned()),
         DeValue::Array(items) => {
             Some(items.iter().map(|item| as_text(item.get_ref())).collect::<Option<Vec<_>>>()?.join(","))
         }
