@@ -7,7 +7,6 @@ mod algorithm;
 mod host;
 mod mean;
 mod medium;
-mod mirrors;
 mod model;
 mod operand;
 mod outline;

@@ -70,7 +70,7 @@ impl<'a> Operand<'a> {
         region: &Region,
         access: Access,
     ) -> Keys {
-        if group.engine.registry.is_copied(region) {
+        if region.len() <= group.engine.registry.longest_copied {
             Keys::None
         } else {
             self.register(group, rank, part, (region, None), access)

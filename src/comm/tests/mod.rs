@@ -8,7 +8,6 @@ mod collectives;
 mod costs;
 mod failover;
 mod faults;
-mod gpu;
 mod mailbox;
 mod messages;
 mod multicast;

@@ -75,8 +75,7 @@ impl Repeats {
             // SAFETY: the program's promises.
             (entry.call, entry.is_settled) = (unsafe { keep(host, &Call { ..*call }, place, state) }, true);
         }
-        // Where there is a GPU, the same address may have come to be another kind of memory.
-        entry.call.as_deref_mut().filter(|_| !(gpu::may_have_memory() || zcoll::cuda::is_loaded()))
+        entry.call.as_deref_mut().filter(|_| !gpu::may_have_memory())
     }
 }
 

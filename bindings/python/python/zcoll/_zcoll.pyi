@@ -29,13 +29,7 @@ class Element:
 @final
 class Foreign:
     def __new__(
-        cls,
-        owner: object,
-        address: int,
-        element: Element,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        stream: int | None,
+        cls, owner: object, address: int, element: Element, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Foreign: ...
     def cut(self, ranks: int, counts: Sequence[int]) -> list[Foreign]: ...
 
