@@ -11,10 +11,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Comm;
 use crate::datatype::signature::ANY;
 use crate::datatype::{Datatype, Region, Rights};
-use crate::engine::{Group, Letter, Pending, Probed, Sought, Tickets, Wait, Waiting, Wanted, place_in_list};
+use crate::engine::{
+    Group, Letter, Pending, Probed, Sought, Tickets, Wait, Waiting, Wanted, is_hurried, place_in_list,
+};
 use crate::error::Result;
 use crate::memory::Access;
-use crate::p2p::{Keys, Options, Payload, Receipt, Ticket, WaitCount};
+use crate::p2p::{Keys, Options, Payload, Receipt, Ticket, WaitCount, finished};
 use crate::status::clock;
 
 const STANDARD: Options =
@@ -165,17 +167,33 @@ impl Mailbox {
     }
 
     /// A ticket's outcome, if it has one by now. Nothing is given a turn.
+    ///
+    /// `seen` starts at 0, and stays with the ticket. With it a tight loop of tests seldom needs the endpoint's lock.
     #[inline]
-    pub fn look(&self, ticket: Ticket) -> Option<Result<Letter>> {
+    pub fn look(&self, ticket: Ticket, seen: &mut usize) -> Option<Result<Letter>> {
+        let count = finished::count() + 1;
+        if std::mem::replace(seen, count) == count && is_hurried() {
+            return None;
+        }
+        self.take(ticket).inspect(|_| *seen = 0)
+    }
+
+    fn take(&self, ticket: Ticket) -> Option<Result<Letter>> {
         let (group, (began, call)) =
             (&*self.0, self.0.start_of_trace().map(|it| (it, self.describe(ticket).0)).unzip());
-        let outcome = group.engine.endpoint.lock().take(ticket, place_in_list);
+        let outcome = group.engine.endpoint.lock().take(ticket, || place_in_list().min(finished::TESTED));
         match outcome {
             Ok(Ok(receipt)) => Some(Ok(self.conclude(call.unwrap_or_default(), began, receipt))),
             Ok(Err(error)) => Some(Err(group.engine.block_on(group.fail_transfer(error)))),
             // On a communicator that has failed, a wait stops the transfer and returns at once.
             Err(_) => group.check().is_err().then(|| self.wait_long(ticket)),
         }
+    }
+
+    /// Whether this thread's poll follows closely on others that found nothing. That is false for every few polls.
+    #[inline]
+    pub fn is_hurried() -> bool {
+        is_hurried()
     }
 
     /// Gives all of the job's transfers and calls a turn.

@@ -14,6 +14,15 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 /// The place of a transfer or a task that is in no long list.
 pub(crate) const NOWHERE: u32 = u32::MAX;
 
+/// The place of one that is in no long list, but is being tested.
+pub(crate) const TESTED: u32 = u32::MAX - 1;
+
+/// How many hints there have been.
+#[inline]
+pub(crate) fn count() -> usize {
+    COUNT.load(Relaxed)
+}
+
 #[inline]
 pub(crate) fn note(place: u32) {
     if place != NOWHERE {

@@ -361,7 +361,9 @@ impl Mixed<'_> {
         let mut last: Option<&Share> = None;
         // SAFETY: the program's promises.
         for channel in self.ours.iter().filter_map(|ours| unsafe { ours.channel() }) {
-            if last.replace(channel).is_none_or(|last| !last.mailbox.shares_turns(&channel.mailbox)) {
+            let is_same =
+                |last: &Share| std::ptr::eq(&**last, &**channel) || last.mailbox.shares_turns(&channel.mailbox);
+            if !last.replace(channel).is_some_and(is_same) {
                 channel.mailbox.turn();
             }
         }
@@ -402,8 +404,7 @@ impl Mixed<'_> {
             if mode != CompletionMode::Wait {
                 let test = || {
                     self.turn();
-                    // A program that only tests has to keep the host going too.
-                    look().ok_or_else(progress::turn).ok()
+                    look().ok_or_else(progress::after_empty_poll).ok()
                 };
                 return match first {
                     Some((_, channel)) => channel.mailbox.test(test, || self.sought(needs_all)).ok()?,
@@ -511,6 +512,17 @@ impl Mixed<'_> {
         first.map_or(0, |failure| self.raise_in_status(failure))
     }
 
+    #[inline]
+    unsafe fn first_finished(&self, search: &mut Search, mode: CompletionMode) -> Option<Ours> {
+        // SAFETY: the program's promises.
+        unsafe {
+            match self.ours.len() > 1 && search.is_long() {
+                true => search.find(|index| self.listed.finished(self.host, index, mode)),
+                false => self.ours.iter().copied().find(|ours| ours.settle(self.host, mode.glance())),
+            }
+        }
+    }
+
     /// `test` looks at the host's requests.
     pub unsafe fn any(
         self,
@@ -522,10 +534,7 @@ impl Mixed<'_> {
         let (host, mut search) = (self.host, Search::new(self.listed.len as usize));
         // SAFETY: the program's promises.
         unsafe {
-            let mut of_ours = || match *self.ours {
-                [only] => only.settle(host, mode.glance()).then_some(Ok(only)),
-                _ => search.find(|index| self.listed.finished(host, index, mode)).map(Ok),
-            };
+            let mut of_ours = || self.first_finished(&mut search, mode).map(Ok);
             let of_others = || {
                 let code = self.has_others.then(|| stats::time_wait(self.listed.list, self.listed.len, test))?;
                 (code != 0 || (*flag != 0 && *index != host.undefined)).then_some(Err(code))
@@ -571,8 +580,7 @@ impl Mixed<'_> {
                 *count = 0;
                 let code = if self.has_others { stats::time_wait(self.listed.list, self.listed.len, test) } else { 0 };
                 let is_over = code != 0 || *count > 0;
-                (is_over || search.find(|index| self.listed.finished(self.host, index, mode)).is_some())
-                    .then_some(())?;
+                (is_over || self.first_finished(&mut search, mode).is_some()).then_some(())?;
                 let finished = self.ours.iter().filter(|ours| ours.settle(self.host, mode.glance()));
                 let (over, last) = finished.fold((0, None), |(over, _), &ours| (over + 1, Some(ours)));
                 // The host gives a negative count if it has no active request.

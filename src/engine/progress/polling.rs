@@ -143,6 +143,12 @@ pub(crate) fn excuse() {
     METER.set(Meter { last: clock::now(), ..METER.get() });
 }
 
+/// Whether this thread is in a poll that follows closely on others, and is not the one of a stride that reads the clock.
+#[inline]
+pub(crate) fn is_hurried() -> bool {
+    IS_IN_POLL.get() && UNTIMED.get() > 0
+}
+
 /// Whether this thread is only testing, between bouts of other work. What it polls then is not being waited for.
 pub(crate) fn is_glancing() -> bool {
     IS_IN_POLL.get() && METER.get().leeway == 0

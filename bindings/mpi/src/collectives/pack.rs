@@ -61,7 +61,7 @@ unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
         _ if gpu::may_have_memory() => return Err(Reason::Gpu),
         _ if SETUP.mode == Mode::Profile => return Err(Reason::Profile),
         // SAFETY: the handle is valid if it is not null.
-        _ if Type::is_new(typed.2) && unsafe { is_tiny(host, typed) } => return Err(Reason::Tiny),
+        _ if Type::is_new(host, typed.2) && unsafe { is_tiny(host, typed) } => return Err(Reason::Tiny),
         _ => {}
     }
     // SAFETY: the handle is valid if it is not null.

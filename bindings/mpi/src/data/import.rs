@@ -3,14 +3,12 @@
 //! MPIs disagree on bounds, so every node gets the host's own. A type whose size or true bounds
 //! then come out otherwise than the host says is not imported, and the host packs it.
 
-use std::ffi::c_int;
-use std::sync::OnceLock;
-
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use zcoll::{Contents, Datatype, Distribution, Order, Primitive};
 
+use super::recipe::{Combiner, Recipe};
 use super::types::{self, Flavour, Type, is_being_freed};
-use crate::host::{Handle, Host, ask, handle_at};
+use crate::host::{Handle, Host};
 
 /// Far past what zcoll takes. It keeps the recursion within a thread's stack.
 const DEEPEST: usize = 2 * Datatype::MAX_DEPTH;
@@ -74,79 +72,8 @@ pub fn named(host: &Host, primitive: Primitive) -> Option<Handle> {
     })
 }
 
-/// How a type was made.
-#[derive(Clone, Copy)]
-enum Combiner {
-    Named,
-    /// One of Fortran's parameterised kinds.
-    Kind(Class),
-    Vector,
-    Indexed,
-    Contiguous,
-    Hvector,
-    Hindexed,
-    IndexedBlock,
-    HindexedBlock,
-    Struct,
-    Subarray,
-    Darray,
-    /// A duplicate, or a type with other bounds.
-    Same,
-    Unknown,
-}
-
-const COMBINERS: [(&str, Combiner); 16] = [
-    ("NAMED", Combiner::Named),
-    ("VECTOR", Combiner::Vector),
-    ("INDEXED", Combiner::Indexed),
-    ("CONTIGUOUS", Combiner::Contiguous),
-    ("HVECTOR", Combiner::Hvector),
-    ("HINDEXED", Combiner::Hindexed),
-    ("INDEXED_BLOCK", Combiner::IndexedBlock),
-    ("HINDEXED_BLOCK", Combiner::HindexedBlock),
-    ("STRUCT", Combiner::Struct),
-    ("SUBARRAY", Combiner::Subarray),
-    ("DARRAY", Combiner::Darray),
-    ("DUP", Combiner::Same),
-    ("RESIZED", Combiner::Same),
-    ("F90_REAL", Combiner::Kind(Class::Real)),
-    ("F90_COMPLEX", Combiner::Kind(Class::Complex)),
-    ("F90_INTEGER", Combiner::Kind(Class::Signed)),
-];
-
-/// A type's combiner, and how many integers, addresses, large counts and types its constructor had.
-#[derive(Clone, Copy)]
-pub struct Envelope(Combiner, [i64; 4]);
-
-impl Envelope {
-    pub unsafe fn of(host: &Host, handle: Handle) -> Option<Self> {
-        static CODES: OnceLock<[isize; COMBINERS.len()]> = OnceLock::new();
-        if is_being_freed(handle) {
-            return Some(Self(Combiner::Unknown, [0; 4]));
-        }
-        // SAFETY: the handle is valid.
-        let (code, counts) = unsafe {
-            match host.mpi.Type_get_envelope_c {
-                Some(large) => ask(|(code, [a, b, c, d]): &mut (c_int, [i64; 4])| large(handle, a, b, c, d, code))?,
-                None => {
-                    let [code, a, b, d] =
-                        ask(|[code, a, b, d]: &mut [c_int; 4]| (host.mpi.Type_get_envelope)(handle, a, b, d, code))?;
-                    (code, [a, b, 0, d].map(i64::from))
-                }
-            }
-        };
-        let codes = CODES.get_or_init(|| COMBINERS.map(|(name, _)| host.constant(&format!("COMBINER_{name}"))));
-        let row = codes.iter().position(|&known| known == code as isize);
-        Some(Self(row.map_or(Combiner::Unknown, |row| COMBINERS[row].1), counts))
-    }
-
-    pub fn is_predefined(&self) -> bool {
-        matches!(self.0, Combiner::Named | Combiner::Kind(_))
-    }
-}
-
 pub unsafe fn import(host: &Host, of: &Type, flavour: Flavour, depth: usize) -> Option<Datatype> {
-    let datatype = match of.envelope.0 {
+    let datatype = match of.recipe.envelope.combiner {
         Combiner::Unknown => return None,
         _ if is_being_freed(of.handle) => return None,
         _ if of.size == 0 => Datatype::from(Primitive::Byte).contiguous(0).ok()?,
@@ -155,9 +82,17 @@ pub unsafe fn import(host: &Host, of: &Type, flavour: Flavour, depth: usize) -> 
             let class = NAMED.iter().find(|row| is_named(row.1)).map(|row| row.0);
             leaf(of, class.or(is_named("BYTE").then_some(Class::Just(Primitive::Byte))), flavour)?
         }
-        Combiner::Kind(class) => leaf(of, Some(class), flavour)?,
+        Combiner::Real => leaf(of, Some(Class::Real), flavour)?,
+        Combiner::Complex => leaf(of, Some(Class::Complex), flavour)?,
+        Combiner::Integer => leaf(of, Some(Class::Signed), flavour)?,
+        // SAFETY: its types are predefined.
+        _ if of.digest.is_some() => unsafe { derived(host, &of.recipe, flavour, depth) }?,
         // SAFETY: the handle is valid.
-        _ => unsafe { derived(host, of, flavour, depth) }?,
+        _ => unsafe {
+            let mut recipe = Recipe::empty(of.recipe.envelope);
+            recipe.read(host, of.handle)?;
+            derived(host, &recipe, flavour, depth)?
+        },
     };
     let is_placed = of.size == 0 || (datatype.true_lb(), datatype.true_extent()) == (of.true_lb, of.true_extent);
     let datatype = Some(datatype).filter(|datatype| datatype.size() == of.size && is_placed)?;
@@ -182,22 +117,12 @@ fn leaf(of: &Type, class: Option<Class>, flavour: Flavour) -> Option<Datatype> {
     }
 }
 
-/// Reads the arguments of a type's constructor, and gives them to zcoll's. Those of a simple type stay on the stack.
-unsafe fn derived(host: &Host, of: &Type, flavour: Flavour, depth: usize) -> Option<Datatype> {
-    let Envelope(combiner, [a, b, c, d]) = of.envelope;
-    let mut integers: SmallVec<[c_int; 64]> = smallvec![0; a as usize];
-    let mut wide: SmallVec<[i64; 32]> = smallvec![0; (b + c) as usize];
-    let mut handles: SmallVec<[Handle; 4]> = smallvec![0; d as usize];
+/// Gives the arguments of a type's constructor to zcoll's, and frees the types among them.
+unsafe fn derived(host: &Host, recipe: &Recipe, flavour: Flavour, depth: usize) -> Option<Datatype> {
     let mut children = SmallVec::<[Datatype; 4]>::new();
-    let room = (integers.as_mut_ptr(), wide.as_mut_ptr(), handles.as_mut_ptr().cast());
-    // SAFETY: there is room for what the envelope said. Each child is valid until it is freed here.
+    // SAFETY: each child is valid until it is freed here.
     unsafe {
-        let code = match host.mpi.Type_get_contents_c {
-            Some(get) => get(of.handle, a, b, c, d, room.0, room.1, room.1.add(b as usize), room.2),
-            None => (host.mpi.Type_get_contents)(of.handle, a as c_int, b as c_int, d as c_int, room.0, room.1, room.2),
-        };
-        (code == 0).then_some(())?;
-        for child in (0..d as usize).filter_map(|index| Type::find(host, handle_at(room.2, index))) {
+        for child in recipe.types().filter_map(|handle| Type::find(host, handle)) {
             if let Some(imported) = (depth < DEEPEST).then(|| child.imported(host, flavour, depth + 1)).flatten() {
                 children.push(imported.clone());
             }
@@ -206,18 +131,8 @@ unsafe fn derived(host: &Host, of: &Type, flavour: Flavour, depth: usize) -> Opt
             }
         }
     }
-    (children.len() == d as usize).then_some(())?;
-    // Any large counts come after the first few integers. A constructor has either those or addresses.
-    let leading = match combiner {
-        _ if c == 0 => integers.len(),
-        Combiner::Subarray => 1,
-        Combiner::Darray => 3,
-        _ => 0,
-    };
-    let (before, after) = integers.split_at_checked(leading)?;
-    let widen = |&integer: &c_int| i64::from(integer);
-    Arguments(before.iter().map(widen).chain(wide.iter().copied()).chain(after.iter().map(widen)))
-        .construct(host, combiner, children)
+    (children.len() == recipe.types().len()).then_some(())?;
+    Arguments(recipe.numbers()).construct(host, recipe.envelope.combiner, children)
 }
 
 /// The numbers that have yet to be used, in the order of the constructor's arguments.

@@ -6,5 +6,6 @@ pub mod import;
 pub mod operand;
 pub mod ops;
 pub mod parts;
+pub mod recipe;
 pub mod sections;
 pub mod types;

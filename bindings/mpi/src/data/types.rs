@@ -3,6 +3,9 @@
 //! Under Open MPI a handle has one owner, so a type ends with `MPI_Type_free`. Other MPIs hand out the same handle again in
 //! `MPI_Type_get_contents`, and there an attribute tells when the last owner has freed it. Open MPI's types get no
 //! attribute, since that would cost as much as making the type.
+//!
+//! Many libraries make a type for one message and free it. So what is known of a simple type outlasts it, and serves the
+//! next that is made from the same arguments.
 
 use std::cell::{Cell, RefCell};
 use std::collections::hash_map::Entry;
@@ -12,11 +15,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use zcoll::{Datatype, Error, Primitive, Result};
 
-use super::import::{self, Envelope};
+use super::import;
+use super::recipe::{Envelope, Recipe};
+use crate::host::guarded::Guarded;
 use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, make, own, with_handle, zcoll_host_is_open_mpi};
 
 /// Which of a type's two imports is wanted.
@@ -30,10 +34,13 @@ pub enum Flavour {
 
 pub struct Type {
     pub handle: Handle,
-    /// Unlike the handle, it is never used again.
+    /// Unlike the handle, it never comes to stand for another layout.
     pub serial: u64,
     pub is_predefined: bool,
-    pub envelope: Envelope,
+    /// It has the arguments only if there is a digest.
+    pub recipe: Recipe,
+    /// That of the recipe, if it is simple and has only predefined types.
+    pub digest: Option<u64>,
     pub size: usize,
     pub lb: isize,
     pub extent: isize,
@@ -55,16 +62,25 @@ pub struct Reducible {
     pub is_bitwise: bool,
 }
 
-static TABLE: Mutex<FxHashMap<Handle, Box<Type>>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+struct Table {
+    live: FxHashMap<Handle, Box<Type>>,
+    /// Simple types that have been freed, by their digests.
+    retired: FxHashMap<u64, Box<Type>>,
+}
+
+static TABLE: Guarded<Table> =
+    Guarded::new(Table { live: FxHashMap::with_hasher(FxBuildHasher), retired: FxHashMap::with_hasher(FxBuildHasher) });
+/// The retired types are all dropped when they are this many. Each has at most about 3 KiB.
+const MOST_RETIRED: usize = 1024;
 /// Goes up whenever a type leaves the table, after which its handle may mean another.
 static FREED: AtomicU64 = AtomicU64::new(0);
 const RECENT: usize = 32;
 
-/// A handle, the count of frees as of which it stands for a type, and that type.
+/// A handle, the count of frees up to which it stands for a type, and that type.
 type Recent = Cell<(Handle, u64, *const Type)>;
 
 thread_local! {
-    static LAST: [Recent; RECENT] = const { [const { Cell::new((0, u64::MAX, std::ptr::null())) }; RECENT] };
+    static LAST: [Recent; RECENT] = const { [const { Cell::new((Handle::MAX, 0, std::ptr::null())) }; RECENT] };
     /// The type for which [`Type::is_new`] was last true on this thread, until this thread frees it.
     static NEWEST: Cell<Handle> = const { Cell::new(0) };
     /// The type that is being freed, or 0.
@@ -74,23 +90,42 @@ thread_local! {
     static PASSING: RefCell<Vec<Box<Type>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Takes a derived type out of the table. A program may try to free a predefined one, which the host refuses.
-pub fn forget(handle: Handle) {
-    let removed = match TABLE.lock().entry(clean(handle)) {
-        Entry::Occupied(known) if !known.get().is_predefined => Some(known.remove()),
-        _ => None,
-    };
-    if removed.is_some() {
-        FREED.fetch_add(1, Relaxed);
+impl Table {
+    #[inline]
+    fn with<R>(host: &Host, work: impl FnOnce(&mut Self) -> R) -> R {
+        // SAFETY: only the program's calls use types, and no use of the table in this file calls the host.
+        unsafe { TABLE.with(host, work) }
     }
+
+    /// Ends what all threads remember of derived types. Only the holder of the table writes the count.
+    fn count_free(&mut self) {
+        FREED.store(FREED.load(Relaxed) + 1, Relaxed);
+    }
+}
+
+/// Takes a derived type out of the table. A program may try to free a predefined one, which the host refuses.
+#[inline]
+pub fn forget(handle: Handle) {
+    let Some(host) = Host::found() else { return };
+    Table::with(host, |table| {
+        let Entry::Occupied(known) = table.live.entry(clean(handle)) else { return };
+        let Some(ended) = (!known.get().is_predefined).then(|| known.remove()) else { return };
+        table.count_free();
+        if let Some(digest) = ended.digest {
+            if table.retired.len() == MOST_RETIRED {
+                table.retired.clear();
+            }
+            table.retired.insert(digest, ended);
+        }
+    });
 }
 
 /// Forgets any earlier type that had the handle of one that is about to be committed. A callback can have used that type
 /// after the program had freed it.
+#[inline]
 pub unsafe fn before_commit(host: &Host, handle: Handle) {
-    let is_known = TABLE.lock().contains_key(&clean(handle));
     // SAFETY: the handle is valid.
-    if is_known && !unsafe { own::takes(host, 1, handle) } {
+    if Table::with(host, |table| table.live.contains_key(&clean(handle))) && !unsafe { own::takes(host, 1, handle) } {
         forget(handle);
     }
 }
@@ -100,7 +135,7 @@ pub unsafe fn free(host: &Host, handle: Handle) {
     // SAFETY: the type is live, and nobody else's.
     while_freeing(handle, || with_handle(handle, |handle| unsafe { (host.mpi.Type_free)(handle) }));
     // Within a callback it was in no table, and its handle may be used again before the callback ends.
-    FREED.fetch_add(1, Relaxed);
+    Table::with(host, Table::count_free);
 }
 
 /// Frees a type. The program's callbacks may use it meanwhile, when its attributes can be neither read nor set.
@@ -115,7 +150,7 @@ pub fn while_freeing(handle: Handle, on_host: impl FnOnce() -> c_int) -> c_int {
     let (outer, code) = (FREEING.replace(handle), on_host());
     FREEING.set(outer);
     if PASSING.try_with(|passing| outer == 0 && !passing.take().is_empty()) == Ok(true) {
-        FREED.fetch_add(1, Relaxed);
+        Host::found().into_iter().for_each(|host| Table::with(host, Table::count_free));
     }
     code
 }
@@ -145,7 +180,7 @@ impl Type {
             }
             held.push(Held(host, make(|new| (host.mpi.Type_dup)(self.handle, new))?, None));
             let Held(_, handle, kept) = held.last_mut()?;
-            Some(&*Arc::as_ptr(kept.insert(Self::measure(host, *handle)?.into())))
+            Some(&*Arc::as_ptr(kept.insert(Self::new(host, *handle)?.into())))
         };
         copy().ok_or_else(|| Error::System("the host cannot duplicate the type; free some others first".into()))
     }
@@ -158,19 +193,20 @@ impl Type {
         // SAFETY: the handle is valid if it is not null, and no type has been freed since the entry was made.
         unsafe {
             match recent.get() {
-                (known, as_of, found) if (known, as_of) == (handle, freed) => Some(&*found),
-                _ => Self::look_up(host, handle).inspect(|&it| recent.set((handle, freed, it))),
+                (known, up_to, found) if known == handle && freed <= up_to => Some(&*found),
+                _ => Self::look_up(host, handle)
+                    .inspect(|&it| recent.set((handle, if it.is_predefined { u64::MAX } else { freed }, it))),
             }
         }
     }
 
     /// Whether nothing is known of a type, and this is not the second time in a row that this thread asks about it.
     #[inline]
-    pub fn is_new(handle: Handle) -> bool {
+    pub fn is_new(host: &Host, handle: Handle) -> bool {
         let handle = clean(handle);
-        let (known, as_of, _) = Self::recent(handle).get();
-        (known, as_of) != (handle, FREED.load(Relaxed))
-            && !TABLE.lock().contains_key(&handle)
+        let (known, up_to, _) = Self::recent(handle).get();
+        !(known == handle && FREED.load(Relaxed) <= up_to)
+            && !Table::with(host, |table| table.live.contains_key(&handle))
             && NEWEST.replace(handle) != handle
     }
 
@@ -195,19 +231,19 @@ impl Type {
         // The host runs `delete` under a lock of its own, so the table is never locked during a call of the host.
         unsafe {
             let lent = |boxed: &Self| &*std::ptr::from_ref(boxed);
-            if let Some(known) = TABLE.lock().get(&handle) {
-                return Some(lent(known));
+            if let Some(known) = Table::with(host, |table| table.live.get(&handle).map(|known| lent(known))) {
+                return Some(known);
             }
-            let (new, mpi) = (Self::measure(host, handle)?, &host.mpi);
-            let found = lent(&new);
-            if FREEING.get() != 0 && !found.is_predefined {
-                return PASSING.try_with(|all| all.borrow_mut().push(new)).ok().map(|()| found);
+            let (new, mpi) = (Self::new(host, handle)?, &host.mpi);
+            let address = std::ptr::from_ref(&*new);
+            if FREEING.get() != 0 && !new.is_predefined {
+                return PASSING.try_with(|all| all.borrow_mut().push(new)).ok().map(|()| &*address);
             }
-            match TABLE.lock().entry(handle) {
-                Entry::Occupied(anothers) => return Some(lent(anothers.get())),
-                Entry::Vacant(vacancy) => vacancy.insert(new),
-            };
-            if zcoll_host_is_open_mpi == 0 && !found.is_predefined {
+            let entered = Table::with(host, |table| lent(table.live.entry(handle).or_insert(new)));
+            if !std::ptr::eq(entered, address) {
+                return Some(entered);
+            }
+            if zcoll_host_is_open_mpi == 0 && !entered.is_predefined {
                 let key =
                     KEY.get_or_init(|| ask(|key| (mpi.Type_create_keyval)(copy_nothing, delete, key, null_mut())));
                 if key.is_none_or(|key| (mpi.Type_set_attr)(handle, key, null_mut()) != 0) {
@@ -215,20 +251,54 @@ impl Type {
                     return None;
                 }
             }
-            Some(found)
+            Some(entered)
         }
     }
 
-    unsafe fn measure(host: &Host, handle: Handle) -> Option<Box<Self>> {
+    /// A retired type that was made from the same arguments, or else a new one.
+    #[inline]
+    unsafe fn new(host: &Host, handle: Handle) -> Option<Box<Self>> {
+        // SAFETY: the handle is valid, and so are those in its recipe until they are freed.
+        unsafe {
+            let envelope = if is_being_freed(handle) { Envelope::UNKNOWN } else { Envelope::of(host, handle)? };
+            let (mut recipe, mut is_plain) = (Recipe::empty(envelope), envelope.is_simple());
+            if is_plain {
+                recipe.read(host, handle)?;
+                for child in recipe.types().filter(|&child| !Self::is_predefined(host, child)) {
+                    free(host, child);
+                    is_plain = false;
+                }
+            }
+            let digest = is_plain.then(|| recipe.digest());
+            match digest.and_then(|digest| Table::with(host, |table| table.retired.remove(&digest))) {
+                Some(mut retired) if retired.recipe == recipe => {
+                    (retired.handle, retired.is_known_committed) = (handle, false.into());
+                    Some(retired)
+                }
+                _ => Self::measure(host, handle, recipe, digest),
+            }
+        }
+    }
+
+    /// It does not enter a derived type in the table, which would take a look at all the types within it.
+    #[inline]
+    unsafe fn is_predefined(host: &Host, handle: Handle) -> bool {
+        let (known, up_to, _) = Self::recent(handle).get();
+        // SAFETY: the handle is valid.
+        (known, up_to) == (handle, u64::MAX)
+            || unsafe { Envelope::of(host, handle) }.is_none_or(|it| it.is_predefined())
+    }
+
+    unsafe fn measure(host: &Host, handle: Handle, recipe: Recipe, digest: Option<u64>) -> Option<Box<Self>> {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let mpi = &host.mpi;
         // SAFETY: the handle is valid.
-        let (envelope, size, bounds) = unsafe {
+        let (size, bounds) = unsafe {
             let bounds = [mpi.Type_get_extent_x, mpi.Type_get_true_extent_x]
                 .map(|query| ask(|(low, extent): &mut (i64, i64)| query(handle, low, extent)));
-            (Envelope::of(host, handle)?, ask(|size| (mpi.Type_size_x)(handle, size))?, [bounds[0]?, bounds[1]?])
+            (ask(|size| (mpi.Type_size_x)(handle, size))?, [bounds[0]?, bounds[1]?])
         };
-        let is_predefined = envelope.is_predefined();
+        let is_predefined = recipe.envelope.is_predefined();
         let [(lb, extent), (true_lb, true_extent)] = bounds.map(|(low, extent)| (low as isize, extent as isize));
         let (serial, size) = (SERIAL.fetch_add(1, Relaxed), size.try_into().ok()?);
         let (imports, reducible) = Default::default();
@@ -236,7 +306,8 @@ impl Type {
             handle,
             serial,
             is_predefined,
-            envelope,
+            recipe,
+            digest,
             size,
             lb,
             extent,
@@ -254,7 +325,9 @@ impl Type {
         self.is_known_committed.load(Relaxed) || {
             // SAFETY: the handle is still valid.
             let is_taken = unsafe { own::takes(host, (count > 0).into(), self.handle) };
-            self.is_known_committed.fetch_or(is_taken && count > 0, Relaxed);
+            if is_taken && count > 0 {
+                self.is_known_committed.store(true, Relaxed);
+            }
             is_taken
         }
     }

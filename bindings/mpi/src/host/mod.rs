@@ -1,6 +1,7 @@
 //! The MPI underneath: its constants, and the functions of it that this library calls.
 
 pub mod gpu;
+pub mod guarded;
 pub mod handler;
 pub mod inside;
 pub mod loaded;

@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use std::ptr::{null_mut, without_provenance_mut};
 
 use parking_lot::Mutex;
-use zcoll::Idle;
+use zcoll::{Idle, Mailbox};
 
 use super::{Handle, Host, Pointer};
 
@@ -22,6 +22,14 @@ extern "C" fn succeed() -> c_int {
 unsafe fn test(host: &Host, request: Pointer) {
     // SAFETY: the caller vouches for the request.
     unsafe { (host.mpi.Test)(request, &mut 0, without_provenance_mut(host.no_status)) };
+}
+
+/// A program that only polls has to keep the host going too. A tight loop does so in some of its polls.
+#[inline]
+pub fn after_empty_poll() {
+    if !Mailbox::is_hurried() {
+        turn();
+    }
 }
 
 /// The idle hook.

@@ -72,8 +72,7 @@ pub unsafe fn probe(probe: Probe, on_host: impl Fn() -> c_int) -> c_int {
 unsafe fn look(host: &Host, channel: &Share, (from, tag): (Option<usize>, Option<u32>), probe: &Probe) -> Result<()> {
     let (mailbox, claims, wanted) = (&channel.mailbox, probe.message.is_some(), Wanted::first(from, tag));
     let found = match probe.flag {
-        // A program that only probes has to keep the host going too.
-        Some(_) => mailbox.try_probe(wanted, claims, || _ = progress::turn())?,
+        Some(_) => mailbox.try_probe(wanted, claims, progress::after_empty_poll)?,
         None => Some(mailbox.probe(wanted, claims)?),
     };
     // SAFETY: the program's promises.

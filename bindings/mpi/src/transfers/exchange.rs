@@ -15,6 +15,8 @@ pub struct Exchange {
     pub room: usize,
     pub status: Status,
     is_cut: bool,
+    /// What the mailbox noted in the last look.
+    seen: usize,
 }
 
 // SAFETY: its pointers are to the program's memory, which any thread may use.
@@ -30,6 +32,7 @@ impl Exchange {
             room: 0,
             status: Status::empty(host),
             is_cut: false,
+            seen: 0,
         }
     }
 
@@ -65,7 +68,8 @@ impl Exchange {
     #[inline(always)]
     pub unsafe fn settle(&mut self, host: &Host, channel: &Channel, waits: bool) -> Option<Result<()>> {
         if let Some(ticket) = self.receive.ticket {
-            let outcome = if waits { channel.mailbox.wait(ticket) } else { channel.mailbox.look(ticket)? };
+            let outcome =
+                if waits { channel.mailbox.wait(ticket) } else { channel.mailbox.look(ticket, &mut self.seen)? };
             self.receive.ticket = None;
             match outcome {
                 Ok(letter) => {
@@ -81,7 +85,8 @@ impl Exchange {
             }
         }
         if let Some(ticket) = self.send.ticket {
-            let outcome = if waits { channel.mailbox.wait(ticket) } else { channel.mailbox.look(ticket)? };
+            let outcome =
+                if waits { channel.mailbox.wait(ticket) } else { channel.mailbox.look(ticket, &mut self.seen)? };
             self.send.ticket = None;
             if let Err(error) = outcome {
                 return Some(Err(error));
