@@ -8,6 +8,8 @@ pub(crate) enum Isa {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(Detected),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Detected),
 }
 
 /// Made only by [`Isa::available`].
@@ -20,7 +22,10 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
-            return vec![Self::Portable, Self::Avx2(Detected(()))];
+            // The first processors with AVX-512 lower their clocks for it. They lack VBMI2.
+            let is_wide = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vbmi2");
+            let all = [Self::Portable, Self::Avx2(Detected(())), Self::Avx512(Detected(()))];
+            return all[..2 + usize::from(is_wide)].to_vec();
         }
         vec![Self::Portable]
     }
@@ -32,12 +37,14 @@ impl Isa {
     }
 }
 
-/// The instruction set of the copy and reduction kernels in use: `avx2` or `portable`.
+/// The instruction set of the copy and reduction kernels in use: `avx512`, `avx2` or `portable`.
 pub fn kernels() -> &'static str {
     match Isa::best() {
         Isa::Portable => "portable",
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2(_) => "avx2",
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512(_) => "avx512",
     }
 }
 

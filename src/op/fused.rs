@@ -177,7 +177,7 @@ pub(super) fn select(op: &Op, primitive: Primitive, isa: Isa) -> Option<&'static
             match isa {
                 Isa::Portable => &Fused { grid: grid::<$type, $rule, LANES>, listed: listed::<$type, $rule, LANES> },
                 #[cfg(target_arch = "x86_64")]
-                Isa::Avx2(_) => {
+                Isa::Avx2(_) | Isa::Avx512(_) => {
                     &Fused { grid: avx2::grid::<$type, $rule, LANES>, listed: avx2::listed::<$type, $rule, LANES> }
                 }
             }

@@ -64,7 +64,7 @@ pub(super) fn select(op: &Op, primitive: Primitive, isa: Isa) -> Option<Kernel> 
             match isa {
                 Isa::Portable => portable::<$type, $rule, $lanes> as Kernel,
                 #[cfg(target_arch = "x86_64")]
-                Isa::Avx2(_) => avx2::<$type, $rule, $lanes> as Kernel,
+                Isa::Avx2(_) | Isa::Avx512(_) => avx2::<$type, $rule, $lanes> as Kernel,
             }
         };
     }

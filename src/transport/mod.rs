@@ -84,7 +84,12 @@ pub(crate) struct Abilities {
     pub moves_memory: bool,
     /// Its bytes a second, as far as start-up could tell. Only a link beside others needs to say.
     pub rate: f64,
+    /// How long a wait should spin before it yields the CPU, which the kernel may need to move the link's packets.
+    pub spinning: std::time::Duration,
 }
+
+/// The spinning for a link that needs no help from the kernel. Past some tens of trips a yield costs little beside the wait.
+pub(crate) const UNAIDED_SPINNING: std::time::Duration = std::time::Duration::from_micros(30);
 
 /// How far a short message has got.
 #[derive(Clone, Copy, PartialEq)]

@@ -7,7 +7,6 @@
 //! Making one takes blocking exchanges, which a non-blocking call must not. So it is made along with the host's
 //! where that can be done, and otherwise at the first blocking collective.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -22,6 +21,7 @@ use crate::calls::mode::SETUP;
 use crate::calls::reason::Reason;
 use crate::host::handler::Handler;
 use crate::host::place::Place;
+use crate::host::recent::Recent;
 use crate::host::{Handle, Host, Pointer, ask, clean, gpu, handle_at, make, progress, with_handle};
 use crate::observed::{self, Object};
 use crate::plans::plan::CallState;
@@ -74,7 +74,7 @@ static JOBS: Mutex<BTreeMap<usize, Job>> = Mutex::new(BTreeMap::new());
 static ON_FINALIZE: OnceLock<fn(&'static Host)> = OnceLock::new();
 
 thread_local! {
-    static LAST: Cell<(Handle, u64, *mut Attachment)> = const { Cell::new((0, u64::MAX, null_mut())) };
+    static RECENT: Recent<Attachment> = const { Recent::new() };
 }
 
 /// For a call that may block. The result is the caller's alone until that call ends.
@@ -118,15 +118,15 @@ unsafe fn settle(host: &'static Host, comm: Handle, entry: &mut Attachment) {
 
 #[inline]
 fn known(comm: Handle) -> Result<*mut Attachment, Reason> {
-    let (comm, last) = (clean(comm), LAST.get());
-    if (last.0, last.1) == (comm, FREED.load(Relaxed)) { Ok(last.2) } else { look_up(comm).ok_or(Reason::Foreign) }
+    let comm = clean(comm);
+    RECENT.with(|recent| recent.get(comm, FREED.load(Relaxed))).or_else(|| look_up(comm)).ok_or(Reason::Foreign)
 }
 
 #[cold]
 fn look_up(comm: Handle) -> Option<*mut Attachment> {
     let freed = FREED.load(Relaxed);
     let entry = std::ptr::with_exposed_provenance_mut(*TABLE.lock().get(&comm)?);
-    LAST.set((comm, freed, entry));
+    RECENT.with(|recent| recent.set(comm, freed, entry));
     Some(entry)
 }
 

@@ -6,6 +6,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
 pub(super) mod records;
 pub(crate) mod streaming;
@@ -60,6 +62,8 @@ impl Kernels {
             Isa::Portable => &portable::KERNELS,
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2(_) => &avx2::KERNELS,
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(_) => &avx512::KERNELS,
         }
     }
 }

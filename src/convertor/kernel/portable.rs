@@ -36,11 +36,10 @@ unsafe fn block<const N: usize, const TAIL: usize>(to: *mut u8, from: *const u8,
             long_block(to, from, len);
         } else {
             // A store that straddles two cache lines costs double, so the loop's are aligned.
-            copy_nonoverlapping(from, to, 32);
-            let mut at = 32 - to.addr() % 32;
+            copy_nonoverlapping(from, to, 64);
+            let mut at = 64 - to.addr() % 64;
             while at + 64 < len {
-                copy_nonoverlapping(from.add(at), to.add(at), 32);
-                copy_nonoverlapping(from.add(at + 32), to.add(at + 32), 32);
+                copy_nonoverlapping(from.add(at), to.add(at), 64);
                 at += 64;
             }
             copy_nonoverlapping(from.add(len - 64), to.add(len - 64), 64);

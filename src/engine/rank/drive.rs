@@ -17,23 +17,20 @@ use crate::transport::shm::Interest;
 
 /// How a wait goes on. It goes by the clock, since a turn takes from ten nanoseconds to a system call.
 struct Pace {
-    /// How long it spins before it starts to yield the CPU, reading the clock once in so many turns: a power of two.
-    spinning: Duration,
+    /// Until it sleeps, it reads the clock once in so many turns: a power of two.
     turns_per_clock: u32,
-    /// How long it yields before it starts to sleep.
+    /// How long it spins and yields before it starts to sleep. The links say for how much of that it spins.
     yielding: Duration,
 }
 
-const ONE_NODE: Pace =
-    Pace { spinning: Duration::from_micros(30), turns_per_clock: 8, yielding: Duration::from_millis(2) };
-/// Past a few round trips a yield costs little beside the wait, and lets the kernel's network threads
-/// run. A sleep costs much, since the end of a long transfer does not cut it short.
-const NETWORK: Pace =
-    Pace { spinning: Duration::from_micros(5), turns_per_clock: 2, yielding: Duration::from_millis(20) };
+const ONE_NODE: Pace = Pace { turns_per_clock: 8, yielding: Duration::from_millis(2) };
+/// A sleep costs much here, since the end of a long transfer does not cut it short.
+const NETWORK: Pace = Pace { turns_per_clock: 2, yielding: Duration::from_millis(20) };
 /// Within a node, a wait for a message begins with this many turns under one lock, which take a few microseconds.
 const LOCKED_TURNS: u32 = 128;
-/// While it spins, the idle hook runs once in this many turns.
-const SPINS_PER_HOOK: u32 = 256;
+/// The idle hook runs once in so many turns while a wait spins, and while it yields. The hook may itself yield, as Open MPI
+/// does when ranks outnumber cores, and a rank would then miss every other chance to go on.
+const TURNS_PER_HOOK: [u32; 2] = [256, 16];
 /// A device or a socket does not wake a sleeper, so a sleep is an eighth of the wait so far, up to this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
@@ -151,13 +148,15 @@ impl Engine {
             }
             idle = idle.wrapping_add(1);
             let spins = !self.crowded
-                && waited < pace.spinning
+                && waited < self.spinning
                 && !(caller.is_some() && self.health.progress_waker.is_working());
-            if !spins || idle & (pace.turns_per_clock - 1) == 0 {
+            let is_long = waited >= pace.yielding;
+            if is_long || idle & (pace.turns_per_clock - 1) == 0 {
                 waited = idle_since.get_or_insert_with(Instant::now).elapsed();
             }
             // The hook is not for the waits by which a call winds down.
-            let hook = (tasks && (!spins || idle % SPINS_PER_HOOK == 0)).then(|| self.idle.lock().clone());
+            let hook = (tasks && (is_long || idle % TURNS_PER_HOOK[usize::from(!spins)] == 0))
+                .then(|| self.idle.lock().clone());
             let wish = hook.flatten().map_or(Idle::Sleep, |hook| hook());
             if wish == Idle::Interrupt {
                 INTERRUPTED.set(true);
@@ -170,7 +169,7 @@ impl Engine {
                 std::hint::spin_loop();
             } else {
                 match armed.take() {
-                    _ if waited < pace.yielding || wish == Idle::StayAwake => std::thread::yield_now(),
+                    _ if !is_long || wish == Idle::StayAwake => std::thread::yield_now(),
                     None => armed = Some(self.waker.arm(Interest::NODE)),
                     Some(armed) => self.waker.sleep(armed, LONGEST_SLEEP.min(waited / 8)),
                 }

@@ -48,6 +48,8 @@ pub(crate) struct Engine {
     pub(super) health: Arc<Health>,
     /// Whether this host has more ranks than CPUs for them, so that spinning would only be in the way.
     pub crowded: bool,
+    /// How long a wait spins before it starts to yield: the least that any link asks for.
+    pub spinning: std::time::Duration,
     /// The slots of a post in a long message: 1, 2 or 4. The ranks of a host agree on it.
     pub post_width: usize,
     /// What this rank has for boards, unless it is alone on its node.

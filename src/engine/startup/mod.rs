@@ -261,6 +261,7 @@ impl Engine {
             spares,
         });
         links.push(Box::new(ShmLink::new(control.clone(), waker.clone(), shape.neighbours.len(), node_slots)?));
+        let spinning = links.iter().map(|link| link.abilities().spinning).min().unwrap_or_default();
         let (policy, start, services) = (Policy::new(&settings), Instant::now(), Arc::<Services>::default());
         let wire = Wire::new(links, routes.clone(), policy, tally, packets_out, Box::new(move || start.elapsed()));
         let timing = Timing { beat: settings.stall / 2, limit: settings.reconnect_timeout };
@@ -318,6 +319,7 @@ impl Engine {
             waker,
             health,
             crowded: shape.is_crowded,
+            spinning,
             ports,
             services,
             tasks,

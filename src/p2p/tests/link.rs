@@ -101,7 +101,16 @@ impl Link for FakeLink {
     fn abilities(&self) -> Abilities {
         let (moves_memory, rate) = (self.pools.is_some(), self.end.with(|_, shape, _| shape.claimed));
         let longest = if self.kind == Links::Streams { 1 << 30 } else { PACKET };
-        Abilities { whole: PACKET, at_once: PACKET, longest, eager: longest, takes_runs: false, moves_memory, rate }
+        Abilities {
+            whole: PACKET,
+            at_once: PACKET,
+            longest,
+            eager: longest,
+            takes_runs: false,
+            moves_memory,
+            rate,
+            spinning: Default::default(),
+        }
     }
 
     fn try_send(&mut self, _: usize, header: &Header, len: usize, fill: Fill) -> Result<bool> {

@@ -120,6 +120,7 @@ impl Link for ShmLink {
             takes_runs: false,
             moves_memory: false,
             rate: 0.0,
+            spinning: crate::transport::UNAIDED_SPINNING,
         }
     }
 

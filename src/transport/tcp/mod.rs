@@ -196,7 +196,16 @@ impl TcpLink {
 impl Link for TcpLink {
     fn abilities(&self) -> Abilities {
         let (longest, rate) = (LONGEST_PACKET, self.rail.rate);
-        Abilities { whole: GRAIN, at_once: GRAIN, longest, eager: longest, takes_runs: true, moves_memory: false, rate }
+        Abilities {
+            whole: GRAIN,
+            at_once: GRAIN,
+            longest,
+            eager: longest,
+            takes_runs: true,
+            moves_memory: false,
+            rate,
+            spinning: std::time::Duration::from_micros(5),
+        }
     }
 
     fn start(&mut self, peer: usize, header: &Header, payload: Stretch) -> Result<Option<usize>> {

@@ -5,6 +5,9 @@ use std::net::Ipv6Addr;
 use super::sys::*;
 use crate::error::Result;
 
+/// The vendor that the kernel's `rxe` driver gives.
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 /// An RDMA device.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -29,6 +32,7 @@ pub struct Device {
     pub max_qp: usize,
     /// What it lacks, if zcoll cannot use it.
     pub lacks: Option<&'static str>,
+    pub(super) is_software: bool,
     /// Its ports.
     pub ports: Vec<Port>,
 }
@@ -100,6 +104,7 @@ impl Device {
             max_qp_wr: limits.max_qp_wr as usize,
             max_srq_wr: limits.max_srq_wr as usize,
             max_cqe: limits.max_cqe as usize,
+            is_software: limits.vendor_id == SOFT_ROCE_VENDOR,
             max_qp: limits.max_qp as usize,
             lacks,
             ports: Vec::new(),

@@ -147,6 +147,12 @@ impl VerbsLink {
             takes_runs: false,
             moves_memory: true,
             rate,
+            // Soft-RoCE sends from a thread of the kernel's, for which any spinning only delays the packet.
+            spinning: if choice.hca.device().is_software {
+                Default::default()
+            } else {
+                crate::transport::UNAIDED_SPINNING
+            },
         }
     }
 }

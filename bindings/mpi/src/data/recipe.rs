@@ -10,6 +10,8 @@ use smallvec::SmallVec;
 use crate::host::{Handle, Host, ask, handle_at};
 
 #[derive(Clone, Copy, PartialEq)]
+// A tag narrower than a word stalls every move of an envelope.
+#[repr(usize)]
 pub enum Combiner {
     Named,
     Vector,
@@ -103,7 +105,7 @@ impl Envelope {
 }
 
 /// The arguments of a derived type's constructor. Whoever reads it has to free those of its types that are derived too.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Recipe {
     pub envelope: Envelope,
     /// The types, the addresses, the large counts, and last the integers.
@@ -143,7 +145,7 @@ impl Recipe {
     }
 
     pub fn digest(&self) -> u64 {
-        self.words.iter().fold(self.envelope.combiner as u64, |digest, word| FxBuildHasher.hash_one((digest, word)))
+        FxBuildHasher.hash_one((self.envelope.combiner as usize, &self.words[..]))
     }
 
     pub fn types(&self) -> impl ExactSizeIterator<Item = Handle> {

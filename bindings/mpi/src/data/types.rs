@@ -21,6 +21,7 @@ use zcoll::{Datatype, Error, Primitive, Result};
 use super::import;
 use super::recipe::{Envelope, Recipe};
 use crate::host::guarded::Guarded;
+use crate::host::recent::{FOR_GOOD, Recent};
 use crate::host::{Handle, Host, Pointer, ask, clean, copy_nothing, make, own, with_handle, zcoll_host_is_open_mpi};
 
 /// Which of a type's two imports is wanted.
@@ -74,13 +75,9 @@ static TABLE: Guarded<Table> =
 const MOST_RETIRED: usize = 1024;
 /// Goes up whenever a type leaves the table, after which its handle may mean another.
 static FREED: AtomicU64 = AtomicU64::new(0);
-const RECENT: usize = 32;
-
-/// A handle, the count of frees up to which it stands for a type, and that type.
-type Recent = Cell<(Handle, u64, *const Type)>;
 
 thread_local! {
-    static LAST: [Recent; RECENT] = const { [const { Cell::new((Handle::MAX, 0, std::ptr::null())) }; RECENT] };
+    static RECENT: Recent<Type> = const { Recent::new() };
     /// The type for which [`Type::is_new`] was last true on this thread, until this thread frees it.
     static NEWEST: Cell<Handle> = const { Cell::new(0) };
     /// The type that is being freed, or 0.
@@ -189,13 +186,13 @@ impl Type {
     #[inline(always)]
     pub unsafe fn find(host: &Host, handle: Handle) -> Option<&'static Self> {
         let (handle, freed) = (clean(handle), FREED.load(Relaxed));
-        let recent = Self::recent(handle);
         // SAFETY: the handle is valid if it is not null, and no type has been freed since the entry was made.
         unsafe {
-            match recent.get() {
-                (known, up_to, found) if known == handle && freed <= up_to => Some(&*found),
-                _ => Self::look_up(host, handle)
-                    .inspect(|&it| recent.set((handle, if it.is_predefined { u64::MAX } else { freed }, it))),
+            match RECENT.with(|recent| recent.get(handle, freed)) {
+                Some(found) => Some(&*found),
+                None => Self::look_up(host, handle).inspect(|&found| {
+                    RECENT.with(|recent| recent.set(handle, if found.is_predefined { FOR_GOOD } else { freed }, found))
+                }),
             }
         }
     }
@@ -204,17 +201,9 @@ impl Type {
     #[inline]
     pub fn is_new(host: &Host, handle: Handle) -> bool {
         let handle = clean(handle);
-        let (known, up_to, _) = Self::recent(handle).get();
-        !(known == handle && FREED.load(Relaxed) <= up_to)
+        RECENT.with(|recent| recent.get(handle, FREED.load(Relaxed))).is_none()
             && !Table::with(host, |table| table.live.contains_key(&handle))
             && NEWEST.replace(handle) != handle
-    }
-
-    #[inline(always)]
-    fn recent<'a>(handle: Handle) -> &'a Recent {
-        let index = ((handle as u32).wrapping_mul(0x9e37_79b9) >> (32 - RECENT.ilog2())) as usize;
-        // SAFETY: the table has no destructor, so it lasts as long as the thread, which a `Cell` cannot leave.
-        unsafe { &(*LAST.with(std::ptr::from_ref))[index] }
     }
 
     #[inline(never)]
@@ -275,7 +264,7 @@ impl Type {
                     (retired.handle, retired.is_known_committed) = (handle, false.into());
                     Some(retired)
                 }
-                _ => Self::measure(host, handle, recipe, digest),
+                _ => Self::measure(host, handle, &recipe, digest),
             }
         }
     }
@@ -283,13 +272,13 @@ impl Type {
     /// It does not enter a derived type in the table, which would take a look at all the types within it.
     #[inline]
     unsafe fn is_predefined(host: &Host, handle: Handle) -> bool {
-        let (known, up_to, _) = Self::recent(handle).get();
+        let is_known = RECENT.with(|recent| recent.get(handle, FOR_GOOD)).is_some();
         // SAFETY: the handle is valid.
-        (known, up_to) == (handle, u64::MAX)
-            || unsafe { Envelope::of(host, handle) }.is_none_or(|it| it.is_predefined())
+        is_known || unsafe { Envelope::of(host, handle) }.is_none_or(|it| it.is_predefined())
     }
 
-    unsafe fn measure(host: &Host, handle: Handle, recipe: Recipe, digest: Option<u64>) -> Option<Box<Self>> {
+    #[inline(never)]
+    unsafe fn measure(host: &Host, handle: Handle, recipe: &Recipe, digest: Option<u64>) -> Option<Box<Self>> {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let mpi = &host.mpi;
         // SAFETY: the handle is valid.
@@ -306,7 +295,7 @@ impl Type {
             handle,
             serial,
             is_predefined,
-            recipe,
+            recipe: recipe.clone(),
             digest,
             size,
             lb,

@@ -36,7 +36,8 @@ fn imports_pmpi(path: &CStr) -> Option<bool> {
 fn wrapper(name: &str) -> Option<(*mut c_void, bool)> {
     static CALLS_BACK: Mutex<BTreeMap<&CStr, bool>> = Mutex::new(BTreeMap::new());
     let found = symbol(libc::RTLD_NEXT, &CString::new(format!("MPI_{name}")).ok()?)?;
-    let (path, hosts) = (owner(found)?.0, owner(function(name)?)?.0);
+    // The host's two names are mostly one function, and finding an address's owner takes a look at all its symbols.
+    let (hosts, path) = (owner(function(name).filter(|&hosts| hosts != found)?)?.0, owner(found)?.0);
     let calls_back = || *CALLS_BACK.lock().entry(path).or_insert_with(|| imports_pmpi(path).unwrap_or(true));
     (path != hosts && !is_named(path, &HOSTS)).then(|| (found, calls_back()))
 }

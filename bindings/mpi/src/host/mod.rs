@@ -10,6 +10,7 @@ pub mod neighbourhood;
 pub mod own;
 pub mod place;
 pub mod progress;
+pub mod recent;
 pub mod status;
 pub mod tick;
 

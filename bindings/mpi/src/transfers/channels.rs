@@ -2,7 +2,6 @@
 //!
 //! The table is apart from that of the collectives, since any number of threads may use an entry at once.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ops::Deref;
@@ -20,6 +19,7 @@ use crate::calls::reason::Reason;
 use crate::calls::stats::{Outcome, Row};
 use crate::host::handler::Handler;
 use crate::host::place::Place;
+use crate::host::recent::Recent;
 use crate::host::{Handle, Host, clean};
 
 /// It lasts as long as the communicator, or any request on it.
@@ -65,7 +65,7 @@ static TABLE: Mutex<BTreeMap<Handle, Box<Routing>>> = Mutex::new(BTreeMap::new()
 static FREED: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    static LAST: Cell<(Handle, u64, *const Routing)> = const { Cell::new((0, u64::MAX, null())) };
+    static RECENT: Recent<Routing> = const { Recent::new() };
 }
 
 impl Channel {
@@ -120,8 +120,11 @@ pub fn close(comm: Handle) {
 /// The result lasts until the communicator is freed.
 #[inline]
 pub unsafe fn find<'a>(comm: Handle) -> Result<&'a Share, Reason> {
-    let (comm, last) = (clean(comm), LAST.get());
-    let entry = if (last.0, last.1) == (comm, FREED.load(Relaxed)) { last.2 } else { look_up(comm)? };
+    let comm = clean(comm);
+    let entry = match RECENT.with(|recent| recent.get(comm, FREED.load(Relaxed))) {
+        Some(entry) => entry,
+        None => look_up(comm)?,
+    };
     // SAFETY: no communicator has been freed since the entry was found.
     unsafe { &*entry }.as_ref().map_err(|why| *why)
 }
@@ -131,7 +134,7 @@ fn look_up(comm: Handle) -> Result<*const Routing, Reason> {
     SETUP.admits_messages()?;
     let freed = FREED.load(Relaxed);
     let entry = std::ptr::from_ref(&**TABLE.lock().get(&comm).ok_or(Reason::Foreign)?);
-    LAST.set((comm, freed, entry));
+    RECENT.with(|recent| recent.set(comm, freed, entry));
     Ok(entry)
 }
 
