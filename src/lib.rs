@@ -147,3 +147,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/layouts.md")]
+#[doc = include_str!("../docs/operations.md")]
+#[doc = include_str!("../docs/rsmpi.md")]
+#[doc = include_str!("../docs/windows.md")]
+struct Manual;

@@ -76,7 +76,7 @@ macro_rules! settings {
 settings! {
     transport: Transport = "ZCOLL_TRANSPORT", "auto",
         one_of(&[("auto", Transport::Auto), ("shm", Transport::Shm), ("verbs", Transport::Verbs), ("tcp", Transport::Tcp)]),
-        "`auto`, `shm`, `verbs` or `tcp`. The last two treat each rank as a node";
+        "`auto`, `shm`, `verbs` or `tcp`. With `verbs` or `tcp`, each rank counts as a node of its own";
     ranks_per_node: Option<usize> = "ZCOLL_RANKS_PER_NODE", "auto", or_auto(number(1..=1 << 20)),
         "Splits each host into pretend nodes of this many ranks";
     ranks_per_domain: Option<[usize; 2]> = "ZCOLL_RANKS_PER_DOMAIN", "auto", or_auto(two_counts),
@@ -84,7 +84,7 @@ settings! {
     rack: Option<String> = "ZCOLL_RACK", "auto", or_auto(text),
         "The name of this rank's rack: the nodes that share a link to the rest. `auto` takes the lowest switch in `SLURM_TOPOLOGY_ADDR`";
     device: Option<Vec<Named>> = "ZCOLL_DEVICE", "auto", or_auto(devices),
-        "The RDMA devices, such as `mlx5_0` or `mlx5_0,mlx5_2:1`. Of these, or with `auto` of all, a node uses the best ports that reach the other ranks";
+        "The RDMA devices, such as `mlx5_0` or `mlx5_0,mlx5_2:1`. A node uses their best ports that reach the other ranks. `auto` allows every device";
     port: Option<usize> = "ZCOLL_PORT", "auto", or_auto(number(1..=255)),
         "The device's port. `auto` chooses it with the device";
     gid_index: Option<usize> = "ZCOLL_GID_INDEX", "auto", or_auto(number(0..=255)),
@@ -119,13 +119,13 @@ settings! {
     progress: bool = "ZCOLL_PROGRESS", "on", switch,
         "`off` leaves started calls to stand still until their rank waits or tests";
     progress_cpus: Option<Vec<usize>> = "ZCOLL_PROGRESS_CPUS", "auto", or_auto(cpus),
-        "The CPUs, such as `62,63` or `60-63`, over which a host's ranks deal their progress threads. `auto` leaves each on its rank's";
+        "The CPUs, such as `62,63` or `60-63`, on which the progress threads of a host run, one rank to each in turn. With `auto` a thread shares the CPUs of its rank";
     eager_limit: usize = "ZCOLL_EAGER_LIMIT", "256KiB", bytes(0..=256 << 10),
         "The longest message sent before its receiver is ready. It is at most 16 KiB in shared memory, or 64 for an MPI program, and 64 on verbs";
     local_run: usize = "ZCOLL_LOCAL_RUN", "2KiB", bytes(1..=1 << 40),
-        "The shortest mean run that goes into a scatter-gather list, for the device or for a socket";
+        "If the contiguous runs of a layout are this long on average, the device or the socket reads them where they lie";
     remote_run: usize = "ZCOLL_REMOTE_RUN", "16KiB", bytes(1..=1 << 40),
-        "The shortest mean run that a peer may read or write directly";
+        "If those runs are this long on average, a peer may also read or write them directly";
     register_min: usize = "ZCOLL_REGISTER_MIN", "64KiB", bytes(0..=1 << 40),
         "The shortest message for which a plain slice is registered";
     register_cache: usize = "ZCOLL_REGISTER_CACHE", "4GiB", bytes(0..=1 << 50),
@@ -136,9 +136,9 @@ settings! {
     delay: Option<Duration> = "ZCOLL_DELAY", "auto", or_auto(short_time),
         "How long a short message takes from node to node, such as `1.3us`, for the choice of algorithms. `auto` is 1.5 µs on verbs and 25 on TCP";
     gap: Option<Duration> = "ZCOLL_GAP", "auto", or_auto(short_time),
-        "The least time between two messages of a rank, likewise. `auto` is 250 ns on verbs and 3 µs on TCP";
+        "The least time between two messages of a rank, for the choice of algorithms. `auto` is 250 ns on verbs and 3 µs on TCP";
     rate: Option<f64> = "ZCOLL_RATE", "auto", or_auto(rate),
-        "How fast a rank sends over all its rails, such as `200G`, likewise. `auto` goes by the lowest rate that any port claims";
+        "How fast a rank sends over all its rails, such as `200G`, for the choice of algorithms. `auto` goes by the lowest rate that any port claims";
     segment: usize = "ZCOLL_SEGMENT", "1MiB", bytes(1..=1 << 30),
         "The piece in which long messages are pipelined, and the size of an algorithm's temporary";
     node_segment: Option<usize> = "ZCOLL_NODE_SEGMENT", "auto", or_auto(bytes(16 << 10..=64 << 10)),
@@ -148,22 +148,22 @@ settings! {
     allreduce_switches: Option<[usize; 2]> = "ZCOLL_ALLREDUCE_SWITCHES", "auto", or_auto(two_sizes),
         "The sizes at which allreduce changes to `bandwidth` and to `ring`, such as `64KiB,never`. `auto` goes by a cost model";
     bcast_switches: Option<[usize; 2]> = "ZCOLL_BCAST_SWITCHES", "auto", or_auto(two_sizes),
-        "The same for bcast";
+        "The sizes at which bcast changes algorithm in the same way";
     allgather_switches: Option<[usize; 2]> = "ZCOLL_ALLGATHER_SWITCHES", "auto", or_auto(two_sizes),
-        "The same for allgather, by the size of its output";
+        "The sizes of its output at which allgather changes algorithm in the same way";
     _tuning: Option<String> = "ZCOLL_TUNING", "auto", or_auto(text),
         "A file from `zcoll tune`, whose values take the place of the defaults";
     reproducible: bool = "ZCOLL_REPRODUCIBLE", "0", switch,
         "`1` makes floating-point reductions independent of the element count";
     offload: Offloading = "ZCOLL_OFFLOAD", "auto",
         one_of(&[("auto", Offloading::Auto), ("off", Offloading::Off), ("ucc", Offloading::Ucc), ("multicast", Offloading::Multicast)]),
-        "`auto`, `off`, `ucc` or `multicast`. `auto` takes UCC if its in-network layer starts";
+        "`auto`, `off`, `ucc` or `multicast`. `auto` takes UCC if SHARP starts";
     multicast_group: Option<std::net::Ipv4Addr> = "ZCOLL_MULTICAST_GROUP", "auto", or_auto(group),
         "The one IPv4 group that multicast may use. `auto` gives each communicator its own, in `239.192.0.0/14`";
     ucc_library: String = "ZCOLL_UCC_LIBRARY", "libucc.so.1", text, "The name or path of UCC's library";
     mpi: String = "ZCOLL_MPI", "on", text,
-        "For the MPI library: `on`, `off`, `profile` or `verify`, and `collectives` or some of them to keep to, such as `verify,bcast`";
-    stats: bool = "ZCOLL_STATS", "0", switch, "For the MPI library: `1` prints what it has done, at finalize";
+        "For the preloaded library: `on`, `off`, `profile` or `verify`, and `collectives` or a list of the only collectives to take, such as `verify,bcast`";
+    stats: bool = "ZCOLL_STATS", "0", switch, "For the preloaded library: `1` prints a report of its calls in `MPI_Finalize`";
     log: tracing::Level = "ZCOLL_LOG", "warn",
         |text: &str| text.parse().map_err(|_| "error, warn, info, debug or trace"),
         "How much goes to standard error. A Rust program uses its own `tracing` subscriber";
