@@ -56,7 +56,7 @@ pub enum Error {
     /// The job could not be joined.
     #[error("cannot join the job: {0}")]
     Startup(String),
-    /// An RDMA device is missing or has failed.
+    /// An RDMA device or a GPU is missing or has failed.
     #[error("{0}")]
     Device(String),
     /// The nodes have no verbs between them, and [TCP is ruled out](crate::Settings::without_tcp). Its kind is `Device`.

@@ -25,6 +25,7 @@
 //! | find neighbours and exchange halos | [`Grid`], [`Halo`], [`Neighbours`] |
 //! | choose settings in code | [`Settings`], [`Comm::world_with`] |
 //! | allocate memory that is always zero-copy | [`Buffer`] |
+//! | use buffers on a GPU | [`Datatype::view_raw`], [`View::after_stream`] |
 //! | read and write other ranks' memory | [`Window`] |
 //! | pack, unpack and reduce locally | [`SendConvertor`], [`RecvConvertor`], [`ReduceConvertor`], [`copy`], [`reduce`] |
 //! | post on your own queue pair | [`Flattener`] |
@@ -55,15 +56,18 @@ mod collective;
 mod comm;
 mod convertor;
 mod counters;
+// For the preloaded library alone, like `libraries`, and no promise to programs.
+#[doc(hidden)]
+pub mod cuda;
 mod datatype;
 mod descriptors;
 mod engine;
 mod error;
 mod fork;
+mod gpu;
 mod grid;
 mod isa;
 mod layout;
-// For the preloaded library alone, and no promise to programs.
 #[doc(hidden)]
 pub mod libraries;
 mod memory;
@@ -120,6 +124,9 @@ pub use crate::engine::{Fabric, Idle};
 #[doc(hidden)]
 pub use crate::engine::{Letter, Party, Probed, Search, Sought, Wanted};
 pub use crate::error::{Error, ErrorKind, Result};
+#[cfg(any(test, feature = "cli"))]
+#[doc(hidden)]
+pub use crate::gpu::memory::GpuMemory;
 pub use crate::grid::{Grid, Halo};
 pub use crate::isa::kernels;
 pub use crate::layout::{Cursor, Layout, Run};

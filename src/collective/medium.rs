@@ -117,6 +117,36 @@ pub(super) trait Shared: Memory {
     /// Whether something that this rank has lent has yet to be read.
     fn has_lent(&mut self) -> bool;
 
+    /// Whether the call [flows](super::mirrors) to or from a GPU. If not, the next four methods do nothing.
+    #[inline]
+    fn is_flowing(&self) -> bool {
+        false
+    }
+
+    /// Waits until the call's buffers hold the stream up to `end`, and returns a position up to which they hold it.
+    #[inline]
+    fn load_up_to(&mut self, _end: usize) -> impl Future<Output = Result<usize>> {
+        ready(Ok(usize::MAX))
+    }
+
+    /// Says that the call will neither read nor write its output before `end` again.
+    #[inline]
+    fn settle_up_to(&mut self, _end: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// [`load_up_to`](Self::load_up_to) for a stage that is about to read its input up to `end`, if it is the whole call.
+    #[inline]
+    fn load_input(&mut self, work: &Work<'_>, end: usize) -> impl Future<Output = Result<usize>> {
+        if self.is_flowing() && work.is_whole_call { Right(self.load_up_to(end)) } else { Left(ready(Ok(usize::MAX))) }
+    }
+
+    /// [`settle_up_to`](Self::settle_up_to) for a stage that has written its output up to `end`, if it is the whole call.
+    #[inline]
+    fn settle_output(&mut self, work: &Work<'_>, end: usize) -> Result<()> {
+        if work.is_whole_call { self.settle_up_to(end) } else { Ok(()) }
+    }
+
     // The waits below do their work as they are called if they can, since the compiler inlines no `async fn`.
 
     #[inline]

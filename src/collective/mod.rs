@@ -7,6 +7,7 @@ mod algorithm;
 mod host;
 mod mean;
 mod medium;
+mod mirrors;
 mod model;
 mod operand;
 mod outline;

@@ -70,7 +70,7 @@ impl<'a> Operand<'a> {
         region: &Region,
         access: Access,
     ) -> Keys {
-        if region.len() <= group.engine.registry.longest_copied {
+        if group.engine.registry.is_copied(region) {
             Keys::None
         } else {
             self.register(group, rank, part, (region, None), access)

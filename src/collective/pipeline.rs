@@ -41,14 +41,36 @@ impl Pipeline<'_> {
             return self.overlapped(across.clone(), board, network).await;
         }
         for segment in 0..self.route.segments.count() {
+            if board.is_flowing() {
+                self.load(segment, board).await?;
+            }
             for stage in &self.route.stages {
                 match stage.method {
                     Method::OnNetwork(..) => self.between_nodes(stage, segment, network).await?,
                     _ => self.on_node(stage, segment, board, progress).await?,
                 }
             }
+            self.settle(segment, board)?;
         }
         Ok(())
+    }
+
+    /// Waits until a GPU has loaded a segment, unless the one stage of the call waits for each chunk by itself.
+    async fn load(self, segment: usize, board: &mut impl Shared) -> Result<()> {
+        use OnBoard::{FanOut, ReadAll, Shares};
+        if self.route.is_one_stage()
+            && matches!(self.route.stages[0].method, Method::OnBoard(FanOut | ReadAll | Shares))
+        {
+            return Ok(());
+        }
+        board.load_up_to(self.route.end_of(segment).unwrap_or(self.call.input.data.len)).await.map(drop)
+    }
+
+    /// Lets a GPU store a segment that has been through its last stage.
+    #[inline]
+    fn settle(self, segment: usize, board: &mut impl Shared) -> Result<()> {
+        let end = board.is_flowing().then(|| self.route.end_of(segment)).flatten();
+        end.map_or(Ok(()), |end| board.settle_up_to(end))
     }
 
     /// While the leaders work on one segment, each node brings in the next and hands out the last.
@@ -70,13 +92,16 @@ impl Pipeline<'_> {
                 Ok(())
             };
             let within = async {
+                if let Some(next) = segment(0).filter(|_| board.is_flowing()) {
+                    self.load(next, board).await?;
+                }
                 for (stages, segment) in [(&stages[..across.start], segment(0)), (&stages[across.end..], segment(2))] {
                     let Some(segment) = segment else { continue };
                     for stage in stages {
                         self.on_node(stage, segment, board, Progress::Nothing).await?;
                     }
                 }
-                Ok(())
+                segment(2).map_or(Ok(()), |last| self.settle(last, board))
             };
             // The first to fail has failed the communicator, which ends the other.
             let (between, within): (Result<()>, Result<()>) = zip(between, within).await;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Operand;
+use super::mirrors::Mirrors;
 use crate::datatype::signature::{ANY, Signature, compatible};
 use crate::engine::{Group, Kind, Summary};
 use crate::error::{Error, Result, refuse};
@@ -21,6 +22,8 @@ pub(crate) struct Plan<'a> {
     pub(super) reducer: Option<Reducer>,
     /// Set for a mean, whose `op` then becomes the sum.
     pub(super) mean: Option<&'static Mean>,
+    /// Set if a side is on a GPU. The call on the mirrors has them too, if it flows.
+    pub(super) mirrors: Option<Arc<Mirrors>>,
     pub(super) root: usize,
     /// Whether the root is whichever rank makes this call.
     is_rooted_here: bool,
@@ -40,6 +43,7 @@ impl<'a> Plan<'a> {
             lease: None,
             reducer: None,
             mean: None,
+            mirrors: None,
             root,
             is_rooted_here: false,
             summary: Summary::default(),
@@ -61,6 +65,23 @@ impl<'a> Plan<'a> {
     #[inline]
     pub fn len(&self) -> usize {
         self.input().len().max(self.output.len())
+    }
+
+    #[inline]
+    pub fn is_on_gpu(&self) -> bool {
+        self.mirrors.is_some()
+    }
+
+    /// A checked call with other memory for the same two streams.
+    pub(super) fn with_sides<'b>(&self, input: Option<Operand<'b>>, output: Operand<'b>) -> Plan<'b> {
+        let &Self { mean, summary, signature, .. } = self;
+        Plan {
+            reducer: self.reducer.clone(),
+            mean,
+            summary,
+            signature,
+            ..Plan::new(self.kind, input, output, self.op.clone(), self.root)
+        }
     }
 
     pub fn has_closure(&self) -> bool {
@@ -88,6 +109,9 @@ impl<'a> Plan<'a> {
                 self.output.message.check_backing()?;
             }
             self.reducer = Some(op.bind(&self.input().message)?);
+        }
+        if self.input().region().is_on_gpu() | self.output.region().is_on_gpu() {
+            self.mirrors = Some(Arc::default());
         }
         // A bcast has one buffer to keep in the cache, and only one rank writes it.
         let (len, least) = (self.output.len(), group.engine.streamed_from);

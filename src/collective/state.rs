@@ -79,14 +79,15 @@ impl State {
     /// Runs as much of a checked call as needs no wait, and returns whether that is all. If not, `run` comes next.
     #[inline]
     pub fn try_here(&mut self, group: &Group, plan: &Plan) -> bool {
-        plan.mean.is_none() && self.begin(group, plan)
+        (plan.mean.is_none() & plan.mirrors.is_none()) && self.begin(group, plan)
     }
 
     /// Runs a checked call within a task.
     pub async fn run(&mut self, group: &Group, plan: &Plan<'_>) -> Result<()> {
-        match plan.mean {
-            Some(mean) => self.average(group, plan, mean).await,
-            None => self.run_plainly(group, plan).await,
+        match (&plan.mirrors, plan.mean) {
+            (Some(mirrors), _) => Box::pin(self.run_mirrored(group, plan, mirrors)).await,
+            (None, Some(mean)) => self.average(group, plan, mean).await,
+            (None, None) => self.run_plainly(group, plan).await,
         }
     }
 
@@ -112,6 +113,14 @@ impl State {
         }
         *begun = Some(Begun { stamp, progress });
         false
+    }
+
+    /// Records a call whose data is not there yet, and leaves all of its route to `run_plainly`.
+    pub(super) fn begin_without_attempt(&mut self, group: &Group, plan: &Plan) -> Result<()> {
+        group.check()?;
+        let stamp = Stamp { digest: group.begin(&plan.summary), signature: outline(group, plan).shared_signature() };
+        self.begun = Some(Begun { stamp, progress: Ok(Progress::Nothing) });
+        Ok(())
     }
 
     /// Logs and traces a call that has ended on the spot.

@@ -38,7 +38,18 @@ pub(super) fn on_one_board<'a>(call: &'a Outline<'a>, team: &'a Team) -> Work<'a
         Alltoall => (Duty::Alltoall, Cut::Whole),
         Alltoallv => (Duty::Alltoallv, Cut::Whole),
     };
-    Work { task, team, place: call.rank, root: call.root, input, output, cut, call, is_slice: false }
+    Work {
+        task,
+        team,
+        place: call.rank,
+        root: call.root,
+        input,
+        output,
+        cut,
+        call,
+        is_slice: false,
+        is_whole_call: true,
+    }
 }
 
 /// The first row that fits gives the stages.

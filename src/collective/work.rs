@@ -46,6 +46,8 @@ pub(super) struct Work<'a> {
     pub call: &'a Outline<'a>,
     /// Whether other teams have other slices of the segment.
     pub is_slice: bool,
+    /// Whether the route has no other stage and no other segment.
+    pub is_whole_call: bool,
 }
 
 /// Block `index` of `count` that are as even as whole cache lines and units allow, and no shorter than `least`.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Comm;
+use crate::cuda;
 use crate::datatype::signature::ANY;
 use crate::datatype::{Datatype, Region, Rights};
 use crate::engine::{
@@ -68,11 +69,11 @@ impl Mailbox {
         }
     }
 
-    /// The address and the length of memory that is one run, and too short to be registered.
+    /// The address and the length of memory that is one run on the host, and too short to be registered.
     #[inline(always)]
     fn short_run(&self, (of, origin, count): Memory) -> Option<(*mut u8, usize)> {
         let (at, len) = of.as_run(count).filter(|run| run.1 <= self.0.engine.registry.longest_copied)?;
-        Some((origin.wrapping_byte_offset(at).cast(), len))
+        (!cuda::is_loaded()).then_some((origin.wrapping_byte_offset(at).cast(), len))
     }
 
     #[inline(never)]
@@ -95,7 +96,7 @@ impl Mailbox {
 
     fn keys(&self, rank: Option<usize>, region: &Region, access: Access) -> Keys {
         let (registry, peer) = (&self.0.engine.registry, rank.map(|rank| self.0.job_rank(rank)));
-        match region.len() <= registry.longest_copied {
+        match registry.is_copied(region) {
             true => Keys::None,
             false => registry.register(registry.links_to(peer), region, None, access).0,
         }
@@ -122,7 +123,7 @@ impl Mailbox {
         let layout = of.layout(count)?;
         layout.check_disjoint()?;
         // SAFETY: the promise of `receive`.
-        let region = unsafe { Region::new(origin.expose_provenance(), layout, Rights::EXCLUSIVE.with_gaps(true)) };
+        let region = unsafe { Region::foreign(origin.expose_provenance(), layout, Rights::EXCLUSIVE.with_gaps(true)) }?;
         let keys = self.keys(wanted.source(), &region, Access::Write);
         Ok(self.0.receive((wanted, ANY), STANDARD, (region.len(), || Payload { keys, region }), stays))
     }

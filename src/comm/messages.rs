@@ -196,7 +196,7 @@ fn keys(
     rank: usize,
     access: Access,
 ) -> Keys {
-    if region.len() <= group.engine.registry.longest_copied {
+    if group.engine.registry.is_copied(region) {
         Keys::None
     } else {
         parking_lot::MutexGuard::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), region, access))

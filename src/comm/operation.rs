@@ -91,6 +91,9 @@ impl Operation {
         }
         let (mut ticket, mut is_queued, how) = (0, false, self.how);
         if let Some(plan) = &self.plan {
+            if plan.is_on_gpu() {
+                plan.follow_streams(&self.group).map_err(|error| self.group.fail(error))?;
+            }
             let mut state = comm.state.take().or_else(|| comm.queue.take_if_idle());
             let may_try = how == Start::Short && self.group.check().is_ok();
             if state.as_mut().is_some_and(|idle| may_try && idle.try_here(&self.group, plan)) {

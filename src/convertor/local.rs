@@ -53,7 +53,7 @@ pub fn copy<'a>(from: impl Into<View<'a>>, to: impl Into<ViewMut<'a>>) -> Result
 }
 
 /// Replaces each element of `into` with `element op incoming`, where the layouts may differ.
-/// Like [`copy`], it needs a temporary of at most 128 KiB.
+/// Like [`copy`], it needs a temporary of at most 128 KiB, unless a buffer is on a GPU.
 ///
 /// ```
 /// let mut matrix = [1, 2, 3, 4];
@@ -72,7 +72,7 @@ pub fn reduce<'a>(from: impl Into<View<'a>>, into: impl Into<ViewMut<'a>>, op: O
     if !matches!(op, Op::Replace | Op::NoOp) {
         from.check_backing()?;
     }
-    Update::new(&op, &into)?.apply((&into.region, 0), (&from.region, 0), into.len())
+    Update::new(&op, &into)?.apply_anywhere(&into.region, &from.region)
 }
 
 /// Reduces a packed stream into a typed buffer, from pieces that may be cut inside an element.
@@ -97,7 +97,8 @@ pub struct ReduceConvertor<'a> {
 impl<'a> ReduceConvertor<'a> {
     /// A convertor at the start of the stream. What is in the buffer is the op's left operand.
     pub fn new(view: impl Into<ViewMut<'a>>, op: Op) -> Result<Self> {
-        let message = view.into().message;
+        let mut message = view.into().message;
+        message.region.keep_on_host("a ReduceConvertor")?;
         let update = Update::new(&op, &message)?;
         Ok(Self { region: message.region, update, elements: Elements::default() })
     }

@@ -4,6 +4,7 @@ mod elements;
 mod fold;
 mod kernel;
 pub(crate) mod local;
+mod mirrored;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -18,6 +19,8 @@ pub(crate) use self::local::Update;
 pub(crate) use self::transfer::{Place, append, combine, copy, copy_bytes};
 use crate::datatype::{Binding, Datatype, Region, View, ViewMut};
 use crate::error::{Context, Error, Result, refuse};
+
+const GPU_HAS_FAILED: &str = "the buffer's GPU has failed";
 
 /// Packs a typed buffer into pieces of any length.
 ///
@@ -130,26 +133,28 @@ impl<'a> SendConvertor<'a> {
     }
 
     /// Fills `piece` with the next bytes, and returns how many there were. It may stop inside an element.
+    ///
+    /// # Panics
+    /// If the buffer is on a GPU that has failed. [`process`](Self::process) returns that as an error.
     #[inline]
     pub fn pack(&mut self, piece: &mut [u8]) -> usize {
         let (at, len) = self.advance(piece.len());
-        self.region.pack(at, &mut piece[..len]);
+        self.region.pack_anywhere(at, &mut piece[..len]).expect(GPU_HAS_FAILED);
         len
     }
 
     /// Packs the rest of the stream into a new temporary.
     pub fn stage(&mut self) -> Result<Vec<u8>> {
         let mut temporary = self.temporary()?;
-        self.pack(&mut temporary);
-        Ok(temporary)
+        self.process(&mut temporary, 0).map(|()| temporary)
     }
 
     /// Packs the rest of the stream into `temporary`, from `offset` on.
     #[inline]
     pub fn process(&mut self, temporary: &mut [u8], offset: usize) -> Result<()> {
         let part = self.part_of(temporary.len(), offset)?;
-        self.pack(&mut temporary[part]);
-        Ok(())
+        let (at, _) = self.advance(part.len());
+        self.region.pack_anywhere(at, &mut temporary[part])
     }
 
     /// Starts again with the same layout in another buffer, whose byte `origin` is offset 0.
@@ -168,10 +173,13 @@ impl<'a> RecvConvertor<'a> {
     }
 
     /// Unpacks `piece` as the next bytes, and returns how many it took. It may stop inside an element.
+    ///
+    /// # Panics
+    /// If the buffer is on a GPU that has failed. [`process`](Self::process) returns that as an error.
     #[inline]
     pub fn unpack(&mut self, piece: &[u8]) -> usize {
         let (at, len) = self.advance(piece.len());
-        self.region.unpack(at, &piece[..len]);
+        self.region.unpack_anywhere(at, &piece[..len]).expect(GPU_HAS_FAILED);
         len
     }
 
@@ -184,8 +192,8 @@ impl<'a> RecvConvertor<'a> {
     #[inline]
     pub fn process(&mut self, temporary: &[u8], offset: usize) -> Result<()> {
         let part = self.part_of(temporary.len(), offset)?;
-        self.unpack(&temporary[part]);
-        Ok(())
+        let (at, _) = self.advance(part.len());
+        self.region.unpack_anywhere(at, &temporary[part])
     }
 
     /// Starts again with the same layout in another buffer, whose byte `origin` is offset 0.

@@ -183,6 +183,13 @@ impl Parts {
         Message { region, signature: self.0.signature, makeup: self.0.makeup, backing: None }
     }
 
+    /// The same parts as they lie in their packed stream.
+    pub(crate) fn side_by_side(&self) -> Self {
+        let run = |part: &Part| Part { layout: Layout::run(part.start as isize, part.layout.size), ..*part };
+        let (whole, parts) = (Layout::run(0, self.0.whole.size), self.0.parts.iter().map(run).collect());
+        Self(Arc::new(Inner { whole, parts, ..*self.0 }))
+    }
+
     /// Equal when the parts have the same sizes.
     #[inline]
     pub(crate) fn sizes_digest(&self) -> u64 {

@@ -4,7 +4,9 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 
 use super::{Datatype, Message, Parts, PartsView, PartsViewMut, Region, Rights, View, ViewMut};
+use crate::cuda;
 use crate::error::{Result, refuse};
+use crate::layout::Layout;
 
 /// Only gaps of under 64 bytes are ever loaded from, which the contracts here allow.
 const TO_READ: Rights = Rights::SHARED.with_gaps(true);
@@ -13,6 +15,9 @@ const TO_WRITE: Rights = Rights::EXCLUSIVE.with_gaps(true);
 impl Datatype {
     /// `count` instances, with offset 0 at `origin`. With a null origin, offsets are addresses.
     ///
+    /// The memory may be an NVIDIA GPU's. Work on it has to have finished when a call starts, unless the view names its
+    /// [stream](View::after_stream).
+    ///
     /// # Safety
     /// For `'a`, every byte that they name is readable and does not change. A gap of under 64 bytes
     /// between two of them may be loaded too, though its value is not used.
@@ -20,7 +25,7 @@ impl Datatype {
     pub unsafe fn view_raw<'a>(&self, origin: *const c_void, count: usize) -> Result<View<'a>> {
         // SAFETY: the caller's promise.
         Ok(View::new(
-            self.message(unsafe { Region::new(origin.expose_provenance(), self.layout(count)?, TO_READ) }, count),
+            self.message(unsafe { Region::foreign(origin.expose_provenance(), self.layout(count)?, TO_READ) }?, count),
         ))
     }
 
@@ -32,7 +37,7 @@ impl Datatype {
     pub unsafe fn view_raw_mut<'a>(&self, origin: *mut c_void, count: usize) -> Result<ViewMut<'a>> {
         // SAFETY: the caller's promise.
         ViewMut::new(
-            self.message(unsafe { Region::new(origin.expose_provenance(), self.layout(count)?, TO_WRITE) }, count),
+            self.message(unsafe { Region::foreign(origin.expose_provenance(), self.layout(count)?, TO_WRITE) }?, count),
         )
     }
 
@@ -43,12 +48,7 @@ impl Datatype {
     #[inline]
     pub unsafe fn pack_raw(&self, origin: *const c_void, count: usize, packed: &mut [u8]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe {
-            self.lend((origin, count, TO_READ), packed.len(), |region| {
-                region.pack(0, packed);
-                Ok(())
-            })
-        }
+        unsafe { self.convert_raw::<true>(origin.cast_mut(), count, packed.as_mut_ptr(), packed.len()) }
     }
 
     /// The other way.
@@ -58,10 +58,37 @@ impl Datatype {
     #[inline]
     pub unsafe fn unpack_raw(&self, origin: *mut c_void, count: usize, packed: &[u8]) -> Result<()> {
         // SAFETY: the caller's promise.
+        unsafe { self.convert_raw::<false>(origin, count, packed.as_ptr().cast_mut(), packed.len()) }
+    }
+
+    /// Packs or unpacks, where the `len` packed bytes may be on a GPU too.
+    ///
+    /// # Safety
+    /// As for `pack_raw` or `unpack_raw`, and `packed` is valid for that use, and not null.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn convert_raw<const PACK: bool>(
+        &self,
+        origin: *mut c_void,
+        count: usize,
+        packed: *mut u8,
+        len: usize,
+    ) -> Result<()> {
+        let [typed_rights, packed_rights] = if PACK { [TO_READ, TO_WRITE] } else { [TO_WRITE, TO_READ] };
+        // SAFETY: the caller's promise.
         unsafe {
-            self.lend((origin, count, TO_WRITE), packed.len(), |region| {
-                region.layout().check_disjoint()?;
-                region.unpack(0, packed);
+            self.lend((origin, count, typed_rights), len, |region| {
+                if !PACK {
+                    region.layout().check_disjoint()?;
+                }
+                if cuda::is_loaded() {
+                    let packed = Region::foreign(packed.expose_provenance(), Layout::run(0, len), packed_rights)?;
+                    return region.convert_anywhere(&packed, PACK);
+                } else if PACK {
+                    region.pack(0, std::slice::from_raw_parts_mut(packed, len));
+                } else {
+                    region.unpack(0, std::slice::from_raw_parts(packed, len));
+                }
                 Ok(())
             })
         }
@@ -93,10 +120,30 @@ impl Datatype {
         if len > layout.size() {
             refuse!(Argument, "{len} packed bytes are more than the layout's {}; give no more", layout.size());
         }
+        let rights = rights.for_foreign(origin.expose_provenance(), layout)?;
         // SAFETY: the caller vouches for the memory. The copy of the layout is never dropped, nor outlives it.
         work(&ManuallyDrop::new(unsafe { Region::new(origin.expose_provenance(), std::ptr::read(layout), rights) }))
     }
 }
+
+macro_rules! streams {
+    ($($view:ident $(.$inner:tt)?),*) => {$(
+        impl $view<'_> {
+            /// Makes a call on memory of a GPU come after all that is on a CUDA stream when the call starts. The call is over
+            /// on the GPU too when it has been waited for. On the host's memory this has no effect.
+            ///
+            /// # Safety
+            /// While the view is in use, `stream` is a `CUstream` or `cudaStream_t`, or null for the default stream.
+            pub unsafe fn after_stream(mut self, stream: *mut c_void) -> Self {
+                // SAFETY: the caller's promise.
+                unsafe { self$(.$inner)?.message.region.set_gpu_stream(stream.expose_provenance()) };
+                self
+            }
+        }
+    )*};
+}
+
+streams!(View, ViewMut, PartsView.0, PartsViewMut.0);
 
 impl Parts {
     /// The parts with offset 0 at `origin`, to send from.
@@ -106,7 +153,7 @@ impl Parts {
     #[inline(always)]
     pub unsafe fn view_raw<'a>(&self, origin: *const c_void) -> Result<PartsView<'a>> {
         // SAFETY: the caller's promise.
-        let region = unsafe { Region::new(origin.expose_provenance(), self.layout().clone(), TO_READ) };
+        let region = unsafe { Region::foreign(origin.expose_provenance(), self.layout().clone(), TO_READ) }?;
         Ok(PartsView(View::new(self.message(region)), self.clone()))
     }
 
@@ -117,7 +164,7 @@ impl Parts {
     #[inline(always)]
     pub unsafe fn view_raw_mut<'a>(&self, origin: *mut c_void) -> Result<PartsViewMut<'a>> {
         // SAFETY: the caller's promise.
-        let region = unsafe { Region::new(origin.expose_provenance(), self.layout().clone(), TO_WRITE) };
+        let region = unsafe { Region::foreign(origin.expose_provenance(), self.layout().clone(), TO_WRITE) }?;
         Ok(PartsViewMut(ViewMut::new(self.message(region))?, self.clone()))
     }
 

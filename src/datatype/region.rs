@@ -5,7 +5,8 @@ use std::ops::{ControlFlow, Range};
 
 use bytemuck::Pod;
 
-use crate::error::{Error, Result};
+use crate::cuda::{self, Place};
+use crate::error::{Error, Result, refuse};
 use crate::layout::{Cursor, Layout};
 
 /// A stretch of a layout's packed stream, in memory that is borrowed for `'a`. Positions count from the stretch's start.
@@ -20,7 +21,7 @@ pub(crate) struct Region<'a> {
     layout: Layout,
     start: usize,
     len: usize,
-    /// The rights, and `STREAMED`. It is a word so that regions copy quickly.
+    /// The rights, `STREAMED`, and for memory on a GPU the caller's stream. It is a word so that regions copy quickly.
     flags: usize,
     borrow: PhantomData<&'a [u8]>,
 }
@@ -38,6 +39,21 @@ impl Rights {
     pub const fn with_gaps(self, are_readable: bool) -> Self {
         Self(self.0 | if are_readable { READABLE_GAPS } else { 0 })
     }
+
+    /// What is left of the rights where a layout at `origin` really lies, which may be on a GPU.
+    #[inline(always)]
+    pub fn for_foreign(self, origin: usize, layout: &Layout) -> Result<Self> {
+        if cuda::is_possible() { self.where_it_lies(origin, layout) } else { Ok(self) }
+    }
+
+    #[inline(never)]
+    fn where_it_lies(self, origin: usize, layout: &Layout) -> Result<Self> {
+        Ok(match cuda::driver().map_or(Ok(Place::Host), |driver| Place::of(driver, origin, layout))? {
+            Place::Host => self,
+            Place::Managed(_) => Self(self.0 | ON_GPU),
+            Place::Device(_) => Self(ON_GPU),
+        })
+    }
 }
 
 const LOADS: usize = 1;
@@ -45,6 +61,10 @@ const STORES: usize = 2;
 const READABLE_GAPS: usize = 4;
 /// The region is too long to stay in the cache, and will not be read before the call ends.
 const STREAMED: usize = 8;
+/// A GPU works on the region, through a [mirror](crate::gpu::Mirror).
+const ON_GPU: usize = 16;
+/// The handle of a stream is an address, which has at most 57 bits, and lies above the other flags.
+const STREAM_SHIFT: u32 = 5;
 /// In a shorter run, too many cache lines are only partly written for streaming to pay.
 pub(crate) const SHORTEST_STREAMED: usize = 512;
 
@@ -137,6 +157,17 @@ impl<'a> Region<'a> {
         Self { origin, len: layout.size, layout, start: 0, flags: rights.0, borrow: PhantomData }
     }
 
+    /// A region of memory that Rust does not own, and that may therefore be a GPU's.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), by the processor whose memory it is.
+    #[inline(always)]
+    pub unsafe fn foreign(origin: usize, layout: Layout, rights: Rights) -> Result<Self> {
+        let rights = rights.for_foreign(origin, &layout)?;
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Self::new(origin, layout, rights) })
+    }
+
     /// # Safety
     /// For `'a`, the bytes may be used as `rights` say.
     #[inline]
@@ -169,6 +200,32 @@ impl<'a> Region<'a> {
     #[inline]
     pub fn check_rights(&self, stores: bool) {
         assert!(self.flags & if stores { STORES } else { LOADS } != 0, "a region is used beyond its borrow");
+    }
+
+    #[inline]
+    pub fn is_on_gpu(&self) -> bool {
+        self.flags & ON_GPU != 0
+    }
+
+    /// Leaves the region to the CPU, and refuses one that only a GPU can reach. `user` is the subject of the message.
+    #[inline]
+    pub fn keep_on_host(&mut self, user: &str) -> Result<()> {
+        if self.flags & (ON_GPU | LOADS) == ON_GPU {
+            refuse!(Argument, "{user} cannot take a buffer in a GPU's memory; copy the data to the host first");
+        }
+        self.flags &= !ON_GPU;
+        Ok(())
+    }
+
+    /// The stream after whose work the GPU may touch the region, if the caller has named one.
+    pub fn gpu_stream(&self) -> Option<usize> {
+        Some(self.flags >> STREAM_SHIFT).filter(|&stream| stream != 0)
+    }
+
+    /// # Safety
+    /// For `'a`, it is a stream of the driver's. Null is the default stream, whose other handle is 1.
+    pub unsafe fn set_gpu_stream(&mut self, stream: usize) {
+        self.flags = self.flags % (1 << STREAM_SHIFT) | stream.max(1) << STREAM_SHIFT;
     }
 
     #[inline]

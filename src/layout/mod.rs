@@ -100,6 +100,11 @@ impl Layout {
         self.node.as_ref().map(|node| &node.shape)
     }
 
+    /// Whether any other layout has the same node.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.node.as_ref().is_some_and(|node| Arc::strong_count(node) > 1)
+    }
+
     /// The offset just past the last packed byte.
     #[inline]
     fn end(&self) -> isize {

@@ -41,6 +41,11 @@ impl<T: Pod> Buffer<T> {
         self.allocation.segment.is_inherited()
     }
 
+    /// Spares a fork the copy of a buffer that no child can have a use for.
+    pub(crate) fn leave_out_of_forks(&self) {
+        self.allocation.leave_out_of_forks();
+    }
+
     /// A buffer that holds a copy of `elements`.
     pub fn from_slice(elements: &[T]) -> Result<Self> {
         let mut buffer = Self::zeroed(elements.len())?;

@@ -31,6 +31,8 @@ struct Heap {
 struct LiveBlock {
     len: usize,
     offset: usize,
+    /// Whether a forked child gets a copy.
+    is_forked: bool,
     registrations: Mutex<Vec<Kept>>,
 }
 
@@ -62,7 +64,11 @@ impl Frozen {
     pub fn buffers(&self) -> impl Iterator<Item = (&File, Range<usize>, usize)> {
         let file = self.0.file.iter().filter(|_| !self.0.is_inherited());
         file.flat_map(|(file, _)| {
-            self.0.live.iter().map(move |(&start, entry)| (file, start..start + entry.len, entry.offset))
+            self.0
+                .live
+                .iter()
+                .filter(|(_, entry)| entry.is_forked)
+                .map(move |(&start, entry)| (file, start..start + entry.len, entry.offset))
         })
     }
 }
@@ -136,8 +142,15 @@ impl Allocation {
         let mut heap = write();
         let offset = heap.reserve(len)?;
         let segment = Segment::map(heap.file()?, offset, len).inspect_err(|_| heap.release(offset, len))?;
-        heap.live.insert(segment.as_ptr().addr(), LiveBlock { len, offset, registrations: Mutex::default() });
+        heap.live.insert(
+            segment.as_ptr().addr(),
+            LiveBlock { len, offset, is_forked: true, registrations: Mutex::default() },
+        );
         Ok(Self { segment })
+    }
+
+    pub fn leave_out_of_forks(&self) {
+        write().live.entry(self.segment.as_ptr().addr()).and_modify(|entry| entry.is_forked = false);
     }
 }
 
@@ -147,7 +160,7 @@ impl Drop for Allocation {
             return;
         }
         let mut heap = write();
-        let Some(LiveBlock { len, offset, registrations }) = heap.live.remove(&self.segment.as_ptr().addr()) else {
+        let Some(LiveBlock { len, offset, registrations, .. }) = heap.live.remove(&self.segment.as_ptr().addr()) else {
             return;
         };
         drop(registrations);

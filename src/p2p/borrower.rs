@@ -45,6 +45,7 @@ impl Borrower {
         if at + payload.len() > self.stored {
             side.store_packed(at, payload, tally)?;
             self.stored = at + payload.len();
+            side.note_landed(0..self.stored);
         }
         Ok(())
     }
@@ -58,6 +59,7 @@ impl Borrower {
             let range = self.stored..side.receipt.len.min(self.stored + STEP);
             if wire.link(path).loans().is_some_and(|it| it.read(peer, &loan, &side.payload.region, range.clone())) {
                 self.stored = range.end;
+                side.note_landed(0..self.stored);
                 wire.tally.zero_copy_received_bytes.add(range.len());
             } else {
                 self.loan = None;

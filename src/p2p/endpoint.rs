@@ -59,7 +59,7 @@ impl Endpoint {
         region: &Region<'static>,
         keys: impl FnOnce() -> Keys,
     ) -> Option<Ticket> {
-        let may_go = !options.is_piece && self.table.turns.is_clear(peer);
+        let may_go = !(options.is_piece | region.is_on_gpu()) && self.table.turns.is_clear(peer);
         let sent = match may_go && self.wire.is_short(peer, envelope.context, region.len(), options) {
             // After an error a transfer is made, which tries again and so gets the error itself.
             true => self.wire.send_short(peer, &envelope, region).unwrap_or(Sent::Not),
@@ -88,6 +88,7 @@ impl Endpoint {
     ) -> Ticket {
         let Self { wire, table, .. } = self;
         let ticket = table.insert(options, envelope, true, || payload, None);
+        table.transfers[index(ticket.id())].side.take_slot();
         if is_with_link {
             table.transfers[index(ticket.id())].phase = Phase::Draining;
         }

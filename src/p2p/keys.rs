@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Mirrored;
 use crate::memory::Registration;
 
 type Key = Arc<dyn Registration>;
@@ -16,6 +17,8 @@ pub(crate) enum Keys {
     One(u8, Key),
     /// By link.
     Each(Arc<[Option<Key>]>),
+    /// The memory is on a GPU, so the links work on its mirror.
+    Mirrored(Arc<Mirrored>),
 }
 
 impl Keys {
@@ -27,11 +30,16 @@ impl Keys {
         if each.iter().any(Option::is_some) { Self::Each(each) } else { Self::None }
     }
 
+    pub(super) fn are_none(&self) -> bool {
+        matches!(if let Self::Mirrored(mirrored) = self { mirrored.keys() } else { self }, Self::None)
+    }
+
     pub(super) fn on(&self, link: usize) -> Option<&dyn Registration> {
         match self {
             Self::None => None,
             Self::One(only, key) => (usize::from(*only) == link).then_some(&**key),
             Self::Each(each) => each.get(link)?.as_deref(),
+            Self::Mirrored(mirrored) => mirrored.keys().on(link),
         }
     }
 }

@@ -140,6 +140,7 @@ impl Mover {
                     }
                     wire.remote((side.receipt.peer, path)).outgoing().give(slot);
                 }
+                side.note_landed(range);
                 if offer > 0 && !is_marked {
                     moves.unreported = (moves.unreported.0 + 1, moves.unreported.1 + offer);
                 }
@@ -169,7 +170,7 @@ impl Mover {
             let done = side.reply(Reply::Done { offers: moves.unreported.0 });
             if is_due && wire.send_empty((side.receipt.peer, path), done)? {
                 (moves.unreported, any) = ((0, 0), true);
-            } else if let Some(start) = moves.remote.front().map(|next| next.at) {
+            } else if let Some(start) = moves.remote.front().map(|next| next.at).filter(|&at| at < side.ready()) {
                 any |= self.post(side, wire, path, start)?;
             }
         }
@@ -177,14 +178,14 @@ impl Mover {
     }
 
     /// Walks the local runs and the remote ranges together, and starts a new request at each range.
-    /// `local` holds the stream from `base` on. Returns the chain's bytes, and whether it ends an offer.
-    fn build(&mut self, path: usize, (local, base): Place, lkey: u32, room: &Room) -> (usize, bool) {
+    /// `local` holds the stream from `base` on, up to its `end`. Returns the chain's bytes, and whether it ends an offer.
+    fn build(&mut self, path: usize, (local, base): Place, end: usize, lkey: u32, room: &Room) -> (usize, bool) {
         let (Chain { requests, list }, pieces, mut bytes) = (&mut self.chain, &mut self.paths[path].remote, 0);
         requests.clear();
         list.clear();
         while let Some(remote) = pieces.front_mut() {
             let (at, first) = (remote.at - base, list.len());
-            let wanted = remote.len.min(room.max_message).min(local.len() - at).min(LONGEST_CHAIN - bytes);
+            let wanted = remote.len.min(room.max_message).min(end - at).min(LONGEST_CHAIN - bytes);
             let len = gather(local, at..at + wanted, room.max_sge, list, Sge::under(lkey));
             requests.push(WorkRequest { address: remote.address, key: remote.key, entries: first..list.len() });
             (remote.address, remote.len, remote.at) = (remote.address + len as u64, remote.len - len, remote.at + len);
@@ -192,7 +193,7 @@ impl Mover {
             // A chain stops at the end of an offer, so that the peer gets each slot back as soon as it can.
             if remote.len == 0 && pieces.pop_front().is_some_and(|remote| remote.ends_offer) {
                 return (bytes, true);
-            } else if requests.len() == room.requests || at + len == local.len() || bytes == LONGEST_CHAIN {
+            } else if requests.len() == room.requests || at + len == end || bytes == LONGEST_CHAIN {
                 break;
             }
         }
@@ -209,12 +210,13 @@ impl Mover {
         let room = link.room(peer, !side.sending)?;
         let (slot, (len, ends_offer)) = match direct {
             _ if room.requests == 0 => return Ok(false),
-            Some(keys) => (None, self.build(path, (region, 0), keys.local_key(), &room)),
+            Some(keys) => (None, self.build(path, (region, 0), side.ready(), keys.local_key(), &room)),
             None => {
-                let Some(slot) = link.slot_for(peer, slot_len(side).min(side.receipt.len - start)) else {
+                let Some(slot) = link.slot_for(peer, slot_len(side).min(side.ready() - start)) else {
                     return Ok(false);
                 };
-                let built = self.build(path, (slot.region(), start), link.outgoing().local_key, &room);
+                let built =
+                    self.build(path, (slot.region(), start), slot.region().len(), link.outgoing().local_key, &room);
                 (Some(slot), built)
             }
         };

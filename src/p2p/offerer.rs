@@ -11,7 +11,6 @@
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 
-use super::Keys;
 use super::packet::Reply;
 use super::side::LocalSide;
 use super::wire::{Path, Wire};
@@ -35,7 +34,7 @@ pub(super) fn slot_len(side: &LocalSide) -> usize {
 }
 
 pub(super) fn reach(side: &LocalSide, wire: &Wire) -> Reach {
-    let is_staged = matches!(side.payload.keys, Keys::None) || side.fold.is_some();
+    let is_staged = side.payload.keys.are_none() || side.fold.is_some() || side.is_cut();
     if is_staged { Reach::Staged } else { wire.policy.reach(side.payload.region.layout()) }
 }
 
@@ -158,6 +157,7 @@ impl Offerer {
         let (Some(slot), tally) = (slot, &wire.tally) else {
             if side.sending { &wire.tally.zero_copy_bytes } else { &wire.tally.zero_copy_received_bytes }
                 .add(range.len());
+            side.note_landed(range);
             return Ok(true);
         };
         let stored =
@@ -171,9 +171,10 @@ impl Offerer {
         if self.next.is_empty() {
             self.next = self.later.pop().unwrap_or_default();
         }
-        let pieces = wire.pieces(peer, self.next.len(), usize::MAX, false);
+        let ready = self.next.end.min(side.ready()).max(self.next.start);
+        let pieces = wire.pieces(peer, ready - self.next.start, usize::MAX, false);
         for (path, &piece) in pieces.iter().enumerate().take(self.paths.len()) {
-            let (end, link) = (self.next.end.min(self.next.start + piece), wire.link_of((peer, path)));
+            let (end, link) = (ready.min(self.next.start + piece), wire.link_of((peer, path)));
             any |= match side.payload.keys.on(link).filter(|_| reach(side, wire) == Reach::Remote) {
                 Some(keys) => self.offer_runs(side, wire, path, end, keys.remote_key())?,
                 None => self.offer_slots(side, wire, path, end)?,

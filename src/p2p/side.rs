@@ -58,6 +58,7 @@ impl LocalSide {
             Some(fold) if fold.incoming_first => combine(&fold.reducer, to, incoming, (&fold.own, at), len)?,
             Some(fold) => combine(&fold.reducer, to, (&fold.own, at), incoming, len)?,
         }
+        self.note_landed(at..at + len);
         Ok(())
     }
 }

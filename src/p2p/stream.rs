@@ -67,7 +67,7 @@ impl Sender {
     }
 
     fn start_on(&mut self, side: &LocalSide, wire: &mut Wire, path: usize, packet: Packet, len: usize) -> Result<bool> {
-        let range = self.dealt..side.receipt.len.min(self.dealt + len);
+        let range = self.dealt..side.ready().min(self.dealt + len);
         let Some(taken) = wire.start((side.receipt.peer, path), packet, self.stretch(side, range.clone()))? else {
             return Ok(false);
         };
@@ -109,13 +109,13 @@ impl Sender {
     pub fn advance(&mut self, side: &LocalSide, wire: &mut Wire) -> Result<bool> {
         let (peer, link, start) = (side.receipt.peer, wire.abilities(side.receipt.peer), (self.dealt, self.taken));
         for _ in 0..if link.longest > link.at_once { 1 } else { BURST } {
-            let (left, before) = ((side.receipt.len - self.dealt) * usize::from(self.is_cleared), self.taken);
+            let (left, before) = ((side.ready() - self.dealt) * usize::from(self.is_cleared), self.taken);
             let pieces = wire.pieces(peer, left, link.longest, self.is_eager);
             for (path, &piece) in pieces.iter().enumerate().take(wire.paths(peer)) {
                 if !self.open[path].is_empty() {
                     let taken = wire.link((peer, path)).go_on(peer, self.stretch(side, self.open[path].clone()))?;
                     self.count(wire, path, taken);
-                } else if piece > 0 && self.dealt < side.receipt.len {
+                } else if piece > 0 && self.dealt < side.ready() {
                     let packet = match self.is_eager {
                         true => Packet::Piece { sender: side.own, at: self.dealt },
                         false => Packet::Data { to: side.remote, at: self.dealt },
@@ -190,6 +190,7 @@ impl Receiver {
         tally.staged_bytes.add(copied);
         tally.zero_copy_received_bytes.add(direct);
         self.stored += copied + direct;
+        side.note_landed(at..at + copied + direct);
         copied + direct
     }
 }

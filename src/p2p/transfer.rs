@@ -7,7 +7,7 @@ use super::packet::{Delivery, Opening, Packet, Reply, TransferId};
 use super::side::LocalSide;
 use super::stream::{Receiver, Sender};
 use super::wire::{Path, Wire};
-use super::{Envelope, Fold, Keys, Options, Payload, Receipt, Tag, finished};
+use super::{Envelope, Fold, Options, Payload, Receipt, Tag, finished};
 use crate::counters::Tally;
 use crate::datatype::signature::{Signature, begins, compatible};
 use crate::error::{Error, Result};
@@ -32,6 +32,8 @@ pub(super) enum Phase {
     Moving(Box<Mover>),
     /// Everything is with the link, which still needs polling to send it.
     Draining,
+    /// A receive that has come whole, and that a GPU has yet to store.
+    Delivering,
     Done,
 }
 
@@ -153,19 +155,17 @@ impl Transfer {
         std::mem::forget(std::mem::replace(&mut self.phase, Phase::Done));
         if !self.envelope.admits(opening, room, self.options.may_truncate) {
             side.error = Some(self.envelope.mismatch(peer, *opening, room));
-        } else if opening.delivery != Delivery::Eager || payload.len() < opening.len {
+        } else if opening.delivery != Delivery::Eager || payload.len() < opening.len || side.is_mirrored() {
             self.await_rest(opening.delivery, payload, tally);
         } else if let Err(error) = side.store_packed(0, payload, tally) {
             side.error = Some(error.into());
         }
     }
 
-    /// Makes a receive ready for a message that is not whole in its first packet.
+    /// Makes a receive ready for a message that is not whole in its first packet, or is for a GPU.
     fn await_rest(&mut self, delivery: Delivery, payload: &[u8], tally: &Tally) {
         let side = &mut self.side;
-        if side.is_cut() {
-            side.payload.keys = Keys::None;
-        }
+        side.take_slot();
         self.phase = match delivery {
             Delivery::Eager => Phase::Receiving(Receiver::new(false)),
             Delivery::Stream => {
@@ -265,7 +265,7 @@ impl Transfer {
         let mut moved = false;
         while self.side.error.is_none() {
             match self.step(wire, spares) {
-                Ok(Step::Blocked) => return moved,
+                Ok(Step::Blocked) => return moved || self.side.awaits_gpu(matches!(self.phase, Phase::Delivering)),
                 Ok(Step::Yield) => return true,
                 Ok(Step::Again) => moved = true,
                 Err(error) => self.side.error = Some(error.into()),
@@ -294,9 +294,12 @@ impl Transfer {
     fn step(&mut self, wire: &mut Wire, spares: &mut Spares) -> Result<Step> {
         let side = &self.side;
         let (peer, len, region) = (side.receipt.peer, side.receipt.len, &side.payload.region);
-        let options @ Options { is_piece, .. } = self.options;
+        let is_loading = side.is_mirrored() && side.tend_mirror()?;
+        let options @ Options { is_piece, .. } =
+            Options { may_lend: self.options.may_lend && !is_loading, ..self.options };
         let is_spread = is_piece && wire.steers(peer) && !wire.abilities(peer).moves_memory;
         let next = match &mut self.phase {
+            Phase::Announcing if is_loading && (side.ready() == 0 || len <= wire.policy.eager_limit) => None,
             Phase::Announcing if is_piece && wire.expects_credits(peer, len) => None,
             Phase::Announcing if options.is_buffered && !options.is_synchronous && wire.is_overdrawn(peer, len) => None,
             Phase::Announcing if !is_spread && wire.is_short(peer, self.envelope.context, len, options) => {
@@ -361,8 +364,11 @@ impl Transfer {
             }
             Phase::Moving(mover) => return mover.advance(side, wire).map(Step::again_if),
             Phase::Draining => wire.is_handed_over(peer).then_some(Phase::Done),
+            Phase::Delivering => side.deliver()?.then_some(Phase::Done),
             Phase::Announced | Phase::Posted | Phase::Done => None,
         };
+        let must_deliver = self.side.is_mirrored() && !self.side.sending && !matches!(self.phase, Phase::Delivering);
+        let next = next.map(|next| if must_deliver && matches!(next, Phase::Done) { Phase::Delivering } else { next });
         Ok(Step::again_if(next.map(|phase| spares.keep(std::mem::replace(&mut self.phase, phase))).is_some()))
     }
 }

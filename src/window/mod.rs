@@ -209,9 +209,10 @@ impl<T: Pod + Element> Window<T> {
         &'a self,
         terms: Terms,
         target: &Target<'a>,
-        input: Region<'a>,
-        old: Region<'a>,
+        mut input: Region<'a>,
+        mut old: Region<'a>,
     ) -> Result<Operation<'a>> {
+        input.keep_on_host("a window").and_then(|()| old.keep_on_host("a window"))?;
         let datatype = target.layout.map_or(&self.element, |layout| layout.0);
         Ok(Operation {
             rank: target.rank,

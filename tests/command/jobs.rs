@@ -19,6 +19,13 @@ fn check_passes_on_shared_memory() {
 }
 
 #[test]
+fn check_passes_with_buffers_on_the_stand_in_for_a_gpu() {
+    let start = format!("{}/cuda-stand-in/build . && LD_LIBRARY_PATH=.", env!("CARGO_MANIFEST_DIR"));
+    check(&format!("{start} zcoll check --gpu -n 2 --json"));
+    check(&format!("{start} ZCOLL_TRANSPORT=tcp ZCOLL_RANKS_PER_NODE=2 zcoll check --gpu -n 3 --seed 2 --json"));
+}
+
+#[test]
 fn check_passes_between_uneven_nodes_under_every_algorithm() {
     for (seed, algorithm) in ["latency", "bandwidth", "ring"].into_iter().enumerate() {
         let settings =

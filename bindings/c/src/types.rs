@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use zcoll::{Datatype, Order, Parts, RecvConvertor, Result, SendConvertor, View, ViewMut};
+use zcoll::{Datatype, Order, Parts, Result, View, ViewMut};
 
 use crate::status::{array, create, destroy, given, guard, zcoll_status};
 
@@ -220,7 +220,21 @@ pub unsafe extern "C" fn zcoll_parts_free(parts: *mut zcoll_parts) {
     unsafe { destroy(parts) }
 }
 
-/// Packs a buffer into the start of `room` bytes.
+/// The address of a stream of `len` packed bytes, if it fits its buffer.
+fn stream(buffer: *mut c_void, room: usize, len: usize) -> Result<*mut u8> {
+    if len > room {
+        return Err(zcoll::Error::Argument(format!(
+            "{len} packed bytes do not fit a buffer of {room}; give a longer one"
+        )));
+    }
+    if len == 0 {
+        Ok(std::ptr::dangling_mut())
+    } else {
+        given((!buffer.is_null()).then_some(buffer.cast()), "a buffer")
+    }
+}
+
+/// Packs a buffer into the start of `room` bytes. Either may be on a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn zcoll_pack(
     typed: *const c_void,
@@ -232,17 +246,13 @@ pub unsafe extern "C" fn zcoll_pack(
     // SAFETY: the crate's contract.
     unsafe {
         guard(|| {
-            let room = if room == 0 {
-                &mut []
-            } else {
-                std::slice::from_raw_parts_mut(given(std::ptr::NonNull::new(packed), "a buffer")?.as_ptr().cast(), room)
-            };
-            SendConvertor::new(view(typed, count, of)?).process(room, 0)
+            let len = view(typed, count, of)?.len();
+            datatype(of)?.convert_raw::<true>(typed.cast_mut(), count, stream(packed, room, len)?, len)
         })
     }
 }
 
-/// Unpacks a buffer from the start of `len` bytes.
+/// Unpacks a buffer from the start of `len` bytes. Either may be on a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn zcoll_unpack(
     packed: *const c_void,
@@ -252,5 +262,10 @@ pub unsafe extern "C" fn zcoll_unpack(
     of: Option<&zcoll_type>,
 ) -> zcoll_status {
     // SAFETY: the crate's contract.
-    unsafe { guard(|| RecvConvertor::new(view_mut(typed, count, of)?).process(array(packed.cast(), len)?, 0)) }
+    unsafe {
+        guard(|| {
+            let wanted = view_mut(typed, count, of)?.len();
+            datatype(of)?.convert_raw::<false>(typed, count, stream(packed.cast_mut(), len, wanted)?, wanted)
+        })
+    }
 }

@@ -243,7 +243,8 @@ fn remember(address: usize, job: Job) {
     jobs.insert(address, job);
 }
 
-const GPU_CURE: &str = "zcoll cannot use a GPU's memory, so set ZCOLL_MPI=off for this program";
+const GPU_CURE: &str =
+    "zcoll takes only NVIDIA's, with a driver for CUDA 12 or later, so set ZCOLL_MPI=off for this program";
 
 /// Says once for the job why the world's calls stay with the host, since nothing else would show it.
 fn explain_absence(host: &Host, comm: Handle, why: impl std::fmt::Display, cure: &str) {

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use zcoll::{Datatype, Parts, PartsView, PartsViewMut, View, ViewMut};
 
+use crate::dlpack;
 use crate::errors::exception;
 use crate::export::{self, Loan};
 use crate::package::python;
@@ -31,6 +32,18 @@ pub struct Array {
     datatype: Cow<'static, Datatype>,
     count: usize,
     source: Source,
+    /// For memory on a GPU, the stream after whose work a call comes.
+    stream: Option<usize>,
+}
+
+/// A view of an array, which comes after the array's stream if it has one.
+macro_rules! ordered {
+    ($array:expr, $view:expr) => {
+        $view.map(|view| match $array.stream {
+            Some(stream) => view.after_stream(with_exposed_provenance_mut(stream)),
+            None => view,
+        })
+    };
 }
 
 impl Array {
@@ -48,21 +61,27 @@ impl Array {
     #[inline]
     fn nothing() -> Self {
         static BYTE: LazyLock<Datatype> = LazyLock::new(Datatype::of::<u8>);
-        Self { address: 0, datatype: Cow::Borrowed(&BYTE), count: 0, source: Source::Nothing }
+        Self { address: 0, datatype: Cow::Borrowed(&BYTE), count: 0, source: Source::Nothing, stream: None }
     }
 
     /// A list or a tuple of arrays.
     fn several(object: &Bound<PyAny>, output: Option<&Self>) -> PyResult<Self> {
-        let each: Vec<_> = object.try_iter()?.map(|object| Self::new(&object?, output)).collect::<PyResult<_>>()?;
+        let mut each: Vec<_> = object.try_iter()?.map(|object| Self::new(&object?, output)).collect::<PyResult<_>>()?;
+        // A copy is on the host, and one call's parts cannot be both there and on a GPU.
+        if each.iter().any(|array| matches!(array.source, Source::Copied(..))) {
+            let on_host = |array: Self| if array.stream.is_some() { array.copied() } else { Ok(array) };
+            each = each.into_iter().map(on_host).collect::<PyResult<_>>()?;
+        }
         let (types, addresses): (Vec<_>, Vec<_>) =
             each.iter().map(|array| (Datatype::clone(&array.datatype), array.address as isize)).unzip();
         let counts: Vec<_> = each.iter().map(|array| array.count).collect();
+        let stream = each.iter().find_map(|array| array.stream);
         Ok(if object.is_exact_instance_of::<PyList>() {
             let parts = Parts::new(&types, &counts, &addresses).map_err(exception)?;
-            Self { source: Source::Parts(each, parts), ..Self::nothing() }
+            Self { source: Source::Parts(each, parts), stream, ..Self::nothing() }
         } else {
             let datatype = Cow::Owned(Datatype::structure(&counts, &addresses, &types).map_err(exception)?);
-            Self { address: 0, datatype, count: 1, source: Source::Joined(each) }
+            Self { address: 0, datatype, count: 1, source: Source::Joined(each), stream }
         })
     }
 
@@ -76,7 +95,7 @@ impl Array {
             None => (strided.element, strided.count, None),
         };
         let (datatype, source) = (Cow::Owned(datatype), Source::Lent(loan, element));
-        let array = Self { address: strided.address, datatype, count, source };
+        let array = Self { address: strided.address, datatype, count, source, stream: strided.stream };
         match output {
             None if !strided.is_writable => Err(PyValueError::new_err(
                 "the array is read-only, and this call writes to it; give a copy, or an `out` where the call takes one",
@@ -99,15 +118,19 @@ impl Array {
             datatype: Cow::Owned(element),
             count,
             source: Source::Copied(Box::new(self), room),
+            stream: None,
         })
     }
 
-    /// Fills the copies of arrays in the other byte order.
+    /// Fills the copies of arrays in the other byte order. The libraries of arrays on a GPU put the arrays' stream behind their
+    /// work so far.
     pub fn catch_up(&self, py: Python) -> PyResult<()> {
         match &self.source {
             Source::Lent(Loan::Swapped { original, copy }, _) => {
                 python!(py, "numpy", "copyto").call1((copy, original)).map(drop)
             }
+            Source::Lent(Loan::OnGpu(array, _), _) => dlpack::hand_to_default_stream(array.bind(py)),
+            Source::Copied(original, _) => original.catch_up(py),
             Source::Joined(each) | Source::Parts(each, _) => each.iter().try_for_each(|array| array.catch_up(py)),
             _ => Ok(()),
         }
@@ -153,13 +176,13 @@ impl Array {
 
     pub fn view(&self) -> zcoll::Result<View<'_>> {
         // SAFETY: the source keeps the memory. As in any call that releases the GIL, other threads have to leave it alone.
-        unsafe { self.datatype.view_raw(with_exposed_provenance(self.address), self.count) }
+        unsafe { ordered!(self, self.datatype.view_raw(with_exposed_provenance(self.address), self.count)) }
     }
 
     /// Only for an output.
     pub fn view_mut(&self) -> zcoll::Result<ViewMut<'_>> {
         // SAFETY: as for `view`, and an output was seen to be writable.
-        unsafe { self.datatype.view_raw_mut(with_exposed_provenance_mut(self.address), self.count) }
+        unsafe { ordered!(self, self.datatype.view_raw_mut(with_exposed_provenance_mut(self.address), self.count)) }
     }
 
     fn list(&self) -> zcoll::Result<&Parts> {
@@ -171,11 +194,11 @@ impl Array {
 
     pub fn parts(&self) -> zcoll::Result<PartsView<'_>> {
         // SAFETY: as for `view`.
-        unsafe { self.list()?.view_raw(null()) }
+        unsafe { ordered!(self, self.list()?.view_raw(null())) }
     }
 
     pub fn parts_mut(&self) -> zcoll::Result<PartsViewMut<'_>> {
         // SAFETY: as for `view_mut`.
-        unsafe { self.list()?.view_raw_mut(null_mut()) }
+        unsafe { ordered!(self, self.list()?.view_raw_mut(null_mut())) }
     }
 }

@@ -6,7 +6,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use crate::export::{Element, Strided, c_order};
+use crate::export::{Element, Loan, Strided, c_order};
 
 #[repr(C)]
 struct Tensor {
@@ -31,11 +31,20 @@ struct Versioned {
 
 /// Ordinary host memory, and that which CUDA or ROCm has pinned.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+/// A CUDA device's memory, and managed memory.
+const CUDA_DEVICES: [i32; 2] = [2, 13];
+/// CUDA's default stream, in DLPack and in the driver alike.
+const DEFAULT_STREAM: usize = 1;
 /// Read-only, or a copy, which there is no use in writing.
 const NOT_WRITABLE: u64 = 1 | 2;
 
+/// Has an array's library put the default stream behind the work on the array so far.
+pub fn hand_to_default_stream(array: &Bound<PyAny>) -> PyResult<()> {
+    array.call_method("__dlpack__", (), Some(&[("stream", DEFAULT_STREAM)].into_py_dict(array.py())?)).map(drop)
+}
+
 /// The capsule is left unconsumed, so it keeps the memory alive and frees the tensor itself.
-pub fn read<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Strided, Bound<'py, PyAny>)> {
+pub fn read(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
     let py = object.py();
     // PyTorch does not export a tensor that tracks gradients. Its detached twin has the same memory.
     let tracks = object.getattr_opt("requires_grad")?.map_or(Ok(false), |flag| flag.is_truthy())?;
@@ -55,9 +64,10 @@ pub fn read<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Strided, Bound<'py, Py
             }
         };
         let tensor = tensor.ok_or_else(|| PyErr::fetch(py))?;
-        if !HOST_DEVICES.contains(&tensor.device[0]) {
+        let is_cuda = CUDA_DEVICES.contains(&tensor.device[0]);
+        if !is_cuda && !HOST_DEVICES.contains(&tensor.device[0]) {
             return Err(PyValueError::new_err(
-                "the array is on a device, and zcoll takes host memory only; copy it to the CPU",
+                "the array is on a device that is not CUDA's, which zcoll cannot use; copy it to the CPU",
             ));
         }
         let list = |start: *const i64| (0..tensor.axes as usize).map(move |axis| *start.add(axis) as isize);
@@ -85,6 +95,10 @@ pub fn read<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Strided, Bound<'py, Py
             tensor.data.expose_provenance() + tensor.offset as usize,
             format!("contiguous({},{primitive})", tensor.lanes),
         );
-        Ok((Strided::new(address, Element::new(&element)?.0, &shape, &strides, flags & NOT_WRITABLE == 0)?, capsule))
+        let strided = Strided::new(address, Element::new(&element)?.0, &shape, &strides, flags & NOT_WRITABLE == 0)?;
+        Ok(match is_cuda {
+            true => (strided.after_stream(Some(DEFAULT_STREAM))?, Loan::OnGpu(object.unbind(), capsule.unbind())),
+            false => (strided, Loan::Object(capsule.unbind())),
+        })
     }
 }

@@ -41,6 +41,8 @@ pub struct Strided {
     /// The type of the whole array, unless its elements lie in a row.
     pub scattered: Option<Datatype>,
     pub is_writable: bool,
+    /// For an array on a GPU, the stream after whose work a call comes.
+    pub stream: Option<usize>,
 }
 
 impl Strided {
@@ -58,7 +60,17 @@ impl Strided {
             count = count.saturating_mul(len);
         }
         let scattered = (!is_row).then(|| element.strided(shape, strides)).transpose().map_err(exception)?;
-        Ok(Self { address, element, count, scattered, is_writable })
+        Ok(Self { address, element, count, scattered, is_writable, stream: None })
+    }
+
+    /// With a stream, the array is known to be on a GPU. The CPU must not be left to touch it for want of a driver.
+    pub fn after_stream(self, stream: Option<usize>) -> PyResult<Self> {
+        if stream.is_some() && !(zcoll::cuda::is_loaded() || zcoll::cuda::look()) {
+            return Err(PyValueError::new_err(
+                "the array is on a GPU, and zcoll takes only NVIDIA's, with a driver for CUDA 12 or later; copy it to the CPU",
+            ));
+        }
+        Ok(Self { stream, ..self })
     }
 }
 
@@ -73,7 +85,7 @@ pub struct Foreign {
 
 #[pymethods]
 impl Foreign {
-    /// The strides count elements.
+    /// The strides count elements. Only memory on a GPU has a stream.
     #[new]
     fn new(
         owner: Py<PyAny>,
@@ -81,12 +93,18 @@ impl Foreign {
         element: &Element,
         shape: &Bound<PyTuple>,
         strides: &Bound<PyTuple>,
+        stream: Option<usize>,
     ) -> PyResult<Self> {
         let width = element.0.size() as isize;
         let shape: Axes<usize> = shape.iter().map(|len| len.extract()).collect::<PyResult<_>>()?;
         let strides: Axes<_> =
             strides.iter().map(|stride| Ok(stride.extract::<isize>()? * width)).collect::<PyResult<_>>()?;
-        Ok(Self { strided: Strided::new(address, element.0.clone(), &shape, &strides, true)?, owner, shape, strides })
+        Ok(Self {
+            strided: Strided::new(address, element.0.clone(), &shape, &strides, true)?.after_stream(stream)?,
+            owner,
+            shape,
+            strides,
+        })
     }
 
     /// A part for each rank: so many rows each, or with no counts an equal share.
@@ -101,11 +119,11 @@ impl Foreign {
                 self.shape
             )));
         }
-        let Strided { ref element, mut address, .. } = self.strided;
+        let Strided { ref element, mut address, stream, .. } = self.strided;
         let part = |count| {
             let (mut shape, strides) = (self.shape.clone(), self.strides.clone());
             shape[0] = count;
-            let strided = Strided::new(address, element.clone(), &shape, &strides, true)?;
+            let strided = Strided::new(address, element.clone(), &shape, &strides, true)?.after_stream(stream)?;
             address = address.wrapping_add_signed(count as isize * strides[0]);
             Ok(Self { strided, owner: self.owner.clone_ref(py), shape, strides })
         };
@@ -122,6 +140,8 @@ pub enum Loan {
         original: Py<PyAny>,
         copy: Py<PyAny>,
     },
+    /// An array on a GPU, and its capsule.
+    OnGpu(Py<PyAny>, #[allow(dead_code)] Py<PyAny>),
 }
 
 // SAFETY: a buffer is only ever released, which any thread may do while it is attached.
@@ -145,11 +165,12 @@ pub fn read(object: &Bound<PyAny>) -> PyResult<(Strided, Loan)> {
     if let Ok(foreign) = object.cast::<Foreign>() {
         return Ok((foreign.get().strided.clone(), Loan::Object(object.clone().unbind())));
     }
+    // CuPy's arrays claim to be buffers, and then refuse.
     // SAFETY: it takes any object.
-    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
+    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 && !object.hasattr("__cuda_array_interface__")? {
         from_buffer(object)
     } else if object.hasattr("__dlpack__")? {
-        dlpack::read(object).map(|(strided, capsule)| (strided, Loan::Object(capsule.unbind())))
+        dlpack::read(object)
     } else {
         let kind = object.get_type().name()?;
         Err(PyTypeError::new_err(format!("zcoll takes a buffer or a DLPack array, not {kind}; try numpy.asarray")))

@@ -248,6 +248,22 @@ impl Shared for Boards<'_> {
         Box::pin(self.buffers.group.fail_transfer(error)).await
     }
 
+    #[inline]
+    fn is_flowing(&self) -> bool {
+        self.buffers.plan.is_on_gpu()
+    }
+
+    async fn load_up_to(&mut self, end: usize) -> Result<usize> {
+        let Some(mirrors) = &self.buffers.plan.mirrors else { return Ok(usize::MAX) };
+        Box::pin(mirrors.load(self.buffers.group, end)).await
+    }
+
+    #[inline]
+    fn settle_up_to(&mut self, end: usize) -> Result<()> {
+        let Some(mirrors) = &self.buffers.plan.mirrors else { return Ok(()) };
+        mirrors.settle(end).map_err(|error| self.buffers.group.fail(error))
+    }
+
     #[inline(always)]
     fn is_scattered(&self, data: Data) -> bool {
         let layout = self.buffers.place(data).0.layout();

@@ -185,7 +185,20 @@ impl Route {
     pub fn work<'a>(&self, stage: &Stage, segment: usize, call: &'a Outline<'a>, topology: &'a Topology) -> Work<'a> {
         let &Stage { task, place, root, cut, .. } = stage;
         let [input, output] = [self.data(stage.input, segment, call), self.data(stage.output, segment, call)];
-        Work { task, team: topology.team(stage.team), place, root, input, output, cut, call, is_slice: self.slices > 1 }
+        let (is_slice, is_whole_call) = (self.slices > 1, self.is_one_stage());
+        Work { task, team: topology.team(stage.team), place, root, input, output, cut, call, is_slice, is_whole_call }
+    }
+
+    /// Whether one stage does the whole call at once.
+    #[inline]
+    pub fn is_one_stage(&self) -> bool {
+        matches!(&self.stages[..], [only] if only.output.1 == Extent::All) && !self.is_of_word
+    }
+
+    /// Where a segment ends in the call's buffers. `None` means that some stage works on more than its segment.
+    pub fn end_of(&self, segment: usize) -> Option<usize> {
+        let is_cut = |stage: &Stage| stage.input.1 != Extent::All && stage.output.1 != Extent::All;
+        (!self.is_of_word && self.stages.iter().all(is_cut)).then(|| self.segments.get(segment).end)
     }
 }
 

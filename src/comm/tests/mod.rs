@@ -8,6 +8,7 @@ mod collectives;
 mod costs;
 mod failover;
 mod faults;
+mod gpu;
 mod mailbox;
 mod messages;
 mod multicast;

@@ -9,7 +9,7 @@ use crate::counters::Tally;
 use crate::datatype::Region;
 use crate::error::Result;
 use crate::memory::{Access, Cache, Found, Registrar, Registration, heap};
-use crate::p2p::Keys;
+use crate::p2p::{Keys, Mirrored};
 use crate::sge::{Path, Policy};
 use crate::transport::Routes;
 
@@ -42,6 +42,12 @@ impl Registry {
         links.start.min(usual)..links.end.min(usual)
     }
 
+    /// Whether the CPU copies all of a region, so that it needs no keys.
+    #[inline(always)]
+    pub fn is_copied(&self, region: &Region) -> bool {
+        (region.len() <= self.longest_copied) & !region.is_on_gpu()
+    }
+
     /// The way that a region's bytes would take on such a link.
     pub fn path(&self, region: &Region) -> Path {
         self.policy.path(region.layout(), heap::offset_of(&region.span()).is_some())
@@ -49,6 +55,8 @@ impl Registry {
 
     /// The links' keys for a region's whole layout, if it is to go zero-copy, and whether asking again would find
     /// them all. A link on which registering fails stages it. Keys that are not kept cover only the `share`, if there is one.
+    ///
+    /// The keys of a region on a GPU are its mirror. They are for one transfer, which has to be started with them at once.
     pub fn register(
         &self,
         links: Range<usize>,
@@ -56,6 +64,12 @@ impl Registry {
         share: Option<&Region>,
         access: Access,
     ) -> (Keys, bool) {
+        if region.is_on_gpu() && region.len() > 0 {
+            let register = |slot: &Region| self.register(links, slot, None, access).0;
+            // SAFETY: every caller starts the region's transfer with its keys, and keeps no keys that are said to be kept.
+            let mirrored = unsafe { Mirrored::new(region, access == Access::Read, register) };
+            return (Keys::Mirrored(Arc::new(mirrored)), true);
+        }
         let goes_zero_copy = |registered| self.policy.path(region.layout(), registered).is_zero_copy();
         let (links, mut are_kept) = (if goes_zero_copy(true) { links } else { 0..0 }, true);
         let register = |link: usize| {

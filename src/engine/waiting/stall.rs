@@ -91,6 +91,18 @@ impl Group {
         })
     }
 
+    /// Waits for this rank's own GPU, which wakes no sleeper. Until `look` is ready, it says whether that is about to change.
+    pub async fn until_gpu(&self, mut look: impl FnMut() -> Result<Result<(), bool>>) -> Result<()> {
+        let look = || match look() {
+            Ok(Err(is_due)) => {
+                ADVANCED.set(ADVANCED.get() || is_due);
+                Wait::UnlessEnded(None)
+            }
+            outcome => Wait::Ready(outcome.map(drop)),
+        };
+        self.until(Waiting::In("a copy on its GPU"), look).await?.map_err(|error| self.fail(error))
+    }
+
     fn others(&self) -> impl Iterator<Item = usize> + Clone {
         self.members.iter().map(|&rank| rank as usize).filter(|&rank| rank != self.engine.rank)
     }

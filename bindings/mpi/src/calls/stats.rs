@@ -121,7 +121,7 @@ impl Reason {
             Self::Profile => "zcoll could take it",
             Self::Intercommunicator => "an intercommunicator",
             Self::Foreign => "the communicator is of a session, or reaches another launch",
-            Self::Gpu => "a buffer could be on a GPU",
+            Self::Gpu => "a buffer could be on an unsupported GPU",
             Self::Settings => "the ranks' settings are bad or differ",
             Self::NoVerbs => "the nodes have no RC verbs between them",
             Self::NoStart => "zcoll could not start",

@@ -78,8 +78,11 @@ unsafe fn take<N: Copy + Into<i64> + TryFrom<i64>>(
     Ok(())
 }
 
+/// Whether it is a few bytes on the host. Not every MPI can pack what is on a GPU.
 unsafe fn is_tiny(host: &Host, (_, count, of): Typed) -> bool {
     // SAFETY: the handle is valid, since it is not null.
     let size = || ask(|size| unsafe { (host.mpi.Type_size_x)(of, size) });
-    ![0, host.type_null].contains(&clean(of)) && size().is_some_and(|size| size.saturating_mul(count) <= TINY)
+    ![0, host.type_null].contains(&clean(of))
+        && !zcoll::cuda::is_loaded()
+        && size().is_some_and(|size| size.saturating_mul(count) <= TINY)
 }

@@ -1,7 +1,6 @@
 //! Some instances of one of the host's types, and their packed form.
 
 use std::ffi::c_int;
-use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use zcoll::{Datatype, Error, Primitive, Result};
 
@@ -78,8 +77,8 @@ impl Block {
             let (datatype, origin) = (self.datatype(host, Flavour::Bytes)?, base.wrapping_byte_offset(self.offset));
             match packs {
                 _ if self.len() == 0 => Some(()),
-                true => datatype.pack_raw(origin, self.count, from_raw_parts_mut(packed.cast(), self.len())).ok(),
-                false => datatype.unpack_raw(origin, self.count, from_raw_parts(packed.cast(), self.len())).ok(),
+                true => datatype.convert_raw::<true>(origin, self.count, packed.cast(), self.len()).ok(),
+                false => datatype.convert_raw::<false>(origin, self.count, packed.cast(), self.len()).ok(),
             }
         }
     }

@@ -1,16 +1,18 @@
-//! Whether a buffer could be in a GPU's memory, which takes both a runtime in the process and its driver on the host.
+//! Whether a buffer could be in the memory of a GPU that zcoll cannot use. That takes both a runtime in the process and its
+//! driver on the host.
 
 use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
-use zcoll::libraries;
+use zcoll::{cuda, libraries};
 
 use super::tick;
 
 /// The libraries of each runtime, and the paths of which a host with its driver has one. `/dev/dxg` is that of WSL.
+/// CUDA comes first, and counts only if its driver is too old for zcoll.
 const RUNTIMES: [(&[&str], &[&str]); 3] = [
-    (&["libcuda.", "libcudart"], &["/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvmap", "/dev/dxg"]),
+    (&["libcuda."], cuda::SIGNS_OF_DRIVER),
     (&["libamdhip", "libhsa-runtime"], &["/dev/kfd", "/dev/dxg"]),
     (&["libze_loader", "libsycl"], &["/sys/module/i915", "/sys/module/xe", "/dev/accel", "/dev/dxg"]),
 ];
@@ -38,10 +40,8 @@ pub fn is_in_use() -> bool {
     static LOADED: AtomicU8 = AtomicU8::new(0);
     let loads = libraries::count();
     if LOADS.load(Acquire) != loads {
-        LOADED.fetch_or(
-            RUNTIMES.iter().rfold(0, |bits, it| bits << 1 | u8::from(libraries::find(it.0).is_some())),
-            Relaxed,
-        );
+        let found = RUNTIMES.iter().rfold(0, |bits, it| bits << 1 | u8::from(libraries::find(it.0).is_some()));
+        LOADED.fetch_or(found & !u8::from(cuda::look()), Relaxed);
         LOADS.store(loads, Release);
     }
     let here = RUNTIMES.iter().enumerate().filter(|(index, _)| LOADED.load(Relaxed) >> index & 1 == 1);

@@ -75,7 +75,8 @@ impl Repeats {
             // SAFETY: the program's promises.
             (entry.call, entry.is_settled) = (unsafe { keep(host, &Call { ..*call }, place, state) }, true);
         }
-        entry.call.as_deref_mut().filter(|_| !gpu::may_have_memory())
+        // Where there is a GPU, the same address may have come to be another kind of memory.
+        entry.call.as_deref_mut().filter(|_| !(gpu::may_have_memory() || zcoll::cuda::is_loaded()))
     }
 }
 

@@ -37,13 +37,22 @@ def is_scalar(data: object) -> bool:
     return isinstance(data, (np.generic, int, float, complex)) and not isinstance(data, np.void)
 
 
+def _is_cupys(data: Any) -> bool:
+    return hasattr(data, "__cuda_array_interface__") and hasattr(data, "__array_function__")
+
+
+def refuse_on_gpu(data: Any, user: str) -> None:
+    if getattr(data, "is_cuda", False) or _is_cupys(data):
+        raise ValueError(f"{user} cannot take a buffer in a GPU's memory; copy the data to the host first")
+
+
 def shaped(data: Any) -> Any:
-    """The same memory as an array that has a shape and can be sliced: NumPy's, or a tensor."""
+    """The same memory as an array that has a shape and can be sliced: NumPy's, CuPy's, or a tensor."""
     if type(data) is np.ndarray:
         # It refuses an array of objects.
         native(data.dtype)
         return data
-    if hasattr(data, "new_empty"):
+    if hasattr(data, "new_empty") or _is_cupys(data):
         return data
     if isinstance(data, np.ma.MaskedArray):
         return np.asarray(data.data)
@@ -94,13 +103,23 @@ class _Tensor:
 
 
 def like(array: Any, shape: Sequence[int]) -> Any:
-    """A new array of the same library and dtype."""
-    return np.zeros(shape, array.dtype) if isinstance(array, np.ndarray) else array.new_empty(shape)
+    """A new array of the same library, dtype and device."""
+    if isinstance(array, np.ndarray):
+        return np.zeros(shape, array.dtype)
+    return array.new_empty(shape) if hasattr(array, "new_empty") else np.empty_like(array, order="C", shape=shape)
 
 
 def stack_of(array: Any, ranks: int) -> Any:
     """A new array with a row like this one for each rank."""
     return like(array, (ranks, *array.shape))
+
+
+def numpy_dtype(array: Any) -> DType:
+    """NumPy's name for the dtype of an array from any library and device."""
+    if isinstance(dtype := getattr(array, "dtype", None), np.dtype):
+        return dtype
+    sample = like(array, (1,))
+    return np.from_dlpack(sample.cpu() if hasattr(sample, "cpu") else sample).dtype
 
 
 def elements(array: Any) -> int:

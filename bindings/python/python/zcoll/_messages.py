@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import _dtypes
-from ._arrays import shaped
+from ._arrays import numpy_dtype, shaped
 from ._call import Call, Status
 from ._request import Request
 from ._zcoll import Core, tag_of
@@ -35,12 +35,13 @@ def recv_to_new(call: Call, source: int | None, tag: int | None) -> None:
 def sendrecv_to_new(call: Call, data: Any, dest: int, source: int | None, tag: int) -> None:
     """Sends, and receives a message as rows like those of the data."""
     _check_blocking(call)
-    model, sending = np.asarray(shaped(data)), Call(call.core, False)
+    model, sending = shaped(data), Call(call.core, False)
+    dtype = numpy_dtype(model)
     sending.adds.send(data, dest, tag)
     call.after.append(Request(sending).start().wait)
     (source, tag, length), _ = probe(call.core, source, tag)
-    count, rest = divmod(length, max(_dtypes.data_bytes(model.dtype) * math.prod(model.shape[1:]), 1))
-    out = np.zeros(() if (model.ndim, count) == (0, 1) else (count, *model.shape[1:]), model.dtype)
+    count, rest = divmod(length, max(_dtypes.data_bytes(dtype) * math.prod(model.shape[1:]), 1))
+    out = np.zeros(() if (len(model.shape), count) == (0, 1) else (count, *model.shape[1:]), dtype)
     if rest:
         raise ValueError(f"the message of {length} bytes is no whole number of rows like the data's; use recv for it")
     call.adds.recv(out, source, tag)

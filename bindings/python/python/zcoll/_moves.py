@@ -35,8 +35,7 @@ def room_like(call: Call, array: Any, shape: Any, root: int) -> Any:
     """Collective. A new array with the root's dtype. The root gives one shape, or a list with one for each rank."""
     core, text, length = call.core, b"", np.zeros(1, np.int64)
     if core.rank == root:
-        dtype = array.dtype if isinstance(array, np.ndarray) else np.from_dlpack(like(array, (1,))).dtype
-        text = repr((dtype_to_descr(dtype), shape)).encode()
+        text = repr((dtype_to_descr(_arrays.numpy_dtype(array)), shape)).encode()
     length[0] = len(text)
     core.run(("bcast", None, length, None, root, None, None))
     room = bytearray(text or int(length[0]))

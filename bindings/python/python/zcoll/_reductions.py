@@ -62,6 +62,8 @@ def _locate(call: Call, kind: str, data: Any, name: str, out: Any, root: int, ha
     if out is not None or (isinstance(data, tuple) and len(data) != 2):
         raise ValueError(f"{name} takes values, or a tuple of values and indices, and returns a new tuple; give no out")
     given = data if isinstance(data, tuple) else (data, call.core.rank)
+    for part in given:
+        _arrays.refuse_on_gpu(part, name)
     values, indices = (np.asarray(shaped(part)) for part in given)
     pairs = np.zeros(values.shape, np.dtype([("value", values.dtype), ("index", indices.dtype)]).newbyteorder("="))
     call.before += [lambda: np.copyto(pairs["value"], values), lambda: np.copyto(pairs["index"], indices)]

@@ -59,6 +59,7 @@ class Window:
         """As an assignment would broadcast and convert it."""
         if type(data) is np.ndarray and (data.dtype, list(data.shape)) == (self.array.dtype, place[3]):
             return data
+        _arrays.refuse_on_gpu(data, "a window")
         copy = np.zeros(place[3], self.array.dtype)
         np.copyto(copy, data)
         return copy

@@ -29,7 +29,13 @@ class Element:
 @final
 class Foreign:
     def __new__(
-        cls, owner: object, address: int, element: Element, shape: tuple[int, ...], strides: tuple[int, ...]
+        cls,
+        owner: object,
+        address: int,
+        element: Element,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        stream: int | None,
     ) -> Foreign: ...
     def cut(self, ranks: int, counts: Sequence[int]) -> list[Foreign]: ...
 

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use zcoll::{Buffer, Call, Comm, Neighbours, Result, Status, Storage};
+use zcoll::{Buffer, Call, Comm, GpuMemory, NeighbourRanks, Neighbours, Parts, Result, Status, Storage};
 
+use super::memory::{Memory, Origin};
 use super::side::CheckedBuffer;
 use super::values::{Values, mix};
 
@@ -188,36 +189,47 @@ impl Case {
         Ok(Self { operation, values, count, root, in_place, neighbours, input, output, expected, rng })
     }
 
-    fn call<'a>(&self, rank: usize, [input, output]: [&'a mut [u8]; 2]) -> Result<Call<'a>> {
+    fn call<'a>(&self, rank: usize, [input, output]: [Memory<'a>; 2]) -> Result<Call<'a>> {
         let (op, root, [to, from]) = (self.values.op(), self.root, self.neighbours);
         let (sent, received) = (&self.input.types, &self.output.types);
         Ok(match (self.operation, self.in_place) {
             (Barrier, _) => Call::barrier(),
-            (Bcast, _) => Call::bcast(received[0].view_mut(output)?, root),
-            (Allreduce, true) => Call::allreduce(received[0].view_mut(output)?, op),
-            (Reduce, true) => Call::reduce(received[0].view_mut(output)?, op, root),
-            (Scan, true) => Call::scan(received[0].view_mut(output)?, op),
-            (Exscan, true) => Call::exscan(received[0].view_mut(output)?, op),
-            (Allgather, true) => Call::allgather_in_place(received[0].view_mut(output)?),
-            (Allgatherv, true) => Call::allgatherv_in_place(self.output.parts()?.view_mut(output)?),
-            (Allgatherv, false) => Call::allgatherv(sent[0].view(input)?, self.output.parts()?.view_mut(output)?),
-            (Gatherv, _) if rank != root => Call::gatherv(sent[0].view(input)?, None, root),
-            (Gatherv, _) => Call::gatherv(sent[0].view(input)?, self.output.parts()?.view_mut(output)?, root),
-            (Scatterv, _) if rank != root => Call::scatterv(None, received[0].view_mut(output)?, root),
-            (Scatterv, _) => Call::scatterv(self.input.parts()?.view(input)?, received[0].view_mut(output)?, root),
+            (Bcast, _) => Call::bcast(output.view_mut(&received[0])?, root),
+            (Allreduce, true) => Call::allreduce(output.view_mut(&received[0])?, op),
+            (Reduce, true) => Call::reduce(output.view_mut(&received[0])?, op, root),
+            (Scan, true) => Call::scan(output.view_mut(&received[0])?, op),
+            (Exscan, true) => Call::exscan(output.view_mut(&received[0])?, op),
+            (Allgather, true) => Call::allgather_in_place(output.view_mut(&received[0])?),
+            (Allgatherv, true) => Call::allgatherv_in_place(output.parts_mut(&self.output.parts()?)?),
+            (Allgatherv, false) => Call::allgatherv(input.view(&sent[0])?, output.parts_mut(&self.output.parts()?)?),
+            (Gatherv, _) if rank != root => Call::gatherv(input.view(&sent[0])?, None, root),
+            (Gatherv, _) => Call::gatherv(input.view(&sent[0])?, output.parts_mut(&self.output.parts()?)?, root),
+            (Scatterv, _) if rank != root => Call::scatterv(None, output.view_mut(&received[0])?, root),
+            (Scatterv, _) => Call::scatterv(input.parts(&self.input.parts()?)?, output.view_mut(&received[0])?, root),
             (ReduceScatterv, _) => {
-                Call::reduce_scatterv(self.input.parts()?.view(input)?, received[0].view_mut(output)?, op)
+                Call::reduce_scatterv(input.parts(&self.input.parts()?)?, output.view_mut(&received[0])?, op)
             }
-            (Alltoallw, _) => Call::alltoallw(self.input.parts()?.view(input)?, self.output.parts()?.view_mut(output)?),
+            (Alltoallw, _) => {
+                Call::alltoallw(input.parts(&self.input.parts()?)?, output.parts_mut(&self.output.parts()?)?)
+            }
             (Exchange, _) => {
-                let edge = |rank, tag, part: usize| (rank, tag, received[part].clone());
-                Call::exchange(
-                    &Neighbours::new(&[edge(to, 0, 0), edge(from, 1, 1)], &[edge(from, 0, 2), edge(to, 1, 3)])?,
-                    output,
-                )
+                let (sends, receives) = ([(to, 0), (from, 1)], [(from, 0), (to, 1)]);
+                let edges = |ends: [(usize, u32); 2], first: usize| {
+                    [0, 1].map(|edge| (ends[edge].0, ends[edge].1, received[first + edge].clone()))
+                };
+                match output {
+                    Memory::Host(bytes) => {
+                        Call::exchange(&Neighbours::new(&edges(sends, 0), &edges(receives, 2))?, bytes)
+                    }
+                    Memory::Gpu(origin) => Call::neighbour_alltoallw(
+                        &NeighbourRanks::new(&sends, &receives),
+                        Memory::Gpu(origin).parts(&Parts::of_types(&received[..2])?)?,
+                        Memory::Gpu(origin).parts_mut(&Parts::of_types(&received[2..])?)?,
+                    ),
+                }
             }
             (operation, _) => {
-                let (input, output) = (sent[0].view(input)?, received[0].view_mut(output)?);
+                let (input, output) = (input.view(&sent[0])?, output.view_mut(&received[0])?);
                 match operation {
                     Allreduce => Call::allreduce_into(input, output, op),
                     Reduce => Call::reduce_into(input, output, op, root),
@@ -236,38 +248,49 @@ impl Case {
 
     /// Runs the case. Each rank picks for itself between slices and `Buffer`s, and between the
     /// blocking and the non-blocking form. With `twice`, all run it twice as a persistent request.
-    pub fn run(mut self, comm: &mut Comm, twice: bool) -> Result<Option<Fault>> {
+    ///
+    /// If the job `has_gpu`, three buffers in four go there.
+    pub fn run(mut self, comm: &mut Comm, twice: bool, has_gpu: bool) -> Result<Option<Fault>> {
+        let mut on_gpu = |bytes: &[u8]| (has_gpu && self.rng.u8(..4) > 0).then(|| GpuMemory::new(bytes)).transpose();
+        let on_gpu = [on_gpu(&self.input.bytes)?, on_gpu(&self.output.bytes)?];
+        let on_gpu = on_gpu.each_ref().map(Option::as_ref);
         if self.rng.u8(..3) == 0 {
             let buffers = [Buffer::from_slice(&self.input.bytes)?, Buffer::from_slice(&self.output.bytes)?];
-            self.run_in(buffers, comm, twice)
+            self.run_in(buffers, on_gpu, comm, twice)
         } else {
             let buffers = [self.input.bytes.clone(), self.output.bytes.clone()];
-            self.run_in(buffers, comm, twice)
+            self.run_in(buffers, on_gpu, comm, twice)
         }
     }
 
     fn run_in<B: Storage<Item = u8>>(
         mut self,
         mut buffers: [B; 2],
+        on_gpu: [Option<&GpuMemory>; 2],
         comm: &mut Comm,
         twice: bool,
     ) -> Result<Option<Fault>> {
-        let rank = comm.rank();
+        // SAFETY: every call and request ends within this function, and `CheckedBuffer` keeps its layouts within its bytes.
+        let (rank, origins) = (comm.rank(), on_gpu.map(|memory| memory.map(|memory| unsafe { Origin::of(memory) })));
         let status = if twice {
-            let mut request = comm.prepare(buffers, |slices| self.call(rank, slices));
+            let mut request = comm.prepare(buffers, |slices| self.call(rank, Memory::pair(slices, origins)));
             request.start(comm).and_then(|()| request.wait())?;
             request.buffers()?[1].copy_from_slice(&self.output.bytes);
+            on_gpu[1].iter().try_for_each(|memory| memory.write(&self.output.bytes))?;
             // Or a receive from any source could take a message of the second run.
             comm.barrier()?;
             let status = request.start(comm).and_then(|()| request.wait())?;
             buffers = request.into_buffers();
             status
         } else {
-            let call = self.call(rank, buffers.each_mut().map(|buffer| &mut **buffer))?;
+            let call = self.call(rank, Memory::pair(buffers.each_mut().map(|buffer| &mut **buffer), origins))?;
             if self.rng.u8(..3) == 0 { zcoll::scope(|scope| scope.start(comm, call)?.wait())? } else { comm.run(call)? }
         };
         if self.operation == Sendrecv {
             comm.barrier()?;
+        }
+        for (buffer, memory) in buffers.iter_mut().zip(on_gpu) {
+            memory.map(GpuMemory::read).transpose()?.into_iter().for_each(|bytes| buffer.copy_from_slice(&bytes));
         }
         Ok(self
             .judge(status, &buffers[0], &buffers[1])

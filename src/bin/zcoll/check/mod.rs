@@ -2,6 +2,7 @@
 
 mod case;
 mod faults;
+mod memory;
 mod shape;
 mod side;
 mod values;
@@ -33,6 +34,9 @@ pub struct Args {
     /// Fail unless the job uses this transport between nodes
     #[arg(long, value_name = "TRANSPORT", value_parser = ["verbs", "tcp", "shm"], ignore_case = true)]
     require: Option<String>,
+    /// Put most buffers of collectives and messages on an NVIDIA GPU, and leave the rest on the host
+    #[arg(long)]
+    gpu: bool,
     /// Also kill ranks and mismatch calls, and see that each gives the right error in time
     #[arg(long)]
     faults: bool,
@@ -59,7 +63,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         let (mut failures, progress) = (0, job::progress(&world, args.cases));
         for number in (args.first..=usize::MAX).take(args.cases) {
             let blame = Blame { args, hosts: &hosts, rank: world.rank(), number };
-            let faults = run_case(&mut world, args.seed as u64, number).map_err(|error| {
+            let faults = run_case(&mut world, args.seed as u64, number, args.gpu).map_err(|error| {
                 let source = if let zcoll::Error::RankLost { rank, .. } = error { Some(rank) } else { None };
                 anyhow!(blame.text(&Fault { what: error.to_string(), source }))
             })?;
@@ -141,8 +145,9 @@ fn describe(world: &mut Comm, hosts: &[String], args: &Args) -> Result<()> {
 }
 
 /// Runs a case on the whole job, on parts of it, or on two threads. Sources are ranks of the job.
-fn run_case(world: &mut Comm, seed: u64, number: usize) -> zcoll::Result<Vec<Fault>> {
-    let run = |comm: &mut Comm, seed, twice| Case::new(seed, number, comm.rank(), comm.size())?.run(comm, twice);
+fn run_case(world: &mut Comm, seed: u64, number: usize, has_gpu: bool) -> zcoll::Result<Vec<Fault>> {
+    let run =
+        |comm: &mut Comm, seed, twice| Case::new(seed, number, comm.rank(), comm.size())?.run(comm, twice, has_gpu);
     let faults = match number % 11 {
         2 => [window::run(world, seed, number)?, run(world, seed, false)?],
         4 => [run(world, seed, true)?, None],
@@ -220,7 +225,8 @@ impl Blame<'_> {
             true => format!("  (under the same launcher, with {} ranks)", hosts.len()),
             false => format!(" -n {}", hosts.len()),
         };
-        let replay = format!("zcoll check --seed {} --first {number} --cases 1{ranks}", args.seed);
+        let gpu = if args.gpu { " --gpu" } else { "" };
+        let replay = format!("zcoll check{gpu} --seed {} --first {number} --cases 1{ranks}", args.seed);
         format!(
             "case {number} failed at rank {rank} on {}, {source}: {}\n  replay with the same settings: {replay}",
             hosts[rank], fault.what

@@ -15,7 +15,9 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let chunk = (data.len / 4).next_power_of_two().max(terms.least_share()).min(terms.chunk(data.len));
     let mut at = 0;
     loop {
-        let (rest, mut len) = (data.slice(at..data.len), chunk.min(data.len - at));
+        let mut len = chunk.min(data.len - at);
+        let loaded = if work.place == work.root { board.load_input(work, at + len).await? } else { data.len };
+        let rest = data.slice(at..loaded.min(data.len));
         if work.place != work.root {
             len = board.fetch(work.root, round).await?.unwrap_or(len);
             board.take(rest.slice(0..len), work.root)?;
@@ -30,6 +32,7 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
         }
         (at, round) = (at + len, round + 1);
         board.release(round);
+        board.settle_output(work, at)?;
         if at == data.len {
             return board.reclaim().await;
         }

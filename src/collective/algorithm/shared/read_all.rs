@@ -21,6 +21,7 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     let (count, mut was_packed) = (chunks.count(), false);
     for step in 0..=count {
         let reads_own_post = std::mem::take(&mut was_packed) && place < operands;
+        board.load_input(work, chunks.get(step).end).await?;
         if posts && step < count {
             was_packed = board.offer(first + step as u64, input.slice(chunks.get(step)), may_lend).await?
                 && board.is_scattered(input);
@@ -31,7 +32,12 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
             board.fetch(other, round).await?;
         }
         if operands > 0 {
-            board.fold(output.slice(chunk.clone()), 0..operands, (!reads_own_post).then(|| input.slice(chunk)))?;
+            board.fold(
+                output.slice(chunk.clone()),
+                0..operands,
+                (!reads_own_post).then(|| input.slice(chunk.clone())),
+            )?;
+            board.settle_output(work, chunk.end)?;
         }
         board.release(round + 1);
     }

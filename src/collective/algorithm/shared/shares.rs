@@ -29,6 +29,7 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
     for step in 0..chunks.count() + 2 {
         let reads_own_post = std::mem::take(&mut was_packed) && board.is_scattered(input);
         if let Some((index, chunk)) = chunks.lagging(step, 0) {
+            board.load_input(work, chunk.end).await?;
             was_packed = board.offer(round(index, 0), input.slice(chunk), true).await?;
         }
         if let Some((index, chunk)) = chunks.lagging(step, 1).filter(|(_, chunk)| !share(chunk, place).is_empty()) {
@@ -52,6 +53,7 @@ pub async fn run(board: &mut impl Shared, work: &Work<'_>) -> Result<()> {
                 }
             }
             board.release(round(index + 1, 0));
+            board.settle_output(work, chunk.end)?;
         }
     }
     board.reclaim().await

@@ -92,5 +92,5 @@ fn a_path_that_loses_packets_is_left_and_tried_ever_more_rarely_until_it_is_soun
         assert!((2000..2700).contains(&returns[0]), "{returns:?}");
     }
     // Where all paths lose alike, or lose little, none is better than another.
-    assert_eq!([lossy_path([5, 5]), lossy_path([1, 0])], [[[]; 2]; 2]);
+    assert_eq!([lossy_path([5, 5]), lossy_path([1, 0])], [[[0u32; 0]; 2]; 2]);
 }

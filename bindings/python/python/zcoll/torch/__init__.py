@@ -1,4 +1,4 @@
-"""The `torch.distributed` backend `zcoll`, for CPU tensors. Importing this module registers it.
+"""The `torch.distributed` backend `zcoll`, for CPU and CUDA tensors. Importing this module registers it.
 
 torch.distributed.init_process_group("zcoll")
 """
@@ -17,7 +17,7 @@ __all__ = ["Backend", "register"]
 def register() -> None:
     """Makes the name `zcoll` known to PyTorch. It is the package's entry point there."""
     if "zcoll" not in dist.Backend.backend_list:
-        dist.Backend.register_backend("zcoll", Backend.create, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend("zcoll", Backend.create, extended_api=True, devices=["cpu", "cuda"])
 
 
 register()

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -23,7 +23,7 @@ from .._zcoll import Core, Error
 from ._order import Order
 from ._profiler import is_profiling, profiled
 from ._store import Meeting
-from ._tensors import TensorCall, check_dtypes
+from ._tensors import TensorCall, check_dtypes, on_current_stream
 from ._work import Message, Work, failure, seconds
 
 # PyTorch's tags are signed, so a program has none of these.
@@ -49,10 +49,15 @@ def _settle(requests: list[Request]) -> None:
             request.wait()
 
 
-def _spread(source: Tensor, tensors: list[Tensor]) -> None:
-    with torch.inference_mode():
-        for tensor in tensors:
-            tensor.copy_(source)
+def _spread(source: Callable[[], Tensor], tensors: list[Tensor]) -> Callable[[], object]:
+    """The step that copies a result to each of a rank's tensors."""
+
+    def spread() -> None:
+        with torch.inference_mode(not tensors[0].is_sparse), torch.no_grad():
+            for tensor in tensors:
+                tensor.copy_(source().to(tensor.device))
+
+    return on_current_stream(spread, tensors[0])
 
 
 @atexit.register
@@ -177,7 +182,7 @@ class Backend(_Base):  # type: ignore[misc]
         call.move("bcast", input, output, opts.rootRank)
         if len(tensors) > 1:
             check_dtypes(tensors)
-            call.after.append(partial(_spread, tensor, tensors))
+            call.after.append(_spread(lambda: tensor, tensors))
         return self._run(call, tensors, opts)
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
@@ -187,7 +192,7 @@ class Backend(_Base):  # type: ignore[misc]
         if len(tensors) > 1 and opts.reduceOp == dist.ReduceOp.SUM:
             check_dtypes(tensors)
             call.reduction("allreduce", sum(tensors[1:], tensors[0]), tensors[0], opts.reduceOp)
-            call.after.append(partial(_spread, tensors[0], tensors))
+            call.after.append(_spread(lambda: tensors[0], tensors))
         else:
             call.reduction("allreduce", None, _only(tensors), opts.reduceOp)
         return self._run(call, tensors, opts)
@@ -198,13 +203,24 @@ class Backend(_Base):  # type: ignore[misc]
     def allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
         if opts.reduceOp != dist.ReduceOp.SUM:
             raise ValueError("zcoll only sums sparse tensors; use ReduceOp.SUM, or call to_dense()")
-        own = sum(tensors[1:], tensors[0]).detach().coalesce()
+        own = sum(tensors[1:], tensors[0]).detach().coalesce().cpu()
         work = Work(self._order.queue(self._sum_sparse(own, tensors), seconds(opts.timeout)), tensors)
         if not opts.asyncOp:
             work.wait()
         return work
 
     def _sum_sparse(self, tensor: Tensor, outputs: list[Tensor]) -> Iterator[Call]:
+        """The steps of a sum of sparse tensors, which is made on the CPU."""
+        total: list[Tensor] = []
+        deliver = _spread(lambda: total[0], outputs)
+
+        def steps() -> Iterator[Call]:
+            total.append((yield from self._gather_sparse(tensor)))
+            deliver()
+
+        return steps()
+
+    def _gather_sparse(self, tensor: Tensor) -> Generator[Call, None, Tensor]:
         """Learns how many entries each rank has, gathers them, and adds them."""
         own, lens = (tensor.indices().T, tensor.values()), torch.empty(self._core.size, dtype=torch.int64)
         call = self._call()
@@ -215,10 +231,7 @@ class Backend(_Base):  # type: ignore[misc]
         for part, whole in zip(own, (indices, values), strict=True):
             call.move("allgatherv", part, cut(whole, counts))
         yield call
-        total = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=True).coalesce()
-        with torch.no_grad():
-            for output in outputs:
-                output.copy_(total)
+        return torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=True).coalesce()
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
         input, output = (None, _only(tensors)) if self._is_root(opts) else (_only(tensors), None)

@@ -1,6 +1,6 @@
 """Tensors and ReduceOps, as the library takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -65,6 +65,26 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.itemsize
 
 
+def on_current_stream(step: Callable[[], object], tensor: Tensor) -> Callable[[], object]:
+    """A step that any thread may take later. On a GPU it runs on the stream that is current now, and is waited for."""
+    if not tensor.is_cuda:
+        return step
+    stream = torch.cuda.current_stream(tensor.device)
+
+    def take() -> None:
+        with torch.cuda.stream(stream):
+            step()
+        stream.synchronize()
+
+    return take
+
+
+def _stream_of(tensor: Tensor) -> int:
+    if not tensor.is_cuda:
+        raise ValueError(f"zcoll takes CPU and CUDA tensors, and this one is on {tensor.device}; move it with .cpu()")
+    return int(torch.cuda.current_stream(tensor.device).cuda_stream)
+
+
 def _as_received(received: Received) -> Received:
     return received
 
@@ -100,11 +120,7 @@ class TensorCall(Call):
         self._keeps_apart |= any(later[0] < earlier[1] for earlier, later in pairwise(spans))
 
     def tensor(self, tensor: Tensor, is_written: bool, dtype: torch.dtype | None = None, divisor: int = 0) -> Foreign:
-        if not tensor.is_cpu:
-            raise ValueError(
-                f"zcoll takes CPU tensors, and this one is on {tensor.device}; "
-                'move it with .cpu(), or give CUDA tensors a backend of their own: "cpu:zcoll,cuda:nccl"'
-            )
+        stream = None if tensor.is_cpu else _stream_of(tensor)
         if tensor.layout is not _STRIDED:
             raise ValueError(f"zcoll takes a {tensor.layout} tensor only to sum it in all_reduce; call to_dense()")
         strides = tensor.stride()
@@ -114,10 +130,10 @@ class TensorCall(Call):
         address = tensor.data_ptr()
         if not address and tensor.numel():
             raise ValueError("the tensor has no memory; give one whose storage has not been freed")
-        return Foreign(tensor, address, _element(tensor.dtype, self._is_combining), tensor.shape, strides)
+        return Foreign(tensor, address, _element(tensor.dtype, self._is_combining), tensor.shape, strides, stream)
 
     def _stand_in(self, tensor: Tensor, is_written: bool, dtype: torch.dtype, divisor: int) -> Tensor:
-        copy = torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
+        copy = torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
         # An expanded axis has one element in memory.
         once = tuple(slice(None if stride else 1) for stride in tensor.stride())
 
@@ -126,7 +142,7 @@ class TensorCall(Call):
                 tensor[once].copy_((copy.div(divisor, rounding_mode="trunc") if divisor else copy)[once])
 
         if is_written:
-            self.after.append(copy_back)
+            self.after.append(on_current_stream(copy_back, tensor))
         return copy
 
     def reduction(

@@ -61,8 +61,9 @@ class Work(dist.Work):
     def get_future(self) -> Future[Any]:
         if self._future is None:
             # Only an error that a callback raises is one to the C++ side, where DDP waits.
-            gate: Future[None] = Future()
             request, tensors = self._request, self._tensors
+            # With its devices named, the future orders the work of callbacks with the streams of those that wait.
+            gate: Future[None] = Future(devices=list({tensor.device for tensor in tensors if tensor.is_cuda}))
 
             def outcome(_: object) -> list[Tensor]:
                 try:
