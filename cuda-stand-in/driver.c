@@ -150,9 +150,13 @@ typedef struct Stream Stream;
 // A point in a stream's work.
 typedef struct { Stream *stream; u64 count; } Event;
 
+typedef struct { u64 corner[2]; u32 kind; u64 on_host, address, array, pitch; } Rows;
+typedef struct { Rows from, to; u64 width, height; } RowCopy;
+
 typedef struct Work {
-    enum { COPY, KERNEL, WAIT, CALL } kind;
-    // A kernel's packed side is `to` or `from`, and the other is 0.
+    enum { COPY, ROWS, KERNEL, WAIT, CALL } kind;
+    RowCopy rows;
+    // The packed side of a kernel or of rows is `to` or `from`, and the other is 0.
     u64 to, from, len;
     Job job;
     u32 blocks;
@@ -192,9 +196,14 @@ static void run_kernel(const Job *job, u32 count) {
     REQUIRE(job->rows * (job->columns + MOST_PADDING) <= sizeof tile);
     for (u32 block = count; block--;) {
         memset(tile, 0x5a, sizeof tile);
-        for (u32 thread = 0; thread < THREADS; thread++) first_half(job, tile, block, thread);
-        for (u32 thread = 0; thread < THREADS; thread++) second_half(job, tile, block, thread);
+        for (u32 thread = 0; thread < THREADS; thread++) job->is_direct ? pass(job, block, thread) : first_half(job, tile, block, thread);
+        for (u32 thread = 0; thread < THREADS && !job->is_direct; thread++) second_half(job, tile, block, thread);
     }
+}
+
+static void copy_rows(RowCopy it) {
+    for (u64 row = 0; row < it.height; row++)
+        memcpy(copied(it.to.address + row * it.to.pitch, it.width), copied(it.from.address + row * it.from.pitch, it.width), it.width);
 }
 
 static int finish(Event until) {
@@ -203,6 +212,7 @@ static int finish(Event until) {
         stream->first = work->next, has_faulted = 0;
         REQUIRE(!work->source || !memcmp(work->source, reach(work->from, work->len, 0), work->len));
         if (work->kind == COPY) memcpy(copied(work->to, work->len), copied(work->from, work->len), work->len);
+        else if (work->kind == ROWS) copy_rows(work->rows);
         else if (work->kind == KERNEL) run_kernel(&work->job, work->blocks);
         else if (work->kind == WAIT) finish(work->awaited);
         else work->function(work->argument);
@@ -229,6 +239,22 @@ int cuEventRecord(Event *event, Stream *stream) { IN_CONTEXT; return *event = en
 int cuEventQuery(Event *event) { LOCKED; return REQUIRE(event->stream), look_at(*event); }
 int cuMemcpyAsync(u64 to, u64 from, size_t len, Stream *stream) { IN_CONTEXT; return enqueue(stream, (Work){.kind = COPY, .to = to, .from = from, .len = len}); }
 int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) { IN_CONTEXT; return enqueue(stream, (Work){.kind = CALL, .function = function, .argument = argument}); }
+
+// One side has to be pinned memory, with no gaps. The other has to lie within one allocation.
+int cuMemcpy2DAsync_v2(const RowCopy *copy, Stream *stream) {
+    IN_CONTEXT;
+    for (const Rows *side = &copy->from; side; side = side == &copy->from ? &copy->to : NULL) {
+        REQUIRE(side->kind == 4 && !side->corner[0] && !side->corner[1] && copy->width && copy->height);
+        REQUIRE(side->pitch >= copy->width && side->pitch < 1u << 31);
+        if (!find(side->address) || find(side->address) != find(side->address + (copy->height - 1) * side->pitch + copy->width - 1)) return 1;
+    }
+    int packs = find(copy->to.address)->kind == PINNED;
+    const Rows *packed = packs ? &copy->to : &copy->from;
+    REQUIRE(find(packed->address)->kind == PINNED && packed->pitch == copy->width);
+    Work work = {.kind = ROWS, .rows = *copy, .len = copy->width * copy->height};
+    *(packs ? &work.to : &work.from) = packed->address;
+    return enqueue(stream, work);
+}
 
 int cuLaunchKernel(void *kernel, u32 x, u32 y, u32 z, u32 threads, u32 high, u32 deep, u32 shared, Stream *stream, Job **arguments, void *extra) {
     IN_CONTEXT;

@@ -58,6 +58,33 @@ pub(crate) struct Location {
     pub id: c_int,
 }
 
+/// One side of a `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(crate) struct Rows {
+    corner: [usize; 2],
+    kind: c_uint,
+    on_host: usize,
+    address: Address,
+    array: Handle,
+    pitch: usize,
+}
+
+impl Rows {
+    pub fn new(address: Address, pitch: usize) -> Self {
+        const UNIFIED: c_uint = 4;
+        Self { corner: [0; 2], kind: UNIFIED, on_host: 0, address, array: 0, pitch }
+    }
+}
+
+/// A `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(crate) struct RowCopy {
+    pub from: Rows,
+    pub to: Rows,
+    pub width: usize,
+    pub height: usize,
+}
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -115,4 +142,5 @@ functions! {
     cuMemHostUnregister(*mut u8);
     cuMemHostGetDevicePointer_v2(&mut Address, *mut u8, c_uint);
     cuMemcpyAsync(Address, Address, usize, Stream);
+    cuMemcpy2DAsync_v2(&RowCopy, Stream);
 }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::Gpu;
 use super::context::Entered;
 use super::table::Table;
-use crate::cuda::driver::{Address, Handle, Stream};
+use crate::cuda::driver::{Address, Handle, RowCopy, Rows, Status, Stream};
 use crate::datatype::Region;
 use crate::error::Result;
 use crate::layout::Shape;
@@ -24,6 +24,11 @@ const FEWEST_TILES: usize = 512;
 const LONG_ITEM: usize = 64;
 /// A transposed tile takes this many adjacent bytes on the typed side, if it can.
 const ADJACENT: usize = 256;
+/// A copy engine takes some nanoseconds for each row, so it gets rows that are this few or this long.
+const FEW_ROWS: usize = 256;
+const LONG_ROW: usize = 1024;
+/// Narrower accesses are gathered in shared memory, so that the packed side gets whole sectors.
+const NARROWEST_DIRECT: usize = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -52,6 +57,7 @@ struct Job {
     packed_width: u32,
     axis_count: u32,
     packs: u32,
+    is_direct: u32,
 }
 
 /// The high word of a position times this is the quotient, or one less.
@@ -107,6 +113,46 @@ impl Walk {
         })
     }
 
+    /// The copy of a range that is whole rows at one distance, if a copy engine suits them.
+    fn rows(&self, packed: Address, range: &Range<usize>, packs: bool) -> Option<RowCopy> {
+        let ([Axis { size: width, stride, .. }], None) = (&self.axes[..], &self.table) else { return None };
+        let (width, start) = (*width, self.start + range.start);
+        let pitch = i32::try_from(*stride).ok().and_then(|it| usize::try_from(it).ok()).filter(|&it| it >= width)?;
+        let (height, is_whole) =
+            (range.len() / width, start.is_multiple_of(width) && range.len().is_multiple_of(width));
+        let (typed, packed) =
+            (Rows::new(self.base + start / width * pitch, pitch), Rows::new(packed + range.start, width));
+        let (from, to) = if packs { (typed, packed) } else { (packed, typed) };
+        (is_whole && height > 0 && (height <= FEW_ROWS || width >= LONG_ROW)).then_some(RowCopy {
+            from,
+            to,
+            width,
+            height,
+        })
+    }
+
+    /// [`launch`](Self::launch), where `packed` is pinned memory. The copy engines then take simple rows too.
+    ///
+    /// # Safety
+    /// As for `launch`.
+    pub unsafe fn carry(
+        &self,
+        driver: &Entered,
+        stream: Stream,
+        packed: Address,
+        range: Range<usize>,
+        packs: bool,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            // The driver refuses rows that lie in several allocations, and then has queued nothing.
+            match self.rows(packed, &range, packs).map(|rows| (driver.cuMemcpy2DAsync_v2)(&rows, stream)) {
+                Some(Status::SUCCESS) => Ok(()),
+                _ => self.launch(driver, stream, packed, range, packs),
+            }
+        }
+    }
+
     /// Starts to move a range of the region, whose position 0 belongs at `packed`. A single run is left to the GPU's copy
     /// engines, which take no time from the program's kernels.
     ///
@@ -138,6 +184,8 @@ impl Walk {
         });
         let (first_row, tiles_across) = (start / pitch, pitch.div_ceil(columns));
         let blocks = ((start + len).div_ceil(pitch) - first_row).div_ceil(rows) * tiles_across;
+        let is_direct =
+            rows == 1 && typed_width >= NARROWEST_DIRECT && width(packed | pitch | start | len) >= typed_width;
         let job = Job {
             typed: self.base,
             packed,
@@ -155,6 +203,7 @@ impl Walk {
             packed_width: width(packed | pitch) as u32,
             axis_count: self.axes.len() as u32,
             packs: packs.into(),
+            is_direct: is_direct.into(),
         };
         let (arguments, none) = ([(&raw const job).cast()], std::ptr::null());
         // SAFETY: the job is the kernel's one argument, which the driver copies. The memory is the caller's promise.

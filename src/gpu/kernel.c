@@ -3,6 +3,7 @@
 //
 // The packed stream is taken as a matrix with rows of `pitch` bytes, and each block of threads moves one tile of that
 // through shared memory. So each side is visited in the order that suits it, and both get coalesced accesses.
+// Where the same order and width suit both sides, the tile is **direct**, and goes straight from one to the other.
 
 typedef unsigned long long u64;
 typedef unsigned u32;
@@ -37,7 +38,7 @@ typedef struct {
     u32 rows, columns, tiles_across, item;
     // The widths of the accesses on either side.
     u32 typed_width, packed_width;
-    u32 axis_count, packs;
+    u32 axis_count, packs, is_direct;
 } Job;
 
 // Returns the quotient, and leaves the remainder.
@@ -119,7 +120,19 @@ FUNCTION void move(const Job *job, char *tile, u32 block, u32 thread, u32 is_typ
     }
 }
 
-// All threads of a block finish the first half before any starts the second.
+// Moves a thread's share of a direct tile. The tile is part of one row, and no access straddles an end of the stretch.
+FUNCTION void pass(const Job *job, u32 block, u32 thread) {
+    u32 width = job->typed_width;
+    u64 row = job->first_row + block / job->tiles_across, left = (u64)(block % job->tiles_across) * job->columns;
+    for (u32 byte = thread * width; byte < job->columns && left + byte < job->pitch; byte += THREADS * width) {
+        u64 position = row * job->pitch + left + byte;
+        if (position < job->start || position >= job->end) continue;
+        char *typed = MEMORY(typed_address(job, position), width), *packed = MEMORY(job->packed + position, width);
+        copy(job->packs ? packed : typed, job->packs ? typed : packed, width);
+    }
+}
+
+// All threads of a block finish the first half before any starts the second. A direct tile has neither.
 FUNCTION void first_half(const Job *job, char *tile, u32 block, u32 thread) { move(job, tile, block, thread, job->packs, 1); }
 FUNCTION void second_half(const Job *job, char *tile, u32 block, u32 thread) { move(job, tile, block, thread, !job->packs, 0); }
 
@@ -127,6 +140,7 @@ FUNCTION void second_half(const Job *job, char *tile, u32 block, u32 thread) { m
 extern "C" __attribute__((global, launch_bounds(THREADS))) void zcoll_walk(const Job job) {
     __attribute__((shared, aligned(16))) char tile[TILE_BYTES + MOST_ROWS * MOST_PADDING];
     u32 block = __nvvm_read_ptx_sreg_ctaid_x(), thread = __nvvm_read_ptx_sreg_tid_x();
+    if (job.is_direct) return pass(&job, block, thread);
     first_half(&job, tile, block, thread);
     __syncthreads();
     second_half(&job, tile, block, thread);

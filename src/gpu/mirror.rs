@@ -12,9 +12,10 @@ use super::pool::Block;
 use crate::datatype::{Region, Rights};
 use crate::error::Result;
 
-/// A stream goes in this many chunks, within limits. The shortest takes the bus about as long as a launch takes.
+/// A stream goes in this many chunks, within limits. A shorter chunk would gain less than its launch costs on a GPU that
+/// processes share.
 const CHUNKS: usize = 16;
-const SHORTEST_CHUNK: usize = 512 << 10;
+const SHORTEST_CHUNK: usize = 1 << 20;
 const LONGEST_CHUNK: usize = 8 << 20;
 /// Work that takes longer than this is behind the program's own kernels, and is no longer worth spinning for.
 const SOON: Duration = Duration::from_millis(2);
@@ -76,7 +77,7 @@ impl Mirror {
         for start in loaded.clone().step_by(chunk) {
             let range = start..loaded.end.min(start + chunk);
             // SAFETY: the mirror keeps the slot and the walk until its lane is idle, and its maker keeps the region.
-            unsafe { self.walk.launch(&driver, self.lane.stream(), slot.address(), range, true) }?;
+            unsafe { self.walk.carry(&driver, self.lane.stream(), slot.address(), range, true) }?;
             self.loading.push_back((start, self.lane.mark(&driver)?));
         }
         self.last_launch = Instant::now();
@@ -127,7 +128,7 @@ impl Mirror {
         }
         (self.stored, self.last_launch) = (range.end, Instant::now());
         // SAFETY: as in `open`.
-        unsafe { self.walk.launch(&self.gpu.context.enter()?, self.lane.stream(), slot.address(), range, false) }
+        unsafe { self.walk.carry(&self.gpu.context.enter()?, self.lane.stream(), slot.address(), range, false) }
     }
 
     /// Asks the GPU whether it has done all that it has been told to.

@@ -69,7 +69,7 @@ class Arrays(unittest.TestCase):
                 self.assertEqual(on_host(data)[-2:].tolist(), [turn * size, turn])
 
     def test_pooled_and_managed_memory_on_a_thread_with_no_context(self) -> None:
-        for allocator in (cupy.cuda.malloc_async, cupy.cuda.malloc_managed, cupy.cuda.alloc):
+        for allocator in (cupy.cuda.malloc_async, cupy.cuda.malloc_managed, cupy.cuda.MemoryPool().malloc):
             with cupy.cuda.using_allocator(allocator):
                 data = cupy.full(1000, rank + 1)
             thread = threading.Thread(target=comm.iallreduce(data[::2]).wait)

@@ -63,7 +63,7 @@ fn a_message_may_be_longer_or_shorter_than_its_receive_and_a_synchronous_one_wai
                             mailbox.send((&double, data.as_mut_ptr().cast(), len), 1 - rank, 5, true).unwrap().unwrap();
                         let claim = mailbox.probe(Wanted::first(None, None), true).unwrap().claim;
                         assert!(
-                            mailbox.look(send).is_none()
+                            mailbox.look(send, &mut 0).is_none()
                                 && mailbox.try_probe(Wanted::first(None, None), false, || ()).unwrap().is_none()
                         );
                         comm.barrier().unwrap();

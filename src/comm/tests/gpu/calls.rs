@@ -2,8 +2,8 @@
 
 use super::*;
 
-/// Five chunks and a bit, of `f64`.
-const COUNT: usize = (5 << 16) + 78;
+/// Three chunks and a bit, of `f64`.
+const COUNT: usize = (3 << 17) + 78;
 
 fn setups() -> impl Iterator<Item = Setup> {
     let rails = Setup { spare_devices: 1, ..Setup::verbs(Config::INFINIBAND) };

@@ -67,6 +67,8 @@ fn arrays_with_their_axes_in_any_order_pack_and_unpack() {
 fn lists_of_every_kind_pack_and_unpack() {
     let mut rng = Rng::with_seed(2);
     for text in [
+        "resized(0,4096,contiguous(300,f32))",
+        "resized(0,24,f64)",
         "indexed_block(3,[40,0,9,20,14],f32)",
         "indexed([3,1,4,1,5],[30,0,2,9,20],f64)",
         "struct([1,1,1],[0,8,16],[i32,f64,u8])",
