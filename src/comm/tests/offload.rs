@@ -66,8 +66,9 @@ pub(super) fn mismatches_are_errors(size: usize, setup: impl Fn() -> Setup) {
         let outcomes = setup().run(size, |mut comm| {
             if is_rehearsed {
                 odd(&mut comm).and_then(|()| comm.bcast(&mut [1f32; 1024], 0)).unwrap();
-                in_step.wait();
             }
+            // A rank that is still in an earlier call, or in start-up, would get the error there.
+            in_step.wait();
             let outcome = if comm.rank() == 1 { odd(&mut comm) } else { comm.bcast(&mut [1f32; 1024], 0) };
             in_step.wait();
             outcome
