@@ -225,7 +225,7 @@ impl<'a> Region<'a> {
     /// # Safety
     /// For `'a`, it is a stream of the driver's. Null is the default stream, whose other handle is 1.
     pub unsafe fn set_gpu_stream(&mut self, stream: usize) {
-        self.flags = self.flags % (1 << STREAM_SHIFT) | stream.max(1) << STREAM_SHIFT;
+        self.flags = (self.flags % (1 << STREAM_SHIFT)) | (stream.max(1) << STREAM_SHIFT);
     }
 
     #[inline]

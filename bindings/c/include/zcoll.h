@@ -732,10 +732,10 @@ enum zcoll_status zcoll_parts_new(size_t count,
 // Frees parts, or does nothing with NULL.
 void zcoll_parts_free(struct zcoll_parts *parts);
 
-// Packs a buffer into the start of `room` bytes.
+// Packs a buffer into the start of `room` bytes. Either may be on a GPU.
 enum zcoll_status zcoll_pack(const void *typed, size_t count, const struct zcoll_type *of, void *packed, size_t room);
 
-// Unpacks a buffer from the start of `len` bytes.
+// Unpacks a buffer from the start of `len` bytes. Either may be on a GPU.
 enum zcoll_status zcoll_unpack(const void *packed, size_t len, void *typed, size_t count, const struct zcoll_type *of);
 
 // Collective. A window of zeros, with any number of bytes on each rank. Unless `memory` is NULL, it gets the address

@@ -40,7 +40,13 @@ fn it_is_used_only_where_it_is_modelled_to_win() {
         [(quick(), 2, [0, 0]), (quick(), 6, [1, 1]), (on_mock(0.0), 6, [1, 0]), (rails, 6, [1, 0])]
     {
         let offloaded = setup.run(size, |mut comm| {
-            [2, 1 << 19].map(|count| counted(&mut comm, |comm| Ok(checked_bcast(comm, count, 1))).offloaded_calls)
+            [2, 1 << 19].map(|count| {
+                counted(&mut comm, |comm| {
+                    checked_bcast(comm, count, 1);
+                    Ok(())
+                })
+                .offloaded_calls
+            })
         });
         assert_eq!(offloaded, vec![wanted; size]);
     }
@@ -122,7 +128,10 @@ fn it_is_left_once_the_fabric_is_seen_not_to_forward_it() {
     on_mock(1.0).run(4, |world| {
         let mut comm = forced(world);
         (0..40).for_each(|call| checked_bcast(&mut comm, 10_000, call % 4));
-        let last = counted(&mut comm, |comm| Ok(checked_bcast(comm, 10_000, 0)));
+        let last = counted(&mut comm, |comm| {
+            checked_bcast(comm, 10_000, 0);
+            Ok(())
+        });
         assert_eq!((last.offloaded_calls, last.refused_calls, last.multicast_bytes), (0, 1, 0));
     });
 }
