@@ -29,11 +29,13 @@ impl<'a> Builder<'a> {
         self.allreduce_into(self.call.input.data, self.call.output.data);
     }
 
-    /// An allreduce of the word, which no provider is asked for.
+    /// An allreduce of the word, which no provider is asked for. A rank that is alone has the result already.
     pub(super) fn measure(&mut self) {
         let word = self.temp(8);
         self.route.segments = Pieces::new(8, 8, 8);
-        self.allreduce_into(word, word);
+        if self.call.size > 1 {
+            self.allreduce_into(word, word);
+        }
     }
 
     /// The leaders bring the result to the root's node, and the local leaders on from there to the root.

@@ -175,6 +175,16 @@ fn what_ucc_lacks_or_must_not_have_runs_on_our_own_algorithms() {
 
 #[test]
 #[ignore = "needs UCC"]
+fn ucc_leaves_the_calls_of_one_rank_and_of_one_node_right() {
+    ucc().with("ZCOLL_RANKS_PER_NODE", "2").run(4, |mut comm| {
+        for colour in [comm.rank(), comm.node()] {
+            each_collective(comm.split(colour as u64, 0).unwrap());
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs UCC"]
 fn ucc_gives_all_ranks_the_same_bits() {
     for size in [3, 4] {
         let results = ucc().run(size, |mut comm| {
@@ -192,6 +202,8 @@ fn ucc_gives_all_ranks_the_same_bits() {
 fn ucc_works_on_a_requests_buffer_unstaged_and_stages_borrowed_memory() {
     let staged = ucc().run(3, |mut comm| {
         let buffer = || Buffer::from_slice(&vec![1i64; 100_000]).unwrap();
+        // The first call of a size is rehearsed, and the ranks then send each other word of how that went.
+        comm.allreduce(&mut buffer(), Op::Sum).unwrap();
         let (before, mut borrowed) = (comm.counters(), buffer());
         let mut request = match comm.rank() {
             0 => comm.start([buffer(), buffer()], |[_, data]| Ok(Call::allreduce(data, Op::Sum))),
