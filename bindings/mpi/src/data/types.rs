@@ -65,14 +65,14 @@ pub struct Reducible {
 
 struct Table {
     live: FxHashMap<Handle, Box<Type>>,
-    /// Simple types that have been freed, by their digests.
-    retired: FxHashMap<u64, Box<Type>>,
+    /// Simple types that have been freed. Each has the place that its digest gives, until another type takes that.
+    retired: [Option<Box<Type>>; MOST_RETIRED],
 }
 
 static TABLE: Guarded<Table> =
-    Guarded::new(Table { live: FxHashMap::with_hasher(FxBuildHasher), retired: FxHashMap::with_hasher(FxBuildHasher) });
-/// The retired types are all dropped when they are this many. Each has at most about 3 KiB.
-const MOST_RETIRED: usize = 1024;
+    Guarded::new(Table { live: FxHashMap::with_hasher(FxBuildHasher), retired: [const { None }; MOST_RETIRED] });
+/// Each retired type has at most about 3 KiB.
+const MOST_RETIRED: usize = 2048;
 /// Goes up whenever a type leaves the table, after which its handle may mean another.
 static FREED: AtomicU64 = AtomicU64::new(0);
 
@@ -94,6 +94,11 @@ impl Table {
         unsafe { TABLE.with(host, work) }
     }
 
+    #[inline]
+    fn retired(&mut self, digest: u64) -> &mut Option<Box<Type>> {
+        &mut self.retired[digest as usize % MOST_RETIRED]
+    }
+
     /// Ends what all threads remember of derived types. Only the holder of the table writes the count.
     fn count_free(&mut self) {
         FREED.store(FREED.load(Relaxed) + 1, Relaxed);
@@ -109,10 +114,7 @@ pub fn forget(handle: Handle) {
         let Some(ended) = (!known.get().is_predefined).then(|| known.remove()) else { return };
         table.count_free();
         if let Some(digest) = ended.digest {
-            if table.retired.len() == MOST_RETIRED {
-                table.retired.clear();
-            }
-            table.retired.insert(digest, ended);
+            *table.retired(digest) = Some(ended);
         }
     });
 }
@@ -259,12 +261,13 @@ impl Type {
                 }
             }
             let digest = is_plain.then(|| recipe.digest());
-            match digest.and_then(|digest| Table::with(host, |table| table.retired.remove(&digest))) {
-                Some(mut retired) if retired.recipe == recipe => {
+            let take = |digest| Table::with(host, |table| table.retired(digest).take_if(|it| it.recipe == recipe));
+            match digest.and_then(take) {
+                Some(mut retired) => {
                     (retired.handle, retired.is_known_committed) = (handle, false.into());
                     Some(retired)
                 }
-                _ => Self::measure(host, handle, &recipe, digest),
+                None => Self::measure(host, handle, &recipe, digest),
             }
         }
     }
