@@ -258,6 +258,7 @@ impl Mailbox {
     }
 
     /// A probe that does not wait. If there is no such message it runs `idle`.
+    #[inline]
     pub fn try_probe(&self, wanted: Wanted, claims: bool, idle: impl FnOnce()) -> Result<Option<Probed>> {
         self.0.try_probe(wanted, claims, idle)
     }

@@ -5,10 +5,10 @@ use std::borrow::Borrow;
 use super::NeighbourRanks;
 use crate::collective::Operand;
 use crate::datatype::{Element, Region};
-use crate::engine::{Group, Letter, Note, Pending, Tickets, Waiting, Wanted};
+use crate::engine::{EndpointGuard, Group, Letter, Note, Pending, Tickets, Waiting, Wanted};
 use crate::error::Result;
 use crate::memory::Access;
-use crate::p2p::{Endpoint, Keys, Options, Payload, Receipt, Tag};
+use crate::p2p::{Keys, Options, Payload, Receipt, Tag};
 
 /// What a receive got. For any other call it is all zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -191,7 +191,7 @@ fn exchange<'a>(
 #[inline(always)]
 fn keys(
     group: &Group,
-    endpoint: &mut parking_lot::MutexGuard<Endpoint>,
+    endpoint: &mut EndpointGuard,
     (of, index, region): (&Operand, usize, &Region),
     rank: usize,
     access: Access,
@@ -199,6 +199,6 @@ fn keys(
     if group.engine.registry.is_copied(region) {
         Keys::None
     } else {
-        parking_lot::MutexGuard::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), region, access))
+        EndpointGuard::unlocked(endpoint, || of.keys(group, Some(rank), Some(index), region, access))
     }
 }

@@ -28,6 +28,7 @@ pub(crate) use self::health::handle::{HealthHandle, KeptOpen};
 pub(crate) use self::health::waits::Waiting;
 pub use self::messages::tagged::{Letter, Probed, Wanted};
 pub(crate) use self::messages::tickets::{Pending, Tickets};
+pub(crate) use self::progress::lock::EndpointGuard;
 pub(crate) use self::progress::polling::is_hurried;
 pub(crate) use self::progress::polling::test;
 pub(crate) use self::progress::services::{Outlet, Service};

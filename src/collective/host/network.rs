@@ -140,7 +140,9 @@ impl Network for Messages<'_, '_> {
     async fn end_round(&mut self, running: usize) -> Result<()> {
         self.transfers.round += 1;
         let (buffers, oldest) = (self.buffers, self.transfers.round.saturating_sub(running as u32));
-        self.transfers.finish_before(oldest, || Ok(())).await?;
+        if !self.transfers.is_empty() {
+            self.transfers.finish_before(oldest, || Ok(())).await?;
+        }
         let come = self.operands.partition_point(|operand| operand.round < oldest);
         for Awaiting { incoming, own, into, incoming_first, room, .. } in self.operands.drain(..come) {
             let (own, to) = (buffers.region(own), buffers.region(into));

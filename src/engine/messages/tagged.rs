@@ -150,6 +150,7 @@ impl Group {
         Some((Probed { letter, claim, signature }, receipt.peer))
     }
 
+    #[inline]
     fn probed_for(&self, wanted: Wanted) -> Result<Envelope> {
         self.check_rank(wanted.source())?;
         self.check().map(|()| self.envelope(wanted, ANY))
@@ -166,14 +167,15 @@ impl Group {
     }
 
     /// A probe that does not wait. If there is no such message it runs `idle`, which counts as time in the probe.
+    #[inline]
     pub fn try_probe(&self, wanted: Wanted, claims: bool, idle: impl FnOnce()) -> Result<Option<Probed>> {
-        let envelope = self.probed_for(wanted)?;
-        let look = || {
-            let found = self.engine.drive(true, Some(Duration::ZERO), || self.find(&envelope, claims));
-            found.ok_or_else(idle).ok().map(|(found, source)| (found, Some(source)))
-        };
+        let (envelope, mut probed) = (self.probed_for(wanted)?, None);
+        // What has been found stays out of the values that are passed up, since moving those would stall an empty probe.
+        let find = || self.find(&envelope, claims).map(|(found, source)| (probed = Some(found), Some(source)));
+        let look = || self.engine.drive(true, Some(Duration::ZERO), find).ok_or_else(idle).ok();
         let ranks = || Vec::from_iter(envelope.peer);
-        self.poll(look, || Sought { call: "probe", tag: wanted.tag, ranks: ranks(), is_first_of_all: false })
+        let sought = || Sought { call: "probe", tag: wanted.tag, ranks: ranks(), is_first_of_all: false };
+        Ok(self.poll(look, sought)?.and_then(|()| probed))
     }
 
     /// The start of a message's call, if it is to be traced.

@@ -3,12 +3,12 @@
 //!
 //! Messages, the steps of collectives, offload providers and windows all start their transfers here and wait for them here.
 
-use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::tagged::Wanted;
 use crate::datatype::{Detach, Region};
 use crate::engine::health::waits::Waiting;
+use crate::engine::progress::lock::EndpointGuard;
 use crate::engine::progress::set::place_in_list;
 use crate::engine::progress::tasks::Signal;
 use crate::engine::progress::turns::PATIENCE;
@@ -50,9 +50,9 @@ impl<'a> Tickets<'a> {
         Self { group, pending: &mut pending.0, context, round: 0 }
     }
 
-    /// Locks the endpoint for starting several transfers at once. Each release of the lock waits for the stores before it.
+    /// Locks the endpoint for starting several transfers at once. Each taking of the lock waits for the stores before it.
     #[inline]
-    pub fn endpoint(&self) -> MutexGuard<'a, Endpoint> {
+    pub fn endpoint(&self) -> EndpointGuard<'a> {
         self.group.engine.endpoint.lock()
     }
 
@@ -141,6 +141,12 @@ impl<'a> Tickets<'a> {
 
 /// Waiting for them. Each wait returns the receipt of the last receive, and an error fails the communicator.
 impl Tickets<'_> {
+    /// Whether there is nothing to wait for, as when every send has gone on the spot.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
+    }
+
     /// Takes in what has finished. It is ready with a fault, or when nothing is left.
     pub fn look(&mut self, receipt: &mut Option<Receipt>) -> Wait<Result<(), Fault>> {
         let (mut awaited, mut fault) = (Wait::Ready(Ok(())), None);

@@ -16,7 +16,7 @@ const SLICE: u64 = 100_000;
 const LOOP: u64 = 4_000;
 /// While polls follow each other that closely, the clock is read once in so many. The number is prime, so that each
 /// request of a loop over several gets its turn to be described.
-const STRIDE: u32 = 7;
+const STRIDE: u32 = 13;
 
 /// An interruption ends a wait once it has lasted as long as the wait had, or this long.
 pub(crate) const LONGEST_BREAK: u64 = 20_000_000;
@@ -90,37 +90,48 @@ impl Meter {
     }
 }
 
-thread_local! {
-    static METER: Cell<Meter> = const { Cell::new(Meter::NEW) };
+/// What one thread knows of its polls. It is one variable, since a shared library pays a call to reach each.
+struct Polls {
+    meter: Cell<Meter>,
     /// The polls that are left until the clock is read.
-    static UNTIMED: Cell<u32> = const { Cell::new(0) };
-    static IS_IN_POLL: Cell<bool> = const { Cell::new(false) };
+    untimed: Cell<u32>,
+    is_in_poll: Cell<bool>,
+}
+
+thread_local! {
+    static POLLS: Polls =
+        const { Polls { meter: Cell::new(Meter::NEW), untimed: Cell::new(0), is_in_poll: Cell::new(false) } };
 }
 
 /// Ends a poll even if a panic unwinds through it.
-struct InPoll;
+struct InPoll<'a>(&'a Polls);
 
-impl Drop for InPoll {
+impl Drop for InPoll<'_> {
     #[inline]
     fn drop(&mut self) {
-        IS_IN_POLL.set(false);
+        self.0.is_in_poll.set(false);
     }
 }
 
 /// Makes a poll. It gives what was found and whether that has ended a wait, or else what the poll has shown.
 #[inline]
 pub(crate) fn poll<T>(look: impl FnOnce() -> Option<T>) -> Result<(T, bool), Slice> {
-    if IS_IN_POLL.replace(true) {
-        return look().map(|found| (found, false)).ok_or(None);
-    }
-    let (_in_poll, Meter { start, is_tight, has_waited, .. }) = (InPoll, METER.get());
-    let began = (start != 0 && !is_tight).then(clock::now);
-    if let Some(found) = look() {
-        METER.set(Meter::NEW);
-        UNTIMED.set(0);
-        return Ok((found, has_waited));
-    }
-    if UNTIMED.replace(UNTIMED.get().saturating_sub(1)) > 0 { Err(None) } else { Err(count(began)) }
+    POLLS.with(|polls| {
+        let in_poll = (!polls.is_in_poll.replace(true)).then(|| InPoll(polls));
+        let Meter { start, is_tight, has_waited, .. } = polls.meter.get();
+        let began = (in_poll.is_some() && start != 0 && !is_tight).then(clock::now);
+        match look() {
+            // A poll within another is only a part of that one.
+            found if in_poll.is_none() => found.map(|found| (found, false)).ok_or(None),
+            Some(found) => {
+                polls.meter.set(Meter::NEW);
+                polls.untimed.set(0);
+                Ok((found, has_waited))
+            }
+            None if polls.untimed.replace(polls.untimed.get().saturating_sub(1)) > 0 => Err(None),
+            None => Err(polls.count(began)),
+        }
+    })
 }
 
 /// Makes a poll of requests that have tasks, which show their own waits.
@@ -129,29 +140,31 @@ pub(crate) fn test<T>(look: impl FnOnce() -> Option<T>) -> Option<T> {
     poll(look).ok().map(|found| found.0)
 }
 
-#[inline(never)]
-fn count(began: Option<u64>) -> Slice {
-    let mut meter = METER.get();
-    let slice = meter.count(began, clock::now(), Usage::now);
-    METER.set(meter);
-    UNTIMED.set(if meter.is_tight { STRIDE - 1 } else { 0 });
-    slice
+impl Polls {
+    #[inline(never)]
+    fn count(&self, began: Option<u64>) -> Slice {
+        let mut meter = self.meter.get();
+        let slice = meter.count(began, clock::now(), Usage::now);
+        self.meter.set(meter);
+        self.untimed.set(if meter.is_tight { STRIDE - 1 } else { 0 });
+        slice
+    }
 }
 
 /// Counts the time since the last poll as part of it. The thread has spent it asking other ranks about its wait.
 pub(crate) fn excuse() {
-    METER.set(Meter { last: clock::now(), ..METER.get() });
+    POLLS.with(|polls| polls.meter.set(Meter { last: clock::now(), ..polls.meter.get() }));
 }
 
 /// Whether this thread is in a poll that follows closely on others, and is not the one of a stride that reads the clock.
 #[inline]
 pub(crate) fn is_hurried() -> bool {
-    IS_IN_POLL.get() && UNTIMED.get() > 0
+    POLLS.with(|polls| polls.is_in_poll.get() && polls.untimed.get() > 0)
 }
 
 /// Whether this thread is only testing, between bouts of other work. What it polls then is not being waited for.
 pub(crate) fn is_glancing() -> bool {
-    IS_IN_POLL.get() && METER.get().leeway == 0
+    POLLS.with(|polls| polls.is_in_poll.get() && polls.meter.get().leeway == 0)
 }
 
 #[cfg(test)]

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
+use super::lock::EndpointLock;
 use super::turns::PATIENCE;
 use crate::error::Result;
-use crate::p2p::{ActiveMessages, Endpoint};
+use crate::p2p::ActiveMessages;
 
 /// Sends an active message to the same service on a rank, or returns `false` if there is no room yet.
 pub(crate) type Outlet<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<bool>;
@@ -69,7 +70,7 @@ impl Services {
     }
 
     /// Hands out the active messages and gives each service a turn, unless another thread is. Returns whether anything happened.
-    pub(in crate::engine) fn turn(&self, endpoint: &parking_lot::Mutex<Endpoint>, has_messages: bool) -> bool {
+    pub(in crate::engine) fn turn(&self, endpoint: &EndpointLock, has_messages: bool) -> bool {
         let Some(mut desk) = self.desk.try_lock() else { return false };
         let Desk { services, messages } = &mut *desk;
         if has_messages {

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
-use parking_lot::Mutex;
 
+use super::lock::EndpointLock;
 use super::poller::Poller;
 use super::services::Services;
 use super::tasks::Tasks;
@@ -19,7 +19,6 @@ use super::turns::{ADVANCED, AUDIENCE, Audience, MOVES};
 use crate::engine::health::Health;
 use crate::engine::health::progress_waker::{Activity, ProgressWaker};
 use crate::error::{Context, Result, warn};
-use crate::p2p::Endpoint;
 
 /// How long it serves after another rank has called on it, or after its last work for one.
 pub(crate) const AWAKE: Duration = Duration::from_millis(4);
@@ -43,7 +42,7 @@ const WATCH: (Duration, Duration) = (Duration::from_millis(4), Duration::from_mi
 
 /// Gives the transfers and the services a turn, unless another thread is. Returns whether anything happened.
 #[inline]
-pub(crate) fn turn(endpoint: &Mutex<Endpoint>, services: &Services, health: &Health, is_callers: bool) -> bool {
+pub(crate) fn turn(endpoint: &EndpointLock, services: &Services, health: &Health, is_callers: bool) -> bool {
     let Some(mut locked) = endpoint.try_lock() else { return false };
     if !is_callers {
         locked.hurry();
@@ -58,7 +57,7 @@ pub(crate) fn turn(endpoint: &Mutex<Endpoint>, services: &Services, health: &Hea
 
 /// What the thread works on.
 pub(crate) struct Duties {
-    pub endpoint: Arc<Mutex<Endpoint>>,
+    pub endpoint: Arc<EndpointLock>,
     pub services: Arc<Services>,
     pub tasks: Arc<Tasks>,
     pub health: Arc<Health>,

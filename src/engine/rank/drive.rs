@@ -7,12 +7,11 @@ use std::future::Future;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
-
 use super::Engine;
+use crate::engine::progress::lock::EndpointGuard;
 use crate::engine::progress::thread;
 use crate::engine::progress::turns::{ADVANCED, INTERRUPTED, MOVES, look_at};
-use crate::p2p::{Endpoint, Receipt, Ticket};
+use crate::p2p::{Receipt, Ticket};
 use crate::transport::shm::Interest;
 
 /// How a wait goes on. It goes by the clock, since a turn takes from ten nanoseconds to a system call.
@@ -100,7 +99,7 @@ impl Engine {
     /// The first moments of a wait for a transfer. It takes the receipt if the transfer succeeds within them, and otherwise
     /// the wait goes on in [`drive`](Self::drive).
     #[inline(always)]
-    pub fn spin_for(&self, endpoint: &mut MutexGuard<Endpoint>, ticket: Ticket) -> Option<Receipt> {
+    pub fn spin_for(&self, endpoint: &mut EndpointGuard, ticket: Ticket) -> Option<Receipt> {
         if endpoint.has_succeeded(ticket) || self.spin(endpoint, ticket) {
             Some(endpoint.take_receipt(ticket))
         } else {
@@ -108,14 +107,14 @@ impl Engine {
         }
     }
 
-    fn spin(&self, endpoint: &mut MutexGuard<Endpoint>, ticket: Ticket) -> bool {
+    fn spin(&self, endpoint: &mut EndpointGuard, ticket: Ticket) -> bool {
         endpoint.has_had_turn = true;
         for _ in 0..if self.may_spin_locked() { LOCKED_TURNS } else { 0 } {
             match endpoint.progress() {
                 Ok(false) => std::hint::spin_loop(),
                 Ok(true) if endpoint.has_succeeded(ticket) => return true,
                 Ok(true) => {}
-                Err(error) => return MutexGuard::unlocked(endpoint, || (self.health.fail_all(&error), false).1),
+                Err(error) => return EndpointGuard::unlocked(endpoint, || (self.health.fail_all(&error), false).1),
             }
         }
         false

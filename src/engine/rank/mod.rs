@@ -19,13 +19,14 @@ use crate::engine::calls::trace::{Trace, Writer};
 use crate::engine::health::Health;
 use crate::engine::health::descriptor_exchange::DescriptorExchange;
 use crate::engine::health::timers::Vigil;
+use crate::engine::progress::lock::EndpointLock;
 use crate::engine::progress::services::Services;
 use crate::engine::progress::tasks::Tasks;
 use crate::engine::progress::thread::ProgressThread;
 use crate::engine::progress::turns::PATIENCE;
 use crate::fork::Process;
 use crate::memory::Scratches;
-use crate::p2p::{Endpoint, WaitCount};
+use crate::p2p::WaitCount;
 use crate::settings::Settings;
 use crate::transport::control::{self, Control};
 use crate::transport::shm::{SlotPool, Waker};
@@ -62,7 +63,7 @@ pub(crate) struct Engine {
     pub ports: Vec<Choice>,
     pub registry: registry::Registry,
     pub(super) tasks: Arc<Tasks>,
-    pub endpoint: Arc<Mutex<Endpoint>>,
+    pub endpoint: Arc<EndpointLock>,
     /// After the endpoint, so that the queue pairs are gone before a window lets go of its memory.
     pub services: Arc<Services>,
     pub(super) process: Process,

@@ -23,6 +23,7 @@ use crate::engine::calls::trace::Trace;
 use crate::engine::health::Health;
 use crate::engine::health::descriptor_exchange::{DescriptorExchange, giver, hand_down};
 use crate::engine::health::paths::Paths;
+use crate::engine::progress::lock::EndpointLock;
 use crate::engine::progress::poller::Poller;
 use crate::engine::progress::services::Services;
 use crate::engine::progress::tasks::Tasks;
@@ -252,7 +253,7 @@ impl Engine {
         tracing::debug!("rank {rank} of {size} is on node {} with {fabric:?}", shape.nodes[rank]);
 
         let Channel { control, waker, inbox, packets_out, health, descriptor_exchange, world, thread, .. } = channel;
-        let node_slots = shm::slots_for(shape.cache, shape.neighbours.len());
+        let node_slots = shm::slots_in_ring();
         let routes = Arc::new(Routes {
             nodes: shape.nodes.clone(),
             node: shape.nodes[rank],
@@ -266,7 +267,7 @@ impl Engine {
         let wire = Wire::new(links, routes.clone(), policy, tally, packets_out, Box::new(move || start.elapsed()));
         let timing = Timing { beat: settings.stall / 2, limit: settings.reconnect_timeout };
         let endpoint = Endpoint::new(rank, wire, inbox, health.clone(), timing);
-        let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(Mutex::new(endpoint)));
+        let (tasks, endpoint) = (Arc::new(Tasks::new(endpoint.faults())), Arc::new(EndpointLock::new(endpoint)));
         let place_on_host = shape.is_here[..rank].iter().filter(|&&is_here| is_here).count();
         let duties = Duties {
             endpoint: endpoint.clone(),

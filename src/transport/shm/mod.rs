@@ -21,7 +21,7 @@ pub(crate) use self::link::ShmLink;
 pub(crate) use self::loans::Loan;
 pub(crate) use self::roster::Owner;
 pub(crate) use self::slot_pool::SlotPool;
-pub(crate) use self::slots::{LONGEST_POST, SLOT, slots_for, width_for};
+pub(crate) use self::slots::{LONGEST_POST, SLOT, slots_in_ring, width_for};
 pub(crate) use self::waker::{Interest, Waker};
 #[cfg(feature = "cli")]
 pub(crate) use self::{cells::CELLS, cells::INLINE, slots::FEWEST_POSTS};

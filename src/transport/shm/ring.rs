@@ -125,7 +125,7 @@ impl Ring {
     }
 
     /// At the start of a new `burst`, starts to take from the reader as many cells as the last one filled. Otherwise each
-    /// send would wait for its own cache miss, as its caller lets go of a lock.
+    /// send would wait for its own cache miss, as its caller next takes a lock.
     #[inline]
     pub fn get_ready_for_burst(&mut self, burst: u32) {
         if burst != self.burst.0 {

@@ -21,17 +21,13 @@ pub(super) const FEWEST_SLOTS: usize = 32;
 #[cfg(feature = "cli")]
 pub(crate) const FEWEST_POSTS: u64 = (FEWEST_SLOTS * SLOT / LONGEST_POST - 1) as u64;
 
-/// The slots that a rank writes in turn, on a node of this size with level-2 caches of `cache` bytes.
+/// The slots that a rank writes in turn.
 ///
-/// They come to twice that cache. A slot has then left its readers' caches by the time that it is
-/// written again, which makes a message of 64 KiB up to three times as quick. On a large node the
-/// other ranks' slots push it out, so 64 do. All that is for cores which may not share a cache.
-pub(crate) fn slots_for(cache: usize, node_size: usize) -> usize {
-    if crate::isa::has_one_last_cache() {
-        return FEWEST_SLOTS;
-    }
-    let most = if node_size <= 8 { 256 } else { 64 };
-    (2 * cache / SLOT).clamp(64, most)
+/// Where cores may not share a cache, a slot should have left its readers' level-2 caches by the time that it is written
+/// again. On Zen 3, whose cache holds 32 slots, that makes a message of 64 KiB up to three times as quick. Zen 5 has twice
+/// that cache, but a longer ring makes a bcast of 128 KiB a fifth slower there.
+pub(crate) fn slots_in_ring() -> usize {
+    if crate::isa::has_one_last_cache() { FEWEST_SLOTS } else { 2 * FEWEST_SLOTS }
 }
 
 /// The slots of the longest post that has at most `len` bytes, or one.
