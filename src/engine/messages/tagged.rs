@@ -175,7 +175,7 @@ impl Group {
         let look = || self.engine.drive(true, Some(Duration::ZERO), find).ok_or_else(idle).ok();
         let ranks = || Vec::from_iter(envelope.peer);
         let sought = || Sought { call: "probe", tag: wanted.tag, ranks: ranks(), is_first_of_all: false };
-        Ok(self.poll(look, sought)?.and_then(|()| probed))
+        Ok(self.poll(look, sought)?.and(probed))
     }
 
     /// The start of a message's call, if it is to be traced.
