@@ -14,6 +14,7 @@ use crate::dlpack;
 use crate::errors::exception;
 use crate::export::{self, Loan};
 use crate::package::python;
+use crate::rows::Rows;
 
 enum Source {
     Nothing,
@@ -23,7 +24,7 @@ enum Source {
     Copied(Box<Array>, #[allow(dead_code)] Vec<u8>),
     /// A tuple: its arrays, one after another.
     Joined(Vec<Array>),
-    /// A list: an array for each rank.
+    /// A part for each rank, in these arrays.
     Parts(Vec<Array>, Parts),
 }
 
@@ -85,9 +86,24 @@ impl Array {
         })
     }
 
+    /// An array that is cut into parts. If it has gaps, its own library says where each part lies.
+    fn cut(py: Python, rows: &Rows, output: Option<&Self>) -> PyResult<Self> {
+        let whole = Self::new(rows.array.bind(py), output)?;
+        if matches!(whole.source, Source::Lent(_, Some(_))) {
+            return Self::several(PyList::new(py, rows.views(py)?)?.as_any(), output);
+        }
+        let (element, mut parts) = (&*whole.datatype, Parts::default());
+        let row = whole.count.checked_div(rows.counts.iter().sum()).unwrap_or(0);
+        let address = |start| whole.address as isize + (start * row) as isize * element.extent();
+        parts.set(rows.each().map(|(start, count)| (element, count * row, address(start)))).map_err(exception)?;
+        Ok(Self { stream: whole.stream, source: Source::Parts(vec![whole], parts), ..Self::nothing() })
+    }
+
     fn new(object: &Bound<PyAny>, output: Option<&Self>) -> PyResult<Self> {
         if object.is_exact_instance_of::<PyList>() || object.is_exact_instance_of::<PyTuple>() {
             return Self::several(object, output);
+        } else if let Ok(rows) = object.cast_exact::<Rows>() {
+            return Self::cut(object.py(), rows.get(), output);
         }
         let (strided, loan) = export::read(object)?;
         let (datatype, count, element) = match strided.scattered {

@@ -8,6 +8,7 @@ use zcoll::{Call, Error, Status};
 
 use crate::array::Array;
 use crate::op::Op;
+use crate::package::python;
 
 /// The Python side has these in a tuple, in this order.
 pub struct Arguments<'py> {
@@ -59,6 +60,39 @@ pub type Received = (usize, u32, usize);
 
 pub fn received(status: Status) -> Received {
     (status.source, status.tag, status.bytes)
+}
+
+/// What a call returns.
+#[derive(Default)]
+pub enum Returned<T> {
+    #[default]
+    Nothing,
+    Array(T),
+    Status,
+}
+
+impl<T> Returned<T> {
+    pub fn map<'a, U>(&'a self, change: impl FnOnce(&'a T) -> U) -> Returned<U> {
+        match self {
+            Self::Nothing => Returned::Nothing,
+            Self::Array(array) => Returned::Array(change(array)),
+            Self::Status => Returned::Status,
+        }
+    }
+}
+
+impl<'py> Returned<&Bound<'py, PyAny>> {
+    #[inline]
+    pub fn object(self, py: Python<'py>, received: Received) -> PyResult<Bound<'py, PyAny>> {
+        match self {
+            Self::Nothing => Ok(py.None().into_bound(py)),
+            Self::Array(array) => Ok(array.clone()),
+            // A named tuple's own constructor is written in Python.
+            Self::Status => {
+                python!(py, "zcoll._call", "new_tuple").call1((python!(py, "zcoll._call", "Status"), received))
+            }
+        }
+    }
 }
 
 pub struct Described {

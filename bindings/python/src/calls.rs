@@ -1,33 +1,41 @@
-//! The collectives of equal shares and the messages: which array each reads and writes, and what it returns.
+//! The collectives and the messages: which array each reads and writes, and what it returns.
 //!
 //! A call on numbers, or one that has to learn the size of its output, takes more steps. The Python side takes those, and
 //! then comes back here with arrays.
 
 use numpy::PyUntypedArrayMethods;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::call::Arguments;
+use crate::call::{Arguments, Returned};
 use crate::comm::Core;
 use crate::export::as_numpys;
 use crate::numbers::{any_index, index, tag_of};
 use crate::op::Op;
 use crate::package::{Answers, python};
+use crate::rows::{Rows, counted};
+use crate::task::Task;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// What a call returns.
-enum Returned<'a, 'py> {
-    Nothing,
-    Array(&'a Object<'py>),
-    Status,
+/// What becomes of a call. The Python side names the first three, and gives a `Call` for the last.
+enum Form {
+    Blocking,
+    Started,
+    Persistent,
+    Added,
 }
 
-/// The base of `zcoll.Comm`, on which a call runs at once. Made with a `Call`, it adds each call to that instead.
+/// The base of `zcoll.Comm`, on which a call runs at once. In another form it returns a request, or adds the call to a `Call`.
 #[pyclass(frozen, subclass, module = "zcoll._zcoll")]
 pub struct Calls {
+    #[pyo3(get, name = "_core")]
     core: Py<Core>,
-    call: Option<Py<PyAny>>,
+    form: Form,
+    /// The form, as the Python side has it.
+    #[pyo3(get, name = "_form")]
+    given: Py<PyAny>,
 }
 
 /// An argument that has been given, even as None.
@@ -53,6 +61,23 @@ fn writable<'py>(data: &Object<'py>) -> PyResult<Object<'py>> {
     }
 }
 
+/// The data of a scatter's root.
+fn scattered<'py>(data: &Object<'py>) -> PyResult<Object<'py>> {
+    if data.is_none() {
+        return Err(PyValueError::new_err("the root has nothing to scatter; only the other ranks may give None"));
+    }
+    Ok(data.clone())
+}
+
+/// The output and the counts of a call of uneven shares, unless either has yet to be learnt, made or returned.
+fn ready_room<'a, 'py>(
+    out: &'a Option<Object<'py>>,
+    counts: &'a Option<Object<'py>>,
+    returns_counts: bool,
+) -> Option<(&'a Object<'py>, &'a Object<'py>)> {
+    out.as_ref().filter(|out| as_numpys(out).is_some() && !returns_counts).zip(counts.as_ref())
+}
+
 /// The op for some data, and whether NumPy runs it. There is none for data that has to be put in new arrays first.
 fn op_of(op: &Object, data: &Object) -> PyResult<Option<(zcoll::Op, bool)>> {
     static KNOWN: Answers<2, Option<(zcoll::Op, bool)>> = Answers::new();
@@ -71,27 +96,24 @@ impl Calls {
         self.core.get()
     }
 
-    /// Runs a call and gives what it returns, or keeps it for later.
+    /// Makes a call in this form.
     #[inline]
     fn make<'py>(
         &self,
         py: Python<'py>,
         arguments: Arguments<'py>,
-        returned: Returned<'_, 'py>,
+        returned: Returned<&Object<'py>>,
     ) -> PyResult<Object<'py>> {
-        let (array, gives_status) = match returned {
-            Returned::Array(array) => (array.clone(), false),
-            other => (py.None().into_bound(py), matches!(other, Returned::Status)),
-        };
-        if let Some(call) = &self.call {
-            return call.bind(py).call_method1("keep", (arguments, array, gives_status));
+        match self.form {
+            Form::Blocking => returned.object(py, self.core().run(py, arguments)?),
+            Form::Started => Task::of(self.core.bind(py), arguments, returned, true),
+            Form::Persistent => Task::of(self.core.bind(py), arguments, returned, false),
+            Form::Added => {
+                let gives_status = matches!(returned, Returned::Status);
+                let array = if let Returned::Array(array) = returned { Some(array) } else { None };
+                self.given.bind(py).call_method1("keep", (arguments, array, gives_status))
+            }
         }
-        let received = self.core().run(py, arguments)?;
-        if !gives_status {
-            return Ok(array);
-        }
-        // A named tuple's own constructor is written in Python.
-        python!(py, "zcoll._call", "new_tuple").call1((python!(py, "zcoll._call", "Status"), received))
     }
 
     /// Leaves a call to a function of the Python side.
@@ -100,7 +122,20 @@ impl Calls {
         describe: &Object<'py>,
         arguments: impl IntoPyObject<'py, Target = PyTuple>,
     ) -> PyResult<Object<'py>> {
-        python!(describe.py(), "zcoll._call", "in_steps").call1((&self.core, &self.call, describe, arguments))
+        python!(describe.py(), "zcoll._call", "in_steps").call1((&self.core, &self.given, describe, arguments))
+    }
+
+    /// An array that has a shape, as a part of so many rows for each rank.
+    fn rows<'py>(&self, array: &Object<'py>, counts: &Object) -> PyResult<Object<'py>> {
+        Bound::new(array.py(), Rows::new(array, counted(counts, self.core().size)?)?).map(Bound::into_any)
+    }
+
+    /// The parts that this rank sends, from a list of arrays or from one array.
+    fn outgoing<'py>(&self, data: &Object<'py>, counts: Option<&Object<'py>>) -> PyResult<Object<'py>> {
+        match (as_numpys(data), counts) {
+            (Some(_), Some(counts)) => self.rows(data, counts),
+            _ => python!(data.py(), "zcoll._uneven", "outgoing").call1((self.core().size, data, counts)),
+        }
     }
 
     /// A gather or an allgather on a rank that receives.
@@ -147,9 +182,16 @@ impl Calls {
 #[pymethods]
 impl Calls {
     #[new]
-    #[pyo3(signature = (core, call=None))]
-    fn new(core: Py<Core>, call: Option<Py<PyAny>>) -> Self {
-        Self { core, call }
+    #[pyo3(signature = (core, form=None))]
+    fn new(py: Python, core: Py<Core>, form: Option<Object>) -> Self {
+        let given = form.as_ref().unwrap_or(pyo3::intern!(py, "blocking").as_any());
+        let form = match given.extract() {
+            Ok("blocking") => Form::Blocking,
+            Ok("started") => Form::Started,
+            Ok("persistent") => Form::Persistent,
+            _ => Form::Added,
+        };
+        Self { core, form, given: given.clone().unbind() }
     }
 
     /// Returns when every rank has called it.
@@ -200,10 +242,7 @@ impl Calls {
         #[pyo3(from_py_with = index)] root: i64,
     ) -> PyResult<Object<'py>> {
         let (py, root) = (data.py(), self.core().rank_in(root, "root")?);
-        let input = (self.core().rank == root).then(|| match as_numpys(data) {
-            Some(_) => Ok(data.clone()),
-            None => shaped(&python!(py, "zcoll._moves", "scattered").call1((data,))?),
-        });
+        let input = (self.core().rank == root).then(|| shaped(&scattered(data)?));
         match (input.transpose()?, out) {
             (input, None) => self.in_steps(python!(py, "zcoll._moves", "scatter_to_new"), (input, root)),
             (input, Some(out)) => {
@@ -264,6 +303,100 @@ impl Calls {
         out: Option<Object<'py>>,
     ) -> PyResult<Object<'py>> {
         self.reduction("exscan", data, op, out, 0)
+    }
+
+    /// Combines every rank's data, and returns this rank's share of the result: an equal one, or `counts[rank]` rows.
+    #[pyo3(signature = (data, out=None, op=None, *, counts=None))]
+    #[pyo3(text_signature = "($self, data, out=None, op='sum', *, counts=None)")]
+    fn reduce_scatter<'py>(
+        &self,
+        data: &Object<'py>,
+        out: Option<Object<'py>>,
+        #[pyo3(from_py_with = given)] op: Option<Object<'py>>,
+        counts: Option<Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        let (py, core, array) = (data.py(), self.core(), shaped(data)?);
+        let Some((combine, is_numpys)) = op_of(op.as_ref().unwrap_or(pyo3::intern!(py, "sum").as_any()), &array)?
+        else {
+            return Err(PyValueError::new_err(
+                "for minloc or maxloc, reduce_scatter takes records of a value and an index; give a structured array",
+            ));
+        };
+        let parts = counts.map(|counts| self.rows(&array, &counts)).transpose()?;
+        let out = match out {
+            Some(out) if is_numpys => {
+                python!(py, "zcoll._reductions", "check_output").call1((&out, &array)).map(|_| out)?
+            }
+            Some(out) => out,
+            None => {
+                let own = parts.as_ref().and_then(|parts| Some(parts.cast::<Rows>().ok()?.get().counts[core.rank]));
+                python!(py, "zcoll._arrays", "room_for_share").call1((&array, core.size, own))?
+            }
+        };
+        let kind = if parts.is_some() { "reduce_scatterv" } else { "reduce_scatter" };
+        let arguments = Arguments::new(kind, parts.or(Some(array)), Some(writable(&out)?), 0);
+        self.make(py, Arguments { op: combine, ..arguments }, Returned::Array(&out))
+    }
+
+    /// Returns this rank's part of the root's data. Every rank gives `out`, or none does.
+    #[pyo3(signature = (data, out=None, root=0, *, counts=None))]
+    fn scatterv<'py>(
+        &self,
+        data: &Object<'py>,
+        out: Option<Object<'py>>,
+        #[pyo3(from_py_with = index)] root: i64,
+        counts: Option<Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        let (py, root) = (data.py(), self.core().rank_in(root, "root")?);
+        let data = (self.core().rank == root).then(|| scattered(data)).transpose()?;
+        let Some(out) = out else {
+            return self.in_steps(python!(py, "zcoll._uneven", "scatterv_to_new"), (data, counts, root));
+        };
+        let parts = data.map(|data| self.outgoing(&data, counts.as_ref())).transpose()?;
+        self.make(py, Arguments::new("scatterv", parts, Some(writable(&out)?), root), Returned::Array(&out))
+    }
+
+    /// Returns every rank's rows, joined or in `out`. Every rank gives `counts`, or none does.
+    #[pyo3(signature = (data, out=None, *, counts=None, return_counts=false))]
+    fn allgatherv<'py>(
+        &self,
+        data: &Object<'py>,
+        out: Option<Object<'py>>,
+        counts: Option<Object<'py>>,
+        #[pyo3(from_py_with = Object::is_truthy)] return_counts: bool,
+    ) -> PyResult<Object<'py>> {
+        let (py, array) = (data.py(), shaped(data)?);
+        let Some((whole, counts)) = ready_room(&out, &counts, return_counts) else {
+            let arguments = ("allgather", [array], out, counts, 0, return_counts);
+            return self.in_steps(python!(py, "zcoll._uneven", "incoming"), arguments);
+        };
+        self.make(
+            py,
+            Arguments::new("allgatherv", Some(array), Some(self.rows(whole, counts)?), 0),
+            Returned::Array(whole),
+        )
+    }
+
+    /// Sends a part to each rank, and returns what they send, joined or in `out`.
+    ///
+    /// Every rank gives `out_counts`, or none does.
+    #[pyo3(signature = (data, out=None, *, counts=None, out_counts=None, return_counts=false))]
+    fn alltoallv<'py>(
+        &self,
+        data: &Object<'py>,
+        out: Option<Object<'py>>,
+        counts: Option<Object<'py>>,
+        out_counts: Option<Object<'py>>,
+        #[pyo3(from_py_with = Object::is_truthy)] return_counts: bool,
+    ) -> PyResult<Object<'py>> {
+        let py = data.py();
+        let Some((whole, out_counts)) = ready_room(&out, &out_counts, return_counts) else {
+            let sent = python!(py, "zcoll._uneven", "outgoing").call1((self.core().size, data, counts))?;
+            let arguments = ("alltoall", sent, out, out_counts, 0, return_counts);
+            return self.in_steps(python!(py, "zcoll._uneven", "incoming"), arguments);
+        };
+        let (sent, rooms) = (self.outgoing(data, counts.as_ref())?, self.rows(whole, out_counts)?);
+        self.make(py, Arguments::new("alltoallv", Some(sent), Some(rooms), 0), Returned::Array(whole))
     }
 
     /// Sends a message.

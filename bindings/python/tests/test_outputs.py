@@ -2,10 +2,13 @@
 
 import tracemalloc
 import unittest
+from itertools import product
+from typing import Any
 
 import numpy as np
 from job import comm, left, rank, right, size
 from numpy.testing import assert_array_equal
+from numpy.typing import NDArray
 
 COUNTS = list(range(size))
 JOINED = np.repeat(np.arange(size), COUNTS)
@@ -34,6 +37,30 @@ class Outputs(unittest.TestCase):
         assert_array_equal(comm.scatterv(None if rank else JOINED, counts=COUNTS), own)
         assert_array_equal(comm.alltoallv(JOINED + rank, counts=COUNTS), np.repeat(np.arange(size) + rank, rank))
         assert_array_equal(comm.reduce_scatter(JOINED, counts=COUNTS), size * own)
+
+    def test_counts_cut_an_array_of_any_layout(self) -> None:
+        def arrays(rows: int) -> list[NDArray[Any]]:
+            plain = np.zeros((rows, 2, 3), int)
+            return [plain, plain.astype(">i8"), np.zeros((rows, 2, 6), int)[::-1, :, ::2], plain.copy("F")]
+
+        values, mine = np.arange(6 * len(JOINED)).reshape(-1, 2, 3), rank == JOINED
+        for data, out in product(arrays(len(JOINED)), arrays(rank * size)):
+            data[...], out[...] = values + rank, -1
+            self.assertIs(comm.ialltoallv(data, out, counts=COUNTS, out_counts=[rank] * size).wait(), out)
+            assert_array_equal(out, np.concatenate([values[mine] + peer for peer in range(size)]))
+            assert_array_equal(comm.scatterv(data, out[:rank], counts=np.array(COUNTS)), values[mine])
+            assert_array_equal(comm.reduce_scatter(data, op="max", counts=COUNTS), values[mine] + size - 1)
+            assert_array_equal(comm.allgatherv(values[mine], data, counts=iter(COUNTS)), values)
+
+    def test_an_alltoallv_may_receive_over_what_it_sends(self) -> None:
+        table, counts = np.repeat(np.arange(size) + rank * size, 2), [2] * size
+        comm.alltoallv(table, table, counts=counts, out_counts=counts)
+        assert_array_equal(table, np.repeat(np.arange(size) * size + rank, 2))
+
+    def test_counts_that_do_not_fit_are_refused(self) -> None:
+        for counts in ([1] * (size + 1), [-1] + [1] * (size - 1), [2] * size, [2**63 - 1] * size, [2**70] * size):
+            with self.assertRaisesRegex(ValueError, "the counts"):
+                comm.allgatherv(np.zeros(1), np.zeros(size), counts=counts)
 
     def test_an_empty_part_has_no_say_in_the_dtype(self) -> None:
         parts = [np.array([rank] * peer) for peer in range(size)]

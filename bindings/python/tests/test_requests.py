@@ -1,7 +1,11 @@
 """Calls in the background, and windows."""
 
 import asyncio
+import gc
+import threading
+import time
 import unittest
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,6 +55,45 @@ class Requests(unittest.TestCase):
             for future in [bad.future(), *(pool.submit(bad.wait) for _ in range(3))]:
                 self.assertIsInstance(future.exception(60), zcoll.Mismatch)
         self.assertRaises(zcoll.Mismatch, zcoll.wait_all, [good, bad])
+        comm.barrier()
+
+    def test_a_call_that_is_refused_raises_as_it_is_started_and_sends_nothing(self) -> None:
+        self.assertRaises(ValueError, comm.iallgather, np.zeros(2), np.zeros(2 * size + 1))
+        self.assertRaises(ValueError, comm.allgather_init, np.zeros(2), np.zeros(2 * size + 1))
+        assert_array_equal(comm.iallgather(np.array(rank)).wait(), range(size))
+
+    def test_a_started_call_can_be_started_again(self) -> None:
+        numbers = np.ones(3)
+        request = comm.iallreduce(numbers)
+        request.wait()
+        assert_array_equal(request.start().wait(), size * size)
+
+    def test_a_future_ends_with_its_own_run(self) -> None:
+        request, restarted = comm.irecv(np.zeros(1, int), rank, 3), threading.Event()
+        request.when_done(restarted.wait)
+        future = request.future()
+        comm.send(1, rank, 3)
+        while request.is_running:
+            time.sleep(0.001)
+        request.start()
+        restarted.set()
+        self.assertEqual(future.result(60), (rank, 3, 8))
+        comm.send(2, rank, 3)
+        request.wait()
+
+    def test_a_request_that_has_failed_lets_go_of_its_arrays(self) -> None:
+        def fail() -> "weakref.ref[object]":
+            numbers = np.ones(rank + 1)
+            request = comm.dup().iallreduce(numbers)
+            try:
+                request.wait()
+            except zcoll.Mismatch:
+                return weakref.ref(numbers)
+            self.fail("the ranks agreed")
+
+        numbers = fail()
+        gc.collect()
+        self.assertIsNone(numbers())
         comm.barrier()
 
 

@@ -1,9 +1,7 @@
 """Arrays of any library: making them, and cutting them into a part for each rank."""
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,15 +50,15 @@ def shaped(data: Any) -> Any:
         # It refuses an array of objects.
         native(data.dtype)
         return data
-    if hasattr(data, "new_empty") or _is_cupys(data):
-        return data
-    if isinstance(data, np.ma.MaskedArray):
-        return np.asarray(data.data)
-    if isinstance(data, (np.ndarray, np.generic, int, float, complex)):
+    if isinstance(data, (np.generic, int, float, complex)):
         array = np.asarray(data)
         if isinstance(data, int) and array.dtype.kind not in "bi":
             raise ValueError(f"{data} does not fit in 64 bits; use a call such as allreduce_object")
         return array
+    if hasattr(data, "new_empty") or _is_cupys(data):
+        return data
+    if isinstance(data, np.ndarray):
+        return np.asarray(data.data if isinstance(data, np.ma.MaskedArray) else data)
     try:
         return np.asarray(memoryview(data))
     except TypeError:
@@ -135,26 +133,14 @@ def share(shape: Sequence[int], ranks: int) -> tuple[int, ...]:
     return tuple(shape[1:]) if shape[0] == ranks else (shape[0] // ranks, *shape[1:])
 
 
+def room_for_share(array: Any, ranks: int, count: int | None) -> Any:
+    """A new array for so many of an array's rows, or with no count for an equal share."""
+    return like(array, share(array.shape, ranks) if count is None else (count, *array.shape[1:]))
+
+
 def rows(counts: Iterable[int], row: Sequence[int]) -> list[int]:
     """Counts of elements, as counts of rows of that shape."""
     whole = [divmod(int(count), max(math.prod(row), 1)) for count in counts]
     if any(rest for _, rest in whole):
         raise ValueError(f"another rank's data is no whole number of rows of shape {tuple(row)}; give the same shapes")
     return [count for count, _ in whole]
-
-
-def counted(counts: Iterable[int], ranks: int) -> list[int]:
-    lens = [operator.index(count) for count in counts]
-    if len(lens) != ranks or min(lens) < 0:
-        raise ValueError(f"the counts are {lens}; give one of 0 or more for each of the {ranks} ranks")
-    return lens
-
-
-def cut(array: Any, counts: Sequence[int]) -> list[Any]:
-    """Views of so many rows each, which together are the whole array."""
-    if not array.shape or sum(counts) != array.shape[0]:
-        raise ValueError(
-            f"the counts add up to {sum(counts)}, and the array has shape {tuple(array.shape)}; "
-            "they count along its first axis"
-        )
-    return [array[start:end] for start, end in pairwise(accumulate(counts, initial=0))]

@@ -1,11 +1,12 @@
 """A call between its description and its run. The same description serves to block, to start and to repeat."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ._arrays import is_scalar
+from ._request import Request
 from ._zcoll import Calls, Core, Op, tag_of
 
 Received: TypeAlias = tuple[int, int, int]
@@ -66,25 +67,35 @@ class Call:
         else:
             self.result = lambda _: array.item()
 
+    def request(self) -> Request:
+        """A request for the call, which has yet to be started."""
+        return Request(self.core, self)
+
+    def begin(self) -> None:
+        for step in self.before:
+            step()
+
     def finish(self, received: Received) -> Any:
         for step in self.after:
             step()
         return self.result(received)
 
     def run(self) -> Any:
-        for step in self.before:
-            step()
+        self.begin()
         for part in self.parts:
             received = self.core.run(part)
         return self.finish(received)
 
 
-def in_steps(
-    core: Core, call: Call | None, describe: Callable[..., None], args: tuple[Any, ...], /, **kwargs: Any
-) -> Any:
-    """Adds what a function describes to a call. If there is none, it runs that now and returns the result."""
-    if call is not None:
-        return describe(call, *args, **kwargs)
-    call = Call(core, True)
+Form: TypeAlias = Literal["blocking", "started", "persistent"] | Call
+
+
+def in_steps(core: Core, form: Form, describe: Callable[..., None], args: tuple[Any, ...], /, **kwargs: Any) -> Any:
+    """Makes the call that a function describes, and returns its result or its request. A `Call` has it added instead."""
+    if isinstance(form, Call):
+        return describe(form, *args, **kwargs)
+    call = Call(core, form == "blocking")
     describe(call, *args, **kwargs)
-    return call.run()
+    if call.is_blocking:
+        return call.run()
+    return call.request().start() if form == "started" else call.request()

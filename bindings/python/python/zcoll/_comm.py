@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from numpy.typing import DTypeLike
 
-from . import _messages, _objects, _reductions, _uneven
+from . import _messages, _objects, _uneven
 from ._arrays import Shape
 from ._call import Call, Status, in_steps
 from ._request import Request
@@ -19,34 +19,21 @@ T = TypeVar("T")
 
 
 def _later_forms(
-    model: Callable[..., object], describe: Callable[Concatenate[Call, P], object]
+    method: Callable[Concatenate[Calls, P], Any],
 ) -> tuple[Callable[Concatenate["Comm", P], Request], Callable[Concatenate["Comm", P], Request]]:
-    """A call's non-blocking and persistent methods, which `help` shows with the arguments of the model."""
+    """A call's non-blocking and persistent methods, which `help` shows with the arguments of the blocking one."""
 
-    @functools.wraps(model)
-    def persistent(comm: "Comm", /, *args: Any, **kwargs: Any) -> Request:
-        call = Call(comm._core, False)
-        describe(call, *args, **kwargs)
-        return Request(call)
+    @functools.wraps(method)
+    def started(comm: "Comm", /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return method(comm._started, *args, **kwargs)
 
-    @functools.wraps(model)
-    def started(comm: "Comm", /, *args: Any, **kwargs: Any) -> Request:
-        return persistent(comm, *args, **kwargs).start()
+    @functools.wraps(method)
+    def persistent(comm: "Comm", /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return method(comm._persistent, *args, **kwargs)
 
     started.__doc__ = "Starts the call of this name without the `i`, and returns its `Request`."
     persistent.__doc__ = "Returns a `Request` for the call of this name without `_init`, to be started many times."
     return started, persistent
-
-
-def _forms_of(
-    method: Callable[Concatenate[Calls, P], Any],
-) -> tuple[Callable[Concatenate["Comm", P], Request], Callable[Concatenate["Comm", P], Request]]:
-    """Those methods for a call whose blocking form is native."""
-
-    def describe(call: Call, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        method(call.adds, *args, **kwargs)
-
-    return _later_forms(method, describe)
 
 
 def _forms(
@@ -59,10 +46,10 @@ def _forms(
     """All three methods for a call that a function describes."""
 
     @functools.wraps(describe)
-    def blocking(comm: "Comm", /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return in_steps(comm._core, None, describe, args, **kwargs)
+    def method(calls: Calls, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return in_steps(calls._core, calls._form, describe, args, **kwargs)
 
-    return blocking, *_later_forms(describe, describe)
+    return method, *_later_forms(method)
 
 
 class Comm(Calls):
@@ -85,8 +72,9 @@ class Comm(Calls):
 
     def __init__(self, core: Core) -> None:
         """Use `zcoll.world()` or `Comm.from_mpi`."""
-        self._core, self.rank, self.size = core, core.rank, core.size
+        self.rank, self.size = core.rank, core.size
         self.node, self.local_rank, self.local_size = core.node, core.local_rank, core.local_size
+        self._started, self._persistent = Calls(core, "started"), Calls(core, "persistent")
 
     def __repr__(self) -> str:
         return f"<zcoll.Comm, rank {self.rank} of {self.size}>"
@@ -144,24 +132,24 @@ class Comm(Calls):
         """Collective. A zeroed array on each rank that the others can reach. The shapes may differ."""
         return Window(self._core, shape, dtype)
 
-    ibarrier, barrier_init = _forms_of(Calls.barrier)
-    ibcast, bcast_init = _forms_of(Calls.bcast)
-    igather, gather_init = _forms_of(Calls.gather)
-    iscatter, scatter_init = _forms_of(Calls.scatter)
-    iallgather, allgather_init = _forms_of(Calls.allgather)
-    ialltoall, alltoall_init = _forms_of(Calls.alltoall)
-    iallreduce, allreduce_init = _forms_of(Calls.allreduce)
-    ireduce, reduce_init = _forms_of(Calls.reduce)
-    iscan, scan_init = _forms_of(Calls.scan)
-    iexscan, exscan_init = _forms_of(Calls.exscan)
-    isend, send_init = _forms_of(Calls.send)
-    irecv, recv_init = _forms_of(Calls.recv)
-    isendrecv, sendrecv_init = _forms_of(Calls.sendrecv)
-    reduce_scatter, ireduce_scatter, reduce_scatter_init = _forms(_reductions.reduce_scatter)
+    ibarrier, barrier_init = _later_forms(Calls.barrier)
+    ibcast, bcast_init = _later_forms(Calls.bcast)
+    igather, gather_init = _later_forms(Calls.gather)
+    iscatter, scatter_init = _later_forms(Calls.scatter)
+    iallgather, allgather_init = _later_forms(Calls.allgather)
+    ialltoall, alltoall_init = _later_forms(Calls.alltoall)
+    iallreduce, allreduce_init = _later_forms(Calls.allreduce)
+    ireduce, reduce_init = _later_forms(Calls.reduce)
+    iscan, scan_init = _later_forms(Calls.scan)
+    iexscan, exscan_init = _later_forms(Calls.exscan)
+    isend, send_init = _later_forms(Calls.send)
+    irecv, recv_init = _later_forms(Calls.recv)
+    isendrecv, sendrecv_init = _later_forms(Calls.sendrecv)
+    ireduce_scatter, reduce_scatter_init = _later_forms(Calls.reduce_scatter)
     gatherv, igatherv, gatherv_init = _forms(_uneven.gatherv)
-    scatterv, iscatterv, scatterv_init = _forms(_uneven.scatterv)
-    allgatherv, iallgatherv, allgatherv_init = _forms(_uneven.allgatherv)
-    alltoallv, ialltoallv, alltoallv_init = _forms(_uneven.alltoallv)
+    iscatterv, scatterv_init = _later_forms(Calls.scatterv)
+    iallgatherv, allgatherv_init = _later_forms(Calls.allgatherv)
+    ialltoallv, alltoallv_init = _later_forms(Calls.alltoallv)
 
     def probe(self, source: int | None = None, tag: int | None = None) -> Status:
         """Waits for a message, and leaves it to be received. None takes any source or tag."""

@@ -8,7 +8,6 @@ import numpy as np
 from . import _dtypes
 from ._arrays import numpy_dtype, shaped
 from ._call import Call, Status
-from ._request import Request
 from ._zcoll import Core, tag_of
 
 
@@ -38,7 +37,7 @@ def sendrecv_to_new(call: Call, data: Any, dest: int, source: int | None, tag: i
     model, sending = shaped(data), Call(call.core, False)
     dtype = numpy_dtype(model)
     sending.adds.send(data, dest, tag)
-    call.after.append(Request(sending).start().wait)
+    call.after.append(sending.request().start().wait)
     (source, tag, length), _ = probe(call.core, source, tag)
     count, rest = divmod(length, max(_dtypes.data_bytes(dtype) * math.prod(model.shape[1:]), 1))
     out = np.zeros(() if (len(model.shape), count) == (0, 1) else (count, *model.shape[1:]), dtype)

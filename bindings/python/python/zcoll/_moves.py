@@ -12,16 +12,9 @@ from ._call import Call
 
 def bcast_number(call: Call, number: Any, root: int) -> None:
     """Receives a number of the same type as this one."""
-    room = np.zeros_like(_arrays.shaped(number))
+    room = np.zeros((), _arrays.shaped(number).dtype)
     call.adds.bcast(room, root)
     call.returns_like(room, number)
-
-
-def scattered(data: Any) -> Any:
-    """The data of a scatter's root."""
-    if data is None:
-        raise ValueError("the root has nothing to scatter; only the other ranks may give None")
-    return data
 
 
 def scatter_to_new(call: Call, array: Any, root: int) -> None:

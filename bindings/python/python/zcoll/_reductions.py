@@ -1,12 +1,11 @@
 """The choice of a reduction's op, and the reductions that take more than one step."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from . import _arrays, _dtypes, _ops
-from ._arrays import is_scalar, shaped, writable
+from ._arrays import is_scalar, shaped
 from ._call import Call
 from ._zcoll import Op
 
@@ -74,19 +73,3 @@ def _locate(call: Call, kind: str, data: Any, name: str, out: Any, root: int, ha
         call.result = lambda _: tuple(pairs[()]) if isinstance(given[0], np.generic) else pairs.item()
     else:
         call.returns((pairs["value"], pairs["index"]))
-
-
-def reduce_scatter(
-    call: Call, /, data: Any, out: Any = None, op: str = "sum", *, counts: Iterable[int] | None = None
-) -> None:
-    """Combines every rank's data, and returns this rank's share of the result: an equal one, or `counts[rank]` rows."""
-    array, core = shaped(data), call.core
-    combine, is_numpys = _op(_ops.name_of(op), array)
-    parts = None if counts is None else _arrays.cut(array, _arrays.counted(counts, core.size))
-    if out is None:
-        out = _arrays.like(array, _arrays.share(array.shape, core.size) if parts is None else parts[core.rank].shape)
-    elif is_numpys:
-        check_output(out, array)
-    kind, input = ("reduce_scatter", array) if parts is None else ("reduce_scatterv", parts)
-    call.add(kind, input, writable(out), combine)
-    call.returns(out)

@@ -1,14 +1,14 @@
-"""The collectives that move shares of any size. Parts are a list of arrays, or one array with counts of its rows."""
+"""The steps of the collectives that move shares of any size. Parts are a list of arrays, or one array with counts."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ._arrays import counted, cut, elements, like, rows, shaped, writable
+from ._arrays import elements, like, rows, shaped, writable
 from ._call import Call
-from ._moves import room_like, scattered
-from ._request import Request
+from ._moves import room_like
+from ._zcoll import counted, cut
 
 Counts: TypeAlias = Iterable[int] | None
 
@@ -34,8 +34,9 @@ def _one_each(arrays: list[Any], ranks: int) -> list[Any]:
     return arrays
 
 
-def _outgoing(call: Call, data: Any, counts: Counts) -> list[Any]:
-    size, arrays = call.core.size, _listed(data)
+def outgoing(size: int, data: Any, counts: Counts) -> list[Any]:
+    """An array for each of so many ranks."""
+    arrays = _listed(data)
     if arrays is not None:
         return [shaped(array) for array in _one_each(arrays, size)]
     whole = shaped(data)
@@ -61,11 +62,11 @@ def _tell(call: Call, kind: str, ours: Sequence[int], root: int, is_needed: bool
     if is_needed or call.is_blocking:
         exchange.run()
     else:
-        call.after.append(Request(exchange).start().wait)
+        call.after.append(exchange.request().start().wait)
     return [int(count) for count in theirs]
 
 
-def _incoming(call: Call, kind: str, sent: list[Any], out: Any, counts: Counts, root: int, return_counts: bool) -> None:
+def incoming(call: Call, kind: str, sent: list[Any], out: Any, counts: Counts, root: int, return_counts: bool) -> None:
     """Adds the call, with room for what each rank sends. `kind` is the call of equal shares that can tell the counts."""
     size, is_receiver = call.core.size, kind != "gather" or call.core.rank == root
     arrays = _listed(out) if is_receiver and out is not None else None
@@ -97,37 +98,11 @@ def gatherv(
     call: Call, /, data: Any, out: Any = None, root: int = 0, *, counts: Counts = None, return_counts: bool = False
 ) -> None:
     """Returns every rank's rows on the root, joined or in `out`. The others get None."""
-    _incoming(call, "gather", [shaped(data)], out, counts, call.core.rank_in(root, "root"), return_counts)
+    incoming(call, "gather", [shaped(data)], out, counts, call.core.rank_in(root, "root"), return_counts)
 
 
-def allgatherv(
-    call: Call, /, data: Any, out: Any = None, *, counts: Counts = None, return_counts: bool = False
-) -> None:
-    """Returns every rank's rows, joined or in `out`. Every rank gives `counts`, or none does."""
-    _incoming(call, "allgather", [shaped(data)], out, counts, 0, return_counts)
-
-
-def alltoallv(
-    call: Call,
-    /,
-    data: Any,
-    out: Any = None,
-    *,
-    counts: Counts = None,
-    out_counts: Counts = None,
-    return_counts: bool = False,
-) -> None:
-    """Sends a part to each rank, and returns what they send, joined or in `out`.
-
-    Every rank gives `out_counts`, or none does.
-    """
-    _incoming(call, "alltoall", _outgoing(call, data, counts), out, out_counts, 0, return_counts)
-
-
-def scatterv(call: Call, /, data: Any, out: Any = None, root: int = 0, *, counts: Counts = None) -> None:
-    """Returns this rank's part of the root's data. Every rank gives `out`, or none does."""
-    parts = _outgoing(call, scattered(data), counts) if call.core.rank == call.core.rank_in(root, "root") else None
-    if out is None:
-        out = room_like(call, _model(parts) if parts else None, [tuple(part.shape) for part in parts or []], root)
-    call.add("scatterv", parts, writable(out), root=root)
-    call.returns(out)
+def scatterv_to_new(call: Call, data: Any, counts: Counts, root: int) -> None:
+    """A scatterv with no `out`. Only the root has data."""
+    parts = None if data is None else outgoing(call.core.size, data, counts)
+    out = room_like(call, _model(parts) if parts else None, [tuple(part.shape) for part in parts or []], root)
+    call.adds.scatterv(parts, out, root)

@@ -16,10 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._arrays import cut
 from .._call import Call
 from .._request import Request
-from .._zcoll import Core, Error
+from .._zcoll import Core, Error, cut
 from ._order import Order
 from ._profiler import is_profiling, profiled
 from ._store import Meeting
@@ -298,7 +297,7 @@ class Backend(_Base):  # type: ignore[misc]
     def _post(self, call: Call, tensors: list[Tensor], limit: float | None) -> Message:
         try:
             with self._in_messages:
-                return Message(Request(call).start(), tensors, limit or self._order.limit, self.abort)
+                return Message(call.request().start(), tensors, limit or self._order.limit, self.abort)
         except Error as error:
             raise failure(error) from error
 

@@ -87,7 +87,7 @@ class Order:
             return self.queue([call], limit)
         try:
             self.count += 1
-            request = Request(call).start()
+            request = call.request().start()
         finally:
             self._in_core.release()
         with self._changing:
@@ -131,7 +131,7 @@ class Order:
             for call in queued.steps:
                 with self._in_core:
                     self.core.set_timeout(queued.limit)
-                    request = Request(call).start()
+                    request = call.request().start()
                 request.wait()
         finally:
             self.set_limit(self.limit)
