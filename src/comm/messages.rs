@@ -170,13 +170,14 @@ fn exchange<'a>(
     let mut endpoint = tickets.endpoint();
     // The neighbours wait for the sends, so those come first.
     for (index, &(to, tag)) in edges.sends().iter().enumerate() {
-        let (region, to) =
-            (sends.part(index).expect("a pattern has parts"), (to, Tag::Exact(tag.into()), sends.fingerprint(index)));
+        let region = sends.part(index).expect("a pattern has parts");
+        let to = (to, Tag::Exact(tag.into()), sends.fingerprint(index));
         let keys = keys(group, &mut endpoint, (sends, index, &region), to.0, Access::Read);
         tickets.send_on(&mut endpoint, to, Options::default(), &region, keys);
     }
     for (index, &(from, tag)) in edges.receives().iter().enumerate() {
-        let (region, signature) = (receives.part(index).expect("a pattern has parts"), receives.fingerprint(index));
+        let region = receives.part(index).expect("a pattern has parts");
+        let signature = receives.fingerprint(index);
         let keys = keys(group, &mut endpoint, (receives, index, &region), from, Access::Write);
         tickets.receive_on(&mut endpoint, (from, Tag::Exact(tag.into()), signature), Payload { region, keys }, None);
     }

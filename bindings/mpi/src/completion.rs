@@ -44,7 +44,6 @@ thread_local! {
 }
 
 /// A call on an array of requests.
-#[derive(Clone, Copy)]
 pub struct Listed {
     call: &'static str,
     list: Pointer,
@@ -66,13 +65,14 @@ impl Listed {
         Self { call, list, len, flag: Some(flag), takes_any: false }
     }
 
+    #[inline]
     pub fn for_any(self) -> Self {
         Self { takes_any: true, ..self }
     }
 
     /// The request at an index if it is zcoll's and active, or an error if it is the host's.
     #[inline]
-    unsafe fn request(self, host: &Host, index: usize) -> Result<Option<Ours>, ()> {
+    unsafe fn request(&self, host: &Host, index: usize) -> Result<Option<Ours>, ()> {
         // SAFETY: the program's promises.
         unsafe {
             match handle_at(self.list, index) {
@@ -88,14 +88,14 @@ impl Listed {
 
     /// The request at an index, if it is zcoll's and has finished.
     #[inline]
-    unsafe fn finished(self, host: &Host, index: usize, mode: CompletionMode) -> Option<Ours> {
+    unsafe fn finished(&self, host: &Host, index: usize, mode: CompletionMode) -> Option<Ours> {
         // SAFETY: the program's promises.
         unsafe { self.request(host, index).ok()?.filter(|ours| ours.settle(host, mode.glance())) }
     }
 
-    /// A request that has finished, if that can be found without reading the whole list.
+    /// A request of a long list that has finished, if that can be found without reading the whole list.
     #[inline(never)]
-    unsafe fn guess(self, host: &Host) -> Option<Ours> {
+    unsafe fn guess(&self, host: &Host) -> Option<Ours> {
         let (len, search) = (self.len.max(0) as usize, Search::new(self.len.max(0) as usize));
         // SAFETY: the program's promises.
         let look = |index| unsafe { self.finished(host, index, CompletionMode::Test) };
@@ -103,13 +103,13 @@ impl Listed {
             // A turn may finish a request, whose hint then saves a look at every other.
             // SAFETY: as above.
             let channel = |index| unsafe { self.request(host, index).ok()??.channel() };
-            search.is_long().then(|| (0..len).rev().find_map(channel))??.mailbox.turn();
+            (0..len).rev().find_map(channel)?.mailbox.turn();
             search.guess(look)
         })
     }
 
     /// Makes it on the host, for a list that has some of the host's requests.
-    unsafe fn observe(self, on_host: &dyn Fn() -> c_int) -> c_int {
+    unsafe fn observe(&self, on_host: &dyn Fn() -> c_int) -> c_int {
         // SAFETY: the program's promises.
         unsafe {
             let on_host = || stats::time_wait(self.list, self.len, on_host);
@@ -128,7 +128,7 @@ struct Ours(usize, Option<&'static Slot>);
 /// A list in which some of zcoll's requests are active.
 pub struct Mixed<'a> {
     pub host: &'static Host,
-    listed: Listed,
+    listed: &'a Listed,
     ours: &'a [Ours],
     /// Whether it has any of the host's.
     has_others: bool,
@@ -145,9 +145,9 @@ unsafe fn find<'a>(handle: Handle) -> Option<(&'static Slot, &'a mut TakenCall)>
 /// Completes requests by `here` if any is zcoll's, and otherwise on the host. That also refuses a null among the `outputs`.
 #[inline]
 pub unsafe fn among(
-    listed @ Listed { list, len, .. }: Listed,
+    listed @ &Listed { list, len, .. }: &Listed,
     outputs: &[*mut c_int],
-    on_host: impl Fn() -> c_int,
+    on_host: &dyn Fn() -> c_int,
     here: impl FnOnce(Mixed) -> c_int,
 ) -> c_int {
     let may_be_ours = slots::are_any() && !list.is_null() && !outputs.contains(&std::ptr::null_mut());
@@ -156,7 +156,8 @@ pub unsafe fn among(
     unsafe {
         let host = Host::found().filter(|_| may_be_ours);
         if let Some(host) = host {
-            if let Some(found) = listed.takes_any.then(|| listed.guess(host)).flatten() {
+            let may_guess = listed.takes_any && Search::new(len.max(0) as usize).is_long();
+            if let Some(found) = may_guess.then(|| listed.guess(host)).flatten() {
                 ours.push(found);
             } else {
                 for index in 0..len.max(0) as usize {
@@ -170,8 +171,8 @@ pub unsafe fn among(
         }
         let code = repack::around(list, len, false, || match host {
             Some(host) if !ours.is_empty() => here(Mixed { host, listed, ours: &ours, has_others }),
-            _ if has_others => listed.observe(&on_host),
-            _ if SETUP.keeps_stats => stats::time_wait(list, len, &on_host),
+            _ if has_others => listed.observe(on_host),
+            _ if SETUP.keeps_stats => stats::time_wait(list, len, on_host),
             _ => on_host(),
         });
         Host::get().into_iter().for_each(orphans::sweep_some);

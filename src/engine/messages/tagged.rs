@@ -17,27 +17,44 @@ use crate::error::{Error, Result};
 use crate::p2p::{Envelope, Keys, Options, Payload, Receipt, Tag, Ticket};
 use crate::status::clock;
 
-/// Which message a receive takes. It is two words, so that it stays in registers.
+/// Which message a receive takes. It is two whole words, so that it stays in registers.
 #[doc(hidden)]
 #[derive(Clone, Copy)]
 pub struct Wanted {
-    /// A rank of the communicator, or all ones if any will do.
-    source: u32,
-    /// The tag under which a matched probe has set the message aside, or 0.
-    claim: u32,
-    tag: Option<u32>,
+    /// The lower half is a rank of the communicator, or all ones if any will do. The upper half is the claim.
+    source: u64,
+    /// All ones if any will do.
+    tag: u64,
 }
 
 impl Wanted {
     /// The first message with this source and this tag, where `None` takes any.
     #[inline]
     pub fn first(from: Option<usize>, tag: Option<u32>) -> Self {
-        Self { source: from.map_or(u32::MAX, |rank| rank.min(u32::MAX as usize - 1) as u32), claim: 0, tag }
+        let source = from.map_or(u32::MAX, |rank| rank.min(u32::MAX as usize - 1) as u32);
+        Self { source: source.into(), tag: tag.map_or(u64::MAX, u64::from) }
+    }
+
+    /// The message that a matched probe has set aside under the tag `claim`.
+    fn claimed(letter: Letter, claim: u32) -> Self {
+        let first = Self::first(Some(letter.source), Some(letter.tag));
+        Self { source: first.source | u64::from(claim) << 32, ..first }
     }
 
     #[inline]
     pub(crate) fn source(self) -> Option<usize> {
-        (self.source != u32::MAX).then_some(self.source as usize)
+        Some(self.source as u32).filter(|&rank| rank != u32::MAX).map(|rank| rank as usize)
+    }
+
+    #[inline]
+    fn tag(self) -> Option<u32> {
+        self.tag.try_into().ok()
+    }
+
+    /// It is 0 unless the message has been claimed.
+    #[inline]
+    fn claim(self) -> u32 {
+        (self.source >> 32) as u32
     }
 }
 
@@ -111,19 +128,19 @@ impl Group {
         stays: bool,
     ) -> Ticket {
         let envelope = self.envelope(wanted, signature);
-        self.note(Note { is_send: false, peer: envelope.peer, tag: wanted.tag, len });
+        self.note(Note { is_send: false, peer: envelope.peer, tag: wanted.tag(), len });
         let mut endpoint = self.engine.endpoint.lock();
         let ticket = endpoint.receive((envelope, options), payload, None, stays);
-        if wanted.claim != 0 {
-            endpoint.restore_tag(ticket, whole_tag(wanted.source as usize, wanted.tag.unwrap_or(0)));
+        if wanted.claim() != 0 {
+            endpoint.restore_tag(ticket, whole_tag(wanted.source().unwrap_or(0), wanted.tag().unwrap_or(0)));
         }
         ticket
     }
 
     #[inline(always)]
     fn envelope(&self, wanted: Wanted, signature: u64) -> Envelope {
-        let (context, tag) = match wanted.claim {
-            0 => (self.tagged_context(), wanted.tag),
+        let (context, tag) = match wanted.claim() {
+            0 => (self.tagged_context(), wanted.tag()),
             claim => (self.claimed_context(), Some(claim)),
         };
         let peer = wanted.source().map(|rank| self.job_rank(rank));
@@ -145,7 +162,7 @@ impl Group {
         let claim = claims.then(|| {
             let claim = CLAIMS.fetch_add(1, Relaxed) | 1 << 31;
             endpoint.readdress(wanted, self.claimed_context(), claim.into());
-            Wanted { claim, ..Wanted::first(Some(letter.source), Some(letter.tag)) }
+            Wanted::claimed(letter, claim)
         });
         Some((Probed { letter, claim, signature }, receipt.peer))
     }
@@ -163,7 +180,7 @@ impl Group {
             Some((found, source)) => Wait::Received(found, source),
             None => self.awaiting_message(envelope.peer),
         };
-        self.engine.block_on(self.until(Waiting::Message("probe", wanted.tag), look))
+        self.engine.block_on(self.until(Waiting::Message("probe", wanted.tag()), look))
     }
 
     /// A probe that does not wait. If there is no such message it runs `idle`, which counts as time in the probe.
@@ -174,7 +191,7 @@ impl Group {
         let find = || self.find(&envelope, claims).map(|(found, source)| (probed = Some(found), Some(source)));
         let look = || self.engine.drive(true, Some(Duration::ZERO), find).ok_or_else(idle).ok();
         let ranks = || Vec::from_iter(envelope.peer);
-        let sought = || Sought { call: "probe", tag: wanted.tag, ranks: ranks(), is_first_of_all: false };
+        let sought = || Sought { call: "probe", tag: wanted.tag(), ranks: ranks(), is_first_of_all: false };
         Ok(self.poll(look, sought)?.and(probed))
     }
 

@@ -103,44 +103,61 @@ thread_local! {
         const { Polls { meter: Cell::new(Meter::NEW), untimed: Cell::new(0), is_in_poll: Cell::new(false) } };
 }
 
-/// Ends a poll even if a panic unwinds through it.
-struct InPoll<'a>(&'a Polls);
+/// A poll that is within no other. Dropping it ends the poll, even if a panic unwinds through that.
+struct InPoll {
+    /// When it began, if it is timed by itself.
+    began: Option<u64>,
+}
 
-impl Drop for InPoll<'_> {
+impl InPoll {
     #[inline]
-    fn drop(&mut self) {
-        self.0.is_in_poll.set(false);
+    fn enter() -> Option<Self> {
+        POLLS.with(|polls| {
+            let Meter { start, is_tight, .. } = polls.meter.get();
+            (!polls.is_in_poll.replace(true)).then(|| Self { began: (start != 0 && !is_tight).then(clock::now) })
+        })
     }
 }
 
-/// Makes a poll. It gives what was found and whether that has ended a wait, or else what the poll has shown.
-#[inline]
-pub(crate) fn poll<T>(look: impl FnOnce() -> Option<T>) -> Result<(T, bool), Slice> {
-    POLLS.with(|polls| {
-        let in_poll = (!polls.is_in_poll.replace(true)).then(|| InPoll(polls));
-        let Meter { start, is_tight, has_waited, .. } = polls.meter.get();
-        let began = (in_poll.is_some() && start != 0 && !is_tight).then(clock::now);
-        match look() {
-            // A poll within another is only a part of that one.
-            found if in_poll.is_none() => found.map(|found| (found, false)).ok_or(None),
-            Some(found) => {
-                polls.meter.set(Meter::NEW);
-                polls.untimed.set(0);
-                Ok((found, has_waited))
+impl Drop for InPoll {
+    #[inline]
+    fn drop(&mut self) {
+        POLLS.with(|polls| polls.is_in_poll.set(false));
+    }
+}
+
+/// Makes a poll. What it finds comes with whether that has ended a wait. An empty poll that ends a slice of a wait leaves
+/// that in `slice`.
+#[inline(always)]
+pub(crate) fn poll<T>(look: impl FnOnce() -> Option<T>, slice: &mut Slice) -> Option<(T, bool)> {
+    let in_poll = InPoll::enter();
+    match (look(), &in_poll) {
+        // A poll within another is only a part of that one.
+        (found, None) => found.map(|found| (found, false)),
+        (Some(found), Some(_)) => Some((found, POLLS.with(Polls::end_wait))),
+        (None, Some(InPoll { began })) => {
+            if POLLS.with(|polls| polls.untimed.replace(polls.untimed.get().saturating_sub(1))) == 0 {
+                *slice = POLLS.with(|polls| polls.count(*began));
             }
-            None if polls.untimed.replace(polls.untimed.get().saturating_sub(1)) > 0 => Err(None),
-            None => Err(polls.count(began)),
+            None
         }
-    })
+    }
 }
 
 /// Makes a poll of requests that have tasks, which show their own waits.
 #[inline]
 pub(crate) fn test<T>(look: impl FnOnce() -> Option<T>) -> Option<T> {
-    poll(look).ok().map(|found| found.0)
+    poll(look, &mut None).map(|found| found.0)
 }
 
 impl Polls {
+    /// Starts afresh, and returns whether the polls so far were a wait.
+    #[inline]
+    fn end_wait(&self) -> bool {
+        self.untimed.set(0);
+        self.meter.replace(Meter::NEW).has_waited
+    }
+
     #[inline(never)]
     fn count(&self, began: Option<u64>) -> Slice {
         let mut meter = self.meter.get();

@@ -66,15 +66,16 @@ impl Group {
         look: impl FnOnce() -> Option<(T, Option<usize>)>,
         sought: impl FnOnce() -> Sought,
     ) -> Result<Option<T>> {
-        match polling::poll(look) {
-            Ok(((found, source), has_waited)) => {
+        let mut slice = None;
+        match polling::poll(look, &mut slice) {
+            Some(((found, source), has_waited)) => {
                 if let Some(mut vigil) = has_waited.then(|| self.engine.polling.try_lock()).flatten() {
                     let end = clock::now().min(vigil.seen + polling::LONGEST_BREAK);
                     vigil.end(self, end, source);
                 }
                 Ok(Some(found))
             }
-            Err(slice) => {
+            None => {
                 self.engine.note_empty_look();
                 slice.map_or(Ok(None), |slice| self.note_slice(slice, sought()).map(|()| None))
             }

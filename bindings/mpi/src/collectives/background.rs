@@ -87,11 +87,11 @@ pub unsafe fn start(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c
                     }
                     Ok(Slot::take(host)?.fill(entry, out))
                 });
-                Ok((*transport, code))
+                Ok((*transport, code.map_err(Box::new)))
             },
         )
     };
-    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Started, error))
+    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Started, *error))
 }
 
 /// On Open MPI the handle is that of the host's own persistent call, since the Fortran layer writes into what it stands
@@ -121,9 +121,9 @@ pub unsafe fn init(call: &Call, out: Pointer, on_host: &dyn Fn() -> c_int) -> c_
                 }
                 code => Ok(code),
             });
-            Ok((*transport, made))
+            Ok((*transport, made.map_err(Box::new)))
         })
     };
     drop(inside);
-    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Persistent, error))
+    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Persistent, *error))
 }

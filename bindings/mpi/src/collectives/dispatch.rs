@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use zcoll::Result;
+use zcoll::{Error, Result};
 
 use crate::calls::call::{Call, Form, Shape};
 use crate::calls::mode::{Mode, SETUP};
@@ -23,8 +23,12 @@ use crate::plans::{repack, verify};
 use crate::say::say;
 use crate::transfers::orphans;
 
+/// A call's code. The error is boxed so that this stays in registers: a copy in memory would wait for the stores that have
+/// just gone to another core.
+pub type Code = Result<c_int, Box<Error>>;
+
 /// By which transport a call was taken and how it went, or why it was not.
-type Taken = Result<(&'static str, Result<c_int>), Reason>;
+type Taken = Result<(&'static str, Code), Reason>;
 
 /// A blocking call has no request to store.
 const BLOCKING: (Form, Pointer) = (Form::Blocking, std::ptr::null_mut());
@@ -51,7 +55,7 @@ pub unsafe fn account(
     (form, out): (Form, Pointer),
     on_host: &dyn Fn() -> c_int,
     take: impl FnOnce() -> Taken,
-) -> Result<c_int> {
+) -> Code {
     let start = SETUP.keeps_stats.then(Instant::now);
     let taken = match SETUP.admits(call.kind) {
         Ok(()) => take(),
@@ -136,7 +140,7 @@ pub unsafe fn run(call: &Call, on_host: &dyn Fn() -> c_int) -> c_int {
     };
     drop(inside);
     orphans::sweep_some(host);
-    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Blocking, error))
+    result.unwrap_or_else(|error| fail(host, (call.kind, call.comm), Form::Blocking, *error))
 }
 
 /// Runs a blocking call on zcoll, unless there is a reason why not. A call that comes again is not planned again.
@@ -146,7 +150,7 @@ unsafe fn take(host: &'static Host, call: &Call, on_host: &dyn Fn() -> c_int) ->
     unsafe {
         let Attached { place, state, repeats, transport, .. } = comms::find(host, call.comm)?;
         if let Some(kept) = repeats.find(host, call, place, state) {
-            return Ok((*transport, state.comm.repeat(kept).map(|()| 0)));
+            return Ok((*transport, state.comm.repeat(kept).map(|()| 0).map_err(Box::new)));
         }
         let rooms = &mut rooms();
         let plan = Plan::new(host, call, place, rooms)?;
@@ -154,9 +158,9 @@ unsafe fn take(host: &'static Host, call: &Call, on_host: &dyn Fn() -> c_int) ->
             Mode::Profile => return Err(Reason::Profile),
             Mode::Verify => {
                 let call = *call;
-                verify::run(host, plan, state, &|| repack::run(host, &call, BLOCKING, on_host))
+                verify::run(host, plan, state, &|| repack::run(host, &call, BLOCKING, on_host)).map_err(Box::new)
             }
-            Mode::On | Mode::Off => plan.run(host, state).map(|()| 0),
+            Mode::On | Mode::Off => plan.run(host, state).map(|()| 0).map_err(Box::new),
         };
         Ok((*transport, outcome))
     }
