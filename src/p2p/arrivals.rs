@@ -141,18 +141,18 @@ impl Table {
     ) {
         let peer = peers.of(rank);
         peer.note_arrived(credits, rest);
-        let Packet::Opening(opening) = packet else {
+        let Packet::Opening(opening) = &packet else {
             return self.take_later_packet(link, packet, received, peers, tally);
         };
         if rest > 0 {
             peer.inflows[link - peer.links.start] = Inflow { rest, at: payload.len(), taker: Taker::Unexpected };
         }
-        match self.matcher.take_receive(rank, &opening) {
+        match self.matcher.take_receive(rank, opening) {
             Some(index) => {
-                self.begin(index, &opening, received, peers, tally);
-                peers.settle(rank, |credits, _| credits.release(&opening));
+                self.begin(index, opening, received, peers, tally);
+                peers.settle(rank, |credits, _| credits.release(opening));
             }
-            None => self.keep_unexpected(opening, received, peers),
+            None => self.keep_unexpected(*opening, received, peers),
         }
     }
 

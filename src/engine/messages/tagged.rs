@@ -92,9 +92,12 @@ fn whole_tag(source: usize, tag: u32) -> u64 {
 
 /// Ranks are those of the communicator, and have been [checked](Self::check_rank).
 impl Group {
-    #[inline]
+    #[inline(always)]
     pub fn check_rank(&self, rank: Option<usize>) -> Result<()> {
-        rank.filter(|&rank| rank >= self.size()).map_or(Ok(()), |rank| Err(self.no_rank(rank)))
+        match rank {
+            Some(rank) if rank >= self.size() => Err(self.no_rank(rank)),
+            _ => Ok(()),
+        }
     }
 
     #[cold]
