@@ -45,6 +45,14 @@ class Arrays(unittest.TestCase):
         for whole in both(np.arange(2.0 * size).reshape(size, 2)):
             np.testing.assert_array_equal(comm.scatter(whole), [2 * rank, 2 * rank + 1])
 
+    def test_counts_cut_an_array_with_gaps_or_without(self) -> None:
+        counts = list(range(1, size + 1))
+        values = np.repeat(np.arange(4.0 * size).reshape(size, 4), counts, axis=0)
+        for whole in both(values):
+            for step in (1, 2):
+                share = comm.reduce_scatter(whole[:, ::step], counts=counts)
+                np.testing.assert_array_equal(on_host(share), size * values[values[:, 0] == 4 * rank, ::step])
+
     def test_one_rank_may_be_on_the_host(self) -> None:
         own = np.full(500_000, rank + 1.0)
         own = cupy.asarray(own) if rank else own
