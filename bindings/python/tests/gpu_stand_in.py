@@ -17,10 +17,14 @@ pointer_of = ctypes.pythonapi.PyCapsule_GetPointer
 pointer_of.argtypes, pointer_of.restype = (ctypes.py_object, ctypes.c_char_p), ctypes.c_void_p
 
 
-class EveryOther:
-    """Every other of eight doubles on the GPU. Its library works on a stream of its own."""
+class Doubles:
+    """Of eight doubles on the GPU, those that are `step` apart. Its library works on a stream of its own."""
 
-    def __init__(self) -> None:
+    # zcoll trusts the shape of an array that has this attribute, as PyTorch's do.
+    new_empty = None
+
+    def __init__(self, step: int) -> None:
+        self.step, self.shape = step, (8 // step,)
         self.address, self.stream, self.event = c_size_t(), c_size_t(), c_size_t()
         assert driver.cuMemAlloc_v2(byref(self.address), c_size_t(64)) == 0
         assert (
@@ -41,12 +45,12 @@ class EveryOther:
                 == 0
             )
         # NumPy describes the view. A tensor starts with its address, and the kind of its device.
-        capsule = np.zeros(8)[::2].__dlpack__()
+        capsule = np.zeros(8)[:: self.step].__dlpack__()
         (c_size_t * 2).from_address(pointer_of(capsule, b"dltensor"))[:] = [self.address.value, 2]
         return capsule
 
 
-array, got = EveryOther(), np.zeros(8)
+array, got = Doubles(2), np.zeros(8)
 request = comm.allreduce_init(array)
 for turn, run in enumerate(
     [lambda: comm.allreduce(array), lambda: request.start().wait(), lambda: request.start().wait()]
@@ -57,4 +61,9 @@ for turn, run in enumerate(
     array.start_copy(got, False)
     assert driver.cuStreamSynchronize(array.stream) == 0
     assert got.tolist() == [size * (turn + 1), turn + 1] * 4, got
+
+whole, values, counts = Doubles(1), np.arange(8.0), [3, 5]
+whole.start_copy(values, True)
+share = comm.ireduce_scatter(whole, np.zeros(counts[rank]), counts=counts).wait()
+assert share.tolist() == (size * np.split(values, [3])[rank]).tolist(), share
 print(f"gpu: rank {rank} of {size} passed")
