@@ -168,9 +168,11 @@ fn a_device_that_dies_between_acknowledging_a_write_and_placing_it_loses_no_byte
 
 #[test]
 fn a_stall_that_the_adapter_has_yet_to_answer_with_a_resend_costs_no_reconnection() {
-    let setup = Setup::verbs(Config::ROCE).with("ZCOLL_OFFLOAD", "off");
+    let (setup, connected) = (Setup::verbs(Config::ROCE).with("ZCOLL_OFFLOAD", "off"), Barrier::new(3));
     setup.run(3, |mut comm| {
         comm.barrier().unwrap();
+        // An earlier cut could hold rank 1 in that barrier, and only rank 1 ends the cut.
+        connected.wait();
         let mut data = vec![comm.rank(); 5000];
         match comm.rank() {
             0 => {
